@@ -1,0 +1,149 @@
+//! Best-effort delivery of packets between nodes.
+
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::NodeId;
+
+/// The least that [`Transport::max_packet`] may be.
+pub const MIN_PACKET: usize = 1024;
+
+/// Carries packets to other nodes, as well as it can.
+///
+/// It may lose, repeat, delay and reorder them: the link above it makes up for all that. It must
+/// not alter them, or name the wrong sender.
+pub trait Transport: Send + Sync + 'static {
+    /// Begins to hand what arrives to `inbox`. It is called once, before any other method but
+    /// [`max_packet`](Self::max_packet) and [`peers`](Self::peers), and doesn't wait for peers.
+    fn start(&self, inbox: Inbox) -> Result<(), TransportError>;
+
+    /// Sends a packet, or drops it. It never blocks, and never calls an [`Inbox`] before it returns.
+    fn send(&self, to: NodeId, packet: &[u8]);
+
+    /// Sends a small packet, such as a heartbeat, ahead of any that are queued.
+    fn send_urgent(&self, to: NodeId, packet: &[u8]) {
+        self.send(to, packet);
+    }
+
+    /// The size of the largest packet that it carries, the same on every node and at least
+    /// [`MIN_PACKET`]. Longer messages are cut to fit.
+    fn max_packet(&self) -> usize;
+
+    /// The other nodes that it was set up to reach.
+    fn peers(&self) -> Vec<NodeId>;
+
+    /// Learns where a node is now, or with `None` that it has left for good. The address is the
+    /// text that the user gave when changing the cluster's members.
+    fn set_address(&self, _node: NodeId, _address: Option<&str>) {}
+
+    /// Makes a brief effort to send what is queued, then frees its ports and threads and drops the
+    /// inbox. It may be called from within a delivery.
+    fn stop(&self) {}
+}
+
+impl<T: Transport + ?Sized> Transport for Arc<T> {
+    fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
+        (**self).start(inbox)
+    }
+
+    fn send(&self, to: NodeId, packet: &[u8]) {
+        (**self).send(to, packet);
+    }
+
+    fn send_urgent(&self, to: NodeId, packet: &[u8]) {
+        (**self).send_urgent(to, packet);
+    }
+
+    fn max_packet(&self) -> usize {
+        (**self).max_packet()
+    }
+
+    fn peers(&self) -> Vec<NodeId> {
+        (**self).peers()
+    }
+
+    fn set_address(&self, node: NodeId, address: Option<&str>) {
+        (**self).set_address(node, address);
+    }
+
+    fn stop(&self) {
+        (**self).stop();
+    }
+}
+
+/// What stands behind an [`Inbox`]: a node, or a test.
+pub trait Receiver: Send + Sync + 'static {
+    /// Takes packets that arrived together. It may send before it returns, but doesn't block.
+    fn receive(&self, from: NodeId, packets: &mut dyn Iterator<Item = &[u8]>);
+
+    /// Is told why the transport and a peer won't talk, for the user to see.
+    fn refused(&self, _peer: NodeId, _reason: &str) {}
+}
+
+/// Where a [`Transport`] hands in what arrives. Any number of threads may use it at once.
+#[derive(Clone)]
+pub struct Inbox {
+    id: NodeId,
+    cluster: Arc<str>,
+    receiver: Arc<dyn Receiver>,
+}
+
+impl Inbox {
+    /// The inbox of node `id` of the cluster named `cluster`.
+    pub fn new(id: NodeId, cluster: &str, receiver: Arc<dyn Receiver>) -> Self {
+        Self { id, cluster: cluster.into(), receiver }
+    }
+
+    /// This node's id.
+    pub fn id(&self) -> NodeId {
+        self.id
+    }
+
+    /// The cluster's name.
+    pub fn cluster(&self) -> &str {
+        &self.cluster
+    }
+
+    /// Hands in one packet. The node does its work on this thread and may send, so hold no lock
+    /// that [`Transport::send`] takes.
+    pub fn deliver(&self, from: NodeId, packet: &[u8]) {
+        self.deliver_all(from, [packet]);
+    }
+
+    /// Hands in packets that arrived together, so that the answers can leave together.
+    pub fn deliver_all<'a>(&self, from: NodeId, packets: impl IntoIterator<Item = &'a [u8]>) {
+        self.receiver.receive(from, &mut packets.into_iter().map(|packet| -> &[u8] { packet }));
+    }
+
+    /// Reports why the transport and a peer won't talk. The node shows it in errors and its status.
+    pub fn refused(&self, peer: NodeId, reason: &str) {
+        self.receiver.refused(peer, reason);
+    }
+}
+
+impl fmt::Debug for Inbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inbox").field("id", &self.id).field("cluster", &self.cluster).finish_non_exhaustive()
+    }
+}
+
+/// Why a transport could not start.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("could not {action}: {cause}")]
+pub struct TransportError {
+    action: String,
+    cause: Arc<dyn Error + Send + Sync>,
+}
+
+impl TransportError {
+    /// `action` completes "could not ...".
+    pub fn new(action: impl Into<String>, cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self { action: action.into(), cause: cause.into().into() }
+    }
+
+    /// The underlying error.
+    pub fn cause(&self) -> &(dyn Error + Send + Sync + 'static) {
+        &*self.cause
+    }
+}

@@ -1,0 +1,1 @@
+//! Coordination among the copies of a service, with no server to run.
