@@ -1,0 +1,17 @@
+//! Entente's ways to the world: implementations of the three traits of `entente-core`.
+//!
+//! | Trait | Between processes | Within one process |
+//! |---|---|---|
+//! | [`Transport`](entente_core::Transport) | | [`LocalNetwork`] |
+//! | [`Storage`](entente_core::Storage) | | [`MemoryStorage`] |
+//! | [`Clock`](entente_core::Clock) | [`SystemClock`] | |
+
+mod clock;
+mod frames;
+mod local;
+mod memory;
+mod rules;
+
+pub use clock::SystemClock;
+pub use local::{LocalNetwork, LocalTransport};
+pub use memory::MemoryStorage;

@@ -1,0 +1,212 @@
+//! A network within one process.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::{fmt, mem};
+
+use entente_core::{Inbox, NodeId, Transport, TransportError};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+
+use crate::frames::{MAX_PACKET, Packets, Queue};
+
+/// A network between nodes of one process, whose links a test can cut. Clones are the same network.
+///
+/// Each node has one thread, on which all that is sent to it is delivered. Packets for a node that
+/// isn't running, or whose queue from that sender is full, are dropped.
+///
+/// ```
+/// use entente_core::{NodeId, Transport};
+/// use entente_io::LocalNetwork;
+///
+/// let network = LocalNetwork::new([1, 2, 3]);
+/// let transport = network.transport(1);
+/// assert_eq!(transport.peers(), [NodeId(2), NodeId(3)]);
+///
+/// network.partition([1], [2, 3]);
+/// network.heal();
+/// ```
+#[derive(Clone)]
+pub struct LocalNetwork {
+    ids: Arc<BTreeSet<NodeId>>,
+    wires: Arc<RwLock<Wires>>,
+}
+
+#[derive(Default)]
+struct Wires {
+    running: BTreeMap<NodeId, Arc<Mailbox>>,
+    /// Pairs of sender and receiver.
+    cut: BTreeSet<(NodeId, NodeId)>,
+}
+
+impl LocalNetwork {
+    /// A network of these nodes, with every link working.
+    pub fn new(ids: impl IntoIterator<Item = impl Into<NodeId>>) -> Self {
+        Self { ids: Arc::new(ids.into_iter().map(Into::into).collect()), wires: Arc::default() }
+    }
+
+    /// A transport for node `id`, whose peers are the network's other nodes. To restart a node, ask
+    /// again once its last transport has stopped. An id that the network wasn't made with works
+    /// too, for a node that joins later.
+    pub fn transport(&self, id: impl Into<NodeId>) -> LocalTransport {
+        LocalTransport {
+            network: self.clone(),
+            id: id.into(),
+            mailbox: OnceLock::new(),
+            thread: Mutex::new(None),
+        }
+    }
+
+    /// Drops all that is sent between the two sides from now on, in both directions.
+    pub fn partition(
+        &self,
+        side: impl IntoIterator<Item = impl Into<NodeId>>,
+        other_side: impl IntoIterator<Item = impl Into<NodeId>>,
+    ) {
+        let others: Vec<NodeId> = other_side.into_iter().map(Into::into).collect();
+        let links: Vec<_> = (side.into_iter().map(Into::into))
+            .flat_map(|one| others.iter().flat_map(move |&other| [(one, other), (other, one)]))
+            .collect();
+        self.wires.write().cut.extend(links);
+    }
+
+    /// Drops all that `from` sends to `to` from now on. The other direction is left as it is.
+    pub fn cut(&self, from: impl Into<NodeId>, to: impl Into<NodeId>) {
+        let link = (from.into(), to.into());
+        self.wires.write().cut.insert(link);
+    }
+
+    /// Mends every link.
+    pub fn heal(&self) {
+        self.wires.write().cut.clear();
+    }
+}
+
+impl fmt::Debug for LocalNetwork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalNetwork").field("ids", &self.ids).field("cut", &self.wires.read().cut).finish()
+    }
+}
+
+/// One life of one node on a [`LocalNetwork`]. Dropping it stops it.
+pub struct LocalTransport {
+    network: LocalNetwork,
+    id: NodeId,
+    mailbox: OnceLock<Arc<Mailbox>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl LocalTransport {
+    fn post(&self, to: NodeId, packet: &[u8], urgent: bool) {
+        let wires = self.network.wires.read();
+        let (Some(mine), Some(theirs)) = (wires.running.get(&self.id), wires.running.get(&to)) else {
+            return;
+        };
+        // A life that has ended stays silent, also once the next has begun.
+        let alive = self.mailbox.get().is_some_and(|own| Arc::ptr_eq(own, mine));
+        if alive && packet.len() <= MAX_PACKET && !wires.cut.contains(&(self.id, to)) {
+            let mut mail = theirs.mail.lock();
+            mail.from.entry(self.id).or_default().push(packet, urgent);
+            mail.waiting = true;
+            drop(mail);
+            theirs.arrived.notify_one();
+        }
+    }
+}
+
+impl Transport for LocalTransport {
+    fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
+        let fail = |cause: String| {
+            TransportError::new(format!("start node {} on the local network", self.id), cause)
+        };
+        if inbox.id() != self.id {
+            return Err(fail(format!("its transport was given to node {}", inbox.id())));
+        }
+        let mut wires = self.network.wires.write();
+        if wires.running.contains_key(&self.id) {
+            return Err(fail("a node with that id is running".into()));
+        }
+        let mailbox = Arc::new(Mailbox::default());
+        self.mailbox.set(mailbox.clone()).map_err(|_| fail("this transport was started before".into()))?;
+        let served = mailbox.clone();
+        let thread = thread::Builder::new().name(format!("entente-local-{}", self.id));
+        let thread = thread.spawn(move || served.serve(&inbox)).map_err(|error| fail(error.to_string()))?;
+        *self.thread.lock() = Some(thread);
+        wires.running.insert(self.id, mailbox);
+        Ok(())
+    }
+
+    fn send(&self, to: NodeId, packet: &[u8]) {
+        self.post(to, packet, false);
+    }
+
+    fn send_urgent(&self, to: NodeId, packet: &[u8]) {
+        self.post(to, packet, true);
+    }
+
+    fn max_packet(&self) -> usize {
+        MAX_PACKET
+    }
+
+    fn peers(&self) -> Vec<NodeId> {
+        self.network.ids.iter().copied().filter(|&id| id != self.id).collect()
+    }
+
+    fn stop(&self) {
+        let Some(thread) = self.thread.lock().take() else { return };
+        if let Some(mailbox) = self.network.wires.write().running.remove(&self.id) {
+            mailbox.mail.lock().closed = true;
+            mailbox.arrived.notify_one();
+        }
+        if thread.thread().id() != thread::current().id() {
+            // A panic in a delivery has been printed already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for LocalTransport {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl fmt::Debug for LocalTransport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalTransport").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+#[derive(Default)]
+struct Mailbox {
+    mail: Mutex<Mail>,
+    arrived: Condvar,
+}
+
+#[derive(Default)]
+struct Mail {
+    from: BTreeMap<NodeId, Queue>,
+    waiting: bool,
+    closed: bool,
+}
+
+impl Mailbox {
+    fn serve(&self, inbox: &Inbox) {
+        // Swapped with the senders' queues, so that their memory is used again.
+        let mut taken = BTreeMap::<NodeId, Queue>::new();
+        let mut mail = self.mail.lock();
+        while !mail.closed {
+            if !mem::take(&mut mail.waiting) {
+                self.arrived.wait(&mut mail);
+                continue;
+            }
+            mem::swap(&mut mail.from, &mut taken);
+            MutexGuard::unlocked(&mut mail, || {
+                for (&from, queue) in taken.iter_mut().filter(|(_, queue)| !queue.is_empty()) {
+                    inbox.deliver_all(from, Packets(&queue.urgent).chain(Packets(&queue.normal)));
+                    queue.clear();
+                }
+            });
+        }
+    }
+}
