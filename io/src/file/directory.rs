@@ -1,0 +1,252 @@
+//! The directory: its lock, its logs' files, and errors that name them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use entente_core::StorageError;
+use parking_lot::Mutex;
+
+use super::format::{self, HEAD_MAGIC, Head, PREAMBLE, Part, VERSION};
+use super::system::{File, FileSystem, Lock, Mode};
+use crate::rules;
+
+fn failed<'a>(verb: &'a str, path: &'a Path) -> impl FnOnce(io::Error) -> StorageError + 'a {
+    move |cause| StorageError::io(format!("{verb} {}", path.display()), cause)
+}
+
+fn damaged(path: &Path, offset: u64, reason: impl Into<String>) -> StorageError {
+    StorageError::Damaged { file: path.display().to_string(), offset, reason: reason.into() }
+}
+
+pub(super) struct Directory {
+    system: Box<dyn FileSystem>,
+    pub(super) path: PathBuf,
+    pub(super) max_segment: u64,
+    /// `None` if it is only read.
+    lock: Option<Lock>,
+    claimed: Mutex<BTreeSet<String>>,
+}
+
+impl Directory {
+    pub(super) fn read_only(system: Box<dyn FileSystem>, path: PathBuf) -> Self {
+        Self { system, path, max_segment: 0, lock: None, claimed: Mutex::default() }
+    }
+
+    /// Creates the directory if need be, and locks it.
+    pub(super) fn lock(
+        system: Box<dyn FileSystem>,
+        path: PathBuf,
+        max_segment: u64,
+    ) -> Result<Self, StorageError> {
+        create_durably(&*system, &path)?;
+        let lock = system.lock(&path.join("entente.lock")).map_err(|cause| match cause.kind() {
+            io::ErrorKind::WouldBlock => {
+                StorageError::InUse { what: format!("directory {}", path.display()) }
+            }
+            _ => failed("lock directory", &path)(cause),
+        })?;
+        let directory = Self { max_segment, lock: Some(lock), ..Self::read_only(system, path) };
+        // What a killed process left unsynced must not be seen now and gone after a power cut.
+        directory.sync()?;
+        Ok(directory)
+    }
+
+    pub(super) fn is_read_only(&self) -> bool {
+        self.lock.is_none()
+    }
+
+    fn sync(&self) -> Result<(), StorageError> {
+        self.system.sync_dir(&self.path).map_err(failed("sync directory", &self.path))
+    }
+
+    /// Our files, by log.
+    pub(super) fn contents(&self) -> Result<BTreeMap<String, Parts>, StorageError> {
+        let mut logs = BTreeMap::<String, Parts>::new();
+        let names = self.system.list(&self.path).map_err(failed("list directory", &self.path))?;
+        for (log, part) in names.iter().filter_map(|name| Part::parse(name)) {
+            logs.entry(log.to_owned()).or_default().0.push(part);
+        }
+        Ok(logs)
+    }
+
+    /// Takes sole charge of one log's files.
+    pub(super) fn claim(self: &Arc<Self>, log: &str) -> Result<Files, StorageError> {
+        rules::check_name(log)?;
+        if !self.claimed.lock().insert(log.to_owned()) {
+            return Err(rules::in_use(log));
+        }
+        Ok(Files { directory: self.clone(), log: log.to_owned() })
+    }
+}
+
+/// Creates a directory and its parents, each durable before the next.
+fn create_durably(system: &dyn FileSystem, path: &Path) -> Result<(), StorageError> {
+    let Some(parent) = path.parent() else { return Ok(()) };
+    if system.is_dir(path) {
+        // A killed process may have made it and not synced it. If somebody else made it, we may not
+        // be allowed to open the parent, and there is no need to.
+        let _ = system.sync_dir(parent);
+        return Ok(());
+    }
+    create_durably(system, parent)?;
+    match system.create_dir(path) {
+        // Nodes that start together race to make a common parent.
+        Err(cause) if !system.is_dir(path) => Err(failed("create directory", path)(cause)),
+        _ => system.sync_dir(parent).map_err(failed("sync directory", parent)),
+    }
+}
+
+/// The files that one log has.
+#[derive(Default)]
+pub(super) struct Parts(pub(super) Vec<Part>);
+
+impl Parts {
+    /// Segments with neither head nor tombstone are a log that has lost its head: it exists, and
+    /// opening it fails.
+    pub(super) fn make_a_log(&self) -> bool {
+        let segments = self.0.iter().any(|part| matches!(part, Part::Segment(_)));
+        self.0.contains(&Part::Head) || segments && !self.0.contains(&Part::Tombstone)
+    }
+}
+
+/// The right to one log's files. It keeps the directory locked.
+pub(super) struct Files {
+    pub(super) directory: Arc<Directory>,
+    pub(super) log: String,
+}
+
+impl Files {
+    fn path(&self, part: Part) -> PathBuf {
+        self.directory.path.join(part.file_name(&self.log))
+    }
+
+    pub(super) fn parts(&self) -> Result<Parts, StorageError> {
+        Ok(self.directory.contents()?.remove(&self.log).unwrap_or_default())
+    }
+
+    /// Never zero.
+    pub(super) fn random(&self) -> u64 {
+        self.directory.system.random().max(1)
+    }
+
+    pub(super) fn open(&self, part: Part, mode: Mode) -> Result<OpenFile, StorageError> {
+        let path = self.path(part);
+        match self.directory.system.open(&path, mode) {
+            Ok(file) => Ok(OpenFile { file, path }),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound && mode == Mode::Read => {
+                Err(damaged(&path, 0, format!("the file is missing, and log `{}` needs it", self.log)))
+            }
+            Err(cause) => Err(failed("open", &path)(cause)),
+        }
+    }
+
+    pub(super) fn rename(&self, from: Part, to: Part) -> Result<(), StorageError> {
+        let from = self.path(from);
+        self.directory.system.rename(&from, &self.path(to)).map_err(failed("rename", &from))
+    }
+
+    pub(super) fn remove(&self, part: Part) -> Result<(), StorageError> {
+        let path = self.path(part);
+        match self.directory.system.remove(&path) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(failed("remove", &path)(cause)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn sync_directory(&self) -> Result<(), StorageError> {
+        self.directory.sync()
+    }
+
+    pub(super) fn read_head(&self) -> Result<Head, StorageError> {
+        let file = self.open(Part::Head, Mode::Read)?;
+        file.check_preamble(HEAD_MAGIC)?;
+        let mut bytes = vec![0; file.len()?.min(Head::MAX_LEN) as usize];
+        file.read_at(0, &mut bytes)?;
+        Head::decode(&bytes).ok_or_else(|| file.damaged(0, "its contents fail their check"))
+    }
+
+    /// Replaces the head, durably and in one step.
+    pub(super) fn write_head(&self, head: &Head) -> Result<(), StorageError> {
+        let file = self.open(Part::NewHead, Mode::Create)?;
+        file.write_at(0, &head.encode())?;
+        file.sync()?;
+        drop(file);
+        self.rename(Part::NewHead, Part::Head)?;
+        self.sync_directory()
+    }
+
+    /// Removes the log, or what is left of it. The tombstone comes first and goes last, so that
+    /// segments without a head always mean damage.
+    pub(super) fn remove_all(&self, Parts(parts): Parts) -> Result<(), StorageError> {
+        if parts.is_empty() {
+            return Ok(());
+        } else if parts.contains(&Part::Head) {
+            self.rename(Part::Head, Part::Tombstone)?;
+        } else if !parts.contains(&Part::Tombstone) {
+            self.open(Part::Tombstone, Mode::Create)?;
+        }
+        self.sync_directory()?;
+        parts.into_iter().filter(|&part| part != Part::Tombstone).try_for_each(|part| self.remove(part))?;
+        self.sync_directory()?;
+        self.remove(Part::Tombstone)
+    }
+}
+
+impl Drop for Files {
+    fn drop(&mut self) {
+        self.directory.claimed.lock().remove(&self.log);
+    }
+}
+
+/// A file whose errors name it.
+pub(super) struct OpenFile {
+    file: Box<dyn File>,
+    path: PathBuf,
+}
+
+impl OpenFile {
+    pub(super) fn len(&self) -> Result<u64, StorageError> {
+        self.file.len().map_err(failed("read", &self.path))
+    }
+
+    pub(super) fn set_len(&self, len: u64) -> Result<(), StorageError> {
+        self.file.set_len(len).map_err(failed("extend", &self.path))
+    }
+
+    pub(super) fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<(), StorageError> {
+        self.file.read_at(offset, bytes).map_err(failed("read", &self.path))
+    }
+
+    pub(super) fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<(), StorageError> {
+        self.file.write_at(offset, bytes).map_err(failed("write", &self.path))
+    }
+
+    pub(super) fn sync(&self) -> Result<(), StorageError> {
+        self.file.sync().map_err(failed("sync", &self.path))
+    }
+
+    pub(super) fn damaged(&self, offset: u64, reason: impl Into<String>) -> StorageError {
+        damaged(&self.path, offset, reason)
+    }
+
+    pub(super) fn check_preamble(&self, magic: &[u8; 8]) -> Result<(), StorageError> {
+        let len = self.len()?;
+        if len < PREAMBLE as u64 {
+            return Err(self.damaged(len, "the file has been cut short"));
+        }
+        let mut bytes = [0; PREAMBLE];
+        self.read_at(0, &mut bytes)?;
+        let [their_magic @ .., a, b, c, d] = bytes;
+        let found = u32::from_le_bytes([a, b, c, d]);
+        if their_magic == *magic && found > VERSION {
+            let what = self.path.display().to_string();
+            Err(StorageError::NewerFormat { what, found, supported: VERSION })
+        } else if *format::preamble(magic) != bytes {
+            Err(self.damaged(0, "it doesn't begin as Entente's files do"))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! File storage on a simulated disk, with a fault at every operation.
+
+use entente_core::{Log, Storage, StorageError};
+use entente_io::SimulatedDisk;
+use fastrand::Rng;
+
+use crate::{fill, open, record, seeds};
+
+const LOGS: [&str; 2] = ["a", "a-b"];
+
+/// What has been promised about one log.
+#[derive(Clone, Copy, Debug, Default)]
+struct Promised {
+    trimmed: u64,
+    synced: u64,
+    /// This counts an append that failed.
+    appended: u64,
+    being_removed: bool,
+}
+
+struct World {
+    disk: SimulatedDisk,
+    rng: Rng,
+    logs: [Promised; 2],
+    story: String,
+}
+
+impl World {
+    fn new(seed: u64, moment: u64) -> Self {
+        let disk = SimulatedDisk::new(seed << 32 | moment).segment_size(2048);
+        let story = format!("ENTENTE_SEED={seed}, fault at {moment}");
+        Self { disk, rng: Rng::with_seed(seed), logs: Default::default(), story }
+    }
+
+    fn reopen(&mut self, storage: &impl Storage, which: usize) -> Result<Box<dyn Log>, StorageError> {
+        let listed = storage.list()?.iter().any(|name| name == LOGS[which]);
+        let promised = &mut self.logs[which];
+        if promised.being_removed && !listed {
+            *promised = Promised::default();
+        }
+        let (log, found) = open(storage, LOGS[which])?;
+        let kept =
+            found.start <= promised.trimmed && (promised.synced..=promised.appended).contains(&found.end);
+        assert!(kept, "{}: found {found:?} after {promised:?}", self.story);
+        *promised = Promised { synced: found.end, appended: found.end, being_removed: false, ..*promised };
+        Ok(log)
+    }
+
+    /// One life of a process, to its first error.
+    fn live(&mut self, steps: u32) -> Result<(), StorageError> {
+        let storage = self.disk.mount()?;
+        let mut logs = [Some(self.reopen(&storage, 0)?), Some(self.reopen(&storage, 1)?)];
+        for _ in 0..steps {
+            let which = usize::from(self.rng.u8(..4) == 0);
+            let (log, promised) = (logs[which].as_mut().unwrap(), &mut self.logs[which]);
+            let result = match self.rng.u8(..40) {
+                0..24 => {
+                    promised.appended += 1;
+                    log.append(&record(promised.appended - 1))
+                        .map(|index| assert_eq!(index + 1, promised.appended))
+                }
+                24..33 => log.sync().map(|()| promised.synced = promised.appended),
+                33..38 if promised.synced > 0 => {
+                    promised.trimmed = self.rng.u64(promised.trimmed..promised.synced);
+                    log.trim(promised.trimmed)
+                }
+                step => {
+                    logs[which] = None;
+                    if step == 39 {
+                        promised.being_removed = true;
+                        storage.remove(LOGS[which])?;
+                        *promised = Promised::default();
+                    }
+                    logs[which] = Some(self.reopen(&storage, which)?);
+                    continue;
+                }
+            };
+            if result.is_err() {
+                self.disk.heal();
+                let operations = self.disk.operations();
+                let poisoned = log.append(b"late").is_err() && log.sync().is_err() && log.trim(0).is_err();
+                logs[which] = None;
+                assert!(
+                    poisoned && self.disk.operations() == operations,
+                    "{}: used after a failure",
+                    self.story
+                );
+                return result;
+            }
+        }
+        Ok(())
+    }
+
+    fn live_or_fail(&mut self, steps: u32) {
+        match self.live(steps) {
+            Ok(()) | Err(StorageError::Io { .. }) => self.disk.heal(),
+            Err(error) => panic!("{}: {error}", self.story),
+        }
+    }
+}
+
+/// Strikes at each moment of a workload that `moments` counts. Then the power fails again and again,
+/// during recovery and during more work.
+fn at_every_moment(quick: u64, moments: fn(&SimulatedDisk) -> u64, strike: fn(&SimulatedDisk, u64)) {
+    for seed in seeds(quick) {
+        let mut rehearsal = World::new(seed, 0);
+        rehearsal.live(70).unwrap();
+        for moment in 0..moments(&rehearsal.disk) {
+            let mut world = World::new(seed, moment);
+            strike(&world.disk, moment);
+            world.live_or_fail(70);
+            for operations in [12, 40, 40] {
+                world.disk.cut_power_after(world.rng.u64(..operations));
+                world.live_or_fail(12);
+            }
+            world.live(0).unwrap_or_else(|error| panic!("{}: {error}", world.story));
+            let known = |name: &String| name.ends_with(".head") || name.ends_with(".seg");
+            assert!(world.disk.files().keys().all(known), "{}: files were left over", world.story);
+        }
+    }
+}
+
+#[test]
+fn a_power_cut_at_any_operation_loses_nothing_that_was_synced() {
+    at_every_moment(12, SimulatedDisk::operations, SimulatedDisk::cut_power_after);
+}
+
+#[test]
+fn what_is_recovered_after_a_kill_survives_a_power_cut() {
+    at_every_moment(6, SimulatedDisk::operations, SimulatedDisk::kill_after);
+}
+
+#[test]
+fn after_a_failed_sync_nothing_more_is_acknowledged_and_recovery_is_durable() {
+    at_every_moment(12, SimulatedDisk::syncs, SimulatedDisk::fail_sync_after);
+}
+
+#[test]
+fn nothing_acknowledged_lies_behind_a_write_that_a_full_disk_cut_short() {
+    at_every_moment(4, |disk| disk.bytes_written() / 101, |disk, moment| disk.fill_after(moment * 101));
+}
+
+#[test]
+fn a_later_sector_that_outlives_an_earlier_one_never_comes_back() {
+    let mut holes = 0;
+    for seed in seeds(300) {
+        let disk = SimulatedDisk::new(seed);
+        let (mut log, _) = open(&disk.mount().unwrap(), "a").unwrap();
+        fill(&mut *log, 0..2);
+        for index in 2..12 {
+            log.append(&record(index)).unwrap();
+        }
+        disk.power_cut();
+
+        let (mut log, found) = open(&disk.mount().unwrap(), "a").unwrap();
+        assert!(found.end >= 2, "ENTENTE_SEED={seed}");
+        let (next_but_one, bytes) = (record(found.end + 1), &disk.files()["log-a.0000000000.seg"]);
+        holes +=
+            u32::from(next_but_one.len() > 1 && bytes.windows(next_but_one.len()).any(|w| w == next_but_one));
+        // The lost record is written again, byte for byte, right up to the one that survived.
+        log.append(&record(found.end)).unwrap();
+        disk.kill();
+        assert_eq!(open(&disk.mount().unwrap(), "a").unwrap().1, 0..found.end + 1, "ENTENTE_SEED={seed}");
+    }
+    assert!(holes > 0 || seeds(300).count() < 300, "the disk never reordered");
+}
+
+#[test]
+fn crashes_during_recovery_end_in_the_same_state() {
+    for seed in seeds(100) {
+        let crashed = || {
+            let mut world = World::new(seed, 0);
+            world.disk.cut_power_after(30 + seed % 100);
+            world.live_or_fail(200);
+            world.disk
+        };
+        let recover = |disk: &SimulatedDisk| Ok::<_, StorageError>(open(&disk.mount()?, "a")?.1);
+        let disk = crashed();
+        let found = (0..).find_map(|moment| {
+            disk.cut_power_after(moment);
+            recover(&disk).ok()
+        });
+        assert_eq!(found, recover(&crashed()).ok(), "ENTENTE_SEED={seed}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let run = |moment| {
+        let mut world = World::new(7, moment);
+        world.disk.cut_power_after(90);
+        world.live_or_fail(200);
+        world.disk.files()
+    };
+    assert!(run(1) == run(1) && run(1) != run(2));
+}
