@@ -17,6 +17,11 @@ impl Backoff {
     const YIELDS: u32 = if cfg!(entente_loom) { 0 } else { 4 };
 
     pub(super) fn pause(&mut self) {
+        // Loom would let two spinners take turns for ever. From here it schedules them fairly.
+        #[cfg(entente_loom)]
+        if self.pauses == 3 {
+            loom::skip_branch();
+        }
         if self.is_spinning() {
             (0..1u32 << self.pauses).for_each(|_| hint::spin_loop());
         } else {

@@ -29,15 +29,26 @@ mod real {
 mod lazy {
     use loom::sync::atomic::AtomicU64;
     use std::sync::OnceLock;
+    use std::sync::atomic::Ordering;
 
     /// `lock_api` builds a lock from a constant, and loom's atomics can't be constants. This one
     /// comes to life at its first use, so a model calls `is_locked` before it shares the lock.
     #[derive(Debug)]
-    pub(in crate::local) struct LockWord(u64, OnceLock<AtomicU64>);
+    pub(in crate::local) struct LockWord {
+        initial: u64,
+        atomic: OnceLock<AtomicU64>,
+    }
 
     impl LockWord {
-        pub(in crate::local) const fn new(value: u64) -> Self {
-            Self(value, OnceLock::new())
+        pub(in crate::local) const fn new(initial: u64) -> Self {
+            Self { initial, atomic: OnceLock::new() }
+        }
+
+        /// A swap that changes nothing is modelled as a read. Loom doesn't order it before a later
+        /// plain store by another thread, as the language does, and would let it undo an unlock.
+        pub(in crate::local) fn swap(&self, value: u64, order: Ordering) -> u64 {
+            let changed = self.fetch_update(order, Ordering::Relaxed, |old| (old != value).then_some(value));
+            changed.unwrap_or(value)
         }
     }
 
@@ -45,7 +56,7 @@ mod lazy {
         type Target = AtomicU64;
 
         fn deref(&self) -> &AtomicU64 {
-            self.1.get_or_init(|| AtomicU64::new(self.0))
+            self.atomic.get_or_init(|| AtomicU64::new(self.initial))
         }
     }
 }

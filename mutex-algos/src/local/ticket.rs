@@ -81,3 +81,25 @@ unsafe impl RawMutex for RawTicketLock {
         self.serving.load(Relaxed) != self.next.load(Relaxed)
     }
 }
+
+#[cfg(all(test, not(entente_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn admits_in_order_of_arrival() {
+        let order = &TicketMutex::new(Vec::new());
+        // SAFETY: the raw lock is only looked at.
+        let raw = unsafe { order.raw() };
+        thread::scope(|threads| {
+            let _held = order.lock();
+            for arrival in 1..=5 {
+                threads.spawn(move || order.lock().push(arrival));
+                while raw.next.load(Relaxed) <= arrival {
+                    thread::yield_now();
+                }
+            }
+        });
+        assert_eq!(*order.lock(), [1, 2, 3, 4, 5]);
+    }
+}
