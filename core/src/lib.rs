@@ -2,24 +2,44 @@
 //!
 //! - [`Transport`], [`Clock`] and [`Storage`] are the three ways to the outside world.
 //! - A [`Protocol`] is a distributed algorithm written as a plain state machine.
+//! - A [`Driver`] steps it, makes its messages ordered and exactly-once, and holds its effects back
+//!   until the records that they rest on are durable.
+//! - A [`Runner`] runs that driver under threads; `entente-sim` runs it under faults.
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
 mod clock;
+mod driver;
 mod id;
+mod journal;
 mod lamport;
+mod link;
+mod machine;
+mod multiplexer;
 mod protocol;
+mod runner;
+mod service;
+mod settings;
 mod storage;
 #[doc(hidden)]
 pub mod sync;
 mod token;
 mod transport;
 mod view;
+pub mod wait;
 
 pub use clock::{Clock, Time};
+pub use driver::{Driver, Observer, StartError};
 pub use id::{Incarnation, Member, NodeId};
+pub use journal::Batch;
 pub use lamport::{LamportClock, Timestamp};
+pub use link::{MAX_MESSAGE, Packets};
+pub use machine::{Input, Machine, Output};
+pub use multiplexer::{Channel, Multiplexer};
 pub use protocol::{Context, Effect, Never, PeerEvent, Protocol};
+pub use runner::{Environment, Host, Runner, Turn, WeakRunner};
+pub use service::Service;
+pub use settings::Settings;
 pub use storage::{Log, MAX_RECORD, Storage, StorageError, Visitor};
 pub use token::FencingToken;
 pub use transport::{Inbox, MIN_PACKET, Receiver, Transport, TransportError};

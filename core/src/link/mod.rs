@@ -1,0 +1,328 @@
+//! Ordered, exactly-once delivery over a transport that promises neither.
+//!
+//! Two nodes first *meet*: each echoes a challenge of the other's, and they compare settings. A
+//! challenge is renewed at every meeting, so whoever echoes it was alive after the last life that
+//! was met. As a node's lives don't overlap, that proves it the later one, with no need for
+//! incarnations to be ordered; a late packet from a dead life can never win the link back.
+//!
+//! From then on each direction is a byte stream with cumulative acknowledgements, which ride on
+//! whatever goes the other way. Every packet names both ends' sessions, so nothing crosses from one
+//! pair of lives to another.
+
+mod packet;
+mod stream;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub use packet::Packets;
+use packet::{Challenge, Header, Hello, Kind, OVERHEAD, Session, Traffic, VERSION};
+use stream::{FIRST_RETRY, Incoming, LAST_RETRY, Outgoing};
+
+use crate::{Incarnation, MIN_PACKET, Member, NodeId, Settings, Time};
+
+/// The size of the largest message that a protocol can send, once encoded: 16 MiB.
+pub const MAX_MESSAGE: usize = 16 << 20;
+/// The most peers that are remembered. Past it, the one that has been silent longest is forgotten.
+const MAX_PEERS: usize = 1024;
+/// How long after its last packet a process keeps its id from another that uses it too.
+const CLAIM: Duration = Duration::from_secs(2);
+
+/// What the link hands up.
+pub(crate) enum Delivery<'a> {
+    Met(Incarnation),
+    Message(&'a [u8]),
+    Gap,
+}
+
+#[derive(Debug)]
+struct Peer {
+    challenge: Challenge,
+    met: Option<(Session, Incarnation)>,
+    /// The life that the present one took the link from.
+    displaced: Option<Incarnation>,
+    /// A second process with this peer's id.
+    impostor: Option<Incarnation>,
+    heard: Time,
+    next_hello: Time,
+    refusal: Option<String>,
+    outgoing: Outgoing,
+    incoming: Incoming,
+    touched: bool,
+}
+
+impl Peer {
+    fn traffic(&mut self, kind: Kind) -> Option<Header> {
+        let (to, _) = self.met?;
+        Some(Header::Traffic(Traffic { from: self.challenge.0, to, ack: self.incoming.ack(), kind }))
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        match self.met {
+            None => (!self.outgoing.is_idle()).then_some(self.next_hello),
+            Some(_) => self.outgoing.retry_at.into_iter().chain(self.incoming.ack_at).min(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    me: Member,
+    settings: Settings,
+    payload: usize,
+    sessions: u64,
+    peers: BTreeMap<NodeId, Peer>,
+    /// The peers that may have something to send.
+    touched: Vec<NodeId>,
+    /// No peer's deadline is earlier.
+    deadline: Option<Time>,
+    /// Hellos and signals, which wait for nothing.
+    pub(crate) urgent: Packets,
+}
+
+impl Link {
+    pub(crate) fn new(me: Member, settings: Settings, max_packet: usize) -> Self {
+        Self {
+            me,
+            settings,
+            payload: max_packet.clamp(MIN_PACKET, 64 << 10) - OVERHEAD,
+            sessions: 0,
+            peers: BTreeMap::new(),
+            touched: Vec::new(),
+            deadline: None,
+            urgent: Packets::default(),
+        }
+    }
+
+    fn new_session(&mut self) -> Session {
+        self.sessions += 1;
+        Session(self.me.incarnation.0.wrapping_add(self.sessions << 32))
+    }
+
+    fn peer(&mut self, id: NodeId) -> &mut Peer {
+        if !self.peers.contains_key(&id) {
+            if self.peers.len() >= MAX_PEERS
+                && let Some((&silent, _)) = self.peers.iter().min_by_key(|(_, peer)| peer.heard)
+            {
+                self.peers.remove(&silent);
+            }
+            let peer = Peer {
+                challenge: Challenge(self.new_session(), 0),
+                met: None,
+                displaced: None,
+                impostor: None,
+                heard: Time::ZERO,
+                next_hello: Time::ZERO,
+                refusal: None,
+                outgoing: Outgoing::default(),
+                incoming: Incoming::default(),
+                touched: false,
+            };
+            self.peers.insert(id, peer);
+        }
+        let peer = self.peers.get_mut(&id).expect("it was just inserted");
+        if !std::mem::replace(&mut peer.touched, true) {
+            self.touched.push(id);
+        }
+        peer
+    }
+
+    /// Queues a message. Returns false if it was dropped, together with all that was queued.
+    pub(crate) fn send(&mut self, to: NodeId, message: &[u8]) -> bool {
+        self.peer(to).outgoing.push(message)
+    }
+
+    pub(crate) fn signal(&mut self, now: Time, to: NodeId, message: &[u8]) {
+        if message.len() > self.payload {
+            return tracing::error!(peer = %to, size = message.len(), "dropped a signal that fits no packet");
+        }
+        match self.peer(to).traffic(Kind::Signal) {
+            Some(header) => self.urgent.push(to, &header, [message, &[]]),
+            None => self.greet(now, to, FIRST_RETRY),
+        }
+    }
+
+    /// Says hello unasked, unless that was done just now.
+    fn greet(&mut self, now: Time, to: NodeId, pause: Duration) {
+        let peer = self.peer(to);
+        if peer.next_hello <= now {
+            peer.next_hello = now + pause;
+            self.hello(to, None);
+        }
+    }
+
+    fn hello(&mut self, to: NodeId, echo: Option<Challenge>) {
+        let &mut Peer { challenge, met, .. } = self.peer(to);
+        let (incarnation, settings) = (self.me.incarnation, self.settings.clone());
+        let hello = Hello { to, incarnation, challenge, echo, met: met.map(|met| met.0), settings };
+        self.urgent.push(to, &Header::Hello(Box::new(hello)), [&[], &[]]);
+    }
+
+    pub(crate) fn refuse(&mut self, id: NodeId, reason: &str) {
+        let reason: String = reason.chars().take(400).map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let peer = self.peer(id);
+        if peer.refusal.as_ref() != Some(&reason) {
+            tracing::warn!(peer = %id, "can't talk to a peer: {reason}");
+            peer.refusal = Some(reason);
+        }
+    }
+
+    pub(crate) fn refusals(&self) -> impl Iterator<Item = (NodeId, &str)> {
+        self.peers.iter().filter_map(|(id, peer)| Some((*id, peer.refusal.as_deref()?)))
+    }
+
+    /// Takes in a packet. `deliver` gets the link back, since what it does may send.
+    pub(crate) fn receive(
+        &mut self,
+        now: Time,
+        from: NodeId,
+        packet: &[u8],
+        deliver: &mut impl FnMut(&mut Self, Delivery<'_>),
+    ) {
+        let Some((&version, packet)) = packet.split_first() else { return };
+        if from == self.me.id {
+            return self.refuse(from, &format!("id {from} is used twice: another process claims it"));
+        }
+        if version != VERSION {
+            return self.refuse(from, &format!("it speaks wire version {version}, and this node {VERSION}"));
+        }
+        match postcard::take_from_bytes(packet) {
+            Ok((Header::Hello(hello), _)) => self.on_hello(now, from, &hello, deliver),
+            Ok((Header::Refusal(reason), _)) => self.refuse(from, &reason),
+            Ok((Header::Traffic(traffic), payload)) => self.on_traffic(now, from, &traffic, payload, deliver),
+            Err(error) => tracing::debug!(peer = %from, %error, "dropped a packet that doesn't decode"),
+        }
+    }
+
+    fn on_hello(
+        &mut self,
+        now: Time,
+        from: NodeId,
+        hello: &Hello,
+        deliver: &mut impl FnMut(&mut Self, Delivery<'_>),
+    ) {
+        if let Some(reason) = self.objection(now, from, hello) {
+            self.refuse(from, &reason);
+            let reason = reason[..reason.floor_char_boundary(MIN_PACKET - OVERHEAD)].to_owned();
+            return self.urgent.push(from, &Header::Refusal(reason), [&[], &[]]);
+        }
+        let (theirs, peer) = (hello.challenge.0, self.peer(from));
+        let mut news = None;
+        if peer.met.map(|met| met.0) != Some(theirs) && hello.echo == Some(peer.challenge) {
+            if peer.displaced == Some(hello.incarnation) {
+                // A life that was displaced is still running, so two processes share the id. The
+                // elder gets it back, under a new session since we have forgotten its streams.
+                peer.impostor = peer.met.map(|met| met.1);
+                self.peer(from).challenge.0 = self.new_session();
+            }
+            let peer = self.peer(from);
+            let before = peer.met.replace((theirs, hello.incarnation)).map(|met| met.1);
+            (peer.challenge.1, peer.heard, peer.refusal) = (peer.challenge.1 + 1, now, None);
+            if before.is_some() {
+                (peer.outgoing, peer.incoming) = Default::default();
+            }
+            news = Some(if before == Some(hello.incarnation) {
+                Delivery::Gap
+            } else {
+                peer.displaced = before;
+                Delivery::Met(hello.incarnation)
+            });
+        }
+        let peer = self.peer(from);
+        if peer.met.map(|met| met.0) != Some(theirs) || hello.met != Some(peer.challenge.0) {
+            self.hello(from, Some(hello.challenge));
+        }
+        if let Some(news) = news {
+            deliver(self, news);
+        }
+    }
+
+    /// Why we won't meet the sender of `hello`, in words that read right at both ends.
+    fn objection(&mut self, now: Time, from: NodeId, hello: &Hello) -> Option<String> {
+        let me = self.me.id;
+        if hello.to != me {
+            return Some(format!("node {from} looks for node {} at the address of node {me}", hello.to));
+        }
+        if let Some((name, ours, theirs)) = self.settings.mismatch(&hello.settings) {
+            return Some(format!("the {name} is `{ours}` on node {me} but `{theirs}` on node {from}"));
+        }
+        let peer = self.peer(from);
+        (peer.impostor == Some(hello.incarnation) && now < peer.heard + CLAIM)
+            .then(|| format!("id {from} is used twice: node {me} hears two processes that claim it"))
+    }
+
+    fn on_traffic(
+        &mut self,
+        now: Time,
+        from: NodeId,
+        traffic: &Traffic,
+        data: &[u8],
+        deliver: &mut impl FnMut(&mut Self, Delivery<'_>),
+    ) {
+        let (payload, peer) = (self.payload, self.peer(from));
+        if peer.met.map(|met| met.0) != Some(traffic.from) || traffic.to != peer.challenge.0 {
+            return self.greet(now, from, FIRST_RETRY);
+        }
+        peer.heard = now;
+        if peer.impostor.is_none() {
+            peer.refusal = None;
+        }
+        peer.outgoing.acknowledge(now, traffic.ack);
+        match traffic.kind {
+            Kind::Ack => {}
+            Kind::Signal => deliver(self, Delivery::Message(data)),
+            Kind::Data { offset, floor } => {
+                // Taken out so that `deliver` can use the link. What it sends meanwhile acknowledges
+                // offset 0, which tells the peer nothing and so is harmless.
+                let mut incoming = std::mem::take(&mut peer.incoming);
+                incoming.accept(now, (offset, floor), data, payload, &mut |delivery| deliver(self, delivery));
+                self.peer(from).incoming = incoming;
+            }
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Time> {
+        self.deadline
+    }
+
+    pub(crate) fn has_work(&self) -> bool {
+        !self.touched.is_empty()
+    }
+
+    /// Notes which peers have an acknowledgement or a repeat due.
+    pub(crate) fn tick(&mut self, now: Time) {
+        if self.deadline.is_some_and(|deadline| deadline <= now) {
+            self.deadline = None;
+            let waiting =
+                self.peers.iter_mut().filter(|(_, peer)| !peer.touched && peer.deadline().is_some());
+            for (id, peer) in waiting {
+                peer.touched = true;
+                self.touched.push(*id);
+            }
+        }
+    }
+
+    /// Cuts what is queued into packets.
+    pub(crate) fn flush(&mut self, now: Time, packets: &mut Packets) {
+        while let Some(id) = self.touched.pop() {
+            if self.peers.get(&id).is_some_and(|peer| peer.met.is_none() && !peer.outgoing.is_idle()) {
+                self.greet(now, id, LAST_RETRY);
+            }
+            let Some(peer) = self.peers.get_mut(&id) else { continue };
+            peer.touched = false;
+            while peer.met.is_some()
+                && let Some(range) = peer.outgoing.next(now, self.payload)
+                && let Some(header) =
+                    peer.traffic(Kind::Data { offset: range.start, floor: peer.outgoing.floor })
+            {
+                packets.push(id, &header, peer.outgoing.slices(range));
+            }
+            if peer.incoming.ack_at.is_some_and(|at| at <= now)
+                && let Some(header) = peer.traffic(Kind::Ack)
+            {
+                packets.push(id, &header, [&[], &[]]);
+            }
+            self.deadline = self.deadline.into_iter().chain(peer.deadline()).min();
+        }
+    }
+}

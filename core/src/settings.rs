@@ -1,0 +1,47 @@
+//! What all nodes of a cluster must agree on.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+/// Named values that are stored with a node's records and compared with each peer's on contact.
+///
+/// Only names that both sides have are compared, so a later release can add some. Together they
+/// must stay well within [`MIN_PACKET`](crate::MIN_PACKET) bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Settings(BTreeMap<String, String>);
+
+const CLUSTER: &str = "cluster name";
+
+impl Settings {
+    /// The settings of the cluster named `cluster`.
+    pub fn new(cluster: &str) -> Self {
+        Self(BTreeMap::new()).with(CLUSTER, cluster)
+    }
+
+    /// Adds a setting.
+    #[must_use]
+    pub fn with(mut self, name: &str, value: impl Display) -> Self {
+        self.0.insert(name.to_owned(), value.to_string());
+        self
+    }
+
+    pub(crate) fn cluster(&self) -> &str {
+        self.0.get(CLUSTER).map_or("", String::as_str)
+    }
+
+    /// The first setting that differs: its name, our value and theirs.
+    pub(crate) fn mismatch<'a>(&'a self, theirs: &'a Self) -> Option<(&'a str, &'a str, &'a str)> {
+        self.0.iter().find_map(|(name, ours)| {
+            let theirs = theirs.0.get(name).filter(|theirs| *theirs != ours)?;
+            Some((name.as_str(), ours.as_str(), theirs.as_str()))
+        })
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::new("entente")
+    }
+}

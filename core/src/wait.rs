@@ -1,0 +1,189 @@
+//! Handing a result to a caller who blocks or awaits, without running its code under a lock.
+//!
+//! Waking or dropping a [`Waker`] runs the user's code, which may drop a guard and so come back for
+//! the very lock that is held. Whoever holds a lock therefore puts wakers into an [`After`], which
+//! was made before the lock was taken and does its work when it is dropped, after the lock is.
+
+use std::fmt;
+use std::future::Future;
+use std::mem;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use crate::sync::atomic::{AtomicBool, Ordering};
+use crate::sync::{Mutex, thread};
+
+/// Work put off until a lock has been released. Dropping it does the work.
+#[derive(Default)]
+pub struct After {
+    /// One waker is the usual case, and needs no allocation.
+    first: Option<Waker>,
+    wakers: Vec<Waker>,
+    work: Vec<Box<dyn FnOnce() + Send>>,
+}
+
+impl After {
+    /// Nothing to do yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Wakes `waker` later.
+    pub fn wake(&mut self, waker: Waker) {
+        match self.first {
+            None => self.first = Some(waker),
+            Some(_) => self.wakers.push(waker),
+        }
+    }
+
+    /// Runs `work` later, once the wakers have been woken.
+    pub fn run(&mut self, work: impl FnOnce() + Send + 'static) {
+        self.work.push(Box::new(work));
+    }
+
+    /// Drops `value` later.
+    pub fn discard(&mut self, value: impl Send + 'static) {
+        self.run(move || drop(value));
+    }
+}
+
+impl Drop for After {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(first) = self.first.take() {
+            first.wake();
+            self.wakers.drain(..).for_each(Waker::wake);
+        }
+        if !self.work.is_empty() {
+            self.work.drain(..).for_each(|work| work());
+        }
+    }
+}
+
+impl fmt::Debug for After {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("After").finish_non_exhaustive()
+    }
+}
+
+enum Slot<T> {
+    Waiting(Option<Waker>),
+    Filled(T),
+    /// One end has gone, or the value has been taken.
+    Closed,
+}
+
+/// A channel for one value.
+pub fn oneshot<T>() -> (Reply<T>, Answer<T>) {
+    let slot = Arc::new(Mutex::new(Slot::Waiting(None)));
+    (Reply(Some(slot.clone())), Answer(slot))
+}
+
+/// The sending end of [`oneshot`].
+///
+/// Dropping it unused wakes the other end at once, so under a lock give it to [`After::discard`].
+pub struct Reply<T>(Option<Arc<Mutex<Slot<T>>>>);
+
+impl<T> Reply<T> {
+    /// Hands over `value`, or hands it back if the [`Answer`] has been dropped.
+    pub fn send(mut self, value: T, after: &mut After) -> Result<(), T> {
+        let Some(shared) = self.0.take() else { return Err(value) };
+        let mut slot = shared.lock();
+        let Slot::Waiting(waker) = &mut *slot else { return Err(value) };
+        if let Some(waker) = waker.take() {
+            after.wake(waker);
+        }
+        *slot = Slot::Filled(value);
+        Ok(())
+    }
+}
+
+impl<T> Drop for Reply<T> {
+    fn drop(&mut self) {
+        let Some(shared) = self.0.take() else { return };
+        let was = mem::replace(&mut *shared.lock(), Slot::Closed);
+        if let Slot::Waiting(Some(waker)) = was {
+            waker.wake();
+        }
+    }
+}
+
+/// The receiving end of [`oneshot`]: a future of the value, or of `None` if the [`Reply`] was dropped.
+#[must_use = "an answer does nothing unless it is awaited"]
+pub struct Answer<T>(Arc<Mutex<Slot<T>>>);
+
+impl<T> Answer<T> {
+    /// Blocks until the answer is there.
+    pub fn wait(self) -> Option<T> {
+        block_on(self)
+    }
+}
+
+impl<T> Future for Answer<T> {
+    type Output = Option<T>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<T>> {
+        // Cloned before the lock is taken and dropped after it is released: both run the user's code.
+        let mut waker = Some(cx.waker().clone());
+        let mut slot = self.0.lock();
+        if let Slot::Waiting(stored) = &mut *slot {
+            mem::swap(stored, &mut waker);
+            return Poll::Pending;
+        }
+        Poll::Ready(match mem::replace(&mut *slot, Slot::Closed) {
+            Slot::Filled(value) => Some(value),
+            _ => None,
+        })
+    }
+}
+
+impl<T> Drop for Answer<T> {
+    fn drop(&mut self) {
+        let _dropped_once_unlocked = mem::replace(&mut *self.0.lock(), Slot::Closed);
+    }
+}
+
+impl<T> fmt::Debug for Reply<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply").finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Answer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Answer").finish_non_exhaustive()
+    }
+}
+
+struct Sleeper {
+    thread: thread::Thread,
+    woken: AtomicBool,
+}
+
+impl Wake for Sleeper {
+    fn wake(self: Arc<Self>) {
+        self.woken.store(true, Ordering::Release);
+        self.thread.unpark();
+    }
+}
+
+/// Runs a future to its end on this thread.
+///
+/// The first poll is with a waker that does nothing, so a future that is ready costs no allocation.
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    let mut future = pin!(future);
+    if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        return output;
+    }
+    let sleeper = Arc::new(Sleeper { thread: thread::current(), woken: AtomicBool::new(false) });
+    let waker = Waker::from(sleeper.clone());
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return output;
+        }
+        while !sleeper.woken.swap(false, Ordering::Acquire) {
+            thread::park();
+        }
+    }
+}
