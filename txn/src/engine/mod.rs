@@ -1,0 +1,319 @@
+//! The transaction manager: the data, the scheduler and the order of the log, under one mutex.
+//!
+//! No step here blocks, reads a clock or runs a user's code. One that can't go on records a wait and
+//! returns `Pending`. Wakers are only collected, for the caller to wake once it has let go.
+
+mod commit;
+
+use std::collections::BTreeMap;
+use std::task::{Poll, Waker, ready};
+
+use entente_core::Member;
+
+use crate::bytes::Bytes;
+use crate::key::{Key, Span};
+use crate::lock::Level;
+use crate::log::{Checkpointer, Position, Promise};
+use crate::scheduler::{Blocked, Scheduler, Signals, Slot, Slots, Verdict};
+use crate::tables::{Change, Tables};
+use crate::{Attempt, Concurrency, Conflict, Error, TransactionId, Wait};
+
+/// No clock gets here by counting, and one that is told of it could overflow.
+pub(crate) const END_OF_TIME: u64 = 1 << 62;
+
+pub(crate) type Step<T> = Poll<Result<T, Error>>;
+
+pub(crate) struct Engine {
+    concurrency: Concurrency,
+    scheduler: Box<dyn Scheduler>,
+    tables: Tables,
+    log: Option<Checkpointer>,
+    txns: Slots<Txn>,
+    prepared: BTreeMap<TransactionId, (Slot, Promise)>,
+    prepared_bytes: u64,
+    origin: Member,
+    /// The Lamport clock.
+    pub(crate) time: u64,
+    /// The time that the log says no acknowledged timestamp has passed, and where it says so.
+    time_limit: (u64, Position),
+    closed: bool,
+    signals: Signals,
+    changes: Vec<Change>,
+    /// The waits that are going on, by number.
+    waiting: BTreeMap<u64, Slot>,
+    last_wait: u64,
+    /// Counts the steps that may have changed who waits for whom.
+    pub(crate) wait_changes: u64,
+    pub(crate) watchers: Vec<Waker>,
+    /// To be woken outside the mutex.
+    pub(crate) wakers: Vec<Waker>,
+}
+
+struct Txn {
+    attempt: Attempt,
+    /// How much of the log it has seen the effects of.
+    seen: Position,
+    wait: Option<(u64, Blocked)>,
+    waker: Option<Waker>,
+    /// Those who have waited behind it. Some may have stopped.
+    followers: Vec<u64>,
+    /// Why it was aborted. It holds nothing, and keeps its slot only until its owner hears.
+    ended: Option<Error>,
+}
+
+impl Engine {
+    /// Stamps a new transaction. A retry leaps ahead, further each time: a busy store's clock would
+    /// otherwise have passed it again before its branch arrived there.
+    pub(crate) fn stamp(&mut self, last: Option<Attempt>, leap: bool) -> Attempt {
+        let retries =
+            last.filter(|_| leap && self.concurrency == Concurrency::Timestamp).map(|last| last.retries);
+        self.time += 1 << (2 * retries.unwrap_or(0).min(10));
+        let id = TransactionId { time: self.time, origin: self.origin };
+        last.map_or(Attempt::new(id), |last| last.again(id))
+    }
+
+    fn seat(&mut self, attempt: Attempt) -> Slot {
+        self.txns.insert(Txn {
+            attempt,
+            seen: 0,
+            wait: None,
+            waker: None,
+            followers: Vec::new(),
+            ended: None,
+        })
+    }
+
+    pub(crate) fn begin(&mut self, attempt: Attempt) -> Result<Slot, Error> {
+        if self.closed {
+            return Err(Error::Closed);
+        } else if attempt.id.time >= END_OF_TIME {
+            return Err(Error::Invalid(format!("the timestamp of {attempt} is past the end of time")));
+        }
+        self.check_unprepared(attempt.id)?;
+        self.time = self.time.max(attempt.id.time);
+        let slot = self.seat(attempt);
+        if !self.scheduler.begin(slot, attempt) {
+            self.txns.remove(slot);
+            return Err(Conflict::TooOld { time: self.time }.into());
+        }
+        Ok(slot)
+    }
+
+    /// Puts a request to the scheduler, and acts on the answer.
+    #[inline]
+    fn ask(
+        &mut self,
+        slot: Slot,
+        request: impl FnOnce(&mut dyn Scheduler, &mut Signals) -> Verdict,
+    ) -> Step<()> {
+        self.check(slot)?;
+        let step = match request(&mut *self.scheduler, &mut self.signals) {
+            Verdict::Go => Poll::Ready(Ok(())),
+            Verdict::Refuse(error) => Poll::Ready(Err(error)),
+            Verdict::Abort(conflict) => {
+                self.signals.victims.push((slot, conflict));
+                Poll::Pending
+            }
+            Verdict::Wait(blocked) => {
+                self.start_waiting(slot, blocked);
+                Poll::Pending
+            }
+        };
+        if step.is_ready() {
+            self.stop_waiting(slot);
+        }
+        self.settle();
+        self.check(slot)?;
+        step
+    }
+
+    #[inline]
+    fn check(&self, slot: Slot) -> Result<(), Error> {
+        self.txns[slot].ended.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    pub(crate) fn has_ended(&self, slot: Slot) -> bool {
+        self.txns[slot].ended.is_some()
+    }
+
+    pub(crate) fn read(&mut self, slot: Slot, key: &Key) -> Step<Option<Bytes>> {
+        ready!(self.ask(slot, |scheduler, signals| scheduler.read(slot, key, signals)))?;
+        let (latest, position) = self.tables.get(key);
+        self.txns[slot].seen = self.txns[slot].seen.max(position);
+        Poll::Ready(Ok(self.scheduler.version(slot, key).unwrap_or_else(|| latest.cloned())))
+    }
+
+    /// Reads the start of `span`, about `rows` rows of it. Returns them, and the key where it stopped.
+    pub(crate) fn scan(&mut self, slot: Slot, span: &Span, rows: usize) -> Step<(Vec<(Key, Bytes)>, Key)> {
+        let (mut found, mut seen) = (Vec::new(), self.tables.last_delete());
+        for (key, row) in self.tables.range(span.clone()).take(rows) {
+            found.push((key.clone(), row.value.clone()));
+            seen = seen.max(row.position);
+        }
+        let end =
+            found.last().filter(|_| found.len() == rows).map_or(span.end.clone(), |(key, _)| key.next());
+        let span = span.start.clone()..end;
+        // Asking can abort others, which changes no committed row.
+        ready!(self.ask(slot, |scheduler, signals| scheduler.scan(slot, &span, signals)))?;
+        self.txns[slot].seen = self.txns[slot].seen.max(seen);
+        Poll::Ready(Ok((overlay(found, self.scheduler.versions(slot, &span)), span.end)))
+    }
+
+    pub(crate) fn write(&mut self, slot: Slot, key: &Key) -> Step<()> {
+        self.ask(slot, |scheduler, signals| scheduler.write(slot, key, signals))
+    }
+
+    pub(crate) fn release(&mut self, slot: Slot, level: &Level) -> Step<()> {
+        self.ask(slot, |scheduler, signals| {
+            scheduler.release(slot, level, signals);
+            Verdict::Go
+        })
+    }
+
+    pub(crate) fn cancel(&mut self, slot: Slot) {
+        if self.txns[slot].wait.is_some() {
+            self.stop_waiting(slot);
+            self.scheduler.cancel(slot, &mut self.signals);
+            self.settle();
+        }
+    }
+
+    /// Swaps `waker` with the one that is woken when the wait ends. Returns `false` if it has ended.
+    pub(crate) fn park(&mut self, slot: Slot, waker: &mut Option<Waker>) -> bool {
+        let txn = &mut self.txns[slot];
+        txn.wait.is_some() && {
+            std::mem::swap(&mut txn.waker, waker);
+            true
+        }
+    }
+
+    fn start_waiting(&mut self, slot: Slot, blocked: Blocked) {
+        if self.txns[slot].wait.as_ref().is_some_and(|(_, old)| *old == blocked) {
+            return;
+        }
+        self.stop_waiting(slot);
+        self.last_wait += 1;
+        if let Some(other) = blocked.behind {
+            let followers = &mut self.txns[other].followers;
+            if followers.len() == followers.capacity() {
+                followers.retain(|number| self.waiting.contains_key(number));
+            }
+            followers.push(self.last_wait);
+        }
+        self.txns[slot].wait = Some((self.last_wait, blocked));
+        self.waiting.insert(self.last_wait, slot);
+        self.waits_changed();
+    }
+
+    #[inline]
+    fn stop_waiting(&mut self, slot: Slot) {
+        if let Some((number, _)) = self.txns[slot].wait.take() {
+            self.waiting.remove(&number);
+            self.wakers.extend(self.txns[slot].waker.take());
+            self.waits_changed();
+        }
+    }
+
+    fn waits_changed(&mut self) {
+        self.wait_changes += 1;
+        self.wakers.append(&mut self.watchers);
+    }
+
+    fn wake_followers(&mut self, slot: Slot) {
+        if !self.waiting.is_empty() {
+            self.waits_changed();
+            let followers = self.txns[slot].followers.drain(..);
+            self.signals.woken.extend(followers.filter_map(|number| self.waiting.get(&number)));
+        }
+    }
+
+    /// Acts on the scheduler's signals, and on those that this causes in turn.
+    #[inline]
+    fn settle(&mut self) {
+        while let Some((victim, conflict)) = self.signals.victims.pop() {
+            self.abort(victim, conflict.into());
+        }
+        for at in 0..self.signals.woken.len() {
+            self.stop_waiting(self.signals.woken[at]);
+        }
+        self.signals.woken.clear();
+    }
+
+    /// Writes are private, so a transaction can be aborted at once, without its owner's help.
+    fn abort(&mut self, slot: Slot, why: Error) {
+        if !self.has_ended(slot) {
+            self.txns[slot].ended = Some(why);
+            self.let_go(slot, &[]);
+        }
+    }
+
+    fn let_go(&mut self, slot: Slot, changes: &[Change]) {
+        self.stop_waiting(slot);
+        self.scheduler.finish(slot, changes, &mut self.signals);
+        self.wake_followers(slot);
+    }
+
+    /// Ends a transaction and frees its slot. Returns how much of the log it has seen.
+    pub(crate) fn finish(&mut self, slot: Slot, changes: &[Change]) -> Position {
+        if !self.has_ended(slot) {
+            self.let_go(slot, changes);
+            self.settle();
+        }
+        self.txns.remove(slot).seen
+    }
+
+    pub(crate) fn abort_waiter(&mut self, number: u64, why: Error) -> bool {
+        let Some(&slot) = self.waiting.get(&number) else { return false };
+        self.abort(slot, why);
+        self.settle();
+        true
+    }
+
+    /// Aborts all that isn't prepared, and refuses what comes later.
+    pub(crate) fn close(&mut self) {
+        self.closed = true;
+        let prepared =
+            |slot, txn: &Txn| self.prepared.get(&txn.attempt.id).is_some_and(|(own, _)| *own == slot);
+        let open: Vec<Slot> =
+            self.txns.iter().filter(|(slot, txn)| !prepared(*slot, txn)).map(|txn| txn.0).collect();
+        for slot in open {
+            self.abort(slot, Error::Closed);
+        }
+        self.settle();
+    }
+
+    pub(crate) fn waits(&self) -> Vec<Wait> {
+        let wait = |&slot: &Slot| {
+            let Txn { attempt, wait, .. } = &self.txns[slot];
+            let (number, blocked) = wait.as_ref()?;
+            let blockers = blocked.behind.map_or_else(|| self.scheduler.blockers(slot), |other| vec![other]);
+            Some(Wait {
+                number: *number,
+                waiter: *attempt,
+                work: self.scheduler.work(slot),
+                resource: blocked.on.to_string(),
+                blockers: blockers.into_iter().map(|other| self.txns[other].attempt).collect(),
+            })
+        };
+        self.waiting.values().filter_map(wait).collect()
+    }
+}
+
+/// Lays sorted values over sorted rows. `None` hides a row.
+pub(crate) fn overlay(
+    rows: Vec<(Key, Bytes)>,
+    over: impl IntoIterator<Item = (Key, Option<Bytes>)>,
+) -> Vec<(Key, Bytes)> {
+    let mut over = over.into_iter().peekable();
+    if over.peek().is_none() {
+        return rows;
+    }
+    let (mut merged, mut rows) = (Vec::with_capacity(rows.len()), rows.into_iter().peekable());
+    for (key, value) in over {
+        merged.extend(std::iter::from_fn(|| rows.next_if(|(row, _)| *row < key)));
+        rows.next_if(|(row, _)| *row == key);
+        merged.extend(value.map(|value| (key, value)));
+    }
+    merged.extend(rows);
+    merged
+}

@@ -1,0 +1,126 @@
+//! Why a call failed.
+
+use entente_core::StorageError;
+use entente_deadlock::Reason;
+use serde::{Deserialize, Serialize};
+
+use crate::TransactionId;
+
+/// Why a call on a store or a transaction failed.
+///
+/// [`TooLarge`](Self::TooLarge), [`Invalid`](Self::Invalid) and [`Encoding`](Self::Encoding) from a read
+/// or a write refuse that call alone. Every other error ends the transaction. A commit that fails has
+/// aborted, unless the error is [`Unknown`](Self::Unknown).
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// It gave way to another transaction, and a retry may succeed.
+    #[error("the transaction was aborted and may be retried: {0}")]
+    Conflict(Box<Conflict>),
+    /// It waited for another transaction for longer than its timeout.
+    #[error("timed out waiting for another transaction")]
+    TimedOut,
+    /// A constraint refused the commit.
+    #[error("the transaction breaks the constraint {constraint:?}: {reason}")]
+    Violated {
+        /// The constraint's name.
+        constraint: String,
+        /// What the constraint said.
+        reason: String,
+    },
+    /// Something is past its [limit](crate::limits).
+    #[error("{what} is {size}, and the limit is {limit}")]
+    TooLarge {
+        /// What was measured.
+        what: &'static str,
+        /// What it came to.
+        size: usize,
+        /// The most that is allowed.
+        limit: usize,
+    },
+    /// The call breaks a rule, which the text names.
+    #[error("{0}")]
+    Invalid(String),
+    /// A key or a value doesn't fit the types of a [`Table`](crate::Table).
+    #[error("table {table:?}: {reason}")]
+    Encoding {
+        /// The table.
+        table: String,
+        /// What doesn't fit.
+        reason: String,
+    },
+    /// The log could not be opened, or has failed. A store whose log has failed must be opened again.
+    #[error(transparent)]
+    Storage(Box<StorageError>),
+    /// The log failed during the commit. Once the store is opened again, the transaction is there
+    /// whole or not at all.
+    #[error("transaction {id} may or may not have committed: {cause}")]
+    Unknown {
+        /// The transaction.
+        id: TransactionId,
+        /// What failed.
+        cause: String,
+    },
+    /// The store was closed.
+    #[error("the store is closed")]
+    Closed,
+}
+
+impl Error {
+    /// Whether running the transaction again may succeed.
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::Conflict(_))
+    }
+
+    pub(crate) fn invalid(rule: &str) -> Self {
+        Self::Invalid(rule.to_owned())
+    }
+}
+
+impl From<Conflict> for Error {
+    fn from(conflict: Conflict) -> Self {
+        Self::Conflict(Box::new(conflict))
+    }
+}
+
+impl From<StorageError> for Error {
+    fn from(error: StorageError) -> Self {
+        Self::Storage(Box::new(error))
+    }
+}
+
+/// Why a scheduler aborted a transaction. Keys are given as text, for people.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Conflict {
+    /// It was chosen to break a deadlock, or to prevent one.
+    #[error(transparent)]
+    Deadlock(Reason),
+    /// Optimistic control: what it read has changed.
+    #[error("{key} was changed after this transaction read it")]
+    Stale {
+        /// What changed.
+        key: String,
+    },
+    /// Optimistic control: an older transaction, which is prepared or has often been aborted, needs
+    /// the key to stay as it is.
+    #[error("{key} is reserved by the older {by}")]
+    Reserved {
+        /// What both need.
+        key: String,
+        /// The older transaction.
+        by: TransactionId,
+    },
+    /// Timestamp ordering: a transaction with a later timestamp has read or written the key.
+    #[error("{key} has been read or written at a later timestamp")]
+    Late {
+        /// What it came too late to write.
+        key: String,
+    },
+    /// Timestamp ordering: the store no longer knows what was read and written at a branch's timestamp.
+    #[error("the timestamp is older than this store remembers; retry after time {time}")]
+    TooOld {
+        /// The store's logical time, for the coordinator to [observe](crate::Store::observe).
+        time: u64,
+    },
+}

@@ -1,0 +1,91 @@
+//! One key space for all tables: a table's name, a zero byte, and the user's key.
+//!
+//! So a table needs no creating, an empty one costs nothing, and a whole table is one range of keys.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::bytes::{Bytes, Shown};
+use crate::limits::{self, MAX_KEY, MAX_TABLE_NAME};
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Key(Bytes);
+
+/// The keys from `start` up to, but without, `end`. `start` is never above `end`.
+pub(crate) type Span = Range<Key>;
+
+impl Key {
+    #[inline]
+    pub(crate) fn new(table: &str, key: &[u8]) -> Result<Self, Error> {
+        limits::check("the key's length", key.len(), MAX_KEY)?;
+        Self::bound(table, key)
+    }
+
+    /// The end of a range, which may be a byte longer than any key.
+    #[inline]
+    pub(crate) fn bound(table: &str, key: &[u8]) -> Result<Self, Error> {
+        limits::check("the length of the table's name", table.len(), MAX_TABLE_NAME)?;
+        limits::check("the length of the range's bound", key.len(), MAX_KEY + 1)?;
+        if table.is_empty() || table.as_bytes().contains(&0) {
+            return Err(Error::invalid("a table's name can't be empty or contain a zero byte"));
+        }
+        Ok(Self(Bytes::join([table.as_bytes(), &[0], key])))
+    }
+
+    /// Every key of every table. No name starts with 0xFF, which UTF-8 never uses.
+    pub(crate) fn everything() -> Span {
+        Self(Bytes::join([]))..Self(Bytes::join([&[0xFF]]))
+    }
+
+    #[inline]
+    fn split(&self) -> (&[u8], &[u8]) {
+        match self.0.iter().position(|&byte| byte == 0) {
+            Some(at) => (&self.0[..at], &self.0[at + 1..]),
+            None => (&self.0, &[]),
+        }
+    }
+
+    pub(crate) fn table(&self) -> &[u8] {
+        self.split().0
+    }
+
+    /// The key as the user gave it.
+    pub(crate) fn own(&self) -> &[u8] {
+        self.split().1
+    }
+
+    /// The lowest key of this one's table.
+    #[inline]
+    pub(crate) fn table_start(&self) -> Self {
+        Self(Bytes::join([self.table(), &[0]]))
+    }
+
+    /// Every key of this one's table.
+    pub(crate) fn table_span(&self) -> Span {
+        self.table_start()..Self(Bytes::join([self.table(), &[1]]))
+    }
+
+    /// The lowest key above this one.
+    pub(crate) fn next(&self) -> Self {
+        Self(Bytes::join([&self.0, &[0]]))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{:?}]", self.table().escape_ascii(), Shown(self.own()))
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

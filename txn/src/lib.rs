@@ -1,0 +1,66 @@
+//! An embedded store with serializable, durable transactions.
+//!
+//! A [`Store`] holds ordered byte keys in named tables. All of its data is in memory; a write-ahead
+//! log with checkpoints makes it durable. Transactions are serializable, scans and absent keys
+//! included, under any of three [schedulers](Concurrency).
+//!
+//! ```
+//! use entente_txn::{Error, Store, Table};
+//!
+//! const ACCOUNTS: Table<String, i64> = Table::new("accounts");
+//!
+//! let store = Store::builder().open(entente_io::MemoryStorage::new())?;
+//! let (ann, bob) = ("ann".to_owned(), "bob".to_owned());
+//! store.transact(|txn| {
+//!     let (from, to) = (ACCOUNTS.get(txn, &ann)?, ACCOUNTS.get(txn, &bob)?);
+//!     ACCOUNTS.put(txn, &ann, &(from.unwrap_or(0) - 10))?;
+//!     ACCOUNTS.put(txn, &bob, &(to.unwrap_or(0) + 10))
+//! })?;
+//! assert_eq!(store.read(|txn| ACCOUNTS.get(txn, &bob))?, Some(10));
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! - [`Operations`] are the reads and writes, on bytes. A [`Table`] is a typed view over them.
+//! - A [`Branch`] is one store's part of a larger transaction. It never blocks, and can be prepared.
+//! - [`lock`] is the lock manager, which works alone too.
+
+#![deny(clippy::disallowed_methods, clippy::disallowed_types)]
+
+mod branch;
+mod builder;
+mod bytes;
+mod constraint;
+mod engine;
+mod error;
+mod id;
+mod key;
+pub mod limits;
+pub mod lock;
+mod log;
+mod operations;
+mod participant;
+mod range;
+mod scheduler;
+mod store;
+mod tables;
+mod timer;
+mod transaction;
+mod typed;
+mod waits;
+mod writes;
+
+pub use branch::{Branch, Vote};
+pub use builder::{Builder, Durability};
+pub use constraint::{Check, Violation};
+pub use entente_deadlock::{Policy, Reason, Victim};
+pub use error::{Conflict, Error};
+pub use id::{Attempt, TransactionId};
+pub use log::{Durable, print_log};
+pub use operations::{Operations, Rows};
+pub use participant::Prepared;
+pub use range::KeyRange;
+pub use scheduler::Concurrency;
+pub use store::Store;
+pub use transaction::{Nested, Transaction};
+pub use typed::{OrderedKey, Table};
+pub use waits::{Wait, WaitEvent, WaitWatcher};

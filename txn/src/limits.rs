@@ -1,0 +1,24 @@
+//! What a store refuses as too large. A refused call changes nothing.
+
+use crate::Error;
+
+/// The longest table name, in bytes.
+pub const MAX_TABLE_NAME: usize = 255;
+/// The longest key: 4 KiB.
+pub const MAX_KEY: usize = 4 << 10;
+/// The longest value: 16 MiB.
+pub const MAX_VALUE: usize = 16 << 20;
+/// The most that one transaction may put in the log: 60 MiB.
+///
+/// Each key written counts with its table's name, its new value, the value that this replaces, and
+/// 16 bytes. A prepared branch also counts its note and the keys that it read.
+pub const MAX_TRANSACTION: usize = 60 << 20;
+/// How deep transactions may nest.
+pub const MAX_NESTING: usize = 256;
+
+/// Covers the tags and lengths around one key in the log.
+pub(crate) const OVERHEAD: usize = 15;
+
+pub(crate) fn check(what: &'static str, size: usize, limit: usize) -> Result<(), Error> {
+    if size > limit { Err(Error::TooLarge { what, size, limit }) } else { Ok(()) }
+}

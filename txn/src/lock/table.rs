@@ -1,0 +1,336 @@
+//! The lock table, as a state machine that never blocks. Grants and aborts come out as [`Signals`].
+
+#![expect(clippy::disallowed_types, reason = "locks are looked up by name, and never iterated")]
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt::Display;
+use std::hash::Hash;
+
+use entente_deadlock::{Abort, Policy, Standing, WaitForGraph};
+
+use super::queue::Lock;
+use super::{Level, Mode};
+use crate::key::Key;
+use crate::scheduler::{PerSlot, Signals, Slot};
+use crate::{Conflict, Error};
+
+pub(crate) const DEFAULT_ESCALATION: usize = 4096;
+
+/// How much unused room is kept for the next owner.
+const SPARE: usize = 256;
+
+struct Owner<N> {
+    name: Option<N>,
+    standing: Standing,
+    /// In the order taken, so ancestors come first.
+    held: Vec<Level>,
+    waiting: Option<(Level, Mode)>,
+    escalate_at: usize,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Growing,
+    Shrinking,
+    /// It has been told to abort.
+    Doomed,
+    /// It has promised to commit if asked, so it can't be wounded. It waits for nobody here.
+    Prepared,
+}
+
+impl<N> Default for Owner<N> {
+    fn default() -> Self {
+        let (standing, held) = (Standing::default(), Vec::new());
+        Self { name: None, standing, held, waiting: None, escalate_at: 0, phase: Phase::Growing }
+    }
+}
+
+enum Step {
+    Held(Mode),
+    Blocked,
+}
+
+/// `N` names an owner in reports, and orders owners that were born together.
+pub(crate) struct LockTable<N> {
+    locks: HashMap<Level, Lock, foldhash::fast::RandomState>,
+    owners: PerSlot<Owner<N>>,
+    spare: Vec<Lock>,
+    policy: Policy,
+    escalation: usize,
+}
+
+impl<N: Copy + Ord + Hash + Display> LockTable<N> {
+    pub(crate) fn new(policy: Policy, escalation: usize) -> Self {
+        Self { locks: HashMap::default(), owners: PerSlot::default(), spare: Vec::new(), policy, escalation }
+    }
+
+    pub(crate) fn begin(&mut self, slot: Slot, name: N, standing: Standing) {
+        let owner = self.owners.reach(slot);
+        (owner.name, owner.standing) = (Some(name), standing);
+        (owner.escalate_at, owner.phase) = (self.escalation, Phase::Growing);
+    }
+
+    /// Takes `target` and the intentions above it. After `Ok(false)` the owner is signalled, and then
+    /// asks again. Asking for something else gives up the earlier request.
+    pub(crate) fn acquire(
+        &mut self,
+        slot: Slot,
+        target: &Level,
+        mode: Mode,
+        signals: &mut Signals,
+    ) -> Result<bool, Error> {
+        let table =
+            if let Level::Record(key) = target { Some(Level::Table(key.table_start())) } else { None };
+        let above = [(*target != Level::Database).then_some(&Level::Database), table.as_ref()];
+        'granted: {
+            for level in above.into_iter().flatten() {
+                match self.step(slot, level, mode.intention(), signals)? {
+                    Step::Held(held) if held.covers(mode) => break 'granted,
+                    Step::Held(_) => {}
+                    Step::Blocked => return Ok(false),
+                }
+            }
+            if let Step::Blocked = self.step(slot, target, mode, signals)? {
+                return Ok(false);
+            }
+        }
+        self.cancel(slot, signals);
+        if self.owners[slot].held.len() > self.owners[slot].escalate_at {
+            self.escalate(slot, signals);
+        }
+        Ok(true)
+    }
+
+    fn step(&mut self, slot: Slot, level: &Level, want: Mode, signals: &mut Signals) -> Result<Step, Error> {
+        let owner = &self.owners[slot];
+        if owner.phase != Phase::Growing || owner.waiting.is_some() {
+            let held = self.mode_of(slot, level);
+            let mode = held.map_or(want, |held| held.join(want));
+            match owner.phase {
+                Phase::Doomed => return Ok(Step::Blocked),
+                _ if held == Some(mode) => return Ok(Step::Held(mode)),
+                Phase::Growing if owner.waiting == Some((level.clone(), mode)) => return Ok(Step::Blocked),
+                Phase::Growing => self.cancel(slot, signals),
+                Phase::Shrinking | Phase::Prepared => {
+                    let rule = "two-phase locking allows no new lock after a release";
+                    return Err(Error::Invalid(format!("can't lock {level}: {rule}")));
+                }
+            }
+        }
+        Ok(self.request(slot, level, want, true, signals))
+    }
+
+    fn request(&mut self, slot: Slot, level: &Level, want: Mode, wait: bool, signals: &mut Signals) -> Step {
+        let lock = self.locks.entry(level.clone()).or_insert_with(|| self.spare.pop().unwrap_or_default());
+        let held = lock.mode_of(slot);
+        let mode = held.map_or(want, |held| held.join(want));
+        if held == Some(mode) {
+            return Step::Held(mode);
+        }
+        let granted = lock.try_grant(slot, held, mode);
+        if !granted && wait {
+            lock.enqueue(slot, held, mode);
+            self.owners[slot].waiting = Some((level.clone(), mode));
+        } else if granted && held.is_none() {
+            self.owners[slot].held.push(level.clone());
+        }
+        // Those whom an upgrade has passed may be waiting for it now, against the order of ages. Under
+        // detection a new cycle runs through the upgrader, and is found from there.
+        let passed = held.is_some() && lock.has_waiters() && !matches!(self.policy, Policy::Detect(_));
+        let others: Vec<Slot> = if passed { lock.waiters().collect() } else { Vec::new() };
+        self.judge(slot, signals);
+        for other in others {
+            self.judge(other, signals);
+        }
+        if granted { Step::Held(mode) } else { Step::Blocked }
+    }
+
+    /// Applies the policy to an owner's wait, if it has one.
+    fn judge(&mut self, slot: Slot, signals: &mut Signals) {
+        while self.owners[slot].waiting.is_some() {
+            let mut aborts = self.victims(slot);
+            aborts.retain(|abort| {
+                matches!(self.owners[abort.victim.1].phase, Phase::Growing | Phase::Shrinking)
+            });
+            if aborts.is_empty() {
+                return;
+            }
+            for Abort { victim: (_, victim), reason, .. } in aborts {
+                self.owners[victim].phase = Phase::Doomed;
+                self.cancel(victim, signals);
+                let reason = reason.map(|(name, _)| name.to_string(), |level| level.to_string());
+                signals.victims.push((victim, Conflict::Deadlock(reason)));
+            }
+        }
+    }
+
+    fn victims(&self, slot: Slot) -> Vec<Abort<(N, Slot), Level>> {
+        let named = |slot: Slot| (self.owners[slot].name.expect("an owner has begun"), slot);
+        let standing = |&(_, slot): &(N, Slot)| self.standing(slot);
+        let Policy::Detect(rule) = self.policy else {
+            let Some((level, blockers)) = self.wait_of(slot) else { return Vec::new() };
+            return self.policy.prevent(&named(slot), level, blockers.into_iter().map(named), standing);
+        };
+        if !self.owners[slot].held.iter().any(|level| self.locks[level].waiters().any(|other| other != slot))
+        {
+            return Vec::new();
+        }
+        // The graph is built afresh from what can be reached, so no edge in it is ever out of date.
+        let (mut graph, mut seen, mut next) = (WaitForGraph::new(), BTreeSet::from([slot]), vec![slot]);
+        let mut returns = false;
+        while let Some(waiter) = next.pop() {
+            let Some((level, mut blockers)) = self.wait_of(waiter) else { continue };
+            blockers.retain(|&blocker| self.owners[blocker].waiting.is_some());
+            returns |= blockers.contains(&slot);
+            next.extend(blockers.iter().filter(|&&blocker| seen.insert(blocker)));
+            if !blockers.is_empty() {
+                graph.set_wait(named(waiter), level.clone(), blockers.into_iter().map(named));
+            }
+        }
+        let cycles = if returns { graph.resolve(&named(slot), rule, standing) } else { Vec::new() };
+        cycles.into_iter().map(Abort::from).collect()
+    }
+
+    /// Trades many small locks for a large one. It never waits, so it can't cause a deadlock.
+    fn escalate(&mut self, slot: Slot, signals: &mut Signals) {
+        let mut tables = BTreeMap::<Key, [usize; 2]>::new();
+        for (level, mode) in self.held(slot) {
+            match level {
+                Level::Database => {}
+                Level::Table(key) => drop(tables.entry(key.clone()).or_default()),
+                Level::Record(key) => {
+                    tables.entry(key.table_start()).or_default()[usize::from(mode != Mode::Shared)] += 1;
+                }
+            }
+        }
+        let many = self.escalation.div_ceil(4).max(1);
+        let mut wanted = Vec::new();
+        if tables.len() >= self.escalation.div_ceil(2).max(2) {
+            let reads_only = self.mode_of(slot, &Level::Database) == Some(Mode::IntentionShared);
+            wanted.push((Level::Database, if reads_only { Mode::Shared } else { Mode::Exclusive }));
+        }
+        for (table, [reads, writes]) in tables {
+            if writes >= many || reads >= many {
+                wanted
+                    .push((Level::Table(table), if writes >= many { Mode::Exclusive } else { Mode::Shared }));
+            }
+        }
+        for (level, mode) in wanted {
+            if self.owners[slot].phase == Phase::Growing {
+                self.request(slot, &level, mode, false, signals);
+            }
+        }
+        let mut held = std::mem::take(&mut self.owners[slot].held);
+        held.retain(|level| {
+            let mode = self.mode_of(slot, level).expect("it is held");
+            let covers = |above: Level| self.mode_of(slot, &above).is_some_and(|above| above.covers(mode));
+            let covered = match level {
+                Level::Database => false,
+                Level::Table(_) => covers(Level::Database),
+                Level::Record(key) => covers(Level::Database) || covers(Level::Table(key.table_start())),
+            };
+            if covered {
+                self.leave(level.clone(), signals, |lock| lock.release(slot));
+            }
+            !covered
+        });
+        self.owners[slot].escalate_at = self.escalation.max(2 * held.len());
+        self.owners[slot].held = held;
+    }
+
+    /// Takes someone out of a lock, and serves those who were behind.
+    fn leave(&mut self, level: Level, signals: &mut Signals, remove: impl FnOnce(&mut Lock)) {
+        let Entry::Occupied(mut entry) = self.locks.entry(level) else { return };
+        remove(entry.get_mut());
+        entry.get_mut().serve(|slot, is_new| {
+            let owner = &mut self.owners[slot];
+            let level = owner.waiting.take().map(|(level, _)| level);
+            owner.held.extend(level.filter(|_| is_new));
+            signals.woken.push(slot);
+        });
+        if entry.get().is_idle() {
+            let lock = entry.remove();
+            if self.spare.len() < SPARE {
+                self.spare.push(lock);
+            }
+        }
+    }
+
+    pub(crate) fn cancel(&mut self, slot: Slot, signals: &mut Signals) {
+        if let Some((level, _)) = self.owners[slot].waiting.take() {
+            self.leave(level, signals, |lock| lock.dequeue(slot));
+        }
+    }
+
+    /// Ends the owner's growing phase, and releases `level` and all below it, if `which` says so of the
+    /// mode in which each is held.
+    pub(crate) fn release(
+        &mut self,
+        slot: Slot,
+        level: &Level,
+        which: fn(Mode) -> bool,
+        signals: &mut Signals,
+    ) {
+        self.cancel(slot, signals);
+        if self.owners[slot].phase == Phase::Growing {
+            self.owners[slot].phase = Phase::Shrinking;
+        }
+        self.owners[slot].escalate_at = usize::MAX;
+        let mut held = std::mem::take(&mut self.owners[slot].held);
+        held.retain(|own| {
+            let within = match (level, own) {
+                (Level::Database, _) => true,
+                (Level::Table(table), Level::Record(key)) => table.table() == key.table(),
+                _ => level == own,
+            };
+            let goes = within && self.mode_of(slot, own).is_some_and(which);
+            if goes {
+                self.leave(own.clone(), signals, |lock| lock.release(slot));
+            }
+            !goes
+        });
+        self.owners[slot].held = held;
+    }
+
+    pub(crate) fn prepare(&mut self, slot: Slot) {
+        self.owners[slot].phase = Phase::Prepared;
+    }
+
+    /// Stops an owner from escalating, so that it takes no more than it asks for.
+    pub(crate) fn never_escalate(&mut self, slot: Slot) {
+        self.owners[slot].escalate_at = usize::MAX;
+    }
+
+    pub(crate) fn finish(&mut self, slot: Slot, signals: &mut Signals) {
+        self.cancel(slot, signals);
+        while let Some(level) = self.owners[slot].held.pop() {
+            self.leave(level, signals, |lock| lock.release(slot));
+        }
+        self.owners[slot].held.shrink_to(SPARE);
+        if self.locks.capacity() > 16 * self.locks.len().max(SPARE) {
+            self.locks.shrink_to(SPARE);
+        }
+    }
+
+    pub(crate) fn mode_of(&self, slot: Slot, level: &Level) -> Option<Mode> {
+        self.locks.get(level)?.mode_of(slot)
+    }
+
+    pub(crate) fn held(&self, slot: Slot) -> impl Iterator<Item = (&Level, Mode)> {
+        self.owners[slot].held.iter().filter_map(move |level| Some((level, self.mode_of(slot, level)?)))
+    }
+
+    pub(crate) fn standing(&self, slot: Slot) -> Standing {
+        self.owners[slot].standing.with_work(self.owners[slot].held.len() as u64)
+    }
+
+    pub(crate) fn awaited(&self, slot: Slot) -> Option<&Level> {
+        self.owners[slot].waiting.as_ref().map(|(level, _)| level)
+    }
+
+    pub(crate) fn wait_of(&self, slot: Slot) -> Option<(&Level, Vec<Slot>)> {
+        self.awaited(slot).map(|level| (level, self.locks[level].blockers(slot)))
+    }
+}

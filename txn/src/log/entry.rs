@@ -1,0 +1,95 @@
+//! The entries of the log. A record is a version byte and then the entries of one group.
+
+use std::borrow::Cow;
+
+use entente_core::StorageError;
+use serde::{Deserialize, Serialize};
+
+use crate::bytes::Bytes;
+use crate::key::Key;
+use crate::limits::OVERHEAD;
+use crate::scheduler::Reads;
+use crate::tables::Change;
+use crate::{Attempt, Concurrency, TransactionId};
+
+pub(super) const VERSION: u8 = 1;
+
+/// The order of the variants, and of their fields, is the stored format.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Entry<'a> {
+    /// A transaction committed in one phase.
+    Commit(Cow<'a, [Change]>),
+    Prepare(Cow<'a, Promise>),
+    /// It repeats the changes, so that it stands even when its `Prepare` has been trimmed.
+    CommitPrepared(TransactionId, Cow<'a, [Change]>),
+    AbortPrepared(TransactionId),
+    /// Nothing with a later timestamp than this has been acknowledged.
+    Clock(u64),
+    CheckpointBegin,
+    /// Committed rows, in order, as they are at this point of the log.
+    CheckpointRows(Vec<(Key, Bytes)>),
+    CheckpointEnd,
+}
+
+/// All that is needed to bring back a prepared branch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Promise {
+    pub(crate) attempt: Attempt,
+    pub(crate) concurrency: Concurrency,
+    pub(crate) note: Bytes,
+    pub(crate) reads: Reads,
+    pub(crate) changes: Vec<Change>,
+}
+
+impl Promise {
+    /// No less than its size in the log, but for a fixed part.
+    pub(crate) fn size(&self) -> usize {
+        let len = |value: &Option<Bytes>| value.as_ref().map_or(0, |value| value.len());
+        let changes =
+            self.changes.iter().map(|change| change.key.len() + len(&change.old) + len(&change.new));
+        let keys = self.reads.keys.iter().map(Key::len);
+        let spans = self.reads.spans.iter().map(|span| span.start.len() + span.end.len());
+        self.note.len() + changes.chain(keys).chain(spans).map(|size| size + OVERHEAD).sum::<usize>()
+    }
+}
+
+impl Entry<'_> {
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        postcard::to_io(self, out).expect("an entry can be written to memory");
+    }
+
+    /// Shows `visit` each entry of a record, with its size. An error from it names what is wrong.
+    pub(super) fn decode_all(
+        log: &str,
+        index: u64,
+        record: &[u8],
+        mut visit: impl FnMut(Entry<'static>, usize) -> Result<(), String>,
+    ) -> Result<(), StorageError> {
+        let unreadable = |reason| StorageError::Unreadable { log: log.to_owned(), index, reason };
+        let mut rest = match record.split_first() {
+            Some((&VERSION, rest)) => rest,
+            Some((&found, _)) if found > VERSION => {
+                let what = format!("log `{log}`");
+                return Err(StorageError::NewerFormat {
+                    what,
+                    found: found.into(),
+                    supported: VERSION.into(),
+                });
+            }
+            _ => return Err(unreadable("it has no format version".to_owned())),
+        };
+        while !rest.is_empty() {
+            let (entry, after) = postcard::take_from_bytes(rest).map_err(|error| {
+                unreadable(format!("byte {} doesn't start an entry: {error}", record.len() - rest.len()))
+            })?;
+            if let Entry::Prepare(promise) = &entry
+                && promise.reads.spans.iter().any(|span| span.start > span.end)
+            {
+                return Err(unreadable("a range ends before it starts".to_owned()));
+            }
+            visit(entry, rest.len() - after.len()).map_err(unreadable)?;
+            rest = after;
+        }
+        Ok(())
+    }
+}

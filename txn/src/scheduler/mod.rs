@@ -1,0 +1,128 @@
+//! Concurrency control: who may read or write a key now, who waits, and who is aborted.
+//!
+//! Under every scheduler, writes stay private until the commit, and a key has at most one prepared
+//! writer. So the log is the same for all three, and holds each key's versions in order.
+
+mod footprint;
+mod locking;
+mod optimistic;
+mod slot;
+mod timestamp;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::locking::Locking;
+pub(crate) use self::optimistic::Optimistic;
+pub(crate) use self::slot::{PerSlot, Slot, Slots};
+pub(crate) use self::timestamp::TimestampOrdering;
+use crate::bytes::Bytes;
+use crate::key::{Key, Span};
+use crate::lock::Level;
+use crate::tables::Change;
+use crate::writes::WriteSet;
+use crate::{Attempt, Conflict, Error};
+
+/// How a store keeps transactions apart. Each way is serializable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Concurrency {
+    /// Two-phase locking. Conflicts wait, so little work is thrown away. A scan locks its table.
+    #[default]
+    Locking,
+    /// Optimistic control. Nobody waits for a running transaction; conflicts abort at the commit.
+    Optimistic,
+    /// Multiversion timestamp ordering. Readers see old versions, and never abort.
+    Timestamp,
+}
+
+/// What one transaction's step does to others, or to itself.
+#[derive(Default)]
+pub(crate) struct Signals {
+    /// Their waits are over, and they should ask again.
+    pub(crate) woken: Vec<Slot>,
+    /// They must be aborted.
+    pub(crate) victims: Vec<(Slot, Conflict)>,
+}
+
+pub(crate) enum Verdict {
+    Go,
+    Wait(Blocked),
+    Abort(Conflict),
+    /// The call is wrong, and the transaction goes on.
+    Refuse(Error),
+}
+
+#[derive(PartialEq)]
+pub(crate) struct Blocked {
+    pub(crate) on: Level,
+    /// The wait ends when this one prepares or ends. If there is none, the scheduler signals.
+    pub(crate) behind: Option<Slot>,
+}
+
+impl Verdict {
+    fn behind(other: Slot, key: &Key) -> Self {
+        Self::Wait(Blocked { on: Level::Record(key.clone()), behind: Some(other) })
+    }
+}
+
+/// What a prepared branch has read, and nobody may change before it ends.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Reads {
+    pub(crate) keys: Vec<Key>,
+    pub(crate) spans: Vec<Span>,
+}
+
+pub(crate) trait Scheduler: Send {
+    /// Returns `false` if the timestamp is too old to be served.
+    fn begin(&mut self, txn: Slot, attempt: Attempt) -> bool;
+
+    fn read(&mut self, txn: Slot, key: &Key, signals: &mut Signals) -> Verdict;
+
+    /// Reads a range within one table, the keys that are absent too.
+    fn scan(&mut self, txn: Slot, span: &Span, signals: &mut Signals) -> Verdict;
+
+    fn write(&mut self, txn: Slot, key: &Key, signals: &mut Signals) -> Verdict;
+
+    /// What `txn` sees of a key, if that isn't the latest committed value.
+    fn version(&self, _txn: Slot, _key: &Key) -> Option<Option<Bytes>> {
+        None
+    }
+
+    /// The same for a range.
+    fn versions(&self, _txn: Slot, _span: &Span) -> Vec<(Key, Option<Bytes>)> {
+        Vec::new()
+    }
+
+    /// The last word before a commit or a prepare, which follows with no other step between.
+    fn validate(&mut self, _txn: Slot, _writes: &WriteSet) -> Verdict {
+        Verdict::Go
+    }
+
+    /// What must be logged for [`restore`](Self::restore) to protect.
+    fn reads(&self, txn: Slot) -> Reads;
+
+    /// From now on `txn` must stay able to commit, whatever others do.
+    fn prepare(&mut self, txn: Slot, changes: &[Change]);
+
+    /// Brings back a prepared branch after a restart.
+    fn restore(&mut self, txn: Slot, attempt: Attempt, reads: &Reads, changes: &[Change]);
+
+    /// Ends `txn`, which has committed `changes`: none, if it aborted.
+    fn finish(&mut self, txn: Slot, changes: &[Change], signals: &mut Signals);
+
+    /// `txn` no longer wants what it was waiting for.
+    fn cancel(&mut self, _txn: Slot, _signals: &mut Signals) {}
+
+    /// `txn` will not read this again.
+    fn release(&mut self, _txn: Slot, _level: &Level, _signals: &mut Signals) {}
+
+    /// Whom `txn` waits for, when it isn't [behind](Blocked::behind) just one.
+    fn blockers(&self, _txn: Slot) -> Vec<Slot> {
+        Vec::new()
+    }
+
+    /// How much an abort of `txn` would throw away.
+    fn work(&self, _txn: Slot) -> u64 {
+        0
+    }
+}

@@ -1,0 +1,257 @@
+//! Multiversion timestamp ordering (Reed): transactions take effect in the order of their timestamps.
+//!
+//! A read at time t gets the version that was current at t, so it is never too late. It waits if an
+//! earlier writer of the key hasn't ended. A write at t is too late, and aborts, if the key has been
+//! read or written after t. (Reed would slip a version into the past where nobody read it. That helps
+//! only blind writes, and would put a key's versions in the log out of order.) Scans stamp their whole
+//! range, which keeps out phantoms. Only the later waits for the earlier, so there is no deadlock, on
+//! one store or across many; and since all stores follow one order, together they are serializable.
+//!
+//! **Forgetting.** Stamps and old versions are dropped once no running transaction is early enough to
+//! need them. A branch from another node may yet arrive with an earlier timestamp, so the most recent
+//! are kept a while longer, and a branch from before the *horizon* of what was dropped is refused. A
+//! restart forgets every stamp, so the horizon then starts at a time that the log promised to be later
+//! than all of them.
+//!
+//! **Starvation.** A retry needs a new timestamp, so age alone doesn't help it. After
+//! [`Attempt::PATIENCE`] aborts, all later transactions wait for it, and so can't make it late.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use super::footprint::Steps;
+use super::{Blocked, PerSlot, Reads, Scheduler, Signals, Slot, Verdict};
+use crate::bytes::Bytes;
+use crate::key::{Key, Span};
+use crate::lock::Level;
+use crate::tables::Change;
+use crate::{Attempt, Conflict, TransactionId as Stamp};
+
+/// How much is kept for branches that are still on their way: this many items, and bytes of values.
+const GRACE: (usize, usize) = (4096, 4 << 20);
+
+pub(crate) struct TimestampOrdering {
+    txns: PerSlot<Txn>,
+    /// Those that may still read or write.
+    running: BTreeSet<(Stamp, Slot)>,
+    starving: BTreeSet<(Stamp, Slot)>,
+    /// Only for keys that were used lately.
+    histories: BTreeMap<Key, History>,
+    scanned: Steps<Stamp>,
+    horizon: Stamp,
+    /// What can be forgotten once every running transaction is later than the stamp. Roughly in order.
+    litter: VecDeque<(Stamp, Litter)>,
+    /// The length of `litter` after the last collection.
+    collected: usize,
+    old_bytes: usize,
+}
+
+struct Txn {
+    stamp: Stamp,
+    writing: Vec<Key>,
+}
+
+impl Default for Txn {
+    fn default() -> Self {
+        Self { stamp: Stamp::ZERO, writing: Vec::new() }
+    }
+}
+
+struct History {
+    read: Stamp,
+    written: Stamp,
+    writer: Option<Slot>,
+    /// Oldest first, each with the time at which it was replaced.
+    old: VecDeque<(Stamp, Option<Bytes>)>,
+}
+
+impl History {
+    fn version_at(&self, stamp: Stamp) -> Option<Option<Bytes>> {
+        let current = self.old.partition_point(|(replaced, _)| *replaced < stamp);
+        self.old.get(current).map(|(_, value)| value.clone())
+    }
+}
+
+enum Litter {
+    History(Key),
+    Version(Key),
+    Scan(Box<Span>),
+}
+
+impl TimestampOrdering {
+    /// Nothing is known of what was read or written up to `time`.
+    pub(crate) fn after(time: u64) -> Self {
+        Self {
+            txns: PerSlot::default(),
+            running: BTreeSet::new(),
+            starving: BTreeSet::new(),
+            histories: BTreeMap::new(),
+            scanned: Steps::new(Stamp::ZERO),
+            horizon: Stamp { time: time + 1, ..Stamp::ZERO },
+            litter: VecDeque::new(),
+            collected: 0,
+            old_bytes: 0,
+        }
+    }
+
+    fn history(&mut self, key: &Key, stamp: Stamp) -> (&mut History, &PerSlot<Txn>) {
+        let history = self.histories.entry(key.clone()).or_insert_with(|| {
+            self.litter.push_back((stamp, Litter::History(key.clone())));
+            History { read: Stamp::ZERO, written: Stamp::ZERO, writer: None, old: VecDeque::new() }
+        });
+        (history, &self.txns)
+    }
+
+    fn give_way(&self, stamp: Stamp) -> Option<Verdict> {
+        let &(_, first) = self.starving.first().filter(|(first, _)| *first < stamp)?;
+        Some(Verdict::Wait(Blocked { on: Level::Database, behind: Some(first) }))
+    }
+
+    fn stop_running(&mut self, txn: Slot) {
+        let entry = (self.txns[txn].stamp, txn);
+        self.running.remove(&entry);
+        self.starving.remove(&entry);
+    }
+
+    /// Does a few times as much as was added since the last call, so it keeps up and never pauses long.
+    fn collect(&mut self) {
+        let earliest = self.running.first().map(|&(stamp, _)| stamp);
+        for _ in 0..4 * (self.litter.len() - self.collected) + 16 {
+            let over = self.litter.len() > GRACE.0 || self.old_bytes > GRACE.1;
+            let due = |(stamp, _): &mut (Stamp, Litter)| over && earliest.is_none_or(|first| *stamp < first);
+            let Some((stamp, litter)) = self.litter.pop_front_if(due) else { break };
+            self.horizon = self.horizon.max(stamp);
+            match litter {
+                Litter::Scan(span) => {
+                    self.scanned.update(&span, |at| if at <= stamp { Stamp::ZERO } else { at })
+                }
+                Litter::Version(key) => {
+                    let version = self.histories.get_mut(&key).and_then(|history| history.old.pop_front());
+                    self.old_bytes -= version.and_then(|(_, value)| value).map_or(0, |value| value.len());
+                }
+                Litter::History(key) => {
+                    let Entry::Occupied(entry) = self.histories.entry(key) else { continue };
+                    let history = entry.get();
+                    let latest = history.read.max(history.written);
+                    if latest <= stamp && history.writer.is_none() && history.old.is_empty() {
+                        entry.remove();
+                    } else {
+                        self.litter.push_back((latest.max(stamp), Litter::History(entry.key().clone())));
+                    }
+                }
+            }
+        }
+        self.collected = self.litter.len();
+    }
+}
+
+impl Scheduler for TimestampOrdering {
+    fn begin(&mut self, txn: Slot, attempt: Attempt) -> bool {
+        self.txns.reach(txn).stamp = attempt.id;
+        if attempt.id < self.horizon {
+            return false;
+        }
+        self.running.insert((attempt.id, txn));
+        if attempt.is_starving() {
+            self.starving.insert((attempt.id, txn));
+        }
+        true
+    }
+
+    fn read(&mut self, txn: Slot, key: &Key, _: &mut Signals) -> Verdict {
+        let stamp = self.txns[txn].stamp;
+        if let Some(wait) = self.give_way(stamp) {
+            return wait;
+        }
+        let (history, txns) = self.history(key, stamp);
+        if let Some(writer) = history.writer.filter(|&writer| txns[writer].stamp < stamp) {
+            return Verdict::behind(writer, key);
+        }
+        history.read = history.read.max(stamp);
+        Verdict::Go
+    }
+
+    fn scan(&mut self, txn: Slot, span: &Span, _: &mut Signals) -> Verdict {
+        let stamp = self.txns[txn].stamp;
+        if let Some(wait) = self.give_way(stamp) {
+            return wait;
+        }
+        for (key, history) in self.histories.range(span.clone()) {
+            if let Some(writer) = history.writer.filter(|&writer| self.txns[writer].stamp < stamp) {
+                return Verdict::behind(writer, key);
+            }
+        }
+        self.scanned.update(span, |at| at.max(stamp));
+        self.litter.push_back((stamp, Litter::Scan(Box::new(span.clone()))));
+        Verdict::Go
+    }
+
+    fn write(&mut self, txn: Slot, key: &Key, _: &mut Signals) -> Verdict {
+        let (stamp, scanned) = (self.txns[txn].stamp, self.scanned.get(key));
+        if let Some(wait) = self.give_way(stamp) {
+            return wait;
+        }
+        let (history, txns) = self.history(key, stamp);
+        let writing = history.writer.map_or(Stamp::ZERO, |writer| txns[writer].stamp);
+        match history.writer {
+            Some(writer) if writer == txn => Verdict::Go,
+            _ if stamp < history.read.max(history.written).max(scanned).max(writing) => {
+                Verdict::Abort(Conflict::Late { key: key.to_string() })
+            }
+            Some(writer) => Verdict::behind(writer, key),
+            None => {
+                history.writer = Some(txn);
+                self.txns[txn].writing.push(key.clone());
+                Verdict::Go
+            }
+        }
+    }
+
+    fn version(&self, txn: Slot, key: &Key) -> Option<Option<Bytes>> {
+        self.histories.get(key)?.version_at(self.txns[txn].stamp)
+    }
+
+    fn versions(&self, txn: Slot, span: &Span) -> Vec<(Key, Option<Bytes>)> {
+        let (stamp, histories) = (self.txns[txn].stamp, self.histories.range(span.clone()));
+        histories.filter_map(|(key, history)| Some((key.clone(), history.version_at(stamp)?))).collect()
+    }
+
+    /// The horizon protects them after a restart.
+    fn reads(&self, _: Slot) -> Reads {
+        Reads::default()
+    }
+
+    fn prepare(&mut self, txn: Slot, _: &[Change]) {
+        self.stop_running(txn);
+    }
+
+    fn restore(&mut self, txn: Slot, attempt: Attempt, _: &Reads, changes: &[Change]) {
+        self.txns.reach(txn).stamp = attempt.id;
+        for change in changes {
+            self.history(&change.key, attempt.id).0.writer = Some(txn);
+            self.txns[txn].writing.push(change.key.clone());
+        }
+    }
+
+    fn finish(&mut self, txn: Slot, changes: &[Change], _: &mut Signals) {
+        self.stop_running(txn);
+        let state = &mut self.txns[txn];
+        for key in state.writing.drain(..) {
+            let history = self.histories.get_mut(&key).expect("a history with a writer is kept");
+            history.writer = None;
+            if let Ok(at) = changes.binary_search_by(|change| change.key.cmp(&key)) {
+                let old = changes[at].old.clone();
+                self.old_bytes += old.as_ref().map_or(0, |value| value.len());
+                history.written = state.stamp;
+                history.old.push_back((state.stamp, old));
+                self.litter.push_back((state.stamp, Litter::Version(key)));
+            }
+        }
+        state.writing.shrink_to(256);
+        self.collect();
+    }
+
+    fn work(&self, txn: Slot) -> u64 {
+        self.txns[txn].writing.len() as u64
+    }
+}

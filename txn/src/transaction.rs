@@ -1,0 +1,204 @@
+//! A transaction on one store, for threads and for tasks.
+
+use std::future::poll_fn;
+use std::ops::{Deref, DerefMut};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use entente_core::wait::block_on;
+
+use crate::engine::Step;
+use crate::lock::Resource;
+use crate::log::Driver;
+use crate::timer::Timeout;
+use crate::{Branch, Error, KeyRange, Operations, Rows, TransactionId};
+
+/// A transaction on one store. Reads and writes come from [`Operations`]. Dropping it aborts it.
+///
+/// ```
+/// use entente_txn::{Operations, Store};
+///
+/// let store = Store::builder().in_memory();
+/// let mut txn = store.begin();
+/// txn.put("trip", "flight", "booked")?;
+/// let mut hotel = txn.nested()?;
+/// hotel.put("trip", "hotel", "booked")?;
+/// hotel.abort();
+/// assert_eq!(txn.scan("trip", ..)?.len(), 1);
+/// txn.commit()?;
+/// # Ok::<(), entente_txn::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "a transaction that is dropped aborts"]
+pub struct Transaction {
+    pub(crate) branch: Branch,
+    timeout: Timeout,
+}
+
+impl Transaction {
+    pub(crate) fn new(branch: Branch, timeout: Option<Duration>) -> Self {
+        Self { branch, timeout: Timeout::new(timeout) }
+    }
+
+    /// Its id.
+    pub fn id(&self) -> TransactionId {
+        self.branch.attempt().id
+    }
+
+    /// Aborts it with [`Error::TimedOut`] if one operation waits this long for other transactions.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = Timeout::new(timeout);
+    }
+
+    /// Begins a child, which can abort alone, and commits only into this transaction.
+    pub fn nested(&mut self) -> Result<Nested<'_>, Error> {
+        self.branch.begin_nested()?;
+        Ok(Nested { parent: self, commits: false })
+    }
+
+    /// Basic two-phase locking: lets go of the read locks on `resource` and below it, before the end.
+    ///
+    /// From then on, anything that needs a new lock fails, a constraint's reads too. Write locks stay
+    /// until the end, so nobody sees what isn't committed. Under the other schedulers it does nothing.
+    pub fn release(&mut self, resource: &Resource) -> Result<(), Error> {
+        self.branch.release(resource)
+    }
+
+    /// Checks the constraints and commits. It returns once the commit, and all that it read, is durable.
+    pub fn commit(mut self) -> Result<(), Error> {
+        block_on(poll_fn(|cx| self.poll_commit(cx, Driver::Caller)))
+    }
+
+    /// [`commit`](Self::commit) as a future, which never touches the disk on the executor's thread.
+    ///
+    /// The commit starts with this call, and finishes even if the future is dropped.
+    pub fn commit_async(self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
+        let mut committing = Committing(Some(self));
+        let _ = committing.poll(&mut Context::from_waker(Waker::noop()));
+        poll_fn(move |cx| committing.poll(cx))
+    }
+
+    /// Undoes it.
+    pub fn abort(self) {}
+
+    pub(crate) fn poll_commit(&mut self, cx: &mut Context<'_>, driver: Driver) -> Step<()> {
+        self.timed(cx, |branch, cx| branch.drive_commit(cx, driver))
+    }
+
+    /// The timeout is for waits on other transactions. A commit that is in the log can't be called off.
+    #[inline]
+    fn timed<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(&mut Branch, &mut Context<'_>) -> Step<T>,
+    ) -> Step<T> {
+        let step = poll(&mut self.branch, cx);
+        if step.is_ready() || !self.branch.is_open() {
+            self.timeout.stop();
+            return step;
+        }
+        self.timeout.poll(cx).map(|error| {
+            self.branch.fail(error.clone());
+            Err(error)
+        })
+    }
+}
+
+impl Operations for Transaction {
+    fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Step<Option<Vec<u8>>> {
+        self.timed(cx, |branch, cx| branch.poll_get(cx, table, key))
+    }
+
+    fn poll_get_for_update(
+        &mut self,
+        cx: &mut Context<'_>,
+        table: &str,
+        key: &[u8],
+    ) -> Step<Option<Vec<u8>>> {
+        self.timed(cx, |branch, cx| branch.poll_get_for_update(cx, table, key))
+    }
+
+    fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        table: &str,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Step<()> {
+        self.timed(cx, |branch, cx| branch.poll_write(cx, table, key, value))
+    }
+
+    fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Step<Rows> {
+        self.timed(cx, |branch, cx| branch.poll_scan(cx, table, range))
+    }
+
+    fn cancel(&mut self) {
+        self.timeout.stop();
+        self.branch.cancel();
+    }
+}
+
+/// A commit that finishes whether or not anyone waits for it.
+struct Committing(Option<Transaction>);
+
+impl Committing {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Step<()> {
+        self.0.as_mut().map_or(Poll::Pending, |txn| txn.poll_commit(cx, Driver::Other))
+    }
+}
+
+impl Drop for Committing {
+    /// Once it is in the log's queue, the store's thread sees it through. In the rare case that it still
+    /// waits for another transaction, there are constraints left to run, and a new thread does that.
+    fn drop(&mut self) {
+        if let Some(txn) = self.0.take().filter(|txn| txn.branch.is_open() && !std::thread::panicking())
+            && let Err(error) = std::thread::Builder::new().spawn(|| txn.commit())
+        {
+            tracing::error!(%error, "a commit whose future was dropped is aborted, for want of a thread");
+        }
+    }
+}
+
+/// A child of a [`Transaction`], and used like one. Dropping it aborts the child alone.
+///
+/// What the child read stays protected until its top-level transaction ends. A conflict ends them both.
+#[derive(Debug)]
+#[must_use = "a nested transaction that is dropped aborts"]
+pub struct Nested<'a> {
+    parent: &'a mut Transaction,
+    commits: bool,
+}
+
+impl Nested<'_> {
+    /// Hands its writes to its parent. They last only if every ancestor commits.
+    pub fn commit(mut self) -> Result<(), Error> {
+        self.commits = true;
+        self.parent.branch.commit_nested()
+    }
+
+    /// Undoes its writes.
+    pub fn abort(self) {}
+}
+
+impl Deref for Nested<'_> {
+    type Target = Transaction;
+
+    fn deref(&self) -> &Transaction {
+        self.parent
+    }
+}
+
+impl DerefMut for Nested<'_> {
+    fn deref_mut(&mut self) -> &mut Transaction {
+        self.parent
+    }
+}
+
+impl Drop for Nested<'_> {
+    fn drop(&mut self) {
+        if !self.commits {
+            // It fails only if the whole transaction has ended, which leaves nothing to undo.
+            let _ = self.parent.branch.abort_nested();
+        }
+    }
+}
