@@ -2,9 +2,12 @@
 //!
 //! | Trait | Between processes | Within one process |
 //! |---|---|---|
-//! | [`Transport`](entente_core::Transport) | | [`LocalNetwork`] |
+//! | [`Transport`](entente_core::Transport) | [`Tcp`] | [`LocalNetwork`] |
 //! | [`Storage`](entente_core::Storage) | [`FileStorage`] | [`MemoryStorage`] |
 //! | [`Clock`](entente_core::Clock) | [`SystemClock`] | |
+//!
+//! The feature `tls` adds `Tls`, mutual TLS for [`Tcp`]. The feature `simulated-disk` adds
+//! `SimulatedDisk`, on which a test can cut the power under a [`FileStorage`].
 
 mod clock;
 mod file;
@@ -12,6 +15,7 @@ mod frames;
 mod local;
 mod memory;
 mod rules;
+mod tcp;
 
 pub use clock::SystemClock;
 pub use file::FileStorage;
@@ -19,3 +23,6 @@ pub use file::FileStorage;
 pub use file::simulated::SimulatedDisk;
 pub use local::{LocalNetwork, LocalTransport};
 pub use memory::MemoryStorage;
+pub use tcp::Tcp;
+#[cfg(feature = "tls")]
+pub use tcp::tls::Tls;

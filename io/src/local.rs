@@ -8,7 +8,7 @@ use std::{fmt, mem};
 use entente_core::{Inbox, NodeId, Transport, TransportError};
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
-use crate::frames::{MAX_PACKET, Packets, Queue};
+use crate::frames::{MAX_PACKET, Queue};
 
 /// A network between nodes of one process, whose links a test can cut. Clones are the same network.
 ///
@@ -106,7 +106,7 @@ impl LocalTransport {
         let alive = self.mailbox.get().is_some_and(|own| Arc::ptr_eq(own, mine));
         if alive && packet.len() <= MAX_PACKET && !wires.cut.contains(&(self.id, to)) {
             let mut mail = theirs.mail.lock();
-            mail.from.entry(self.id).or_default().push(packet, urgent);
+            mail.from.entry(self.id).or_default().push(&[packet], urgent);
             mail.waiting = true;
             drop(mail);
             theirs.arrived.notify_one();
@@ -203,7 +203,7 @@ impl Mailbox {
             mem::swap(&mut mail.from, &mut taken);
             MutexGuard::unlocked(&mut mail, || {
                 for (&from, queue) in taken.iter_mut().filter(|(_, queue)| !queue.is_empty()) {
-                    inbox.deliver_all(from, Packets(&queue.urgent).chain(Packets(&queue.normal)));
+                    inbox.deliver_all(from, queue.packets());
                     queue.clear();
                 }
             });

@@ -3,6 +3,11 @@
 mod crashes;
 mod damage;
 mod files;
+mod in_process;
+mod nodes;
+mod tcp;
+mod tcp_faults;
+mod tls;
 
 use std::ops::Range;
 

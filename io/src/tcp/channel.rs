@@ -1,0 +1,120 @@
+//! A socket that never blocks, with or without TLS.
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+
+use entente_core::NodeId;
+use mio::net::TcpStream;
+use mio::{Interest, Registry, Token};
+
+#[cfg(feature = "tls")]
+use super::tls::{Session, Tls};
+
+/// How connections are protected.
+#[derive(Clone, Debug)]
+pub(super) enum Security {
+    Loopback,
+    Plaintext,
+    #[cfg(feature = "tls")]
+    Tls(Tls),
+}
+
+impl Security {
+    pub(super) fn beyond_loopback(&self) -> bool {
+        !matches!(self, Self::Loopback)
+    }
+}
+
+/// One thread reads it while any other writes.
+pub(super) struct Channel {
+    pub(super) socket: TcpStream,
+    #[cfg(feature = "tls")]
+    session: Option<Session>,
+}
+
+#[cfg_attr(not(feature = "tls"), expect(unused_variables, reason = "only TLS needs these"))]
+impl Channel {
+    /// `dialled` is the node that we dial, or `None` if we accepted.
+    pub(super) fn new(socket: TcpStream, security: &Security, dialled: Option<NodeId>) -> io::Result<Self> {
+        Ok(Self {
+            socket,
+            #[cfg(feature = "tls")]
+            session: match security {
+                Security::Tls(tls) => Some(tls.session(dialled)?),
+                _ => None,
+            },
+        })
+    }
+
+    pub(super) fn is_plain(&self) -> bool {
+        #[cfg(feature = "tls")]
+        if self.session.is_some() {
+            return false;
+        }
+        true
+    }
+
+    /// Whether this node's certificate has been replaced since the handshake.
+    pub(super) fn is_outdated(&self) -> bool {
+        #[cfg(feature = "tls")]
+        if let Some(session) = &self.session {
+            return session.is_outdated();
+        }
+        false
+    }
+
+    /// Checks that the other end's certificate, if there must be one, is that of `node` and valid now.
+    pub(super) fn authenticate(&self, node: NodeId) -> Result<(), String> {
+        #[cfg(feature = "tls")]
+        if let Some(session) = &self.session {
+            return session.authenticate(node);
+        }
+        Ok(())
+    }
+
+    /// The end of the stream is an error. A failure of TLS is [`io::ErrorKind::InvalidData`].
+    pub(super) fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        let some = |count| if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(count) };
+        #[cfg(feature = "tls")]
+        if let Some(session) = &self.session {
+            return session.read(&self.socket, bytes).and_then(some);
+        }
+        (&self.socket).read(bytes).and_then(some)
+    }
+
+    /// Hands `bytes[*written..]` to the system, as far as it takes them.
+    pub(super) fn write(&self, bytes: &[u8], written: &mut usize) -> io::Result<()> {
+        #[cfg(feature = "tls")]
+        if let Some(session) = &self.session {
+            return session.write(&self.socket, bytes, written);
+        }
+        while *written < bytes.len() {
+            *written += (&self.socket).write(&bytes[*written..])?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn tune(&self) -> io::Result<()> {
+        // Left alone, the kernel holds megabytes, which an urgent packet can't overtake.
+        #[cfg(target_os = "linux")]
+        let _ =
+            socket2::SockRef::from(&self.socket).set_tcp_notsent_lowat(2 * crate::frames::MAX_PACKET as u32);
+        self.socket.set_nodelay(true)
+    }
+
+    pub(super) fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+        registry.register(&mut self.socket, token, Interest::READABLE | Interest::WRITABLE)
+    }
+
+    /// Readies it for another poll: mio ties its wrapper to the first for good.
+    pub(super) fn deregister(mut self, registry: &Registry) -> io::Result<Self> {
+        registry.deregister(&mut self.socket)?;
+        self.socket = TcpStream::from_std(self.socket.into());
+        Ok(self)
+    }
+
+    pub(super) fn shutdown(&self, how: Shutdown) {
+        // It fails only if the connection is gone already.
+        let _ = self.socket.shutdown(how);
+    }
+}

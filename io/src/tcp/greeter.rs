@@ -1,0 +1,193 @@
+//! The thread that accepts, dials and shakes hands.
+//!
+//! It is apart from the pump so that strangers, however many, cost a connected peer nothing.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use entente_core::NodeId;
+use mio::net::{TcpListener, TcpStream};
+use mio::{Events, Poll, Registry, Token};
+
+use super::channel::Channel;
+use super::dialler::Dialler;
+use super::handshake::{Failure, Handshake};
+use super::outbox::Connection;
+use super::{LISTENER, News, Shared};
+
+/// How many accepted connections may be in the handshake at once.
+const MAX_ACCEPTED: usize = 128;
+
+pub(super) struct Greeter {
+    shared: Arc<Shared>,
+    poll: Poll,
+    listener: TcpListener,
+    /// The pump's.
+    registry: Registry,
+    dialler: Dialler,
+    handshakes: BTreeMap<Token, Handshake>,
+    last_token: usize,
+    /// When to look at the listener again. It won't announce those that are waiting already.
+    accept_at: Option<Instant>,
+}
+
+impl Greeter {
+    pub(super) fn new(shared: Arc<Shared>, poll: Poll, listener: TcpListener, registry: Registry) -> Self {
+        let (dialler, handshakes) = (Dialler::new(shared.clone()), BTreeMap::new());
+        Self {
+            shared,
+            poll,
+            listener,
+            registry,
+            dialler,
+            handshakes,
+            last_token: LISTENER.0,
+            accept_at: None,
+        }
+    }
+
+    pub(super) fn run(mut self) {
+        let mut events = Events::with_capacity(256);
+        while !self.shared.is_stopping() {
+            let now = Instant::now();
+            if self.accept_at.take_if(|at| *at <= now).is_some() {
+                self.accept(now);
+            }
+            let wakes = [self.dial(now), self.expire(now), self.accept_at];
+            let timeout = wakes.into_iter().flatten().min().map(|at| at.saturating_duration_since(now));
+            if !super::wait(&mut self.poll, &mut events, timeout) {
+                return;
+            }
+            for event in &events {
+                match event.token() {
+                    LISTENER => self.accept_at = Some(now),
+                    token => self.advance(token),
+                }
+            }
+        }
+    }
+
+    /// Takes a few at a time, so that a flood can't push out a peer before it has had its turn.
+    fn accept(&mut self, now: Instant) {
+        for _ in 0..MAX_ACCEPTED / 16 {
+            match self.listener.accept() {
+                Ok((socket, remote)) => {
+                    if self.handshakes.values().filter(|handshake| handshake.target.is_none()).count()
+                        >= MAX_ACCEPTED
+                    {
+                        self.evict();
+                    }
+                    if let Ok(token) = self.begin(socket, remote, None) {
+                        self.advance(token);
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    // Most likely the process is out of descriptors.
+                    self.shared.complain(None, &format!("could not accept a connection: {error}"));
+                    self.evict();
+                    self.accept_at = Some(now + self.shared.tick());
+                    return;
+                }
+            }
+        }
+        self.accept_at = Some(now);
+    }
+
+    /// Closes the oldest of the accepted connections that have got least far.
+    fn evict(&mut self) {
+        let accepted = self.handshakes.iter().filter(|(_, handshake)| handshake.target.is_none());
+        if let Some((_, token)) = accepted.map(|(&token, handshake)| (handshake.stage, token)).min() {
+            self.handshakes.remove(&token);
+        }
+    }
+
+    fn dial(&mut self, now: Instant) -> Option<Instant> {
+        loop {
+            let (dials, wake) = self.dialler.due(now);
+            if dials.is_empty() {
+                return wake;
+            }
+            for (peer, remote) in dials {
+                if let Err(error) =
+                    TcpStream::connect(remote).and_then(|socket| self.begin(socket, remote, Some(peer)))
+                {
+                    self.fail(Some(peer), remote, Failure::Lost(error));
+                }
+            }
+        }
+    }
+
+    fn begin(&mut self, socket: TcpStream, remote: SocketAddr, dialled: Option<NodeId>) -> io::Result<Token> {
+        // Tokens are never used twice, so a late event can't be taken for another socket's.
+        self.last_token += 1;
+        let token = Token(self.last_token);
+        let mut channel = Channel::new(socket, &self.shared.security, dialled)?;
+        channel.register(self.poll.registry(), token)?;
+        let target = dialled.and_then(|peer| Some((peer, self.dialler.address(peer)?.clone())));
+        self.handshakes.insert(token, Handshake::new(channel, remote, target));
+        Ok(token)
+    }
+
+    /// Closes handshakes that took too long, and dials to where a peer no longer is. Returns the
+    /// next deadline.
+    fn expire(&mut self, now: Instant) -> Option<Instant> {
+        let Self { shared, dialler, handshakes, .. } = self;
+        handshakes.retain(|_, handshake| {
+            let in_time = now < handshake.began + shared.timeout;
+            let Some((peer, address)) = &handshake.target else { return in_time };
+            if !in_time {
+                tracing::debug!(%peer, %address, "no answer to a dial");
+                shared.outbox_gives_up(*peer);
+            }
+            in_time && dialler.address(*peer) == Some(address)
+        });
+        handshakes.values().next().map(|oldest| oldest.began + shared.timeout)
+    }
+
+    fn advance(&mut self, token: Token) {
+        let Some(mut handshake) = self.handshakes.remove(&token) else { return };
+        let (dialled, remote) = (handshake.dialled(), handshake.remote);
+        // A dial that was overtaken ends unconfirmed, so the peer never counts on it.
+        if dialled.is_some_and(|peer| self.shared.peers.is_connected(peer)) {
+            return;
+        }
+        match handshake.advance(&self.shared) {
+            Ok((peer, life)) => match self.hand_over(token, handshake, peer, life) {
+                Ok(()) => dialled.into_iter().for_each(|peer| self.dialler.ended(peer, false)),
+                Err(error) => self.fail(dialled, remote, Failure::Lost(error)),
+            },
+            Err(Failure::NotYet) => drop(self.handshakes.insert(token, handshake)),
+            Err(failure) => self.fail(dialled, remote, failure),
+        }
+    }
+
+    fn hand_over(&self, token: Token, handshake: Handshake, peer: NodeId, life: u64) -> io::Result<()> {
+        let (shared, dialled) = (&self.shared, handshake.target.is_some());
+        let mut channel = handshake.channel.deregister(self.poll.registry())?;
+        channel.register(&self.registry, token)?;
+        let connection = Arc::new(Connection { channel, peer, life, dialled, since: Instant::now() });
+        if let Some(outbox) = shared.peers.connect(shared.identity.id, &connection, shared.timeout / 2) {
+            tracing::debug!(%peer, remote = %handshake.remote, dialled, "connected");
+            shared.tell_pump(News::Connected(token, connection, outbox));
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, dialled: Option<NodeId>, remote: SocketAddr, failure: Failure) {
+        match &failure {
+            Failure::Refused(Some(peer), reason) => self.shared.refuse(*peer, reason),
+            Failure::Refused(None, reason) => drop(self.shared.complain(None, reason)),
+            Failure::Lost(error) => tracing::trace!(%remote, %error, "no connection"),
+            Failure::NotYet => {}
+        }
+        if let Some(peer) = dialled {
+            self.dialler.ended(peer, matches!(failure, Failure::Refused(..)));
+            self.shared.outbox_gives_up(peer);
+        }
+    }
+}

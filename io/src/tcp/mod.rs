@@ -1,0 +1,314 @@
+//! Packets over TCP.
+//!
+//! Waking a thread costs more than TCP does, so no packet passes from one thread to another.
+//! Whoever sends writes to the socket (`outbox`), and the one thread that reads (`pump`) runs the
+//! node on what it read. A second thread makes connections (`greeter`), and sleeps while all is well.
+
+mod address;
+mod channel;
+mod dialler;
+mod greeter;
+mod handshake;
+mod hello;
+mod outbox;
+mod peers;
+mod pump;
+mod shared;
+mod spin;
+#[cfg(feature = "tls")]
+pub(crate) mod tls;
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use entente_core::{Inbox, NodeId, Transport, TransportError};
+use mio::{Events, Interest, Poll, Token, Waker};
+use parking_lot::Mutex;
+
+use self::channel::Security;
+use self::greeter::Greeter;
+use self::hello::Identity;
+use self::peers::Peers;
+use self::pump::Pump;
+use self::shared::{News, Shared, TICKS};
+use crate::frames::MAX_PACKET;
+
+const WAKER: Token = Token(0);
+const LISTENER: Token = Token(1);
+
+/// A [`Transport`] over TCP. It has two threads, however many peers there are, and needs no async
+/// runtime. Dropping it stops it.
+///
+/// ```
+/// use entente_io::Tcp;
+///
+/// let tcp = Tcp::listen("127.0.0.1:7001").peer(2, "127.0.0.1:7002").peer(3, "localhost:7003");
+/// ```
+///
+/// An address is `HOST:PORT`, and a name is resolved at each dial. Mistakes in the set-up are
+/// reported when the node starts. Peers may start in any order, and are dialled until they answer.
+/// A node that isn't among the peers may dial in, and is answered over its own connection.
+///
+/// Addresses other than loopback need TLS or [`allow_plaintext`](Self::allow_plaintext).
+#[must_use]
+pub struct Tcp {
+    listen: Listen,
+    peers: Vec<(NodeId, String)>,
+    security: Security,
+    timeout: Duration,
+    spin: Duration,
+    running: OnceLock<(Arc<Shared>, SocketAddr)>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+#[derive(Debug)]
+enum Listen {
+    At(String),
+    Bound(Mutex<Option<TcpListener>>),
+}
+
+impl Tcp {
+    /// A transport that will listen at `address`.
+    pub fn listen(address: impl Display) -> Self {
+        Self::new(Listen::At(address.to_string()))
+    }
+
+    /// A transport on a port that is bound already, such as one that the system picked.
+    pub fn from_listener(listener: TcpListener) -> Self {
+        Self::new(Listen::Bound(Mutex::new(Some(listener))))
+    }
+
+    fn new(listen: Listen) -> Self {
+        Self {
+            listen,
+            peers: Vec::new(),
+            security: Security::Loopback,
+            timeout: Duration::from_secs(2),
+            spin: Duration::from_micros(100),
+            running: OnceLock::new(),
+            threads: Mutex::default(),
+        }
+    }
+
+    /// Adds another node, and the address at which to dial it.
+    pub fn peer(mut self, id: impl Into<NodeId>, address: impl Display) -> Self {
+        self.peers.push((id.into(), address.to_string()));
+        self
+    }
+
+    /// Allows plain TCP at addresses other than loopback. Whoever can reach the port can then pose
+    /// as any node, so use it only on a network that is closed to others. It doesn't turn TLS off.
+    pub fn allow_plaintext(mut self) -> Self {
+        if let Security::Loopback = self.security {
+            self.security = Security::Plaintext;
+        }
+        self
+    }
+
+    /// Protects every connection with mutual TLS. All nodes of the cluster must do the same.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, tls: tls::Tls) -> Self {
+        self.security = Security::Tls(tls);
+        self
+    }
+
+    /// How long a handshake may take, and a connection be silent, before it is closed. The default
+    /// is 2 seconds, and the range 80 ms to an hour. An idle connection carries a few bytes four to
+    /// eight times in that span, so give all nodes the same.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// How long the reading thread may poll for the next packet before it sleeps. The default is
+    /// 100 µs, the most is 10 ms, and zero turns polling off. It polls only during a rapid exchange,
+    /// with more than one core, and for as long as that proves to save time.
+    pub fn spin(mut self, limit: Duration) -> Self {
+        self.spin = limit;
+        self
+    }
+
+    /// The address that it listens at, once it has started.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.running.get().map(|(_, address)| *address)
+    }
+
+    fn check_settings(&self, inbox: &Inbox) -> Result<(), String> {
+        #[cfg(feature = "tls")]
+        if let Security::Tls(tls) = &self.security {
+            tls.assign(inbox.id())?;
+        }
+        Err(if self.running.get().is_some() {
+            "it was started before".into()
+        } else if inbox.cluster().len() > hello::MAX_TEXT {
+            format!("the cluster's name is longer than {} bytes", hello::MAX_TEXT)
+        } else if !(Duration::from_millis(80)..=Duration::from_secs(3600)).contains(&self.timeout) {
+            format!("its timeout is {:?}, and must be from 80 ms to an hour", self.timeout)
+        } else if self.spin > Duration::from_millis(10) {
+            format!("its spin is {:?}, and may be 10 ms at most", self.spin)
+        } else {
+            return Ok(());
+        })
+    }
+
+    fn parse_peers(&self, me: NodeId) -> Result<Peers, TransportError> {
+        let (peers, mut seen) = (Peers::default(), BTreeSet::new());
+        for (id, text) in &self.peers {
+            let address = if *id == me {
+                Err("that is this node's own id; list only the others".into())
+            } else if !seen.insert(id) {
+                Err("its id was given twice".into())
+            } else {
+                address::parse_peer(text, self.security.beyond_loopback())
+            };
+            peers.set_address(
+                *id,
+                address.map_err(|cause| TransportError::new(format!("add peer {id}"), cause))?,
+            );
+        }
+        Ok(peers)
+    }
+
+    fn bind(&self) -> Result<TcpListener, TransportError> {
+        let permit =
+            |address| address::permit(address, self.security.beyond_loopback()).map_err(io::Error::other);
+        match &self.listen {
+            Listen::At(text) => (address::parse(text).map_err(io::Error::other))
+                .and_then(|address| {
+                    address.resolve()?.into_iter().map(permit).collect::<io::Result<Vec<_>>>()
+                })
+                .and_then(|addresses| bind_first(&addresses))
+                .map_err(|cause| TransportError::new(format!("listen on {}", text.trim()), cause)),
+            Listen::Bound(listener) => {
+                (listener.lock().take().ok_or_else(|| io::Error::other("it was used before")))
+                    .and_then(|listener| permit(listener.local_addr()?).map(|_| listener))
+                    .map_err(|cause| TransportError::new("use the listener", cause))
+            }
+        }
+    }
+
+    fn spawn(&self, inbox: Inbox, peers: Peers, listener: TcpListener) -> io::Result<()> {
+        listener.set_nonblocking(true)?;
+        let (address, mut listener) = (listener.local_addr()?, mio::net::TcpListener::from_std(listener));
+        let (greeter, pump) = (Poll::new()?, Poll::new()?);
+        greeter.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        let wakers = [Waker::new(greeter.registry(), WAKER)?, Waker::new(pump.registry(), WAKER)?];
+        let life = RandomState::new().hash_one(());
+        let identity = Identity { id: inbox.id(), life, cluster: inbox.cluster().to_owned() };
+        let shared = Arc::new(Shared::new(identity, peers, self.security.clone(), self.timeout, wakers));
+
+        let greeter = Greeter::new(shared.clone(), greeter, listener, pump.registry().try_clone()?);
+        let pump = Pump::new(shared.clone(), inbox, pump, self.spin);
+        // The first delivery may send, or stop, before this returns.
+        let mut threads = self.threads.lock();
+        self.running.set((shared, address)).map_err(|_| io::Error::other("it was started before"))?;
+        threads.push(thread::Builder::new().name("entente-greeter".into()).spawn(|| greeter.run())?);
+        threads.push(thread::Builder::new().name("entente-tcp".into()).spawn(|| pump.run())?);
+        Ok(())
+    }
+
+    fn shared(&self) -> Option<&Shared> {
+        self.running.get().map(|(shared, _)| &**shared).filter(|shared| !shared.is_stopping())
+    }
+
+    fn post(&self, to: NodeId, packet: &[u8], urgent: bool) {
+        if packet.len() <= MAX_PACKET
+            && let Some(outbox) = self.shared().and_then(|shared| shared.peers.outbox(to))
+        {
+            outbox.send(packet, urgent);
+        }
+    }
+}
+
+/// Binds the first of a name's addresses that this machine has. If that one is taken, another
+/// process is probably this node already, and moving on to the next would hide it.
+fn bind_first(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
+    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in addresses {
+        result = TcpListener::bind(address);
+        if !result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::AddrInUse) {
+            break;
+        }
+    }
+    result
+}
+
+/// Polls, and says whether the thread can go on.
+fn wait(poll: &mut Poll, events: &mut Events, timeout: Option<Duration>) -> bool {
+    let error = poll.poll(events, timeout).err().filter(|error| error.kind() != io::ErrorKind::Interrupted);
+    error.inspect(|error| tracing::error!(%error, "could not wait for sockets, so TCP has stopped")).is_none()
+}
+
+impl Transport for Tcp {
+    fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
+        self.check_settings(&inbox).map_err(|cause| TransportError::new("start TCP", cause))?;
+        let (peers, listener) = (self.parse_peers(inbox.id())?, self.bind()?);
+        let started = self.spawn(inbox, peers, listener);
+        started.inspect_err(|_| self.stop()).map_err(|cause| TransportError::new("start TCP", cause))
+    }
+
+    fn send(&self, to: NodeId, packet: &[u8]) {
+        self.post(to, packet, false);
+    }
+
+    fn send_urgent(&self, to: NodeId, packet: &[u8]) {
+        self.post(to, packet, true);
+    }
+
+    fn max_packet(&self) -> usize {
+        MAX_PACKET
+    }
+
+    fn peers(&self) -> Vec<NodeId> {
+        match self.running.get() {
+            Some((shared, _)) => shared.peers.addresses().into_keys().collect(),
+            None => Vec::from_iter(self.peers.iter().map(|(id, _)| *id).collect::<BTreeSet<_>>()),
+        }
+    }
+
+    /// An address that can't be used is reported through [`Inbox::refused`], and the old one stays.
+    fn set_address(&self, node: NodeId, address: Option<&str>) {
+        let Some(shared) = self.shared().filter(|shared| shared.identity.id != node) else { return };
+        match address.map(|text| address::parse_peer(text, self.security.beyond_loopback())) {
+            Some(Ok(address)) => shared.peers.set_address(node, address),
+            Some(Err(reason)) => shared.refuse(node, &reason),
+            None => shared.peers.remove(node),
+        }
+        shared.wake_greeter();
+    }
+
+    fn stop(&self) {
+        let Some((shared, _)) = self.running.get() else { return };
+        shared.stop();
+        let threads = std::mem::take(&mut *self.threads.lock());
+        // A panic in a delivery has been printed already.
+        let others = threads.into_iter().filter(|thread| thread.thread().id() != thread::current().id());
+        if others.map(JoinHandle::join).count() == 2 {
+            // The greeter may have finished a handshake after the pump had ended.
+            shared.close_all();
+        }
+    }
+}
+
+impl Drop for Tcp {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl fmt::Debug for Tcp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { listen, peers, security, .. } = self;
+        f.debug_struct("Tcp")
+            .field("listen", listen)
+            .field("peers", peers)
+            .field("security", security)
+            .finish_non_exhaustive()
+    }
+}

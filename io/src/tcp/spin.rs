@@ -1,0 +1,107 @@
+//! When polling for the next packet is worth it.
+//!
+//! Waking a thread on another core costs several times what TCP does over loopback, so in a rapid
+//! exchange it pays to poll for a moment before sleeping. At all other times it is waste, or worse:
+//! it may keep from the core the very thread that would answer. So the pump polls only
+//!
+//! - if its last wait was short, which an idle node's never is;
+//! - if the process has more than one core;
+//! - yielding between polls, so that any thread that has work goes first;
+//! - while it has credit. A poll that finds a packet earns a little, and one that doesn't is charged
+//!   all the time that it took, with any that was yielded. When polling doesn't work, it is tried
+//!   only as often as a trickle of new credit allows.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// In nanoseconds: less than the cheapest wake-up that a hit spares.
+const REWARD: i64 = 10_000;
+const MAX_CREDIT: i64 = 1_000_000;
+
+/// Credit grows by one part in this many of the time that passes.
+const TRICKLE: u32 = 200;
+
+pub(super) struct Spinner {
+    limit: Duration,
+    credit: i64,
+    credited: Instant,
+    rapid: bool,
+    /// Whether there was more than one core, and when that was. A process can be pinned at any time.
+    cores: Option<(bool, Instant)>,
+}
+
+impl Spinner {
+    pub(super) fn new(limit: Duration) -> Self {
+        Self { limit, credit: MAX_CREDIT, credited: Instant::now(), rapid: false, cores: None }
+    }
+
+    /// Calls `poll` until it finds something, if that is worth it and for no longer than the limit.
+    pub(super) fn spin(&mut self, began: Instant, mut poll: impl FnMut() -> bool) -> bool {
+        if !self.is_worth_it(began) {
+            return false;
+        }
+        loop {
+            thread::yield_now();
+            let (found, spent) = (poll(), began.elapsed());
+            if found || spent >= self.limit {
+                self.settle(spent);
+                return found;
+            }
+        }
+    }
+
+    /// Is told how long the whole wait took.
+    pub(super) fn waited(&mut self, span: Duration) {
+        self.rapid = span < 2 * self.limit;
+    }
+
+    fn is_worth_it(&mut self, now: Instant) -> bool {
+        if !self.rapid {
+            return false;
+        }
+        self.credit = MAX_CREDIT.min(self.credit + ((now - self.credited) / TRICKLE).as_nanos() as i64);
+        self.credited = now;
+        self.cores.take_if(|(_, asked)| now - *asked > Duration::from_secs(1));
+        let ask = || (thread::available_parallelism().is_ok_and(|cores| cores.get() > 1), now);
+        self.credit > 0 && self.cores.get_or_insert_with(ask).0
+    }
+
+    fn settle(&mut self, spent: Duration) {
+        // A pause of the whole process says little about polling, so the debt is capped.
+        let charge = spent.min(Duration::from_millis(10)).as_nanos() as i64;
+        self.credit += if spent < self.limit { REWARD } else { -charge };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_micros(100);
+
+    /// The share of a second of waits, each `gap` long, that goes on polling in vain.
+    fn waste(gap: Duration, many_cores: bool) -> f64 {
+        let (mut spinner, mut wasted) = (Spinner::new(LIMIT), Duration::ZERO);
+        let start = spinner.credited;
+        spinner.cores = Some((many_cores, start));
+        for wait in 0..(1.0 / gap.as_secs_f64()) as u32 {
+            if spinner.is_worth_it(start + gap * wait) {
+                spinner.settle(LIMIT);
+                wasted += LIMIT;
+            }
+            spinner.waited(gap);
+        }
+        wasted.as_secs_f64()
+    }
+
+    #[test]
+    fn polling_in_vain_takes_under_a_hundredth_of_the_time() {
+        assert!((0.001..0.01).contains(&waste(LIMIT * 3 / 2, true)));
+    }
+
+    #[test]
+    fn a_quiet_node_and_one_with_one_core_never_poll() {
+        assert_eq!(waste(Duration::from_millis(1), true), 0.0);
+        assert_eq!(waste(LIMIT / 2, false), 0.0);
+    }
+}

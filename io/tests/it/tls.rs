@@ -1,0 +1,187 @@
+//! Mutual TLS: who gets in, who doesn't, and changing certificates while running.
+
+use std::io::{self, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use entente_core::{Inbox, NodeId, Transport};
+use entente_io::Tls;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use crate::nodes::{Heard, Node, await_close, frame, hello, patient, shake_hands, until};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+/// A certificate and its key.
+type Papers = (String, String);
+
+impl Authority {
+    pub(crate) fn new(name: &str) -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, name);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    fn issue_until(&self, name: &str, end: SystemTime) -> Papers {
+        let (mut params, key) =
+            (CertificateParams::new([name.to_owned()]).unwrap(), KeyPair::generate().unwrap());
+        params.not_after = end.into();
+        (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
+    }
+
+    fn issue(&self, node: u64) -> Papers {
+        self.issue_until(&format!("node-{node}.entente"), SystemTime::now() + DAY)
+    }
+
+    pub(crate) fn tls(&self, node: u64) -> Tls {
+        trusting(&[self], self.issue(node))
+    }
+
+    /// Dials with a client that shows any papers, or none, and claims to be node `id`.
+    fn dial(
+        &self,
+        node: &Node,
+        papers: Option<Papers>,
+        id: u64,
+    ) -> io::Result<(String, StreamOwned<ClientConnection, TcpStream>)> {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone()).unwrap();
+        #[expect(deprecated, reason = "it is the provider that the crate builds")]
+        let config = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+        let config = match papers {
+            Some((certificate, key)) => {
+                let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
+                config
+                    .with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap())
+                    .unwrap()
+            }
+            None => config.with_no_client_auth(),
+        };
+        let client =
+            ClientConnection::new(config.into(), format!("node-{}.entente", node.id).try_into().unwrap());
+        let mut stream = StreamOwned::new(client.unwrap(), node.connect());
+        let refusal = shake_hands(&mut stream, &hello(id, node.id))?;
+        let _ = stream.write_all(&frame(b"in"));
+        Ok((refusal, stream))
+    }
+}
+
+fn trusting(authorities: &[&Authority], (certificate, key): Papers) -> Tls {
+    Tls::from_pem(String::from_iter(authorities.iter().map(|authority| authority.0.pem())), certificate, key)
+        .unwrap()
+}
+
+#[test]
+fn a_working_connection_loses_and_reorders_nothing() {
+    let ours = Authority::new("ours");
+    let two = Node::start(2, patient().tls(ours.tls(2)));
+    let one = Node::start(1, patient().tls(ours.tls(1)).allow_plaintext().peer(2, two.address()));
+    crate::tcp::exchange_in_bulk(&one, &two);
+}
+
+#[test]
+fn a_stranger_an_expired_certificate_and_a_member_posing_as_another_are_refused() {
+    let ours = Authority::new("ours");
+    let one = Node::start(1, patient().tls(ours.tls(1)));
+    let expired = ours.issue_until("node-2.entente", SystemTime::now() - DAY);
+    for papers in
+        [None, Some(Authority::new("theirs").issue(2)), Some(Authority::new("ours").issue(2)), Some(expired)]
+    {
+        assert!(ours.dial(&one, papers, 2).is_err());
+    }
+    assert!(shake_hands(&mut one.connect(), &hello(2, 1)).is_err());
+
+    let words = "the certificate shown for node 2 is refused";
+    for papers in [ours.issue(3), ours.issue_until("*.entente", SystemTime::now() + DAY)] {
+        let (refusal, stream) = ours.dial(&one, Some(papers), 2).unwrap();
+        assert!(refusal.contains(words), "{refusal}");
+        await_close(stream);
+    }
+    one.await_refusal(2, words);
+    assert!(one.heard.packets.lock().is_empty());
+
+    let _welcome = ours.dial(&one, Some(ours.issue(2)), 2).unwrap();
+    until("the true node 2 gets in", || one.has(2, b"in"));
+}
+
+#[test]
+fn a_dialler_says_what_is_wrong_with_the_other_end() {
+    let (ours, theirs) = (Authority::new("ours"), Authority::new("theirs"));
+    let dial = |tcp: entente_io::Tcp, other: &Node, words| {
+        Node::start(1, tcp.peer(2, other.address())).await_refusal(2, words)
+    };
+    let secure = || patient().tls(ours.tls(1));
+    dial(secure(), &Node::start(2, patient().tls(theirs.tls(2))), "UnknownIssuer");
+    dial(secure(), &Node::start(3, patient().tls(ours.tls(3))), "not valid for name \"node-2.entente\"");
+    dial(secure(), &Node::start(2, patient()), "not set up for TLS");
+    dial(patient(), &Node::start(2, patient().tls(ours.tls(2))), "speaks TLS");
+    let outsider = patient().tls(trusting(&[&ours, &theirs], theirs.issue(1)));
+    dial(outsider, &Node::start(2, patient().tls(ours.tls(2))), "UnknownCA");
+}
+
+#[test]
+fn bad_papers_are_refused_when_they_are_loaded() {
+    let ours = Authority::new("ours");
+    let (root, (certificate, key)) = (ours.0.pem(), ours.issue(1));
+    let (expired, its_key) = ours.issue_until("node-1.entente", SystemTime::now() - DAY);
+    for (result, words) in [
+        (Tls::from_pem("", &certificate, &key), "authorities: there is no PEM certificate"),
+        (Tls::from_pem(&root, &key, &certificate), "certificate: there is no PEM certificate"),
+        (Tls::from_pem(&root, &certificate, &root), "key: there is no unencrypted PEM private key"),
+        (Tls::from_pem(&root, &certificate, &its_key), "KeyMismatch"),
+        (Tls::from_pem(&root, &expired, &its_key), "expired"),
+        (Tls::from_pem(Authority::new("theirs").0.pem(), &certificate, &key), "UnknownIssuer"),
+        (Tls::from_files("absent.crt", "", ""), "could not read absent.crt"),
+    ] {
+        let error = result.unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+    let crlf = |pem: &str| pem.replace('\n', "\r\n");
+    let tls = Tls::from_pem(crlf(&root), crlf(&certificate), crlf(&key)).unwrap();
+    let error = patient().tls(tls).start(Inbox::new(NodeId(2), "test", Arc::<Heard>::default())).unwrap_err();
+    assert!(error.to_string().contains("the certificate is not that of node 2"), "{error}");
+}
+
+#[test]
+fn the_authority_is_changed_without_a_restart_and_a_node_left_behind_is_cut_off() {
+    let (old, new) = (Authority::new("old"), Authority::new("new"));
+    let tls = [1, 2, 3].map(|id| old.tls(id));
+    let quick = |id: usize| patient().timeout(Duration::from_millis(400)).tls(tls[id - 1].clone());
+    let one = Node::start(1, quick(1));
+    let [two, three] = [2, 3].map(|id| Node::start(id, quick(id as usize).peer(1, one.address())));
+    three.reach(&one);
+    assert!(tls[0].replace(&old.tls(2)).is_err());
+
+    for (trusted, issuer) in [(&[&old, &new][..], &old), (&[&old, &new], &new), (&[&new], &new)] {
+        for id in [1, 2] {
+            tls[id - 1].replace(&trusting(trusted, issuer.issue(id as u64))).unwrap();
+            two.reach(&one);
+        }
+    }
+    three.await_refusal(1, "UnknownIssuer");
+    two.reach(&one);
+    Node::start(4, patient().tls(new.tls(4)).peer(1, one.address())).reach(&one);
+}
+
+#[test]
+fn a_connection_is_closed_when_its_certificate_expires() {
+    let ours = Authority::new("ours");
+    let one = Node::start(1, patient().timeout(Duration::from_millis(200)).tls(ours.tls(1)));
+    let mut stream = None;
+    until("it is refused", || {
+        if stream.is_none() {
+            let papers = ours.issue_until("node-2.entente", SystemTime::now() + Duration::from_secs(1));
+            stream = ours.dial(&one, Some(papers), 2).ok();
+        }
+        stream.take_if(|(_, stream)| stream.write_all(&[0; 4]).is_err());
+        one.has(2, b"in") && one.heard.refusals.lock().iter().any(|(_, reason)| reason.contains("expired"))
+    });
+}
