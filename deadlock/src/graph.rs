@@ -46,8 +46,6 @@ struct Vertex<O, R> {
     /// The last search that came here, and from which vertex and which of its waits.
     seen: u64,
     via: (usize, usize),
-    /// Searches pass it over, as if it had been aborted.
-    doomed: bool,
 }
 
 impl<O, R> Default for WaitForGraph<O, R> {
@@ -81,7 +79,7 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
         blockers: impl IntoIterator<Item = O>,
     ) -> Option<Deadlock<O, R>> {
         let from = self.record(owner, resource, blockers);
-        self.search(from)
+        self.search(from, |_| false)
     }
 
     /// Like [`wait`](Self::wait), but never searches. Use it when a wait has only lost blockers, or when
@@ -130,29 +128,14 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
         &mut self,
         owner: &O,
         victim: Victim,
-        mut standing: impl FnMut(&O) -> Standing,
+        standing: impl FnMut(&O) -> Standing,
     ) -> Vec<Deadlock<O, R>>
     where
         O: Ord,
     {
-        let mut found = Vec::new();
-        let Some(&from) = self.index.get(owner) else { return found };
-        while let Some(cycle) = self.search(from) {
-            let deadlock = victim.choose(cycle, &mut standing);
-            self.vertices[self.index[deadlock.victim()]].doomed = true;
-            found.push(deadlock);
-        }
-        if found.len() > 1 {
-            // A later victim may lie on all the cycles of an earlier one.
-            found.retain(|deadlock| {
-                let at = self.index[deadlock.victim()];
-                self.vertices[at].doomed = false;
-                self.vertices[at].doomed = self.search(from).is_some();
-                self.vertices[at].doomed
-            });
-        }
+        let Some(&from) = self.index.get(owner) else { return Vec::new() };
+        let found = victim.break_all(standing, |doomed| self.search(from, |owner| doomed.contains(owner)));
         for deadlock in &found {
-            self.vertices[self.index[deadlock.victim()]].doomed = false;
             self.stop_all(deadlock.victim());
         }
         found
@@ -187,7 +170,7 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
                 return at;
             }
             let vertex =
-                Vertex { owner, waits: Vec::new(), incoming: 0, seen: 0, via: (0, 0), doomed: false };
+                Vertex { owner, waits: Vec::new(), incoming: 0, seen: 0, via: (0, 0) };
             self.vertices.push(vertex);
             self.vertices.len() - 1
         })
@@ -210,8 +193,8 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
     }
 
     /// Breadth first, so the cycle is a shortest one and a long chain needs no stack.
-    fn search(&mut self, start: usize) -> Option<Deadlock<O, R>> {
-        if self.vertices[start].incoming == 0 || self.vertices[start].doomed {
+    fn search(&mut self, start: usize, is_doomed: impl Fn(&O) -> bool) -> Option<Deadlock<O, R>> {
+        if self.vertices[start].incoming == 0 || is_doomed(&self.vertices[start].owner) {
             return None;
         }
         self.searches += 1;
@@ -224,7 +207,7 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
                 for edge in 0..self.vertices[from].waits[wait].1.len() {
                     let to = self.vertices[from].waits[wait].1[edge];
                     let vertex = &mut self.vertices[to];
-                    if vertex.seen == self.searches || vertex.doomed {
+                    if vertex.seen == self.searches || is_doomed(&vertex.owner) {
                         continue;
                     }
                     (vertex.seen, vertex.via) = (self.searches, (from, wait));

@@ -7,6 +7,7 @@
 //! retries is the oldest in the end, and then nothing aborts it.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::hash::Hash;
 
@@ -88,6 +89,28 @@ impl Victim {
         let chosen = waits.min_by_key(|(_, wait)| self.rank(&wait.owner, &standing(&wait.owner)));
         let at = chosen.map_or(0, |(at, _)| at);
         cycle.starting_at(at)
+    }
+
+    /// Picks victims until `search`, which passes over those picked so far, finds no more cycles.
+    pub(crate) fn break_all<O: Clone + Ord, R>(
+        self,
+        mut standing: impl FnMut(&O) -> Standing,
+        mut search: impl FnMut(&BTreeSet<O>) -> Option<Deadlock<O, R>>,
+    ) -> Vec<Deadlock<O, R>> {
+        let (mut doomed, mut found) = (BTreeSet::new(), Vec::new());
+        while let Some(cycle) = search(&doomed) {
+            let deadlock = self.choose(cycle, &mut standing);
+            doomed.insert(deadlock.victim().clone());
+            found.push(deadlock);
+        }
+        if found.len() > 1 {
+            // A later victim may lie on all the cycles of an earlier one, which is then spared.
+            found.retain(|deadlock| {
+                doomed.remove(deadlock.victim());
+                search(&doomed).is_some() && doomed.insert(deadlock.victim().clone())
+            });
+        }
+        found
     }
 
     /// A total order of owners, in which the victim is least.

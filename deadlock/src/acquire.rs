@@ -1,0 +1,102 @@
+//! One request, which the caller may await, block on, bound in time or merely try.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use entente_core::sync::{Condvar, Mutex};
+use entente_core::wait::block_on;
+
+use crate::Error;
+
+/// A request that is made at its first poll, and withdrawn when it is dropped.
+pub(crate) trait Attempt {
+    type Guard;
+
+    /// Unless it `may_wait`, it is ready at once, and a refusal disturbs nobody.
+    fn poll(&mut self, cx: &mut Context<'_>, may_wait: bool) -> Poll<Result<Self::Guard, Error>>;
+}
+
+/// A request for locks or for a loan, and a future of its guard that works on any executor.
+///
+/// Nothing is asked for until it is first polled. Dropping it withdraws the request, and passes on
+/// whatever had been granted meanwhile, so an executor's timeout or `select!` is safe around it.
+#[must_use = "nothing is asked for until this is awaited or waited on"]
+pub struct Acquire<'a, G>(Option<Box<dyn Attempt<Guard = G> + Send + 'a>>);
+
+impl<'a, G> Acquire<'a, G> {
+    pub(crate) fn new(attempt: impl Attempt<Guard = G> + Send + 'a) -> Self {
+        Self(Some(Box::new(attempt)))
+    }
+
+    /// Blocks until the request is granted or refused.
+    pub fn wait(self) -> Result<G, Error> {
+        block_on(self)
+    }
+
+    /// Like [`wait`](Self::wait), but gives up with [`Error::TimedOut`] and none of what it asked for.
+    #[expect(clippy::disallowed_methods, reason = "it blocks a real thread")]
+    pub fn wait_timeout(mut self, timeout: Duration) -> Result<G, Error> {
+        let Some(deadline) = Instant::now().checked_add(timeout) else { return self.wait() };
+        let bell = Arc::new(Bell { rung: Mutex::new(false), ringing: Condvar::new() });
+        let waker = Waker::from(bell.clone());
+        loop {
+            if let Poll::Ready(outcome) = self.step(&mut Context::from_waker(&waker), true) {
+                return outcome;
+            }
+            let mut rung = bell.rung.lock();
+            while !std::mem::take(&mut *rung) {
+                let left = deadline.saturating_duration_since(Instant::now());
+                if left.is_zero() {
+                    return Err(Error::TimedOut);
+                }
+                bell.ringing.wait_for(&mut rung, left);
+            }
+        }
+    }
+
+    /// Takes what was asked for if that needs no wait, and fails with [`Error::Busy`] otherwise.
+    pub fn try_now(mut self) -> Result<G, Error> {
+        match self.step(&mut Context::from_waker(Waker::noop()), false) {
+            Poll::Ready(outcome) => outcome,
+            Poll::Pending => Err(Error::Busy),
+        }
+    }
+
+    fn step(&mut self, cx: &mut Context<'_>, may_wait: bool) -> Poll<Result<G, Error>> {
+        let poll = self.0.as_mut().expect("an Acquire was polled after it had finished").poll(cx, may_wait);
+        if poll.is_ready() {
+            // A failed request gives its parts back now, however long the future is kept.
+            self.0 = None;
+        }
+        poll
+    }
+}
+
+impl<G> Future for Acquire<'_, G> {
+    type Output = Result<G, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.get_mut().step(cx, true)
+    }
+}
+
+impl<G> fmt::Debug for Acquire<'_, G> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Acquire").finish_non_exhaustive()
+    }
+}
+
+struct Bell {
+    rung: Mutex<bool>,
+    ringing: Condvar,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        *self.rung.lock() = true;
+        self.ringing.notify_one();
+    }
+}
