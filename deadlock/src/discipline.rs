@@ -47,13 +47,20 @@ impl<R: Clone + Eq> Discipline<R> {
     /// Checks one request for all of `wanted`, each with its rank if it has one. If it may be made,
     /// they count as held until each is [released](Self::release), which a failed wait must do too.
     pub fn admit(&mut self, wanted: &[(R, Option<u64>)]) -> Result<(), Violation<R>> {
-        if let (true, Some((held, _)), Some((wanted, _))) = (self.one_at_a_time, self.held.first(), wanted.first()) {
+        if let (true, Some((held, _)), Some((wanted, _))) =
+            (self.one_at_a_time, self.held.first(), wanted.first())
+        {
             return Err(Violation::HoldAndWait { held: held.clone(), wanted: wanted.clone() });
         }
         if let Some((wanted, wanted_rank)) = ranked(wanted).min_by_key(|(_, rank)| *rank)
             && let Some((held, held_rank)) = ranked(&self.held).find(|(_, rank)| *rank >= wanted_rank)
         {
-            return Err(Violation::OutOfOrder { held: held.clone(), held_rank, wanted: wanted.clone(), wanted_rank });
+            return Err(Violation::OutOfOrder {
+                held: held.clone(),
+                held_rank,
+                wanted: wanted.clone(),
+                wanted_rank,
+            });
         }
         self.held.extend_from_slice(wanted);
         Ok(())
@@ -99,7 +106,9 @@ impl<R> Violation<R> {
     /// The same violation, with other names for the resources.
     pub fn map<S>(self, mut name: impl FnMut(R) -> S) -> Violation<S> {
         match self {
-            Self::HoldAndWait { held, wanted } => Violation::HoldAndWait { held: name(held), wanted: name(wanted) },
+            Self::HoldAndWait { held, wanted } => {
+                Violation::HoldAndWait { held: name(held), wanted: name(wanted) }
+            }
             Self::OutOfOrder { held, held_rank, wanted, wanted_rank } => {
                 Violation::OutOfOrder { held: name(held), held_rank, wanted: name(wanted), wanted_rank }
             }

@@ -169,8 +169,7 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
                 self.vertices[at].owner = owner;
                 return at;
             }
-            let vertex =
-                Vertex { owner, waits: Vec::new(), incoming: 0, seen: 0, via: (0, 0) };
+            let vertex = Vertex { owner, waits: Vec::new(), incoming: 0, seen: 0, via: (0, 0) };
             self.vertices.push(vertex);
             self.vertices.len() - 1
         })

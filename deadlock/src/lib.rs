@@ -14,6 +14,7 @@
 
 mod acquire;
 pub mod banker;
+pub mod chase;
 mod discipline;
 mod error;
 mod graph;

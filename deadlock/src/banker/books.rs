@@ -33,7 +33,10 @@ impl Books {
         if !fits(amounts, &self.available) {
             return false;
         }
-        let debtor = self.debtors.entry(client).or_insert_with(|| Debtor { held: Amounts::new(), need: claim.clone() });
+        let debtor = self
+            .debtors
+            .entry(client)
+            .or_insert_with(|| Debtor { held: Amounts::new(), need: claim.clone() });
         for (&kind, units) in amounts {
             self.available[kind] -= units;
             *debtor.held.entry(kind).or_default() += units;

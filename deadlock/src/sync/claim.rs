@@ -101,7 +101,8 @@ impl<C: Claim> Asking<C> {
     /// Makes the request. Returns the hold if there is only one part and it was free.
     fn begin(&mut self, may_wait: bool) -> Result<Option<Hold>, Error> {
         let Self { owner, claim: Some(claim), site, .. } = &*self else { return Ok(None) };
-        let counts = |cell: &Cell, need| need != Need::Upgrade && (cell.rank.is_some() || owner.takes_one_at_a_time());
+        let counts =
+            |cell: &Cell, need| need != Need::Upgrade && (cell.rank.is_some() || owner.takes_one_at_a_time());
         let (mut counted, mut too_many) = (Vec::new(), None);
         claim.parts(&mut |cell, need| {
             let (asked, limit) = (need.units(), need.capacity());

@@ -249,7 +249,9 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
     /// No cycle passes through an owner that nobody waits for. Looking is worth it only while that is
     /// cheaper than the search.
     fn may_be_deadlocked(&self, owner: &O) -> bool {
-        let Some(party) = self.parties.get(owner).filter(|party| !party.waits.is_empty()) else { return false };
+        let Some(party) = self.parties.get(owner).filter(|party| !party.waits.is_empty()) else {
+            return false;
+        };
         party.waits.len() + party.holds.len() > 16
             || party.holds.iter().any(|held| !self.pools[held].queue.is_empty())
             || party.waits.iter().any(|(ticket, on)| self.pools[on].queue.keys().next_back() != Some(ticket))

@@ -79,7 +79,14 @@ impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Game<'a, O, R> {
                         players[player].holds.push((heaps.len(), stake.units));
                         line.push((player, stake));
                     }
-                    heaps.push(Heap { resource, pool, free: pool.free, head: line.len(), line, reached: None });
+                    heaps.push(Heap {
+                        resource,
+                        pool,
+                        free: pool.free,
+                        head: line.len(),
+                        line,
+                        reached: None,
+                    });
                     heaps.len() - 1
                 });
                 let heap = &mut heaps[at];
@@ -100,7 +107,8 @@ impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Game<'a, O, R> {
     }
 
     fn play(&mut self) {
-        let mut finished: Vec<usize> = (0..self.players.len()).filter(|&p| self.players[p].ungranted == 0).collect();
+        let mut finished: Vec<usize> =
+            (0..self.players.len()).filter(|&p| self.players[p].ungranted == 0).collect();
         // A queue may move at once, if its head was doomed.
         (0..self.heaps.len()).for_each(|at| self.serve(at, &mut finished));
         while let Some(player) = finished.pop() {
@@ -113,7 +121,9 @@ impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Game<'a, O, R> {
 
     fn serve(&mut self, at: usize, finished: &mut Vec<usize>) {
         let heap = &mut self.heaps[at];
-        while let Some(&(next, stake)) = heap.line.get(heap.head).filter(|(_, stake)| stake.units <= heap.free) {
+        while let Some(&(next, stake)) =
+            heap.line.get(heap.head).filter(|(_, stake)| stake.units <= heap.free)
+        {
             heap.head += 1;
             heap.free -= stake.units;
             let player = &mut self.players[next];
@@ -142,7 +152,8 @@ impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Game<'a, O, R> {
                 }
                 let wanted = heap.line[place].1.units;
                 let holds = self.players[from].holds.iter().filter(|(held, _)| *held == at);
-                let in_own_way = from == START && holds.map(|(_, units)| units).sum::<u64>() + wanted > heap.pool.capacity;
+                let in_own_way =
+                    from == START && holds.map(|(_, units)| units).sum::<u64>() + wanted > heap.pool.capacity;
                 let places = match (wanted > heap.free, expanded[at]) {
                     (false, _) => heap.head..heap.head + 1,
                     (true, false) => 0..heap.head,

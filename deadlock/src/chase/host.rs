@@ -1,0 +1,127 @@
+//! What edge chasing asks of the lock manager on its node.
+
+use std::fmt::Debug;
+
+use entente_core::NodeId;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Standing;
+
+/// The lock manager of one node. It is asked when a probe arrives, so taking and releasing a lock cost
+/// it nothing.
+///
+/// Each answer must be true at some moment during the call. Answers need not agree with each other.
+pub trait Host {
+    /// Who holds and waits. No two owners in the cluster are equal.
+    type Owner: Clone + Ord + Debug + Serialize + DeserializeOwned;
+    /// What a wait is for, with whatever [`blockers`](Self::blockers) must know of it, such as its mode.
+    type Resource: Clone + Debug + Serialize + DeserializeOwned;
+
+    /// The waits of `owner` at this node.
+    fn waits(&self, owner: &Self::Owner) -> Vec<Waiter<Self::Owner, Self::Resource>>;
+
+    /// Those at this node who are in the way of `waiter`, which waits at `node`: first the holders that
+    /// it conflicts with, then those queued ahead that it may not pass. List the waiter's own owner only
+    /// if its hold really is in the way, as with a semaphore's permits and not with an upgrade.
+    fn blockers(&self, waiter: &Waiter<Self::Owner, Self::Resource>, node: NodeId) -> Vec<Blocker<Self::Owner>>;
+
+    /// For owners that wait at other nodes than where they hold, such as distributed transactions: the
+    /// node that knows their [`whereabouts`](Self::whereabouts).
+    fn home(&self, _owner: &Self::Owner) -> Option<NodeId> {
+        None
+    }
+
+    /// The other nodes at which an owner whose home this is may be waiting.
+    fn whereabouts(&self, _owner: &Self::Owner) -> Vec<NodeId> {
+        Vec::new()
+    }
+}
+
+impl<H: Host + ?Sized> Host for &H {
+    type Owner = H::Owner;
+    type Resource = H::Resource;
+
+    fn waits(&self, owner: &H::Owner) -> Vec<Waiter<H::Owner, H::Resource>> {
+        H::waits(self, owner)
+    }
+
+    fn blockers(&self, waiter: &Waiter<H::Owner, H::Resource>, node: NodeId) -> Vec<Blocker<H::Owner>> {
+        H::blockers(self, waiter, node)
+    }
+
+    fn home(&self, owner: &H::Owner) -> Option<NodeId> {
+        H::home(self, owner)
+    }
+
+    fn whereabouts(&self, owner: &H::Owner) -> Vec<NodeId> {
+        H::whereabouts(self, owner)
+    }
+}
+
+/// One wait of one owner.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Waiter<O, R> {
+    /// A number that no other wait has had in this life of its node.
+    pub id: u64,
+    /// Who waits.
+    pub owner: O,
+    /// For what.
+    pub resource: R,
+    /// How the owner stood when the wait began. It must not change, or nodes would disagree on victims.
+    pub standing: Standing,
+    /// Whether its blockers may be on any node.
+    pub anywhere: bool,
+    /// How many units its blockers could keep for ever without stopping it.
+    pub slack: u64,
+}
+
+impl<O, R> Waiter<O, R> {
+    /// A wait that any one blocker stops, and whose blockers are all known at its own node.
+    pub fn new(id: u64, owner: O, resource: R, standing: Standing) -> Self {
+        Self { id, owner, resource, standing, anywhere: false, slack: 0 }
+    }
+
+    /// Says that this node doesn't know who holds the resource, so every member must be asked.
+    #[must_use]
+    pub fn anywhere(self) -> Self {
+        Self { anywhere: true, ..self }
+    }
+
+    /// Says that it wants `count` units of a resource that has `of`.
+    #[must_use]
+    pub fn units(self, count: u64, of: u64) -> Self {
+        Self { slack: of.saturating_sub(count), ..self }
+    }
+}
+
+/// An owner that is in the way of a wait.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blocker<O> {
+    pub(super) owner: O,
+    id: u64,
+    pub(super) units: u64,
+    pub(super) certain: bool,
+}
+
+impl<O> Blocker<O> {
+    /// An owner that holds the resource, or is sure to get it first. `id` stays the same for as long as
+    /// it is in the way, and differs if it lets go and comes back: a fencing token will do.
+    pub fn new(owner: O, id: u64) -> Self {
+        Self { owner, id, units: 1, certain: true }
+    }
+
+    /// Says how many units it has or is queued for, if not one.
+    #[must_use]
+    pub fn units(self, units: u64) -> Self {
+        Self { units, ..self }
+    }
+
+    /// Says that it is queued, and that this node can't tell whether it is ahead. It is believed to be
+    /// only once the whole cycle has stood still for a [period](super::Probes::period).
+    #[must_use]
+    pub fn perhaps(self) -> Self {
+        Self { certain: false, ..self }
+    }
+}
