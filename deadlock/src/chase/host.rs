@@ -24,7 +24,11 @@ pub trait Host {
     /// Those at this node who are in the way of `waiter`, which waits at `node`: first the holders that
     /// it conflicts with, then those queued ahead that it may not pass. List the waiter's own owner only
     /// if its hold really is in the way, as with a semaphore's permits and not with an upgrade.
-    fn blockers(&self, waiter: &Waiter<Self::Owner, Self::Resource>, node: NodeId) -> Vec<Blocker<Self::Owner>>;
+    fn blockers(
+        &self,
+        waiter: &Waiter<Self::Owner, Self::Resource>,
+        node: NodeId,
+    ) -> Vec<Blocker<Self::Owner>>;
 
     /// For owners that wait at other nodes than where they hold, such as distributed transactions: the
     /// node that knows their [`whereabouts`](Self::whereabouts).

@@ -91,12 +91,26 @@ enum Kind<O, R> {
     /// To the victim's node: the probe of this owner found this knot.
     Accuse(O, Knot<O, R>),
     /// Are these still so?
-    Confirm { trial: Serial, victim: u64, claims: Vec<Sighting<O, R>> },
-    Confirmed { trial: Serial, victim: u64, still_so: bool },
+    Confirm {
+        trial: Serial,
+        victim: u64,
+        claims: Vec<Sighting<O, R>>,
+    },
+    Confirmed {
+        trial: Serial,
+        victim: u64,
+        still_so: bool,
+    },
     /// The trial is over, and no longer relies on these waits.
-    Closed { trial: Serial, waits: Vec<u64> },
+    Closed {
+        trial: Serial,
+        waits: Vec<u64>,
+    },
     /// To an accuser: the knot is gone, but its owner may be in another.
-    Again { owner: O, aborted: bool },
+    Again {
+        owner: O,
+        aborted: bool,
+    },
 }
 
 /// Names a probe or a trial, in all lives of all nodes.

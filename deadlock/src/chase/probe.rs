@@ -85,7 +85,12 @@ impl<H: Host> Step<'_, H> {
         self.chase(&probe, waits.into_iter().map(|waiter| (waiter, self.me)).collect());
     }
 
-    pub(super) fn on_probe(&mut self, from: NodeId, probe: Probe<H::Owner>, target: Target<H::Owner, H::Resource>) {
+    pub(super) fn on_probe(
+        &mut self,
+        from: NodeId,
+        probe: Probe<H::Owner>,
+        target: Target<H::Owner, H::Resource>,
+    ) {
         if probe.hops > 2 * MAX_WAITS {
             return;
         }
@@ -112,7 +117,8 @@ impl<H: Host> Step<'_, H> {
                 if !self.pass(probe.serial, waiter.id) {
                     continue;
                 }
-                for &node in self.state.members.iter().filter(|&&node| waiter.anywhere && node != self.me.id) {
+                for &node in self.state.members.iter().filter(|&&node| waiter.anywhere && node != self.me.id)
+                {
                     let target = Target::Blockers(waiter.clone(), waits_at);
                     self.outbox.push_back((node, Kind::Probe(probe.clone(), target)));
                 }

@@ -24,7 +24,8 @@ impl<H: Host> Step<'_, H> {
     pub(super) fn on_accuse(&mut self, accuser: (NodeId, H::Owner), knot: Knot<H::Owner, H::Resource>) {
         let Some(victim) = knot.first().map(|sighting| sighting.waiter.id) else { return };
         let witnesses: BTreeSet<NodeId> = knot::witnesses(&knot).iter().map(|member| member.id).collect();
-        if knot.len() > MAX_WAITS || knot[0].waits_at != self.me || !witnesses.is_subset(&self.state.members) {
+        if knot.len() > MAX_WAITS || knot[0].waits_at != self.me || !witnesses.is_subset(&self.state.members)
+        {
             return;
         }
         if let Some(trial) = self.state.trials.get_mut(&victim) {
@@ -39,7 +40,8 @@ impl<H: Host> Step<'_, H> {
         }
         let serial = self.serial();
         for &node in &witnesses {
-            let claims = knot.iter().filter(|s| s.waits_at.id == node || s.seen_at.id == node).cloned().collect();
+            let claims =
+                knot.iter().filter(|s| s.waits_at.id == node || s.seen_at.id == node).cloned().collect();
             self.send(node, Kind::Confirm { trial: serial, victim, claims });
         }
         let deadline = self.now + TRIAL_PERIODS * self.state.period;
@@ -77,7 +79,9 @@ impl<H: Host> Step<'_, H> {
     }
 
     pub(super) fn on_confirmed(&mut self, from: NodeId, serial: Serial, victim: u64, still_so: bool) {
-        let Some(trial) = self.state.trials.get_mut(&victim).filter(|trial| trial.serial == serial) else { return };
+        let Some(trial) = self.state.trials.get_mut(&victim).filter(|trial| trial.serial == serial) else {
+            return;
+        };
         if still_so {
             trial.unheard.remove(&from);
             self.judge(victim);
@@ -96,9 +100,12 @@ impl<H: Host> Step<'_, H> {
 
     /// Aborts a victim, if every witness has spoken and no other trial relies on its wait.
     fn judge(&mut self, victim: u64) {
-        let Some(trial) = self.state.trials.get(&victim).filter(|trial| trial.unheard.is_empty()) else { return };
+        let Some(trial) = self.state.trials.get(&victim).filter(|trial| trial.unheard.is_empty()) else {
+            return;
+        };
         let lowest = (Member { id: NodeId(0), incarnation: Incarnation(0) }, 0);
-        let mut relying = self.state.vouched.range((victim, lowest)..).take_while(|((wait, _), _)| *wait == victim);
+        let mut relying =
+            self.state.vouched.range((victim, lowest)..).take_while(|((wait, _), _)| *wait == victim);
         let relied_on = relying.any(|((_, by), until)| *by != trial.serial && self.now < *until);
         #[cfg(test)]
         let relied_on = relied_on && self.state.flaw != Some(super::Flaw::NoVouching);
