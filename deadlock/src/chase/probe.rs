@@ -40,11 +40,12 @@ pub(super) struct Watch<O, R> {
 /// lets a probe that takes longer than a period still count.
 #[derive(Clone, Debug)]
 struct Trail<O, R> {
-    /// By wait and witness.
-    sightings: BTreeMap<((Member, u64), Member), (Time, Sighting<O, R>)>,
+    sightings: BTreeMap<WaitAndWitness, (Time, Sighting<O, R>)>,
     edges: usize,
     came_back: bool,
 }
+
+type WaitAndWitness = ((Member, u64), Member);
 
 impl<O, R> Default for Trail<O, R> {
     fn default() -> Self {

@@ -141,7 +141,6 @@ impl From<String> for Label {
     }
 }
 
-#[expect(unreachable_pub, reason = "the hidden methods of `Claim` name it")]
 pub struct Cell {
     pub(super) name: Name,
     pub(super) rank: Option<u64>,
@@ -172,7 +171,6 @@ impl fmt::Debug for Cell {
 
 /// Units of a cell that an owner has, which are none until they are granted. Dropping it releases them.
 #[derive(Debug)]
-#[expect(unreachable_pub, reason = "the hidden methods of `Claim` name it")]
 pub struct Hold {
     pub(super) cell: Arc<Cell>,
     pub(super) owner: Owner,

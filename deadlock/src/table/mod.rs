@@ -156,7 +156,7 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
     }
 
     /// The next request that was granted or refused. Call it until it is `None` after every change.
-    pub fn next_outcome(&mut self) -> Option<(Ticket, Result<(), Reason<O, R>>)> {
+    pub fn next_outcome(&mut self) -> Option<Outcome<O, R>> {
         self.outcomes.pop_front()
     }
 
