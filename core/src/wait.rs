@@ -10,9 +10,9 @@ use std::mem;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
 
-use crate::sync::atomic::{AtomicBool, Ordering};
-use crate::sync::{Mutex, thread};
+use crate::sync::{Condvar, Mutex};
 
 /// Work put off until a lock has been released. Dropping it does the work.
 #[derive(Default)]
@@ -156,15 +156,16 @@ impl<T> fmt::Debug for Answer<T> {
     }
 }
 
+/// A condition variable rather than `thread::park`, whose token loom loses at the next mutex.
 struct Sleeper {
-    thread: thread::Thread,
-    woken: AtomicBool,
+    woken: Mutex<bool>,
+    bell: Condvar,
 }
 
 impl Wake for Sleeper {
     fn wake(self: Arc<Self>) {
-        self.woken.store(true, Ordering::Release);
-        self.thread.unpark();
+        *self.woken.lock() = true;
+        self.bell.notify_one();
     }
 }
 
@@ -172,18 +173,35 @@ impl Wake for Sleeper {
 ///
 /// The first poll is with a waker that does nothing, so a future that is ready costs no allocation.
 pub fn block_on<F: Future>(future: F) -> F::Output {
+    block(future, None).expect("with no deadline it only ends when the future does")
+}
+
+/// Like [`block_on`], but drops the future and gives `None` once `timeout` has passed.
+#[expect(clippy::disallowed_methods, reason = "it blocks a real thread")]
+pub fn block_for<F: Future>(future: F, timeout: Duration) -> Option<F::Output> {
+    block(future, Instant::now().checked_add(timeout))
+}
+
+#[inline]
+#[expect(clippy::disallowed_methods, reason = "it blocks a real thread")]
+fn block<F: Future>(future: F, deadline: Option<Instant>) -> Option<F::Output> {
     let mut future = pin!(future);
     if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-        return output;
+        return Some(output);
     }
-    let sleeper = Arc::new(Sleeper { thread: thread::current(), woken: AtomicBool::new(false) });
+    let sleeper = Arc::new(Sleeper { woken: Mutex::new(false), bell: Condvar::new() });
     let waker = Waker::from(sleeper.clone());
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return output;
+            return Some(output);
         }
-        while !sleeper.woken.swap(false, Ordering::Acquire) {
-            thread::park();
+        let mut woken = sleeper.woken.lock();
+        while !mem::take(&mut *woken) {
+            match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
+                None => sleeper.bell.wait(&mut woken),
+                Some(Duration::ZERO) => return None,
+                Some(left) => _ = sleeper.bell.wait_for(&mut woken, left),
+            }
         }
     }
 }
