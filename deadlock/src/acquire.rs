@@ -2,12 +2,10 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
-use entente_core::sync::{Condvar, Mutex};
-use entente_core::wait::block_on;
+use entente_core::wait::{block_for, block_on};
 
 use crate::Error;
 
@@ -37,24 +35,8 @@ impl<'a, G> Acquire<'a, G> {
     }
 
     /// Like [`wait`](Self::wait), but gives up with [`Error::TimedOut`] and none of what it asked for.
-    #[expect(clippy::disallowed_methods, reason = "it blocks a real thread")]
-    pub fn wait_timeout(mut self, timeout: Duration) -> Result<G, Error> {
-        let Some(deadline) = Instant::now().checked_add(timeout) else { return self.wait() };
-        let bell = Arc::new(Bell { rung: Mutex::new(false), ringing: Condvar::new() });
-        let waker = Waker::from(bell.clone());
-        loop {
-            if let Poll::Ready(outcome) = self.step(&mut Context::from_waker(&waker), true) {
-                return outcome;
-            }
-            let mut rung = bell.rung.lock();
-            while !std::mem::take(&mut *rung) {
-                let left = deadline.saturating_duration_since(Instant::now());
-                if left.is_zero() {
-                    return Err(Error::TimedOut);
-                }
-                bell.ringing.wait_for(&mut rung, left);
-            }
-        }
+    pub fn wait_timeout(self, timeout: Duration) -> Result<G, Error> {
+        block_for(self, timeout).unwrap_or(Err(Error::TimedOut))
     }
 
     /// Takes what was asked for if that needs no wait, and fails with [`Error::Busy`] otherwise.
@@ -86,17 +68,5 @@ impl<G> Future for Acquire<'_, G> {
 impl<G> fmt::Debug for Acquire<'_, G> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Acquire").finish_non_exhaustive()
-    }
-}
-
-struct Bell {
-    rung: Mutex<bool>,
-    ringing: Condvar,
-}
-
-impl Wake for Bell {
-    fn wake(self: Arc<Self>) {
-        *self.rung.lock() = true;
-        self.ringing.notify_one();
     }
 }

@@ -17,9 +17,7 @@ fn race<S: Send + Sync + 'static, T: Send + 'static>(
     work: fn(&S, &Owner, usize) -> T,
     check: fn(&S, [T; 2]),
 ) {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound.get_or_insert(3);
-    model.check(move || {
+    loom::model(move || {
         let domain = Domain::new(policy);
         let shared = Arc::new(setup(&|| Label::new("lock").domain(&domain)));
         let ([first, second], theirs) = (["first", "second"].map(Owner::new), shared.clone());
