@@ -1,0 +1,294 @@
+//! A candidate's side of a view change: seeing that one is needed, choosing the members, and
+//! getting all of them to accept.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use entente_core::{NodeId, Service, Time, View};
+
+use super::member::{Current, Stage};
+use super::message::{Message, Objection, Proposal, Standing};
+use super::{Cx, Timer, Views, clique};
+use crate::{Call, Candidate, Election, Electorate};
+
+/// What a node does to bring about the next view.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Campaign {
+    /// The standing has changed since the last broadcast.
+    pub(super) unannounced: bool,
+    /// The last review found nothing to do, so only news calls for another.
+    at_rest: bool,
+    /// When this node was last paused or without a quorum.
+    shaken_at: Option<Time>,
+    electorate: Electorate,
+    /// When to start the election that is under way again.
+    electing: Option<Time>,
+    /// Until when this node acts on having won.
+    mandate: Option<Time>,
+    attempts: u64,
+    attempt: Option<Attempt>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Attempt {
+    proposal: Arc<Proposal>,
+    /// Whether the trial is over.
+    proposed: bool,
+    awaited: BTreeSet<NodeId>,
+    deadline: Time,
+}
+
+impl Campaign {
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.at_rest
+    }
+
+    pub(super) fn shaken(&mut self, now: Time) {
+        (self.shaken_at, self.at_rest) = (Some(now), false);
+    }
+}
+
+impl<E: Election, S: Service> Views<E, S> {
+    /// Looks at who hears whom, tells peers what has changed, and does what is called for.
+    pub(super) fn review(&mut self, cx: &mut Cx<'_, E, S>) {
+        if std::mem::take(&mut self.review_due) {
+            cx.cancel_timer(Timer::Review);
+        }
+        self.refresh_standing(cx);
+        let working = self.is_working(cx);
+        let members = self.choose_members(cx);
+        let members = self.unless_shaken(members, cx);
+        self.set_standing(Standing { working, stands: members.is_some(), ..(*self.standing).clone() });
+        if self.campaign.unannounced {
+            self.broadcast(cx);
+        }
+        let electorate_changed = self.update_electorate(cx);
+
+        let is_hopeless = |it: &Attempt| match it.proposed {
+            true => !working,
+            false => members.as_ref().is_none_or(|members| !self.is_for(&it.proposal, members, cx)),
+        };
+        if self.campaign.attempt.as_ref().is_some_and(|it| it.deadline <= cx.now() || is_hopeless(it)) {
+            self.give_up(cx);
+        }
+
+        let incumbent = self.incumbent(working, cx);
+        let should_propose = match (incumbent, &members) {
+            (_, None) => false,
+            (_, Some(members)) if working => self.improves_on_working_view(members, cx),
+            (Some(incumbent), _) => incumbent == cx.id(),
+            (None, _) => self.has_mandate(electorate_changed, cx),
+        };
+        if incumbent.is_some() && self.campaign.electing.take().is_some() {
+            self.in_election(cx, |election, cx| election.on_request(Call::Stop, cx));
+        }
+        if working {
+            self.campaign.mandate = None;
+        }
+        if let Some(members) = members.filter(|_| should_propose && self.campaign.attempt.is_none()) {
+            self.try_view(&members, cx);
+        }
+        self.campaign.at_rest =
+            working && self.campaign.attempt.is_none() && self.campaign.shaken_at.is_none();
+    }
+
+    /// The best quorum around this node whose members all hear each other, if it may lead one.
+    fn choose_members(&self, cx: &Cx<'_, E, S>) -> Option<Vec<NodeId>> {
+        let (graph, roster) = (self.graph(cx), self.roster());
+        if !roster.is_voter(cx.id()) {
+            return None;
+        }
+        let is = |id, test: fn(&Standing) -> bool| graph.standing(id).is_some_and(test);
+        let mut nodes = graph.neighbours();
+        let unfounded = self.term.charter.epoch == 0 && !nodes.iter().any(|id| is(*id, |it| it.seasoned));
+        if !(unfounded && roster.is_everyone(|id| nodes.contains(&id))) {
+            nodes.retain(|id| is(*id, |it| it.ready) || !roster.is_voter(*id));
+        }
+        let missing = graph.missing_links(&nodes);
+        clique::best(nodes, &missing, |nodes| {
+            let is_in = |id| nodes.binary_search(&id).is_ok();
+            let enough = roster.is_quorum(is_in, |id| is(id, |it| it.seasoned))
+                || (self.config.bootstrap && unfounded && roster.is_majority(is_in));
+            let count = |test: &dyn Fn(NodeId) -> bool| nodes.iter().filter(|id| test(**id)).count();
+            // Whoever is left out loses its locks, so those who have a lease come first.
+            let stays = |id| graph.member(id).is_some_and(|member| self.given.trusts(member));
+            (enough && is_in(cx.id())).then(|| {
+                let voters_that_stay = count(&|id| stays(id) && roster.is_voter(id));
+                let standing = count(&|id| is(id, |it| it.stands));
+                (voters_that_stay, count(&stays), standing, count(&|id| roster.is_voter(id)), nodes.len())
+            })
+        })
+    }
+
+    /// A node that comes back from a pause or a partition hears its peers one by one. It must not
+    /// take the last of them for dead, so for two heartbeats it stands only with all the voters.
+    fn unless_shaken(&mut self, members: Option<Vec<NodeId>>, cx: &Cx<'_, E, S>) -> Option<Vec<NodeId>> {
+        let neighbours = self.graph(cx).neighbours();
+        if !self.roster().is_majority(|id| neighbours.contains(&id)) {
+            self.campaign.shaken(cx.now());
+        }
+        self.campaign.shaken_at.take_if(|at| *at + 2 * self.config.beat() <= cx.now());
+        members.filter(|it| {
+            self.campaign.shaken_at.is_none() || self.roster().is_everyone(|id| it.contains(&id))
+        })
+    }
+
+    /// The node that has the first right to propose: a leader stays for as long as it can.
+    fn incumbent(&self, working: bool, cx: &Cx<'_, E, S>) -> Option<NodeId> {
+        if working {
+            return self.current.as_ref().map(|current| current.view().leader());
+        }
+        let graph = self.graph(cx);
+        let claims = graph.neighbours().into_iter().filter_map(|id| {
+            let it = graph.standing(id).filter(|it| it.leader == Some(id) && it.stands)?;
+            Some((it.working, it.epoch, it.rank, id))
+        });
+        claims.max().map(|(.., id)| id)
+    }
+
+    fn improves_on_working_view(&self, members: &[NodeId], cx: &Cx<'_, E, S>) -> bool {
+        let running = self.current.as_ref().filter(|current| current.stage >= Stage::Installed);
+        let Some(view) = running.map(Current::view).filter(|it| it.ids().all(|id| members.contains(&id)))
+        else {
+            return false;
+        };
+        if view.leader() == cx.id() {
+            return members.len() > view.members().len();
+        }
+        let graph = self.graph(cx);
+        let standing = view.ids().filter(|id| graph.standing(*id).is_some_and(|it| it.stands));
+        self.config.preempt
+            && standing.chain([view.leader()]).max_by_key(|id| self.rank_of(*id, cx)) == Some(cx.id())
+    }
+
+    pub(super) fn rank_of(&self, id: NodeId, cx: &Cx<'_, E, S>) -> (u64, NodeId) {
+        (self.graph(cx).standing(id).map_or(0, |it| it.rank), id)
+    }
+
+    /// Tells the election which voters are linked with this node, and says whether that has changed.
+    fn update_electorate(&mut self, cx: &mut Cx<'_, E, S>) -> bool {
+        let graph = self.graph(cx);
+        let voters = graph.neighbours().into_iter().filter(|id| self.roster().is_voter(*id));
+        let nodes = voters
+            .filter_map(|id| graph.standing(id).map(|it| Candidate { rank: it.rank, id, stands: it.stands }));
+        let majority = self.roster().voters.len() / 2 + 1;
+        let electorate = Electorate { nodes: nodes.collect(), majority, patience: 2 * self.config.beat() };
+        let changed = electorate != self.campaign.electorate;
+        if changed {
+            self.campaign.electorate = electorate.clone();
+            self.in_election(cx, |election, cx| election.on_request(Call::Electorate(electorate), cx));
+        }
+        changed
+    }
+
+    /// Whether this node has lately won an election. If not, it sees that one is under way.
+    fn has_mandate(&mut self, electorate_changed: bool, cx: &mut Cx<'_, E, S>) -> bool {
+        self.campaign.mandate.take_if(|until| *until <= cx.now());
+        let stalled = self.campaign.electing.is_none_or(|again| again <= cx.now());
+        if self.campaign.attempt.is_none()
+            && self.campaign.mandate.is_none()
+            && (electorate_changed || stalled)
+        {
+            self.campaign.electing = Some(cx.now() + self.config.lease);
+            self.in_election(cx, |election, cx| election.on_request(Call::Start, cx));
+        }
+        self.campaign.mandate.is_some()
+    }
+
+    pub(super) fn on_elected(&mut self, winner: NodeId, cx: &mut Cx<'_, E, S>) {
+        let won = winner == cx.id();
+        if won && self.campaign.mandate.is_none() {
+            self.review_soon(cx);
+        }
+        self.campaign.mandate = won.then(|| cx.now() + self.config.lease);
+    }
+
+    fn is_for(&self, proposal: &Proposal, members: &[NodeId], cx: &Cx<'_, E, S>) -> bool {
+        let graph = self.graph(cx);
+        members.iter().filter_map(|id| graph.member(*id)).eq(proposal.view.members().iter().copied())
+    }
+
+    fn try_view(&mut self, members: &[NodeId], cx: &mut Cx<'_, E, S>) {
+        let graph = self.graph(cx);
+        let standings = || members.iter().filter_map(|id| graph.standing(*id));
+        let epoch = standings().map(|it| it.epoch).fold(self.term.charter.epoch, u64::max) + 1;
+        let proposal = Proposal {
+            view: View::new(epoch, cx.id(), members.iter().filter_map(|id| graph.member(*id))),
+            roster: self.roster().clone(),
+            charter: self.term.charter.epoch,
+            first: self.term.charter.epoch == 0 && !standings().any(|it| it.seasoned),
+        };
+        self.campaign.attempts += 1;
+        self.ask_members(Arc::new(proposal), false, cx);
+    }
+
+    fn ask_members(&mut self, proposal: Arc<Proposal>, proposed: bool, cx: &mut Cx<'_, E, S>) {
+        let message = if proposed { Message::Propose } else { Message::Trial };
+        proposal.view.ids().for_each(|id| cx.send_now(id, message(self.campaign.attempts, proposal.clone())));
+        // Members may take a lease to answer a proposal, and a slow disk may take longer.
+        let deadline = cx.now() + self.config.lease * if proposed { 10 } else { 1 };
+        self.campaign.attempt =
+            Some(Attempt { awaited: proposal.view.ids().collect(), proposal, proposed, deadline });
+        self.campaign.at_rest = false;
+    }
+
+    /// Counts an answer, and hands over the proposal once every member has given one.
+    fn count(&mut self, from: NodeId, number: u64, proposed: bool) -> Option<Arc<Proposal>> {
+        let is_current = number == self.campaign.attempts;
+        let complete = self.campaign.attempt.take_if(|attempt| {
+            is_current
+                && attempt.proposed == proposed
+                && attempt.awaited.remove(&from)
+                && attempt.awaited.is_empty()
+        });
+        complete.map(|attempt| attempt.proposal)
+    }
+
+    pub(super) fn on_willing(&mut self, from: NodeId, attempt: u64, cx: &mut Cx<'_, E, S>) {
+        if let Some(proposal) = self.count(from, attempt, false) {
+            self.ask_members(proposal, true, cx);
+        }
+    }
+
+    pub(super) fn on_accepted(&mut self, from: NodeId, attempt: u64, cx: &mut Cx<'_, E, S>) {
+        if let Some(proposal) = self.count(from, attempt, true) {
+            proposal.view.ids().for_each(|id| cx.send_now(id, Message::Install(proposal.view.epoch())));
+        }
+    }
+
+    /// The next attempt waits for news or for the next heartbeat, so refusals can't make a loop.
+    pub(super) fn on_refuse(
+        &mut self,
+        from: NodeId,
+        attempt: u64,
+        objection: Objection,
+        cx: &mut Cx<'_, E, S>,
+    ) {
+        if attempt == self.campaign.attempts {
+            tracing::debug!(node = %cx.id(), by = %from, ?objection, "a view was refused");
+            self.give_up(cx);
+        }
+    }
+
+    /// Settles a contest between two candidates, each of which needs the other's vote: the lower
+    /// gives up, and the higher refuses. Returns whether `rival` may go ahead.
+    pub(super) fn yield_to(&mut self, rival: NodeId, cx: &mut Cx<'_, E, S>) -> bool {
+        if rival == cx.id() {
+            return true;
+        }
+        if self.campaign.attempt.is_some() && self.rank_of(cx.id(), cx) > self.rank_of(rival, cx) {
+            return false;
+        }
+        self.campaign.mandate = None;
+        self.give_up(cx);
+        true
+    }
+
+    fn give_up(&mut self, cx: &mut Cx<'_, E, S>) {
+        let Some(attempt) = self.campaign.attempt.take() else { return };
+        self.campaign.at_rest = false;
+        if self.current.as_ref().is_some_and(|current| current.proposal == attempt.proposal) {
+            self.break_view(cx);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! How one node's [`Views`](super::Views) is set up.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use entente_core::{FencingToken, NodeId, Settings};
+
+/// How far a node's clock may run from the true rate, either way, in parts per million: 1%.
+pub const MAX_DRIFT_PPM: u32 = 10_000;
+
+/// The settings of one node.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Config {
+    pub(super) voters: BTreeSet<NodeId>,
+    pub(super) lease: Duration,
+    pub(super) heartbeats: u32,
+    pub(super) rank: u64,
+    pub(super) preempt: bool,
+    pub(super) bootstrap: bool,
+    pub(super) first_epoch: u64,
+}
+
+impl Config {
+    /// The lease that is used unless another is set.
+    pub const DEFAULT_LEASE: Duration = Duration::from_secs(1);
+
+    /// For a cluster founded by `voters`, this node among them.
+    pub fn new(voters: impl IntoIterator<Item = NodeId>) -> Self {
+        Self {
+            voters: voters.into_iter().collect(),
+            lease: Self::DEFAULT_LEASE,
+            heartbeats: 10,
+            rank: 0,
+            preempt: false,
+            bootstrap: false,
+            first_epoch: 1,
+        }
+    }
+
+    /// How long a silent node keeps what it holds, and so how long the others wait for it.
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// How many heartbeats go to each peer during one lease: 10 unless set, and at least 4.
+    pub fn heartbeats_per_lease(self, heartbeats: u32) -> Self {
+        Self { heartbeats: heartbeats.max(4), ..self }
+    }
+
+    /// How fit this node is to lead. Ids break ties.
+    pub fn rank(self, rank: u64) -> Self {
+        Self { rank, ..self }
+    }
+
+    /// Whether a node takes over from a working leader that it outranks.
+    pub fn preempt(self, preempt: bool) -> Self {
+        Self { preempt, ..self }
+    }
+
+    /// Lets this node found the cluster with a mere majority, where the first view would need every
+    /// voter. Set it for one start only: after a wipe it could found the cluster a second time.
+    pub fn bootstrap(self, bootstrap: bool) -> Self {
+        Self { bootstrap, ..self }
+    }
+
+    /// Makes the tokens of every view that this node is in higher than `floor`.
+    pub fn token_floor(self, floor: u64) -> Self {
+        Self { first_epoch: FencingToken::epoch_above(floor), ..self }
+    }
+
+    /// Adds what every node must agree on to `settings`. The voters are compared by `Views` itself.
+    pub fn describe(&self, settings: Settings) -> Settings {
+        settings.with("lease", format_args!("{:?}", self.lease)).with("pre-emption", self.preempt)
+    }
+
+    /// The time between heartbeats.
+    pub(super) fn beat(&self) -> Duration {
+        self.lease / self.heartbeats
+    }
+
+    /// The silence after which a peer is taken for dead. It is short of a lease, so that the next
+    /// view is ready by the time the dead node's lease is over.
+    pub(super) fn silence(&self) -> Duration {
+        self.lease * 7 / 10
+    }
+
+    /// The lease as its holder counts it: on a slow clock it still ends before it does on a fast one.
+    pub(super) fn own_lease(&self) -> Duration {
+        self.lease - self.lease * (2 * MAX_DRIFT_PPM) / 1_000_000
+    }
+}

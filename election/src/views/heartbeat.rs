@@ -1,0 +1,166 @@
+//! Heartbeats: telling peers how this node stands, and exchanging leases with them.
+
+use std::sync::Arc;
+
+use entente_core::{FencingToken, Member, NodeId, Service};
+
+use super::message::{Heartbeat, Message, Standing};
+use super::peers::Relation;
+use super::roster::Charter;
+use super::{Cx, Event, Timer, Views};
+use crate::Election;
+
+/// After this many leases of silence, a peer that has no vote gets no more heartbeats.
+const FORGET_AFTER: u32 = 60;
+
+impl<E: Election, S: Service> Views<E, S> {
+    pub(super) fn on_beat(&mut self, cx: &mut Cx<'_, E, S>) {
+        if cx.now() > self.next_beat + 2 * self.config.beat() {
+            // We were paused, so the silence of a peer says nothing about it.
+            self.campaign.shaken(cx.now());
+        }
+        self.next_beat = cx.now() + self.config.beat();
+        cx.set_timer_at(Timer::Beat, self.next_beat);
+        let revision = self.revision;
+        if self.refresh_standing(cx) || !self.campaign.is_at_rest() {
+            self.review(cx);
+        }
+        if self.revision == revision {
+            self.broadcast(cx);
+        }
+        self.spread_charter(cx);
+    }
+
+    /// Has a review done shortly, so that one serves a burst of news.
+    pub(super) fn review_soon(&mut self, cx: &mut Cx<'_, E, S>) {
+        if !std::mem::replace(&mut self.review_due, true) {
+            cx.set_timer(Timer::Review, self.config.lease / 1000);
+        }
+    }
+
+    /// Brings the facts in this node's standing up to date, and says whether peers are yet to be
+    /// told of a change.
+    pub(super) fn refresh_standing(&mut self, cx: &Cx<'_, E, S>) -> bool {
+        let heard = self.peers.iter().filter(|(_, peer)| peer.is_heard(cx.now(), self.config.silence()));
+        let fresh = Standing {
+            hears: heard.map(|(id, _)| *id).collect(),
+            epoch: self.term.epoch,
+            leader: self.current.as_ref().map(|current| current.view().leader()),
+            broken: self.current.as_ref().is_some_and(|current| current.broken),
+            charter: self.term.charter.epoch,
+            seasoned: self.term.seasoned,
+            ready: self.ready_at <= cx.now(),
+            rank: self.config.rank,
+            ..*self.standing
+        };
+        self.set_standing(fresh);
+        self.campaign.unannounced
+    }
+
+    pub(super) fn set_standing(&mut self, standing: Standing) {
+        if standing != *self.standing {
+            self.standing = Arc::new(standing);
+            self.campaign.unannounced = true;
+        }
+    }
+
+    /// Sends every peer a heartbeat.
+    pub(super) fn broadcast(&mut self, cx: &mut Cx<'_, E, S>) {
+        self.revision += u64::from(std::mem::take(&mut self.campaign.unannounced));
+        let forgotten = FORGET_AFTER * self.config.lease;
+        let lately = self.peers.iter().filter(|(_, peer)| match peer.relation {
+            Relation::Left => false,
+            _ => peer.beat.is_none_or(|(_, came)| cx.now() < came + forgotten),
+        });
+        let mut everyone = self.roster().voters();
+        everyone.extend(lately.map(|(id, _)| *id));
+        everyone.remove(&cx.id());
+        for peer in everyone {
+            self.send_heartbeat(peer, cx);
+        }
+        if self.given.trusts(cx.me()) && self.held.back(cx.id(), cx.now() + self.config.own_lease()) {
+            self.renew(cx);
+        }
+    }
+
+    fn send_heartbeat(&mut self, id: NodeId, cx: &mut Cx<'_, E, S>) {
+        let ack = self.peers.get(&id).and_then(|peer| {
+            let ((sent, came), member) = (peer.beat?, Member { id, incarnation: peer.incarnation });
+            self.given.give(member, came + self.config.lease).then_some(sent)
+        });
+        let (revision, standing) = (self.revision, self.standing.clone());
+        cx.signal(id, Message::Heartbeat(Heartbeat { sent: cx.now(), ack, revision, standing }));
+    }
+
+    pub(super) fn on_heartbeat(&mut self, from: NodeId, heartbeat: Heartbeat, cx: &mut Cx<'_, E, S>) {
+        let Some(peer) = self.peers.get_mut(&from) else { return };
+        let (ack, standing) = (heartbeat.ack, &heartbeat.standing);
+        if standing.epoch >= FencingToken::MAX_EPOCH || !standing.hears.is_sorted() || ack > Some(cx.now()) {
+            return;
+        }
+        if peer.hear(cx.now(), heartbeat) || self.standing.hears.binary_search(&from).is_err() {
+            self.review_soon(cx);
+        }
+        if ack.is_some_and(|sent| self.held.back(from, sent + self.config.own_lease())) {
+            self.renew(cx);
+        }
+    }
+
+    /// Lengthens the lease as far as a majority backs it.
+    pub(super) fn renew(&mut self, cx: &mut Cx<'_, E, S>) {
+        let until = self.held.backed();
+        if until > cx.now() && Some(until) > self.held.until {
+            self.held.until = Some(until);
+            cx.set_timer_at(Timer::Lapse, until);
+            cx.emit_now(Event::Leased(until));
+        }
+        self.run_if_ready(cx);
+    }
+
+    /// Opens the conversation with a peer, or opens it again after a gap.
+    pub(super) fn introduce(&mut self, peer: NodeId, cx: &mut Cx<'_, E, S>) {
+        self.send_charter(peer, cx);
+        self.send_heartbeat(peer, cx);
+        self.review_soon(cx);
+    }
+
+    fn send_charter(&mut self, to: NodeId, cx: &mut Cx<'_, E, S>) {
+        if let Some(peer) = self.peers.get_mut(&to) {
+            peer.told = self.term.charter.epoch;
+            cx.send_now(to, Message::Charter(Box::new(self.term.charter.clone())));
+        }
+    }
+
+    /// Tells each peer that has fallen behind, once.
+    fn spread_charter(&mut self, cx: &mut Cx<'_, E, S>) {
+        let ours = self.term.charter.epoch;
+        let is_behind =
+            |id: &&NodeId| self.peers.get(id).is_some_and(|it| it.told.max(it.standing.charter) < ours);
+        let behind: Vec<NodeId> = self.standing.hears.iter().filter(is_behind).copied().collect();
+        behind.into_iter().for_each(|peer| self.send_charter(peer, cx));
+    }
+
+    pub(super) fn on_charter(&mut self, from: NodeId, charter: Charter, cx: &mut Cx<'_, E, S>) {
+        let Some(peer) = self.peers.get_mut(&from).filter(|peer| peer.relation != Relation::Left) else {
+            return;
+        };
+        if charter.roster.is_foreign_to(&self.term.charter.roster) {
+            tracing::warn!(peer = %from, voters = ?charter.roster.voters, "a peer has other voters");
+            peer.relation = Relation::Foreign(charter.roster.voters());
+        } else {
+            peer.relation = Relation::Colleague;
+            if charter.epoch > self.term.charter.epoch && charter.epoch <= FencingToken::MAX_EPOCH {
+                self.term.charter = charter;
+            }
+        }
+        self.review_soon(cx);
+    }
+
+    pub(super) fn on_leave(&mut self, from: NodeId, cx: &mut Cx<'_, E, S>) {
+        let Some(peer) = self.peers.get_mut(&from) else { return };
+        peer.relation = Relation::Left;
+        self.given.take_back(Member { id: from, incarnation: peer.incarnation });
+        self.answer_if_drained(cx);
+        self.review(cx);
+    }
+}

@@ -1,0 +1,97 @@
+//! Leases: those that this node gives, and the one that it holds.
+//!
+//! A node holds a lease until shortly before one lease after it *sent* the newest heartbeat that a
+//! majority acknowledged. A node that acknowledges a heartbeat counts a full lease from when it
+//! *received* it, which is later. Every view contains a majority, and so one of those who
+//! acknowledged; and that one doesn't answer a proposal without the holder until its count is over.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use entente_core::{Member, NodeId, Time, View};
+
+use super::roster::Roster;
+
+/// The leases that this node gives.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Given {
+    /// The members of the installed view that are also in every view accepted since.
+    ///
+    /// A node that was left out gets back in only when a view with it is *installed*. Accepting one
+    /// is not enough: the view that left it out may yet be installed, counting on our silence. For
+    /// the same reason a life starts with nobody here.
+    trusted: BTreeSet<Member>,
+    until: BTreeMap<Member, Time>,
+}
+
+impl Given {
+    pub(super) fn trusts(&self, member: Member) -> bool {
+        self.trusted.contains(&member)
+    }
+
+    pub(super) fn trusted(&self) -> impl Iterator<Item = Member> {
+        self.trusted.iter().copied()
+    }
+
+    /// Gives `member` a lease that ends at `until`, if it may have one.
+    pub(super) fn give(&mut self, member: Member, until: Time) -> bool {
+        let trusted = self.trusts(member);
+        if trusted {
+            self.until.insert(member, until);
+        }
+        trusted
+    }
+
+    pub(super) fn accept(&mut self, view: &View) {
+        self.trusted.retain(|member| view.contains(*member));
+    }
+
+    pub(super) fn install(&mut self, view: &View) {
+        self.trusted = view.members().iter().copied().collect();
+        self.until.retain(|member, _| view.contains(*member));
+    }
+
+    /// Takes back the lease of a node that has ended its guards.
+    pub(super) fn take_back(&mut self, member: Member) {
+        self.trusted.remove(&member);
+        self.until.remove(&member);
+    }
+
+    /// When the last lease of anyone outside `view` ends. An earlier life of a member is outside.
+    pub(super) fn outside(&self, view: &View) -> Time {
+        let outside = self.until.iter().filter(|(member, _)| !view.contains(**member));
+        outside.map(|(_, until)| *until).max().unwrap_or(Time::ZERO)
+    }
+}
+
+/// The lease that this node holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Held {
+    /// The voters of the view that this life installed last.
+    roster: Option<Roster>,
+    /// How far each node's acknowledgements would carry the lease.
+    backing: BTreeMap<NodeId, Time>,
+    /// The end of the lease, while there is one.
+    pub(super) until: Option<Time>,
+}
+
+impl Held {
+    pub(super) fn install(&mut self, roster: &Roster) {
+        self.roster = Some(roster.clone());
+    }
+
+    /// Notes an acknowledgement, and says whether it could lengthen the lease.
+    pub(super) fn back(&mut self, by: NodeId, until: Time) -> bool {
+        if !self.roster.as_ref().is_some_and(|roster| roster.is_voter(by)) {
+            return false;
+        }
+        let backing = self.backing.entry(by).or_default();
+        *backing = until.max(*backing);
+        Some(until) > self.until
+    }
+
+    /// How far a majority carries the lease.
+    pub(super) fn backed(&self) -> Time {
+        let backing = |id| self.backing.get(&id).copied().unwrap_or_default();
+        self.roster.as_ref().map_or(Time::ZERO, |roster| roster.reached_by_majority(backing))
+    }
+}

@@ -1,0 +1,236 @@
+//! A member's side of a view change: judging a proposal, accepting it, and installing it.
+
+use std::sync::Arc;
+
+use entente_core::{FencingToken, NodeId, Service, Time, View};
+
+use super::message::{Message, Objection, Proposal};
+use super::roster::Charter;
+use super::{Cx, Event, Leader, Timer, Views};
+use crate::Election;
+
+/// A view that this life has accepted.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Current {
+    pub(super) proposal: Arc<Proposal>,
+    /// The leader's number for it.
+    attempt: u64,
+    pub(super) stage: Stage,
+    /// It can't go on here. Only a new view mends that.
+    pub(super) broken: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Stage {
+    /// Waiting out the leases of those left out.
+    Draining,
+    /// Waiting for the other members.
+    Answered,
+    /// Waiting for the disk.
+    Recording,
+    /// Waiting for a lease.
+    Installed,
+    Running,
+}
+
+impl Current {
+    pub(super) fn view(&self) -> &View {
+        &self.proposal.view
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.stage == Stage::Running && !self.broken
+    }
+}
+
+impl<E: Election, S: Service> Views<E, S> {
+    /// Whether the accepted view, installed or not, has nothing wrong with it that this node can see.
+    pub(super) fn is_working(&self, cx: &Cx<'_, E, S>) -> bool {
+        let Some(current) = self.current.as_ref().filter(|current| !current.broken) else { return false };
+        let (view, graph) = (current.view(), self.graph(cx));
+        let is_with_us = |id| {
+            graph.standing(id).is_some_and(|it| {
+                it.epoch < view.epoch()
+                    || (it.epoch == view.epoch() && it.leader == Some(view.leader()) && !it.broken)
+            })
+        };
+        view.members().iter().all(|member| graph.is_heard(*member) && is_with_us(member.id))
+            && graph.missing_links(&view.ids().collect::<Vec<_>>()).is_empty()
+    }
+
+    /// What forbids accepting `proposal`. Safety rests on each of these.
+    fn forbids(&self, from: NodeId, proposal: &Proposal, cx: &Cx<'_, E, S>) -> Option<Objection> {
+        let Proposal { view, roster, charter, first } = proposal;
+        let is_in = |id| view.member(id).is_some();
+        if !view.is_well_formed()
+            || view.leader() != from
+            || !view.contains(cx.me())
+            || view.epoch() > FencingToken::MAX_EPOCH
+            || !roster.is_majority(is_in)
+        {
+            return Some(Objection::Malformed);
+        }
+        if view.epoch() <= self.term.epoch {
+            return Some(Objection::OldEpoch);
+        }
+        if *charter < self.term.charter.epoch
+            || roster.is_foreign_to(self.roster())
+            || (*first && self.term.seasoned)
+        {
+            return Some(Objection::OldCharter);
+        }
+        // A dead life's vote must not count once its successor, which may have been wiped and so
+        // doesn't keep its promises, has been met.
+        let graph = self.graph(cx);
+        if let Some(member) = view.members().iter().find(|member| !graph.is_heard(**member)) {
+            return Some(Objection::Unheard(member.id));
+        }
+        // We don't know whom our last life gave a lease. But if no voter was ever in a view, nobody.
+        let no_lease_ever = *first && roster.is_everyone(is_in);
+        (cx.now() < self.ready_at && roster.is_voter(cx.id()) && !no_lease_ever)
+            .then_some(Objection::Starting)
+    }
+
+    /// What speaks against `view` although it is safe: it would cost others their locks for nothing.
+    fn discourages(&self, view: &View, cx: &Cx<'_, E, S>) -> Option<Objection> {
+        let graph = self.graph(cx);
+        if let Some(working) = self.current.as_ref().filter(|_| self.is_working(cx)).map(Current::view) {
+            if let Some(member) = working.members().iter().find(|member| !view.contains(**member)) {
+                return Some(Objection::Drops(member.id));
+            }
+            let preempts =
+                self.config.preempt && self.rank_of(view.leader(), cx) > self.rank_of(working.leader(), cx);
+            if view.leader() != working.leader() && !preempts {
+                return Some(Objection::Deposes);
+            }
+        }
+        let mut dropped = self.given.trusted().filter(|member| !view.contains(*member));
+        let needlessly = dropped
+            .find(|member| graph.is_heard(*member) && view.ids().all(|id| graph.linked(id, member.id)));
+        needlessly.map(|member| Objection::Drops(member.id))
+    }
+
+    /// Sends the refusal, if there is one.
+    fn refuses(&mut self, from: NodeId, attempt: u64, proposal: &Proposal, cx: &mut Cx<'_, E, S>) -> bool {
+        if self.refresh_standing(cx) {
+            self.review_soon(cx);
+        }
+        let objection = (self.forbids(from, proposal, cx))
+            .or_else(|| self.discourages(&proposal.view, cx))
+            .or_else(|| (!self.yield_to(from, cx)).then_some(Objection::Outranked));
+        objection.inspect(|objection| cx.send_now(from, Message::Refuse(attempt, *objection))).is_some()
+    }
+
+    /// A trial commits us to nothing, so a candidate that can't win disturbs nobody.
+    pub(super) fn on_trial(
+        &mut self,
+        from: NodeId,
+        attempt: u64,
+        proposal: &Proposal,
+        cx: &mut Cx<'_, E, S>,
+    ) {
+        if !self.refuses(from, attempt, proposal, cx) {
+            cx.send_now(from, Message::Willing(attempt));
+        }
+    }
+
+    pub(super) fn on_propose(
+        &mut self,
+        from: NodeId,
+        attempt: u64,
+        proposal: Arc<Proposal>,
+        cx: &mut Cx<'_, E, S>,
+    ) {
+        if self.refuses(from, attempt, &proposal, cx) {
+            return;
+        }
+        // From here on we take no part in older views: no grants, no leadership that the new view
+        // gives to another, and no leases for those that it leaves out.
+        self.break_view(cx);
+        if self.leader.is_some_and(|leader| leader.id != from) {
+            self.set_leader(None, cx);
+        }
+        self.given.accept(&proposal.view);
+        self.term.epoch = proposal.view.epoch();
+        cx.compact(vec![self.term.clone()]);
+        self.current = Some(Current { proposal, attempt, stage: Stage::Draining, broken: false });
+        self.answer_if_drained(cx);
+        self.review_soon(cx);
+    }
+
+    pub(super) fn answer_if_drained(&mut self, cx: &mut Cx<'_, E, S>) {
+        let Some(current) = self.current.as_mut().filter(|it| it.stage == Stage::Draining) else { return };
+        let drained = self.given.outside(current.view());
+        if cx.now() < drained {
+            return cx.set_timer_at(Timer::Drained, drained);
+        }
+        current.stage = Stage::Answered;
+        // A plain send, so it leaves only once the acceptance is durable.
+        cx.send(current.view().leader(), Message::Accepted(current.attempt));
+    }
+
+    pub(super) fn on_install(&mut self, from: NodeId, epoch: u64, cx: &mut Cx<'_, E, S>) {
+        let Some(current) = self.current.as_mut().filter(|it| it.stage == Stage::Answered) else { return };
+        if (current.view().epoch(), current.view().leader()) != (epoch, from) {
+            return;
+        }
+        current.stage = Stage::Recording;
+        self.term.seasoned = true;
+        if epoch > self.term.charter.epoch {
+            self.term.charter = Charter { epoch, roster: current.proposal.roster.clone() };
+        }
+        if current.proposal.first {
+            // Either we have waited already, or the view has shown that there was nothing to wait for.
+            self.ready_at = Time::ZERO;
+        }
+        // We give no lease before this is durable, so that a node whose storage says that it was
+        // never in a view has never given one.
+        cx.compact(vec![self.term.clone()]);
+        cx.when_durable(Timer::Recorded(epoch));
+    }
+
+    pub(super) fn on_recorded(&mut self, epoch: u64, cx: &mut Cx<'_, E, S>) {
+        let Some(current) = self.current.as_mut().filter(|it| it.view().epoch() == epoch) else { return };
+        current.stage = Stage::Installed;
+        self.given.install(current.view());
+        self.held.install(&current.proposal.roster);
+        // New members need a lease now, and old ones lose nothing by an early one.
+        self.refresh_standing(cx);
+        self.broadcast(cx);
+        self.renew(cx);
+        self.review_soon(cx);
+    }
+
+    /// Resumes the service, if the view is installed and the lease is valid.
+    pub(super) fn run_if_ready(&mut self, cx: &mut Cx<'_, E, S>) {
+        let ready = |it: &&mut Current| it.stage == Stage::Installed && !it.broken;
+        let Some(current) = self.current.as_mut().filter(ready).filter(|_| self.held.until.is_some()) else {
+            return;
+        };
+        current.stage = Stage::Running;
+        let proposal = current.proposal.clone();
+        let view = &proposal.view;
+        tracing::info!(node = %cx.id(), epoch = view.epoch(), leader = %view.leader(), members = ?view.ids().map(|id| id.0).collect::<Vec<_>>(), "a view starts");
+        cx.emit_now(Event::Started(view.clone()));
+        self.set_leader(
+            FencingToken::new(view.epoch(), 0).map(|token| Leader { id: view.leader(), token }),
+            cx,
+        );
+        self.in_service(cx, |service, cx| service.resume(view, cx));
+        for (from, message) in std::mem::take(&mut self.early) {
+            self.on_service_message(from, view.epoch(), message, cx);
+        }
+    }
+
+    /// Gives up on the accepted view. Peers see that in our standing, and the leader makes another.
+    pub(super) fn break_view(&mut self, cx: &mut Cx<'_, E, S>) {
+        let Some(current) = &mut self.current else { return };
+        let was_running = current.is_running();
+        current.broken = true;
+        self.early.clear();
+        if was_running {
+            self.in_service(cx, Service::suspend);
+        }
+        self.review_soon(cx);
+    }
+}

@@ -1,0 +1,88 @@
+//! Who votes.
+
+use std::collections::BTreeSet;
+
+use entente_core::NodeId;
+use serde::{Deserialize, Serialize};
+
+/// The voters of a cluster. During a change there are two sets, and a majority means one of each.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Roster {
+    /// How many steps it is from the founding roster.
+    pub(super) steps: u64,
+    pub(super) voters: BTreeSet<NodeId>,
+    pub(super) next: Option<BTreeSet<NodeId>>,
+}
+
+impl Roster {
+    pub(super) fn founding(voters: BTreeSet<NodeId>) -> Self {
+        Self { steps: 0, voters, next: None }
+    }
+
+    fn sets(&self) -> impl Iterator<Item = &BTreeSet<NodeId>> {
+        std::iter::once(&self.voters).chain(&self.next)
+    }
+
+    /// Every node that has a vote, in order.
+    pub fn voters(&self) -> BTreeSet<NodeId> {
+        self.sets().flatten().copied().collect()
+    }
+
+    /// Whether `id` has a vote.
+    pub fn is_voter(&self, id: NodeId) -> bool {
+        self.sets().any(|set| set.contains(&id))
+    }
+
+    /// Whether the two are founding rosters of different clusters.
+    pub(super) fn is_foreign_to(&self, other: &Self) -> bool {
+        self.steps == 0
+            && other.steps == 0
+            && !self.voters.is_empty()
+            && !other.voters.is_empty()
+            && self != other
+    }
+
+    pub(super) fn is_majority(&self, is_in: impl Fn(NodeId) -> bool) -> bool {
+        self.sets().all(|set| is_majority(set, &is_in))
+    }
+
+    pub(super) fn is_everyone(&self, is_in: impl Fn(NodeId) -> bool) -> bool {
+        !self.voters.is_empty() && self.sets().flatten().all(|id| is_in(*id))
+    }
+
+    /// Whether some members are enough for a view: they must include a node that remembers each
+    /// earlier view. A majority that has its storage does; and as only a minority may have lost
+    /// theirs, so does everyone.
+    pub(super) fn is_quorum(
+        &self,
+        is_in: impl Fn(NodeId) -> bool,
+        seasoned: impl Fn(NodeId) -> bool,
+    ) -> bool {
+        let everyone = |set: &BTreeSet<NodeId>| !set.is_empty() && set.iter().all(|id| is_in(*id));
+        self.sets().all(|set| is_majority(set, |id| is_in(id) && seasoned(id)) || everyone(set))
+    }
+
+    /// The highest value that a majority has reached.
+    pub(super) fn reached_by_majority<T: Ord + Copy + Default>(&self, value: impl Fn(NodeId) -> T) -> T {
+        let of_set = |set: &BTreeSet<NodeId>| {
+            let mut values: Vec<T> = set.iter().map(|id| value(*id)).collect();
+            values.sort_unstable_by(|a, b| b.cmp(a));
+            values.get(set.len() / 2).copied().unwrap_or_default()
+        };
+        self.sets().map(of_set).min().unwrap_or_default()
+    }
+}
+
+fn is_majority(set: &BTreeSet<NodeId>, is_in: impl Fn(NodeId) -> bool) -> bool {
+    set.iter().filter(|id| is_in(**id)).count() > set.len() / 2
+}
+
+/// The roster of the newest view that a node knows to have been installed.
+///
+/// Only installed views count, so charters are totally ordered and can be learnt from anyone.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Charter {
+    /// That view's epoch, or 0 for the roster that the node was configured with.
+    pub(super) epoch: u64,
+    pub(super) roster: Roster,
+}

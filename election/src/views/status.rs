@@ -1,0 +1,54 @@
+//! What a node knows of its cluster, for people to read.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use entente_core::{NodeId, Service, View};
+use serde::Serialize;
+
+use super::peers::Relation;
+use super::{Views, message::Standing};
+use crate::Election;
+
+/// What one node knows of its cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The view that the node is running in.
+    pub view: Option<View>,
+    /// The nodes that have a vote.
+    pub voters: BTreeSet<NodeId>,
+    /// For this node and each that it hears, the nodes that that one hears.
+    pub hears: BTreeMap<NodeId, Vec<NodeId>>,
+    /// The voters with which this node has no contact in both directions.
+    pub missing: Vec<NodeId>,
+    /// Whether the voters that it has contact with are enough for a view.
+    pub has_quorum: bool,
+    /// The voters, among those, that have never been in a view or have lost their storage.
+    pub blank: Vec<NodeId>,
+    /// The peers that were set up with other voters, each with those voters.
+    pub foreign: BTreeMap<NodeId, BTreeSet<NodeId>>,
+}
+
+impl<E: Election, S: Service> Views<E, S> {
+    /// What this node, whose id is `me`, knows of its cluster.
+    pub fn status(&self, me: NodeId) -> Status {
+        let heard = self.standing.hears.iter().filter_map(|id| Some((*id, &*self.peers.get(id)?.standing)));
+        let standings: BTreeMap<NodeId, &Standing> = heard.chain([(me, &*self.standing)]).collect();
+        let is_linked = |id| id == me || standings.get(&id).is_some_and(|it| it.hears.contains(&me));
+        let is_seasoned = |id| standings.get(&id).is_some_and(|it| it.seasoned);
+        let foreign = self.peers.iter().filter_map(|(id, peer)| match &peer.relation {
+            Relation::Foreign(voters) => Some((*id, voters.clone())),
+            _ => None,
+        });
+        let voters = self.roster().voters();
+        Status {
+            view: self.view().cloned(),
+            hears: standings.iter().map(|(id, it)| (*id, it.hears.clone())).collect(),
+            missing: voters.iter().copied().filter(|id| !is_linked(*id)).collect(),
+            has_quorum: self.roster().is_quorum(is_linked, is_seasoned),
+            blank: voters.iter().copied().filter(|id| is_linked(*id) && !is_seasoned(*id)).collect(),
+            foreign: foreign.collect(),
+            voters,
+        }
+    }
+}
