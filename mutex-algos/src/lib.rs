@@ -1,7 +1,19 @@
 //! The classic mutual exclusion algorithms.
 //!
 //! - [`local`] coordinates the threads and tasks of one process.
+//! - [`algorithms`] holds those that work across processes, each as the textbook has it.
+//! - [`Locks`] is what those share: names, local waiters, timeouts, caching, fencing tokens, and
+//!   recovery at a view change. It runs inside views to bear faults, or [bare](Locks::bare).
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+pub mod algorithms;
 pub mod local;
+pub mod locks;
+mod mode;
+mod name;
+
+pub use algorithms::Algorithm;
+pub use locks::Locks;
+pub use mode::Mode;
+pub use name::{Name, NameError};

@@ -1,0 +1,194 @@
+//! The centralized algorithm: one coordinator keeps a queue for each name.
+//!
+//! A node sends `Request` to the coordinator, enters on `Grant`, and sends `Release` when it leaves.
+//!
+//! - **Guarantees** exclusion, shared holds and counted permits, in the order of its [`Policy`].
+//! - **Assumes**, when it runs bare, that the coordinator and the holders never fail.
+//! - **Costs** 3 messages an entry, and 2 message delays from a release to the next entry. A holder
+//!   that caches is sent one `Recall` when another asks.
+//! - **Pick it** unless you have a reason not to.
+
+use std::collections::BTreeMap;
+
+use entente_core::{NodeId, Time, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{Algorithm, Ask, Step};
+use crate::mode::Load;
+use crate::{Mode, Name};
+
+mod policy;
+
+pub use policy::{Policy, Waiting};
+
+/// One node's part in the centralized algorithm. The view's leader is the coordinator.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Centralized {
+    policy: Policy,
+    /// Empty, except at the coordinator.
+    locks: BTreeMap<Name, Lock>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+struct Lock {
+    /// Each node that holds it, how, and how many times.
+    holders: Vec<(NodeId, Mode, u32)>,
+    /// In order of arrival, with at most one request from each node.
+    queue: Vec<Waiting>,
+    /// The exclusive holder has been told that the lock is wanted.
+    recalled: bool,
+}
+
+/// What nodes and their coordinator send each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Message {
+    /// May I enter, in this mode? With a priority and the Lamport time of asking.
+    Request(Mode, u8, u64),
+    /// You may.
+    Grant,
+    /// You may, and another is waiting already.
+    GrantAndRecall,
+    /// Another is waiting: leave once you are done.
+    Recall,
+    /// I have left.
+    Release(Mode),
+    /// Take my request out of the queue.
+    Withdraw,
+    /// It was still there, and I have.
+    Withdrawn,
+}
+
+impl Centralized {
+    /// With grants in order of arrival.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// With grants in the order of `policy`.
+    pub fn with_policy(policy: Policy) -> Self {
+        Self { policy, ..Self::default() }
+    }
+
+    /// Changes the coordinator's record of a name, and grants what can then be granted.
+    fn coordinate(
+        &mut self,
+        step: &mut Step<'_, Message>,
+        change: impl FnOnce(&mut Lock, &mut Step<'_, Message>),
+    ) {
+        let lock = self.locks.entry(step.name().clone()).or_default();
+        change(lock, step);
+        // Nobody overtakes the request whose turn it is, so readers can't starve a writer.
+        while let Some(next) =
+            self.policy.choose(&lock.queue, step.now()).filter(|at| lock.admits(&lock.queue[*at]))
+        {
+            let next = lock.queue.remove(next);
+            lock.hold(next.node(), next.mode);
+            lock.recalled = step.caching() && !lock.queue.is_empty();
+            step.send(next.node(), if lock.recalled { Message::GrantAndRecall } else { Message::Grant });
+        }
+        match lock.holders[..] {
+            [] => drop(self.locks.remove(step.name())),
+            [(holder, Mode::EXCLUSIVE, _)] if step.caching() && !lock.recalled && !lock.queue.is_empty() => {
+                lock.recalled = true;
+                step.send(holder, Message::Recall);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Lock {
+    fn admits(&self, request: &Waiting) -> bool {
+        let held = self.holders.iter().fold(Load::NONE, |load, (_, mode, times)| load.with(*mode, *times));
+        held.with(request.mode, 1).fits()
+    }
+
+    fn hold(&mut self, node: NodeId, mode: Mode) {
+        match self.holders.iter_mut().find(|hold| (hold.0, hold.1) == (node, mode)) {
+            Some((_, _, times)) => *times = times.saturating_add(1),
+            None => self.holders.push((node, mode, 1)),
+        }
+    }
+
+    fn release(&mut self, node: NodeId, mode: Mode) {
+        self.holders.retain_mut(|hold| {
+            hold.2 -= u32::from((hold.0, hold.1) == (node, mode));
+            hold.2 > 0
+        });
+    }
+
+    fn enqueue(&mut self, asked: Timestamp, mode: Mode, priority: u8, arrived: Time) {
+        self.dequeue(asked.node);
+        self.queue.push(Waiting { asked, mode, priority, arrived });
+    }
+
+    fn dequeue(&mut self, node: NodeId) -> bool {
+        self.queue.iter().position(|it| it.node() == node).map(|at| self.queue.remove(at)).is_some()
+    }
+}
+
+impl Algorithm for Centralized {
+    type Message = Message;
+
+    fn name(&self) -> &'static str {
+        "centralized"
+    }
+
+    fn shares(&self) -> bool {
+        true
+    }
+
+    fn is_coordinated(&self) -> bool {
+        true
+    }
+
+    fn reset(&mut self) {
+        self.locks.clear();
+    }
+
+    fn restore(&mut self, holder: NodeId, mode: Mode, step: &mut Step<'_, Message>) {
+        if step.me() == step.view().leader() {
+            self.coordinate(step, |lock, _| lock.hold(holder, mode));
+        }
+    }
+
+    fn request(&mut self, ask: Ask, step: &mut Step<'_, Message>) {
+        let request = Message::Request(ask.mode, ask.priority, step.tick().time);
+        step.send(step.view().leader(), request);
+    }
+
+    fn withdraw(&mut self, step: &mut Step<'_, Message>) {
+        step.send(step.view().leader(), Message::Withdraw);
+    }
+
+    fn release(&mut self, mode: Mode, step: &mut Step<'_, Message>) {
+        step.send(step.view().leader(), Message::Release(mode));
+    }
+
+    fn on_message(&mut self, from: NodeId, message: Message, step: &mut Step<'_, Message>) {
+        match message {
+            Message::Grant => step.enter(),
+            Message::GrantAndRecall => {
+                step.enter();
+                step.wanted();
+            }
+            Message::Recall => step.wanted(),
+            Message::Withdrawn => step.withdrawn(),
+            Message::Request(mode, priority, time) => self.coordinate(step, |lock, step| {
+                lock.enqueue(Timestamp { time, node: from }, mode, priority, step.now());
+            }),
+            Message::Release(mode) => self.coordinate(step, |lock, _| lock.release(from, mode)),
+            Message::Withdraw => self.coordinate(step, |lock, step| {
+                // If it is not in the queue, its grant is on the way.
+                if lock.dequeue(from) {
+                    step.send(from, Message::Withdrawn);
+                }
+            }),
+        }
+    }
+
+    fn names(&self) -> usize {
+        self.locks.len()
+    }
+}

@@ -1,0 +1,67 @@
+//! Whose turn it is.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use entente_core::{NodeId, Time, Timestamp};
+
+use crate::Mode;
+
+/// The order in which a coordinator grants.
+///
+/// It orders nodes. Each node asks for its own waiters one at a time, in their order of arrival.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(unpredictable_function_pointer_comparisons, reason = "only a model checker compares policies")]
+pub enum Policy {
+    /// First come to the coordinator, first served.
+    #[default]
+    Arrival,
+    /// The highest priority first. A request gains one level for each such span that it has waited,
+    /// so none starves.
+    Priority(Duration),
+    /// The lowest Lamport timestamp first, among the requests that have arrived.
+    Timestamp,
+    /// The index that this function picks from the queue, which is in order of arrival and not empty,
+    /// given the coordinator's time. It is part of the protocol: it must be quick, must not block or
+    /// panic, and is to blame if a request starves. An index out of range means the first.
+    Custom(fn(&[Waiting], Time) -> usize),
+}
+
+/// A request in a coordinator's queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Waiting {
+    /// Who asked, and at which Lamport time.
+    pub asked: Timestamp,
+    /// What for.
+    pub mode: Mode,
+    /// With which priority.
+    pub priority: u8,
+    /// When it reached the coordinator.
+    pub arrived: Time,
+}
+
+impl Waiting {
+    /// Who asked.
+    pub fn node(&self) -> NodeId {
+        self.asked.node
+    }
+}
+
+impl Policy {
+    pub(super) fn choose(self, queue: &[Waiting], now: Time) -> Option<usize> {
+        let mut places = 0..queue.len();
+        match self {
+            Self::Arrival => places.next(),
+            Self::Timestamp => places.min_by_key(|at| queue[*at].asked),
+            Self::Priority(ageing) => places.min_by_key(|at| {
+                let gained = (now - queue[*at].arrived).as_nanos() / ageing.as_nanos().max(1);
+                Reverse(u128::from(queue[*at].priority) + gained)
+            }),
+            Self::Custom(pick) => places
+                .next()
+                .map(|first| Some(pick(queue, now)).filter(|at| *at < queue.len()).unwrap_or(first)),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Mutual exclusion across processes, one textbook algorithm to a file.
+//!
+//! An [`Algorithm`] decides which *node* is in the critical section of a name. It may assume a fixed
+//! set of live nodes, and links that lose nothing and keep order. [`Locks`](crate::Locks) does all
+//! the rest, and views make the assumption true.
+
+pub mod centralized;
+
+use std::fmt::{self, Debug};
+
+pub use centralized::Centralized;
+use entente_core::{LamportClock, NodeId, Time, Timestamp, View};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Mode, Name};
+
+/// One node's part in a mutual exclusion algorithm, for any number of names.
+///
+/// Each call is about the one name of its [`Step`]. For each name a node has at most one request
+/// outstanding, and makes none while it holds the name exclusively. A name that nobody holds or
+/// wants must cost no memory and no messages.
+pub trait Algorithm {
+    /// What nodes send each other about a name.
+    type Message: Serialize + DeserializeOwned + Debug;
+
+    /// The algorithm's name, as users type it.
+    fn name(&self) -> &'static str;
+
+    /// Whether it grants modes other than [`Mode::EXCLUSIVE`].
+    fn shares(&self) -> bool {
+        false
+    }
+
+    /// Whether only the view's leader needs to be told of holds by [`restore`](Self::restore).
+    fn is_coordinated(&self) -> bool {
+        false
+    }
+
+    /// Forgets everything: a new view begins, in which every name is free.
+    fn reset(&mut self);
+
+    /// Notes that `holder`, which may be this node, is in the critical section from an earlier view.
+    /// Every node is told of every hold after [`reset`](Self::reset) and before any other call.
+    fn restore(&mut self, holder: NodeId, mode: Mode, step: &mut Step<'_, Self::Message>);
+
+    /// Asks to enter. It is answered by [`Step::enter`], now or later.
+    fn request(&mut self, ask: Ask, step: &mut Step<'_, Self::Message>);
+
+    /// Says that the outstanding request is no longer needed. It is still answered: by
+    /// [`Step::withdrawn`], or as if this had not been called.
+    fn withdraw(&mut self, _step: &mut Step<'_, Self::Message>) {}
+
+    /// Leaves the critical section.
+    fn release(&mut self, mode: Mode, step: &mut Step<'_, Self::Message>);
+
+    /// Handles a message from a member, which may be this node.
+    fn on_message(&mut self, from: NodeId, message: Self::Message, step: &mut Step<'_, Self::Message>);
+
+    /// How many names it keeps state for.
+    fn names(&self) -> usize;
+}
+
+/// What a node asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Ask {
+    /// How it wants to hold the name.
+    pub mode: Mode,
+    /// The higher, the sooner, where the algorithm has priorities.
+    pub priority: u8,
+}
+
+/// What an algorithm told the lock table during a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Signals {
+    pub(crate) entered: bool,
+    pub(crate) wanted: bool,
+    pub(crate) withdrawn: bool,
+}
+
+/// One step of an [`Algorithm`], about one name.
+pub struct Step<'a, M> {
+    pub(crate) name: &'a Name,
+    pub(crate) me: NodeId,
+    pub(crate) view: &'a View,
+    pub(crate) now: Time,
+    pub(crate) caching: bool,
+    pub(crate) clock: &'a mut LamportClock,
+    pub(crate) signals: &'a mut Signals,
+    pub(crate) out: &'a mut dyn FnMut(NodeId, u64, M),
+}
+
+impl<'a, M> Step<'a, M> {
+    /// The name.
+    pub fn name(&self) -> &'a Name {
+        self.name
+    }
+
+    /// This node.
+    pub fn me(&self) -> NodeId {
+        self.me
+    }
+
+    /// The members and their leader.
+    pub fn view(&self) -> &'a View {
+        self.view
+    }
+
+    /// The time on this node's clock.
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    /// Whether nodes stay in the critical section until they are told that it is
+    /// [`wanted`](Self::wanted). If not, no message need be spent on telling them.
+    pub fn caching(&self) -> bool {
+        self.caching
+    }
+
+    /// A new Lamport timestamp, later than that of everything that this node has heard of.
+    pub fn tick(&mut self) -> Timestamp {
+        self.clock.tick()
+    }
+
+    /// Sends a message about the name to a member. One to this node arrives after this step.
+    pub fn send(&mut self, to: NodeId, message: M) {
+        (self.out)(to, self.clock.time(), message);
+    }
+
+    /// Enters the critical section that this node asked for.
+    pub fn enter(&mut self) {
+        self.signals.entered = true;
+    }
+
+    /// Says that another node waits for the critical section that this node is in, or enters in this
+    /// step. At any other time it is ignored, so say it again on entering.
+    pub fn wanted(&mut self) {
+        self.signals.wanted = true;
+    }
+
+    /// Ends the outstanding request, which was withdrawn, without entering.
+    pub fn withdrawn(&mut self) {
+        self.signals.withdrawn = true;
+    }
+}
+
+impl<M> Debug for Step<'_, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step").field("name", self.name).field("me", &self.me).finish_non_exhaustive()
+    }
+}

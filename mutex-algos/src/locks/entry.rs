@@ -1,0 +1,97 @@
+//! One name at one node: its waiters, its holders, and where it stands with the algorithm.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use entente_core::FencingToken;
+
+use super::interface::{Claim, Ticket};
+use crate::mode::Load;
+use crate::{Mode, Name};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Entry {
+    /// Grants go in order, so both are sorted by ticket.
+    pub(super) holders: VecDeque<Holder>,
+    pub(super) waiters: VecDeque<Waiter>,
+    /// The mode of the outstanding request, and whether it has been withdrawn.
+    pub(super) asked: Option<(Mode, bool)>,
+    /// The node is in the critical section, exclusively, and no ticket is using it.
+    pub(super) spare: bool,
+    /// Another node waits for our exclusive hold.
+    pub(super) wanted: bool,
+    /// How many grants have been made here since that was known.
+    pub(super) passed_over: u32,
+    /// The name is in the queue of cached names.
+    pub(super) listed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Holder {
+    pub(super) ticket: Ticket,
+    pub(super) owner: Option<u64>,
+    pub(super) mode: Mode,
+    pub(super) token: FencingToken,
+    pub(super) announce: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Waiter {
+    pub(super) ticket: Ticket,
+    pub(super) owner: Option<u64>,
+    pub(super) mode: Mode,
+    pub(super) priority: u8,
+    pub(super) announce: Option<Arc<str>>,
+    /// Its timers are set.
+    pub(super) timed: bool,
+    /// For one that won't wait: its round of queries, and the use that they have turned up.
+    pub(super) trying: Option<(u32, Load)>,
+}
+
+impl Entry {
+    pub(super) fn is_idle(&self) -> bool {
+        self.holders.is_empty() && self.waiters.is_empty() && self.asked.is_none() && !self.spare
+    }
+
+    pub(super) fn is_held_exclusively(&self) -> bool {
+        self.holders.front().is_some_and(|holder| holder.mode.is_exclusive())
+    }
+
+    pub(super) fn waiter(&mut self, ticket: Ticket) -> Option<&mut Waiter> {
+        let at = self.waiters.binary_search_by_key(&ticket, |waiter| waiter.ticket).ok()?;
+        self.waiters.get_mut(at)
+    }
+
+    pub(super) fn take_waiter(&mut self, ticket: Ticket) -> Option<Waiter> {
+        self.waiters.remove(self.waiters.binary_search_by_key(&ticket, |waiter| waiter.ticket).ok()?)
+    }
+
+    pub(super) fn take_holder(&mut self, ticket: Ticket) -> Option<Holder> {
+        self.holders.remove(self.holders.binary_search_by_key(&ticket, |holder| holder.ticket).ok()?)
+    }
+
+    /// What stands in the way of a ticket that won't wait. Others like it don't: two that try a free
+    /// name at once must not both fail.
+    pub(super) fn load(&self) -> Load {
+        let waiting = self.waiters.iter().filter(|waiter| waiter.trying.is_none()).map(|waiter| waiter.mode);
+        let mut load = Load::NONE;
+        for mode in self.holders.iter().map(|holder| holder.mode).chain(waiting) {
+            load = load.with(mode, 1);
+            if !load.fits() {
+                break;
+            }
+        }
+        load
+    }
+
+    /// Forgets all that the algorithm knew of, as its view is over.
+    pub(super) fn detach(&mut self) {
+        (self.asked, self.spare, self.wanted, self.passed_over, self.listed) = (None, false, false, 0, false);
+    }
+
+    pub(super) fn claims<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = Claim<'a>> {
+        let claim = move |ticket, owner, mode, token| Claim { name, ticket, owner, mode, token };
+        let holders = self.holders.iter().map(move |it| claim(it.ticket, it.owner, it.mode, Some(it.token)));
+        holders.chain(self.waiters.iter().map(move |it| claim(it.ticket, it.owner, it.mode, None)))
+    }
+}

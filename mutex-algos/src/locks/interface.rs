@@ -1,0 +1,201 @@
+//! What goes into and comes out of [`Locks`](super::Locks).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use entente_core::{FencingToken, NodeId, Settings};
+use serde::{Deserialize, Serialize};
+
+use crate::mode::Load;
+use crate::{Mode, Name};
+
+/// The most waiters that one node queues for one name.
+pub const MAX_WAITERS: usize = 1 << 16;
+
+/// The settings of one node's locks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Config {
+    pub(super) cache: usize,
+    pub(super) pass_over: u32,
+    pub(super) epoch_length: u64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { cache: 1024, pass_over: 0, epoch_length: FencingToken::MAX_TIME - (1 << 24) }
+    }
+}
+
+impl Config {
+    /// How many released locks a node keeps, to grant them again with no message: 1,024 unless set.
+    /// Zero turns caching off, and must then be zero on every node.
+    pub fn cache(self, names: usize) -> Self {
+        Self { cache: names, ..self }
+    }
+
+    /// How many more grants a node may make to its own waiters once it knows that another node waits:
+    /// none unless set. More raises throughput on a contended lock, at the cost of order.
+    pub fn pass_over(self, grants: u32) -> Self {
+        Self { pass_over: grants, ..self }
+    }
+
+    /// The Lamport time at which a new epoch is asked for, if that is before tokens would overflow.
+    pub fn epoch_length(self, time: u64) -> Self {
+        Self { epoch_length: time.min(Self::default().epoch_length), ..self }
+    }
+
+    /// Adds what every node must agree on to `settings`.
+    pub fn describe(&self, settings: Settings) -> Settings {
+        settings.with("lock cache", if self.cache > 0 { "on" } else { "off" })
+    }
+}
+
+/// The caller's number for one wait and the hold that follows. Each is higher than the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Ticket(pub u64);
+
+/// A request for a name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Acquire {
+    /// The name.
+    pub name: Name,
+    /// The caller's number for it.
+    pub ticket: Ticket,
+    /// How to hold it.
+    pub mode: Mode,
+    /// Who asks, where one owner may hold several names. With `None` the ticket is its own owner.
+    pub owner: Option<u64>,
+    /// The higher, the sooner, where the algorithm has priorities.
+    pub priority: u8,
+    /// How long to wait, or for ever.
+    pub timeout: Option<Duration>,
+    /// Whether to fail as soon as it is known that another holds the name or waits for it.
+    pub unless_busy: bool,
+    /// A text to show to every member for as long as the name is held.
+    pub announce: Option<Arc<str>>,
+}
+
+impl Acquire {
+    /// An exclusive request that waits for ever.
+    pub fn new(name: Name, ticket: Ticket) -> Self {
+        let mode = Mode::EXCLUSIVE;
+        Self {
+            name,
+            ticket,
+            mode,
+            owner: None,
+            priority: 0,
+            timeout: None,
+            unless_busy: false,
+            announce: None,
+        }
+    }
+}
+
+/// A request to [`Locks`](super::Locks).
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Request {
+    /// Answered by one [`Event::Granted`] or [`Event::Failed`], unless it is released first.
+    Acquire(Acquire),
+    /// Ends the ticket's wait or its hold, whichever it has. If it has neither, nothing happens.
+    Release(Name, Ticket),
+}
+
+/// What [`Locks`](super::Locks) tells its user.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Event {
+    /// The ticket holds its name, until it is released or the node's lease lapses.
+    Granted(Ticket, FencingToken),
+    /// The ticket's wait is over, and it holds nothing.
+    Failed(Ticket, Failure),
+    /// What the holder of a name announces has changed.
+    Announced(Name, Option<Announcement>),
+}
+
+/// Why a wait ended without a grant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Failure {
+    /// Another holds the name or waits for it.
+    Busy,
+    /// The time ran out while it was queued.
+    TimedOut,
+    /// The time ran out while this node was in no view, so there was nobody to ask.
+    NoView,
+    /// Its owner already holds the name or waits for it.
+    AlreadyHeld,
+    /// The algorithm grants only exclusive holds.
+    Unsupported,
+    /// [`MAX_WAITERS`] are queued already.
+    TooManyWaiters,
+}
+
+/// What the holder of a name shows to every member.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Announcement {
+    /// The holder's node.
+    pub node: NodeId,
+    /// The token of its grant.
+    pub token: FencingToken,
+    /// Its text.
+    pub text: Arc<str>,
+}
+
+/// A message of [`Locks`](super::Locks), whose algorithm sends `M`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Message<M> {
+    /// A message of the algorithm about a name, with the sender's Lamport time.
+    Algorithm(Name, u64, M),
+    /// Some of what the sender holds from earlier views.
+    Report(Vec<Held>),
+    /// That was all.
+    Reported,
+    /// Is this name in use? Asked for a ticket that won't wait, in its round of that number.
+    Query(Name, Ticket, u32),
+    /// It is, this much.
+    InUse(Name, Ticket, u32, Load),
+    /// I hold this name, and announce this.
+    Announce(Name, Announcement),
+    /// I no longer hold this name under this token.
+    Retract(Name, FencingToken),
+}
+
+/// A hold that outlives its view.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Held {
+    pub(super) name: Name,
+    pub(super) mode: Mode,
+    pub(super) announcement: Option<Announcement>,
+}
+
+/// The timers of [`Locks`](super::Locks).
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Timer {
+    /// The ticket's time is up.
+    Timeout(Ticket, Name),
+    /// The ticket, which won't wait, is to ask whether its name is in use.
+    Query(Ticket, Name),
+}
+
+/// A ticket that holds a name or waits for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Claim<'a> {
+    /// The name.
+    pub name: &'a Name,
+    /// The ticket.
+    pub ticket: Ticket,
+    /// Its owner, if it has one.
+    pub owner: Option<u64>,
+    /// How it holds the name, or wants to.
+    pub mode: Mode,
+    /// Its token, if it holds the name.
+    pub token: Option<FencingToken>,
+}

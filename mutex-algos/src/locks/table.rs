@@ -1,0 +1,252 @@
+//! Between a node's tickets and its one request to the algorithm.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use entente_core::{FencingToken, LamportClock, NodeId, View};
+
+use super::entry::{Entry, Holder, Waiter};
+use super::{Acquire, Announcement, Config, Cx, Event, Failure, MAX_WAITERS, Message, Ticket, Timer, trying};
+use crate::algorithms::{Ask, Signals, Step};
+use crate::mode::Load;
+use crate::{Algorithm, Mode, Name};
+
+/// All that the entries share. Its methods work on one entry.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Table<A> {
+    pub(super) algorithm: A,
+    pub(super) config: Config,
+    pub(super) clock: LamportClock,
+    pub(super) view: Option<View>,
+    /// There is a view, and the algorithm's state has been rebuilt in it.
+    pub(super) running: bool,
+    /// Holds that were reported in this view and released before it ran.
+    pub(super) owed: Vec<(Name, Mode)>,
+    /// Names that have been cached, oldest first. Some may have been used or given up since.
+    pub(super) cached: VecDeque<Name>,
+    /// The names that each explicit owner holds or waits for.
+    owned: BTreeSet<(u64, Name)>,
+}
+
+impl<A: Algorithm> Table<A> {
+    pub(super) fn new(algorithm: A, config: Config) -> Self {
+        Self {
+            algorithm,
+            config,
+            clock: LamportClock::new(NodeId(0)),
+            view: None,
+            running: false,
+            owed: Vec::new(),
+            cached: VecDeque::new(),
+            owned: BTreeSet::new(),
+        }
+    }
+
+    /// Stops granting and drops the cache: the next view knows only of the holds that are reported.
+    pub(super) fn suspend(&mut self) {
+        (self.view, self.running) = (None, false);
+        self.owed.clear();
+        self.cached.clear();
+        self.algorithm.reset();
+    }
+
+    #[inline]
+    pub(super) fn acquire(&mut self, acquire: Acquire, entry: &mut Entry, cx: &mut Cx<'_, A>) {
+        let Acquire { name, ticket, mode, owner, priority, timeout, unless_busy, announce } = acquire;
+        let refusal = if !mode.is_exclusive() && !self.algorithm.shares() {
+            Some(Failure::Unsupported)
+        } else if owner.is_some_and(|owner| self.owned.contains(&(owner, name.clone()))) {
+            Some(Failure::AlreadyHeld)
+        } else if unless_busy && !entry.load().with(mode, 1).fits() {
+            Some(Failure::Busy)
+        } else {
+            (entry.waiters.len() >= MAX_WAITERS).then_some(Failure::TooManyWaiters)
+        };
+        if let Some(failure) = refusal {
+            return cx.emit(Event::Failed(ticket, failure));
+        }
+        self.owned.extend(owner.map(|owner| (owner, name.clone())));
+        let trying = unless_busy.then_some((0, Load::NONE));
+        if entry.waiters.capacity() == 0 {
+            entry.waiters.reserve_exact(1);
+            entry.holders.reserve_exact(1);
+        }
+        entry.waiters.push_back(Waiter { ticket, owner, mode, priority, announce, timed: false, trying });
+        self.advance(&name, entry, cx);
+
+        // Timers are set only now, so that a grant from the cache pays for none.
+        let Some(waiter) = entry.waiters.back_mut().filter(|waiter| waiter.ticket == ticket) else { return };
+        waiter.timed = timeout.is_some() || unless_busy;
+        if unless_busy {
+            cx.set_timer(Timer::Query(ticket, name.clone()), trying::pause(0));
+        }
+        if let Some(timeout) = timeout {
+            cx.set_timer(Timer::Timeout(ticket, name), timeout);
+        }
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, name: &Name, ticket: Ticket, entry: &mut Entry, cx: &mut Cx<'_, A>) {
+        if let Some(holder) = entry.take_holder(ticket) {
+            self.disown(holder.owner, name);
+            if holder.announce.is_some() {
+                self.tell_all(cx, || Message::Retract(name.clone(), holder.token));
+            }
+            if self.running {
+                self.put_back(name, holder.mode, entry, cx);
+            } else if self.view.is_some() {
+                self.owed.push((name.clone(), holder.mode));
+            }
+        } else if let Some(waiter) = entry.take_waiter(ticket) {
+            self.end_wait(name, &waiter, cx);
+        }
+        self.advance(name, entry, cx);
+    }
+
+    pub(super) fn fail(
+        &mut self,
+        name: &Name,
+        ticket: Ticket,
+        why: Failure,
+        entry: &mut Entry,
+        cx: &mut Cx<'_, A>,
+    ) {
+        if let Some(waiter) = entry.take_waiter(ticket) {
+            self.end_wait(name, &waiter, cx);
+            cx.emit(Event::Failed(ticket, why));
+            self.advance(name, entry, cx);
+        }
+    }
+
+    fn end_wait(&mut self, name: &Name, waiter: &Waiter, cx: &mut Cx<'_, A>) {
+        self.disown(waiter.owner, name);
+        cancel_timers(name, waiter, cx);
+    }
+
+    #[inline]
+    pub(super) fn disown(&mut self, owner: Option<u64>, name: &Name) {
+        if let Some(owner) = owner {
+            self.owned.remove(&(owner, name.clone()));
+        }
+    }
+
+    /// Takes a critical section that no ticket is using. An exclusive one may be worth keeping.
+    #[inline]
+    pub(super) fn put_back(&mut self, name: &Name, mode: Mode, entry: &mut Entry, cx: &mut Cx<'_, A>) {
+        if mode.is_exclusive() {
+            entry.spare = true;
+        } else {
+            self.call(name, entry, cx, |algorithm, step| algorithm.release(mode, step));
+        }
+    }
+
+    /// Does whatever the entry's state calls for, until it calls for nothing.
+    pub(super) fn advance(&mut self, name: &Name, entry: &mut Entry, cx: &mut Cx<'_, A>) {
+        while self.running {
+            let next =
+                entry.waiters.front().map(|waiter| Ask { mode: waiter.mode, priority: waiter.priority });
+            if entry.spare {
+                let caching = self.config.cache > 0;
+                if caching && next.is_none() && !entry.wanted {
+                    if !std::mem::replace(&mut entry.listed, true) {
+                        self.cached.push_back(name.clone());
+                    }
+                    return;
+                }
+                let may_keep = caching && (!entry.wanted || entry.passed_over < self.config.pass_over);
+                if may_keep && self.grant(name, Mode::EXCLUSIVE, entry, cx) {
+                    entry.spare = false;
+                    entry.passed_over += u32::from(entry.wanted);
+                    return;
+                }
+                self.give_up(name, entry, cx);
+                continue;
+            }
+            match (&mut entry.asked, next) {
+                (None, Some(ask)) if entry.holders.front().is_none_or(|it| !it.mode.is_exclusive()) => {
+                    entry.asked = Some((ask.mode, false));
+                    self.call(name, entry, cx, |algorithm, step| algorithm.request(ask, step));
+                }
+                (Some((mode, withdrawn @ false)), _) if next.is_none_or(|ask| ask.mode != *mode) => {
+                    *withdrawn = true;
+                    self.call(name, entry, cx, |algorithm, step| algorithm.withdraw(step));
+                }
+                _ => return,
+            }
+        }
+    }
+
+    fn give_up(&mut self, name: &Name, entry: &mut Entry, cx: &mut Cx<'_, A>) {
+        (entry.spare, entry.wanted, entry.passed_over) = (false, false, 0);
+        self.call(name, entry, cx, |algorithm, step| algorithm.release(Mode::EXCLUSIVE, step));
+    }
+
+    pub(super) fn evict(&mut self, name: &Name, entry: &mut Entry, cx: &mut Cx<'_, A>) {
+        entry.listed = false;
+        if entry.spare {
+            self.give_up(name, entry, cx);
+        }
+    }
+
+    /// Gives a critical section to the first waiter, if that is what it waits for.
+    #[inline]
+    fn grant(&mut self, name: &Name, mode: Mode, entry: &mut Entry, cx: &mut Cx<'_, A>) -> bool {
+        let Some(view) = &self.view else { return false };
+        if entry.waiters.front().is_none_or(|waiter| waiter.mode != mode) {
+            return false;
+        }
+        let Some(token) = FencingToken::new(view.epoch(), self.clock.tick().time) else {
+            // The epoch is used up, and a new view has been asked for long ago.
+            self.running = false;
+            return false;
+        };
+        let Some(waiter) = entry.waiters.pop_front() else { return false };
+        cancel_timers(name, &waiter, cx);
+        let Waiter { ticket, owner, announce, .. } = waiter;
+        if let Some(text) = &announce {
+            let announcement = Announcement { node: cx.id(), token, text: text.clone() };
+            self.tell_all(cx, || Message::Announce(name.clone(), announcement.clone()));
+        }
+        entry.holders.push_back(Holder { ticket, owner, mode, token, announce });
+        cx.emit(Event::Granted(ticket, token));
+        true
+    }
+
+    pub(super) fn tell_all(&self, cx: &mut Cx<'_, A>, message: impl Fn() -> Message<A::Message>) {
+        self.view.iter().flat_map(View::ids).for_each(|member| cx.send(member, message()));
+    }
+
+    /// Runs one step of the algorithm, and takes note of what it signals.
+    pub(super) fn call(
+        &mut self,
+        name: &Name,
+        entry: &mut Entry,
+        cx: &mut Cx<'_, A>,
+        call: impl FnOnce(&mut A, &mut Step<'_, A::Message>),
+    ) {
+        let Some(view) = &self.view else { return };
+        let (me, now, caching, mut signals) = (cx.id(), cx.now(), self.config.cache > 0, Signals::default());
+        let out = &mut |to, time, message| cx.send(to, Message::Algorithm(name.clone(), time, message));
+        let mut step =
+            Step { name, me, view, now, caching, clock: &mut self.clock, signals: &mut signals, out };
+        call(&mut self.algorithm, &mut step);
+
+        // If its waiter has gone meanwhile, the lock goes to the next waiter, here or elsewhere.
+        if let Some((mode, _)) = entry.asked.take_if(|_| signals.entered || signals.withdrawn)
+            && signals.entered
+            && !self.grant(name, mode, entry, cx)
+        {
+            self.put_back(name, mode, entry, cx);
+        }
+        entry.wanted |= signals.wanted && (entry.spare || entry.is_held_exclusively());
+    }
+}
+
+#[inline]
+fn cancel_timers<A: Algorithm>(name: &Name, waiter: &Waiter, cx: &mut Cx<'_, A>) {
+    if waiter.timed {
+        cx.cancel_timer(Timer::Timeout(waiter.ticket, name.clone()));
+    }
+    if waiter.timed && waiter.trying.is_some() {
+        cx.cancel_timer(Timer::Query(waiter.ticket, name.clone()));
+    }
+}

@@ -1,0 +1,74 @@
+//! Exclusive, shared and counted holds, all as one rule.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// How a name is held: so many units, of a limit that the holder insists on.
+///
+/// Holds can stand together if their units add up to no more than the lowest of their limits.
+/// Exclusive is one of one, and shared is one of any number.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Mode {
+    units: u32,
+    limit: u32,
+}
+
+impl Mode {
+    /// Alone.
+    pub const EXCLUSIVE: Self = Self { units: 1, limit: 1 };
+    /// Beside any number of other shared holds.
+    pub const SHARED: Self = Self { units: 1, limit: u32::MAX };
+
+    /// `units` permits of a semaphore that has `limit`, unless that is none or more than it has.
+    pub const fn permits(units: u32, limit: u32) -> Option<Self> {
+        if units == 0 || units > limit { None } else { Some(Self { units, limit }) }
+    }
+
+    /// Whether it is [`EXCLUSIVE`](Self::EXCLUSIVE).
+    pub fn is_exclusive(self) -> bool {
+        self == Self::EXCLUSIVE
+    }
+
+    /// Whether all of `modes` can stand together.
+    pub fn fit(modes: impl IntoIterator<Item = Self>) -> bool {
+        Load::of(modes).fits()
+    }
+}
+
+impl fmt::Debug for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::EXCLUSIVE => f.write_str("exclusive"),
+            Self::SHARED => f.write_str("shared"),
+            Self { units, limit } => write!(f, "{units} of {limit}"),
+        }
+    }
+}
+
+/// The sum of some modes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Load {
+    units: u64,
+    limit: u32,
+}
+
+impl Load {
+    pub(crate) const NONE: Self = Self { units: 0, limit: u32::MAX };
+
+    pub(crate) fn of(modes: impl IntoIterator<Item = Mode>) -> Self {
+        modes.into_iter().fold(Self::NONE, |load, mode| load.with(mode, 1))
+    }
+
+    pub(crate) fn with(self, mode: Mode, times: u32) -> Self {
+        self.plus(Self { units: u64::from(mode.units) * u64::from(times), limit: mode.limit })
+    }
+
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self { units: self.units.saturating_add(other.units), limit: self.limit.min(other.limit) }
+    }
+
+    pub(crate) fn fits(self) -> bool {
+        self.units <= self.limit.into()
+    }
+}
