@@ -1,0 +1,17 @@
+//! Locks and leaders in the simulator: the promises, and clients that put them to the test.
+
+mod checker;
+mod clients;
+
+use entente_election::views::{self, Views};
+use entente_mutex_algos::{Locks, locks};
+
+pub use self::checker::{Checker, Tally};
+pub use self::clients::Clients;
+
+/// Locks granted by the algorithm `A`, in views whose leader the election `E` picks.
+pub type Stack<E, A> = Views<E, Locks<A>>;
+/// What a [`Stack`] is asked.
+pub type Request = views::Request<locks::Request>;
+/// What a [`Stack`] tells its user.
+pub type Event = views::Event<locks::Event>;

@@ -1,0 +1,3 @@
+//! The shipped protocols in the simulator.
+
+mod locks;
