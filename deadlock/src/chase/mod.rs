@@ -12,9 +12,9 @@
 //!    aborts it once. Knots may overlap, so a node that has vouched for a wait doesn't abort it until
 //!    that trial is over. A victim ranks lowest in its knot, so trials never wait for each other in a ring.
 //!
-//! **It guarantees** that a victim was deadlocked after it was accused, and that no other victim has
-//! broken its knot since. (A wait that is given up in the last message delay can't be known of.) Once
-//! messages make a round trip within two [periods](Probes::period), every deadlock of up to
+//! **It guarantees** that a victim was deadlocked after it was accused, and that no other wait of its
+//! knot has been aborted since. What an owner gives up after its node has vouched for it goes unnoticed.
+//! Once messages make a round trip within two [periods](Probes::period), every deadlock of up to
 //! [`MAX_WAITS`] waits is broken.
 //!
 //! **It assumes** nothing of messages, which may be lost, repeated or late, and keeps nothing on disk.

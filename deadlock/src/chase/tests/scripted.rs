@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, Time};
 
-use super::world::{ALL, Owner, Sight, Style, World};
+use super::world::{ALL, Owner, Sight, Style, Want, World};
 use crate::chase::{EdgeChasing, Flaw, Message, Probes, Request};
 use crate::{Standing, Victim};
 
@@ -15,7 +15,7 @@ const PERIOD: Duration = Duration::from_millis(500);
 struct Stage {
     world: Rc<RefCell<World>>,
     nodes: Vec<Machine<EdgeChasing<Sight>>>,
-    flying: Vec<(NodeId, NodeId, Message<Owner, (u64, u64)>)>,
+    flying: Vec<(NodeId, NodeId, Message<Owner, Want>)>,
     now: Time,
     /// Each victim, and whether it was deadlocked at that moment.
     victims: Vec<(u64, bool)>,

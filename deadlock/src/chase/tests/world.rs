@@ -12,6 +12,9 @@ use crate::chase::{Blocker, Host, Waiter};
 /// A node, and a number on it.
 pub(super) type Owner = (NodeId, u64);
 
+/// A resource and some units of it.
+pub(super) type Want = (u64, u64);
+
 /// Every resource has this many units. A writer takes them all, and a reader one.
 pub(super) const ALL: u64 = 1000;
 
@@ -88,10 +91,9 @@ pub(super) struct Sight(pub(super) NodeId, pub(super) Rc<RefCell<World>>);
 
 impl Host for Sight {
     type Owner = Owner;
-    /// A resource and some units of it.
-    type Resource = (u64, u64);
+    type Resource = Want;
 
-    fn waits(&self, owner: &Owner) -> Vec<Waiter<Owner, (u64, u64)>> {
+    fn waits(&self, owner: &Owner) -> Vec<Waiter<Owner, Want>> {
         let world = self.1.borrow();
         let waiter = |stake: &Stake| {
             let waiter = Waiter::new(stake.id, *owner, (stake.resource, stake.units), stake.standing);
@@ -101,7 +103,7 @@ impl Host for Sight {
         world.stakes.iter().filter(|s| s.node == self.0 && s.owner == *owner && !s.held).map(waiter).collect()
     }
 
-    fn blockers(&self, waiter: &Waiter<Owner, (u64, u64)>, _: NodeId) -> Vec<Blocker<Owner>> {
+    fn blockers(&self, waiter: &Waiter<Owner, Want>, _: NodeId) -> Vec<Blocker<Owner>> {
         let (world, (resource, units)) = (self.1.borrow(), waiter.resource);
         let blocker = |stake: &Stake| {
             let blocker = Blocker::new(stake.owner, stake.id).units(stake.units);
