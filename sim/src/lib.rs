@@ -6,9 +6,11 @@
 //!   demands progress.
 //! - [`seeds`] runs a test for many seeds, and names the one that fails.
 //! - [`locks`] is the workload and the checker for locks and leaders.
+//! - [`conformance`] checks a transport, clock or storage of your own.
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+pub mod conformance;
 pub mod locks;
 mod nemesis;
 mod network;

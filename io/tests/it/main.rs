@@ -1,5 +1,6 @@
 //! The tests of `entente-io`, in one binary.
 
+mod conformance;
 mod crashes;
 mod damage;
 mod files;

@@ -1,0 +1,136 @@
+//! One call that tells whether your own [`Transport`], [`Clock`] or [`Storage`] keeps its contract.
+//!
+//! Each suite runs the real thing on real threads, and returns the first rule that it finds broken.
+//! A hang or a panic counts as a broken rule too. Nothing in them depends on how fast the machine is.
+//!
+//! [`Transport`]: entente_core::Transport
+//! [`Clock`]: entente_core::Clock
+//! [`Storage`]: entente_core::Storage
+
+#![expect(clippy::disallowed_methods, reason = "these suites drive real threads in real time")]
+
+mod clock;
+mod storage;
+mod transport;
+
+use std::fmt::{self, Display};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use clock::check_clock;
+pub use storage::{check_storage, check_storage_with_power_cuts};
+pub use transport::check_transport;
+
+/// How long to wait for something that should happen.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A rule that an implementation broke.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Broken {
+    /// The rule, as a sentence.
+    pub rule: &'static str,
+    /// What was seen instead.
+    pub seen: String,
+}
+
+impl Display for Broken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the rule \"{}\" is broken: {}", self.rule, self.seen)
+    }
+}
+
+/// The same as `Display`, since `unwrap` and `main` are where people will read it.
+impl fmt::Debug for Broken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Broken {}
+
+enum Progress {
+    Rule(&'static str, Duration),
+    Failed(String),
+    Passed,
+}
+
+/// A suite that is running. It reports a failure at once, because tidying up after one may hang.
+struct Run {
+    progress: mpsc::Sender<Progress>,
+    /// Our own tests name the rule that a planted bug will hang on, so as not to wait for it.
+    hurried: &'static str,
+    deadline: Instant,
+}
+
+/// The failure has been reported.
+struct Stop;
+
+type Step<T = ()> = Result<T, Stop>;
+
+impl Run {
+    fn rule(&mut self, rule: &'static str) {
+        let patience = if rule == self.hurried { Duration::from_millis(200) } else { PATIENCE };
+        self.deadline = Instant::now() + patience;
+        let _ = self.progress.send(Progress::Rule(rule, 4 * patience));
+    }
+
+    fn fail(&self, seen: impl Display) -> Stop {
+        let _ = self.progress.send(Progress::Failed(seen.to_string()));
+        Stop
+    }
+
+    fn ensure(&self, holds: bool, seen: impl Display) -> Step {
+        if holds { Ok(()) } else { Err(self.fail(seen)) }
+    }
+
+    fn ok<T>(&self, result: Result<T, impl Display>) -> Step<T> {
+        result.map_err(|error| self.fail(error))
+    }
+
+    fn until(&self, mut done: impl FnMut() -> Step<bool>, seen: impl Display) -> Step {
+        while !done()? {
+            self.ensure(Instant::now() < self.deadline, &seen)?;
+            thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+}
+
+/// Runs a suite on a thread of its own, which is left behind if it hangs.
+fn supervise(
+    hurried: &'static str,
+    suite: impl FnOnce(&mut Run) -> Step + Send + 'static,
+) -> Result<(), Broken> {
+    let (progress, reports) = mpsc::channel();
+    thread::spawn(move || {
+        let mut run = Run { progress, hurried, deadline: Instant::now() };
+        match catch_unwind(AssertUnwindSafe(|| suite(&mut run))) {
+            Ok(Ok(())) => drop(run.progress.send(Progress::Passed)),
+            Ok(Err(Stop)) => {}
+            Err(_) => drop(run.fail("it panicked")),
+        }
+    });
+    let (mut rule, mut patience) = ("it can be set up", PATIENCE);
+    loop {
+        match reports.recv_timeout(patience) {
+            Ok(Progress::Rule(next, its_patience)) => (rule, patience) = (next, its_patience),
+            Ok(Progress::Passed) => return Ok(()),
+            Ok(Progress::Failed(seen)) => return Err(Broken { rule, seen }),
+            Err(_) => {
+                return Err(Broken { rule, seen: format!("a call has not returned after {patience:?}") });
+            }
+        }
+    }
+}
+
+/// Bytes that differ with the seed and have no short period.
+fn noise(seed: u64) -> impl Iterator<Item = u8> {
+    let step = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
+    std::iter::successors(Some(!seed), step).skip(2).map(|state| (state >> 56) as u8)
+}
+
+#[cfg(test)]
+mod planted;
