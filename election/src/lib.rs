@@ -7,10 +7,12 @@
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+mod any;
 pub mod bully;
 mod election;
 pub mod views;
 
+pub use any::{AnyElection, AnyMessage, UnknownElection};
 pub use bully::Bully;
 pub use election::{Call, Candidate, Elected, Election, Electorate};
 pub use views::Views;

@@ -13,7 +13,7 @@ pub mod locks;
 mod mode;
 mod name;
 
-pub use algorithms::Algorithm;
+pub use algorithms::{Algorithm, AnyAlgorithm};
 pub use locks::Locks;
 pub use mode::Mode;
 pub use name::{Name, NameError};

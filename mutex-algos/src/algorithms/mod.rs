@@ -4,10 +4,12 @@
 //! set of live nodes, and links that lose nothing and keep order. [`Locks`](crate::Locks) does all
 //! the rest, and views make the assumption true.
 
+mod any;
 pub mod centralized;
 
 use std::fmt::{self, Debug};
 
+pub use any::{AnyAlgorithm, AnyMessage, UnknownAlgorithm};
 pub use centralized::Centralized;
 use entente_core::{LamportClock, NodeId, Time, Timestamp, View};
 use serde::Serialize;
@@ -24,7 +26,7 @@ pub trait Algorithm {
     /// What nodes send each other about a name.
     type Message: Serialize + DeserializeOwned + Debug;
 
-    /// The algorithm's name, as users type it.
+    /// The algorithm's name as users type it, followed by any option that all nodes must share.
     fn name(&self) -> &'static str;
 
     /// Whether it grants modes other than [`Mode::EXCLUSIVE`].
@@ -142,6 +144,14 @@ impl<'a, M> Step<'a, M> {
     /// Ends the outstanding request, which was withdrawn, without entering.
     pub fn withdrawn(&mut self) {
         self.signals.withdrawn = true;
+    }
+
+    /// Runs the step of a nested algorithm, whose messages `wrap` turns into this one's.
+    #[inline]
+    pub fn nest<N>(&mut self, wrap: impl Fn(N) -> M, step: impl FnOnce(&mut Step<'_, N>)) {
+        let Self { name, me, view, now, caching, .. } = *self;
+        let out = &mut |to, time, message| (self.out)(to, time, wrap(message));
+        step(&mut Step { name, me, view, now, caching, clock: self.clock, signals: self.signals, out });
     }
 }
 
