@@ -25,6 +25,16 @@ impl Mode {
         if units == 0 || units > limit { None } else { Some(Self { units, limit }) }
     }
 
+    /// How many units it holds.
+    pub const fn units(self) -> u32 {
+        self.units
+    }
+
+    /// The most units that may be held at once, its own among them.
+    pub const fn limit(self) -> u32 {
+        self.limit
+    }
+
     /// Whether it is [`EXCLUSIVE`](Self::EXCLUSIVE).
     pub fn is_exclusive(self) -> bool {
         self == Self::EXCLUSIVE

@@ -122,8 +122,8 @@ impl<O> Blocker<O> {
         Self { units, ..self }
     }
 
-    /// Says that it is queued, and that this node can't tell whether it is ahead. It is believed to be
-    /// only once the whole cycle has stood still for a [period](super::Probes::period).
+    /// Says that it is queued, and that this node can't tell whether it is ahead. That counts only if all
+    /// the wait's other blockers are deadlocked too, and nothing moves for a [period](super::Probes::period).
     #[must_use]
     pub fn perhaps(self) -> Self {
         Self { certain: false, ..self }

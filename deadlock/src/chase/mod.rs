@@ -42,7 +42,7 @@ use serde::{Deserialize, Serialize};
 pub use self::host::{Blocker, Host, Waiter};
 use self::knot::{Knot, Sighting};
 use self::probe::{Probe, Target, Watch};
-use self::trial::Trial;
+use self::trial::{Claims, Trial};
 use crate::{Deadlock, Victim};
 
 /// The most waits that one probe collects. Probes go breadth first, so near cycles are found first.
@@ -94,7 +94,7 @@ enum Kind<O, R> {
     Confirm {
         trial: Serial,
         victim: u64,
-        claims: Vec<Sighting<O, R>>,
+        claims: Claims<O, R>,
     },
     Confirmed {
         trial: Serial,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::knot::{self, Knot, Sighting};
 use super::{Host, Kind, MAX_EDGES, MAX_ENTRIES, MAX_WAITS, Serial, SightingOf, Step, Waiter, WaiterOf};
+use crate::Victim;
 
 /// How many false alarms in one period are followed by a new probe at once.
 const RETRIES: u8 = 8;
@@ -32,8 +33,6 @@ pub(super) struct Watch<O, R> {
     probed: Time,
     retries: u8,
     trail: Trail<O, R>,
-    /// A knot that rests on a blocker who is only perhaps in the way, and when it was found.
-    doubted: Option<(Time, Knot<O, R>)>,
 }
 
 /// What an owner's recent probes saw. Mixing them is safe, since all of it is confirmed before use, and
@@ -53,7 +52,12 @@ impl<O, R> Default for Trail<O, R> {
     }
 }
 
-impl<O: Eq, R> Trail<O, R> {
+impl<O: Clone + Ord, R: Clone> Trail<O, R> {
+    fn knot(&self, victim: Victim, in_doubt: bool) -> Option<Knot<O, R>> {
+        let seen = self.sightings.values().map(|(_, sighting)| sighting);
+        self.came_back.then(|| knot::find(seen.collect(), victim, in_doubt))?
+    }
+
     fn add(&mut self, owner: &O, time: Time, sighting: Sighting<O, R>) {
         let key = (sighting.wait(), sighting.seen_at);
         if let Some((_, old)) = self.sightings.remove(&key) {
@@ -70,7 +74,7 @@ impl<O: Eq, R> Trail<O, R> {
 impl<H: Host> Step<'_, H> {
     /// Forgets what the owner's probes saw, and sends another.
     pub(super) fn probe_afresh(&mut self, owner: H::Owner) {
-        let fresh = || Watch { probed: self.now, retries: 0, trail: Trail::default(), doubted: None };
+        let fresh = || Watch { probed: self.now, retries: 0, trail: Trail::default() };
         let watch = self.state.watches.entry(owner.clone()).or_insert_with(fresh);
         (watch.probed, watch.trail) = (self.now, Trail::default());
         self.probe(owner);
@@ -182,17 +186,11 @@ impl<H: Host> Step<'_, H> {
     }
 
     pub(super) fn on_report(&mut self, owner: H::Owner, sightings: Vec<SightingOf<H>>) {
-        let Some(Watch { trail, doubted, .. }) = self.state.watches.get_mut(&owner) else { return };
+        let Some(Watch { trail, .. }) = self.state.watches.get_mut(&owner) else { return };
         sightings.into_iter().for_each(|sighting| trail.add(&owner, self.now, sighting));
-        if !trail.came_back {
-            return;
-        }
-        let seen: Vec<_> = trail.sightings.values().map(|(_, sighting)| sighting).collect();
-        if let Some(knot) = knot::find(seen.clone(), self.state.victim, |blocker| blocker.certain) {
+        if let Some(knot) = trail.knot(self.state.victim, false) {
             *trail = Trail::default();
             self.accuse(owner, knot);
-        } else if doubted.is_none() && seen.iter().flat_map(|s| &s.blockers).any(|blocker| !blocker.certain) {
-            *doubted = knot::find(seen, self.state.victim, |_| true).map(|knot| (self.now, knot));
         }
     }
 
@@ -213,7 +211,7 @@ impl<H: Host> Step<'_, H> {
     pub(super) fn tick_probes(&mut self) {
         let (now, period) = (self.now, self.state.period);
         self.forget_passes(2 * period);
-        let (mut due, mut ripe) = (Vec::new(), Vec::new());
+        let (mut due, mut doubted) = (Vec::new(), Vec::new());
         for (owner, watch) in &mut self.state.watches {
             watch.retries = 0;
             for (time, sighting) in std::mem::take(&mut watch.trail).sightings.into_values() {
@@ -221,15 +219,16 @@ impl<H: Host> Step<'_, H> {
                     watch.trail.add(owner, time, sighting);
                 }
             }
-            // Confirming it now shows that it has stood all this time.
-            let doubted = watch.doubted.take_if(|(since, _)| now - *since >= period);
-            ripe.extend(doubted.map(|(_, knot)| (owner.clone(), knot)));
+            // A doubtful knot takes a period to confirm anyway, so it waits until all reports are in.
+            if watch.trail.sightings.values().any(|(_, sighting)| sighting.is_doubtful()) {
+                doubted.extend(watch.trail.knot(self.state.victim, true).map(|knot| (owner.clone(), knot)));
+            }
             if now - watch.probed >= period / 2 {
                 watch.probed = now;
                 due.push(owner.clone());
             }
         }
-        ripe.into_iter().for_each(|(owner, knot)| self.accuse(owner, knot));
+        doubted.into_iter().for_each(|(owner, knot)| self.accuse(owner, knot));
         due.into_iter().for_each(|owner| self.probe(owner));
     }
 }

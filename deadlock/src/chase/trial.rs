@@ -1,10 +1,15 @@
 //! Confirming a knot, and aborting its victim.
+//!
+//! A knot is *doubtful* if it rests on a blocker that is only perhaps ahead in a queue. No question can
+//! settle that, so time does. Every member is asked, twice and a period apart, whether all holders of that
+//! resource are in the knot. If none of them can release and the wait is still there, its turn won't come.
 
 use std::collections::BTreeSet;
 
 use entente_core::{Incarnation, Member, NodeId, Time};
+use serde::{Deserialize, Serialize};
 
-use super::knot::{self, Knot};
+use super::knot::{self, Knot, Sighting};
 use super::{Host, Kind, MAX_ENTRIES, MAX_WAITS, Serial, SightingOf, Step, Verdict};
 
 /// How many periods a trial may take. A witness vouches for twice as long, counted from later, so its
@@ -15,18 +20,49 @@ const TRIAL_PERIODS: u32 = 2;
 pub(super) struct Trial<O, R> {
     serial: Serial,
     knot: Knot<O, R>,
+    hearing: Hearing,
     unheard: BTreeSet<NodeId>,
     deadline: Time,
     accusers: BTreeSet<(NodeId, O)>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Hearing {
+    /// The first of two, for a doubtful knot.
+    First,
+    AdjournedUntil(Time),
+    Last,
+}
+
+/// What one witness is asked.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Claims<O, R> {
+    /// Those that concern the witness, and the doubtful ones.
+    sightings: Vec<Sighting<O, R>>,
+    /// The owners in the knot, if it is doubtful.
+    stuck: Vec<O>,
+}
+
+fn is_doubtful<O, R>(knot: &[Sighting<O, R>]) -> bool {
+    knot.iter().any(Sighting::is_doubtful)
+}
+
+fn witnesses<O, R>(knot: &[Sighting<O, R>]) -> BTreeSet<NodeId> {
+    knot.iter().flat_map(|sighting| [sighting.waits_at.id, sighting.seen_at.id]).collect()
+}
+
 impl<H: Host> Step<'_, H> {
     pub(super) fn on_accuse(&mut self, accuser: (NodeId, H::Owner), knot: Knot<H::Owner, H::Resource>) {
         let Some(victim) = knot.first().map(|sighting| sighting.waiter.id) else { return };
-        let witnesses: BTreeSet<NodeId> = knot::witnesses(&knot).iter().map(|member| member.id).collect();
-        if knot.len() > MAX_WAITS || knot[0].waits_at != self.me || !witnesses.is_subset(&self.state.members)
+        if knot.len() > MAX_WAITS
+            || knot[0].waits_at != self.me
+            || !witnesses(&knot).is_subset(&self.state.members)
         {
             return;
+        }
+        let doubtful = is_doubtful(&knot);
+        if !doubtful && self.state.trials.get(&victim).is_some_and(|trial| is_doubtful(&trial.knot)) {
+            self.close(victim, false);
         }
         if let Some(trial) = self.state.trials.get_mut(&victim) {
             if trial.accusers.len() < MAX_WAITS {
@@ -38,15 +74,34 @@ impl<H: Host> Step<'_, H> {
             let aborted = self.state.condemned.contains_key(&victim);
             return self.send(accuser.0, Kind::Again { owner: accuser.1, aborted });
         }
-        let serial = self.serial();
-        for &node in &witnesses {
-            let claims =
-                knot.iter().filter(|s| s.waits_at.id == node || s.seen_at.id == node).cloned().collect();
+        self.hear(
+            victim,
+            knot,
+            BTreeSet::from([accuser]),
+            if doubtful { Hearing::First } else { Hearing::Last },
+        );
+    }
+
+    fn hear(
+        &mut self,
+        victim: u64,
+        knot: Knot<H::Owner, H::Resource>,
+        accusers: BTreeSet<(NodeId, H::Owner)>,
+        hearing: Hearing,
+    ) {
+        let (serial, mut unheard, mut stuck) = (self.serial(), witnesses(&knot), BTreeSet::new());
+        if is_doubtful(&knot) {
+            unheard.extend(&self.state.members);
+            stuck.extend(knot.iter().map(|sighting| sighting.waiter.owner.clone()));
+        }
+        for &node in &unheard {
+            let its =
+                knot.iter().filter(|s| s.waits_at.id == node || s.seen_at.id == node || s.is_doubtful());
+            let claims = Claims { sightings: its.cloned().collect(), stuck: stuck.iter().cloned().collect() };
             self.send(node, Kind::Confirm { trial: serial, victim, claims });
         }
         let deadline = self.now + TRIAL_PERIODS * self.state.period;
-        let trial = Trial { serial, knot, unheard: witnesses, deadline, accusers: BTreeSet::from([accuser]) };
-        self.state.trials.insert(victim, trial);
+        self.state.trials.insert(victim, Trial { serial, knot, hearing, unheard, deadline, accusers });
     }
 
     /// Whether all that `claims` say of this node is true, and was said of this life of it.
@@ -66,11 +121,15 @@ impl<H: Host> Step<'_, H> {
         })
     }
 
-    pub(super) fn on_confirm(&mut self, trial: Serial, victim: u64, claims: &[SightingOf<H>]) {
+    pub(super) fn on_confirm(&mut self, trial: Serial, victim: u64, claims: &Claims<H::Owner, H::Resource>) {
+        let Claims { sightings: claims, stuck } = claims;
         if claims.len() > MAX_WAITS || self.state.vouched.len() >= MAX_ENTRIES {
             return;
         }
-        let still_so = self.still_so(claims);
+        let stuck: BTreeSet<_> = stuck.iter().collect();
+        let blockers = |claim: &SightingOf<H>| self.host.blockers(&claim.waiter, claim.waits_at.id);
+        let mut beside_doubts = claims.iter().filter(|claim| claim.is_doubtful()).flat_map(blockers);
+        let still_so = self.still_so(claims) && beside_doubts.all(|b| !b.certain || stuck.contains(&b.owner));
         let until = self.now + 2 * TRIAL_PERIODS * self.state.period;
         for claim in claims.iter().filter(|claim| still_so && claim.waits_at == self.me) {
             self.state.vouched.insert((claim.waiter.id, trial), until);
@@ -103,6 +162,11 @@ impl<H: Host> Step<'_, H> {
         let Some(trial) = self.state.trials.get(&victim).filter(|trial| trial.unheard.is_empty()) else {
             return;
         };
+        match trial.hearing {
+            Hearing::First => return self.adjourn(victim),
+            Hearing::AdjournedUntil(_) => return,
+            Hearing::Last => {}
+        }
         let lowest = (Member { id: NodeId(0), incarnation: Incarnation(0) }, 0);
         let mut relying =
             self.state.vouched.range((victim, lowest)..).take_while(|((wait, _), _)| *wait == victim);
@@ -120,12 +184,23 @@ impl<H: Host> Step<'_, H> {
         self.close(victim, guilty);
     }
 
-    fn close(&mut self, victim: u64, aborted: bool) {
-        let Some(Trial { serial, knot, accusers, .. }) = self.state.trials.remove(&victim) else { return };
+    fn adjourn(&mut self, victim: u64) {
+        let Some(mut trial) = self.state.trials.remove(&victim) else { return };
+        self.dismiss_witnesses(trial.serial, &trial.knot);
+        (trial.hearing, trial.deadline) = (Hearing::AdjournedUntil(self.now + self.state.period), Time::MAX);
+        self.state.trials.insert(victim, trial);
+    }
+
+    fn dismiss_witnesses(&mut self, trial: Serial, knot: &[SightingOf<H>]) {
         for node in knot.iter().map(|sighting| sighting.waits_at.id).collect::<BTreeSet<_>>() {
             let waits = knot.iter().filter(|s| s.waits_at.id == node).map(|s| s.waiter.id).collect();
-            self.send(node, Kind::Closed { trial: serial, waits });
+            self.send(node, Kind::Closed { trial, waits });
         }
+    }
+
+    fn close(&mut self, victim: u64, aborted: bool) {
+        let Some(Trial { serial, knot, accusers, .. }) = self.state.trials.remove(&victim) else { return };
+        self.dismiss_witnesses(serial, &knot);
         for (node, owner) in accusers {
             self.send(node, Kind::Again { owner, aborted });
         }
@@ -144,6 +219,11 @@ impl<H: Host> Step<'_, H> {
         self.close_trials(|deadline| deadline <= now);
         self.state.vouched.retain(|_, until| now < *until);
         self.state.condemned.retain(|&wait, owner| host.waits(owner).iter().any(|waiter| waiter.id == wait));
+        let ripe =
+            |trial: &Trial<_, _>| matches!(trial.hearing, Hearing::AdjournedUntil(time) if time <= now);
+        for (victim, trial) in self.state.trials.extract_if(.., |_, trial| ripe(trial)).collect::<Vec<_>>() {
+            self.hear(victim, trial.knot, trial.accusers, Hearing::Last);
+        }
         for victim in self.state.trials.keys().copied().collect::<Vec<_>>() {
             self.judge(victim);
         }

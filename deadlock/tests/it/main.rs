@@ -3,6 +3,7 @@
 #![cfg(not(entente_loom))]
 
 mod banker;
+mod cluster;
 mod graph;
 mod locks;
 mod prevention;

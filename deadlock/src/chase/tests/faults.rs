@@ -13,6 +13,7 @@ use crate::chase::{EdgeChasing, Flaw, Probes, Request, Verdict};
 use crate::{Standing, Victim};
 
 const PERIOD: Duration = Duration::from_millis(100);
+const STYLES: [Style; 3] = [Style::Locks, Style::Transactions, Style::UnorderedLocks];
 
 type Cluster = Sim<EdgeChasing<Sight>>;
 
@@ -21,6 +22,8 @@ struct Job {
     steps: Vec<Vec<Want>>,
     next: usize,
     standing: Standing,
+    /// It takes its time before it lets go.
+    slow: bool,
 }
 
 struct Users {
@@ -50,7 +53,12 @@ impl Users {
                 _ => steps.push(vec![(resource, units)]),
             }
         }
-        Job { steps, next: 0, standing: Standing::new(born).with_work(rng.number(0..=3)) }
+        Job {
+            steps,
+            next: 0,
+            standing: Standing::new(born).with_work(rng.number(0..=3)),
+            slow: rng.chance(0.05),
+        }
     }
 
     fn note_blocked(&mut self, owner: Owner) {
@@ -82,6 +90,9 @@ impl Users {
             step.iter()
                 .for_each(|&(on, units)| _ = self.world.borrow_mut().ask(owner, on, units, job.standing));
             return self.note_blocked(owner);
+        }
+        if job.slow && sim.rng().chance(0.98) {
+            return;
         }
         self.rewind(owner);
         self.jobs.remove(&owner);
@@ -115,6 +126,13 @@ impl Workload<EdgeChasing<Sight>> for Users {
     fn act(&mut self, sim: &mut Cluster) -> Duration {
         let unserved: Vec<u64> =
             self.world.borrow().unserved(|_| true).iter().map(|stake| stake.id).collect();
+        if self.world.borrow().style == Style::UnorderedLocks {
+            // There a grant that is held up looks like a queue that is stuck.
+            let stakes = &self.world.borrow().stakes;
+            if stakes.iter().any(|s| !s.held && !unserved.contains(&s.id) && !sim.is_awake(s.node)) {
+                self.excused.extend(stakes.iter().map(|stake| stake.id));
+            }
+        }
         let mut granted = Vec::new();
         for stake in
             self.world.borrow_mut().stakes.iter_mut().filter(|s| !s.held && !unserved.contains(&s.id))
@@ -187,8 +205,8 @@ impl Workload<EdgeChasing<Sight>> for Users {
 
 /// Returns the number of victims.
 fn run(seed: u64, flaw: Option<Flaw>) -> Result<u64, Violation> {
-    let (nodes, style) = (2 + seed % 8, [Style::Locks, Style::Transactions][(seed / 8 % 2) as usize]);
-    let victim = [Victim::Youngest, Victim::LeastWork][(seed / 16 % 2) as usize];
+    let (nodes, style) = (2 + seed % 8, STYLES[(seed / 8 % 3) as usize]);
+    let victim = [Victim::Youngest, Victim::LeastWork][(seed / 24 % 2) as usize];
     let world = World::new(style, nodes);
     let mut sim = Sim::new(seed, 1..=nodes, {
         let world = world.clone();
@@ -201,19 +219,21 @@ fn run(seed: u64, flaw: Option<Flaw>) -> Result<u64, Violation> {
     let mut users = Users { world, jobs, blocked, excused, fickleness, healed: false, victims: 0 };
     for n in 0..nodes {
         let steps = vec![vec![(n, ALL)], vec![((n + 1) % nodes, ALL)]];
-        users.jobs.insert((NodeId(n + 1), 0), Job { steps, next: 0, standing: Standing::new(0) });
+        users
+            .jobs
+            .insert((NodeId(n + 1), 0), Job { steps, next: 0, standing: Standing::new(0), slow: false });
         users.advance(&mut sim, (NodeId(n + 1), 0));
         users.jobs.insert((NodeId(n + 1), 1), users.random_job(sim.rng(), 1));
     }
     let mut faults = Faults::all(PERIOD);
-    faults.patience *= 3;
+    faults.patience *= 10;
     torture(&mut sim, &mut users, &faults).map(|()| users.victims)
 }
 
 #[test]
 fn every_cycle_is_broken_and_no_victim_is_chosen_without_one() {
     let victims = std::cell::Cell::new(0);
-    seeds(128, |seed| run(seed, None).map(|more| victims.set(victims.get() + more)));
+    seeds(96, |seed| run(seed, None).map(|more| victims.set(victims.get() + more)));
     println!("{} victims", victims.get());
 }
 
