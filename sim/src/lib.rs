@@ -7,10 +7,12 @@
 //! - [`seeds`] runs a test for many seeds, and names the one that fails.
 //! - [`locks`] is the workload and the checker for locks and leaders.
 //! - [`conformance`] checks a transport, clock or storage of your own.
+//! - [`history`] checks that transactions were serializable.
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
 pub mod conformance;
+pub mod history;
 pub mod locks;
 mod nemesis;
 mod network;

@@ -29,7 +29,7 @@ impl Store {
 
     /// Takes note of another store's [`time`](Self::time). One that no clock could reach is ignored.
     pub fn observe(&self, time: u64) {
-        if time < END_OF_TIME / 2 {
+        if time < END_OF_TIME {
             self.with(|engine| engine.time = engine.time.max(time));
         }
     }

@@ -33,7 +33,7 @@ impl Engine {
         log: Option<Checkpointer>,
     ) -> Result<Self, Error> {
         let last_prepared = recovered.prepared.last_key_value().map_or(0, |(id, _)| id.time);
-        let time = recovered.clock.max(last_prepared).min(END_OF_TIME);
+        let time = recovered.clock.max(last_prepared).min(2 * END_OF_TIME);
         let mut engine = Self {
             concurrency,
             scheduler: scheduler(time),

@@ -86,7 +86,7 @@ impl Engine {
     pub(crate) fn begin(&mut self, attempt: Attempt) -> Result<Slot, Error> {
         if self.closed {
             return Err(Error::Closed);
-        } else if attempt.id.time >= END_OF_TIME {
+        } else if attempt.id.time >= END_OF_TIME && attempt.id.time > self.time {
             return Err(Error::Invalid(format!("the timestamp of {attempt} is past the end of time")));
         }
         self.check_unprepared(attempt.id)?;

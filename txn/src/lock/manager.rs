@@ -111,9 +111,11 @@ impl Locker {
             if let Some(doom) = &state.seats[slot].doom {
                 return (Some(waker), Err(doom.clone()));
             }
-            match state.table.acquire(slot, &resource.0, mode, signals) {
-                Ok(false) => (state.seats[slot].waker.replace(waker), Ok(false)),
-                done => (Some(waker), done),
+            let granted = state.table.acquire(slot, &resource.0, mode, signals);
+            match signals.victims.iter().find(|(victim, _)| *victim == slot) {
+                Some((_, conflict)) => (Some(waker), Err(conflict.clone().into())),
+                None if matches!(granted, Ok(false)) => (state.seats[slot].waker.replace(waker), granted),
+                None => (Some(waker), granted),
             }
         });
         if granted? { Poll::Ready(Ok(())) } else { self.timeout.poll(cx).map(Err) }

@@ -1,0 +1,362 @@
+//! Random transactions over up to three stores, with checkpoints and power cuts, judged by the history
+//! checker. One thread interleaves them, and polls a client only once it has been woken, so a lost
+//! wake-up shows as a hang.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use entente_io::MemoryStorage;
+use entente_sim::history::{Anomaly, AnomalyKind, History, Outcome, Record};
+use entente_txn::{
+    Attempt, Branch, Concurrency, Conflict, Durable, Error, KeyRange, Operations, Policy, Reason, Store,
+    Vote, Wait, WaitEvent, WaitWatcher,
+};
+use fastrand::Rng;
+
+use crate::support::{Flag, SCHEDULERS, builder, member, once, seeds, setups};
+
+/// A store and a key in it.
+type Place = (usize, u8);
+
+/// Ways to break the rules, which the checker must notice.
+#[derive(Clone, Copy, PartialEq)]
+enum Weakness {
+    None,
+    /// The scheduler doesn't hear of reads, as under read committed.
+    UnguardedReads,
+    /// It hears of the rows that a scan found but not of its range, as under repeatable read.
+    UnguardedRanges,
+    /// A branch that only read lets go without waiting for the writers' votes.
+    EarlyReadOnlyVote,
+}
+
+struct Site {
+    storage: MemoryStorage,
+    store: Store,
+    watcher: (Arc<Flag>, WaitWatcher),
+    waits: BTreeMap<u64, Wait>,
+}
+
+#[derive(Clone, Copy)]
+enum Op {
+    Get(Place),
+    Scan(Place),
+    /// It follows a `Get`, and counts one up from what that saw.
+    Put(Place),
+}
+
+enum Part {
+    Open(Branch),
+    Prepared,
+    Committing(Durable),
+}
+
+struct Client {
+    flag: Arc<Flag>,
+    attempt: Attempt,
+    record: Record<Place>,
+    ops: Vec<Op>,
+    last_count: u64,
+    counted: Vec<Place>,
+    parts: BTreeMap<usize, Part>,
+    /// Once it is committing: whether on one store only.
+    one_phase: Option<bool>,
+}
+
+struct World {
+    rng: Rng,
+    setup: (Concurrency, Policy),
+    weakness: Weakness,
+    sites: Vec<Site>,
+    clients: Vec<Client>,
+    history: History<Place>,
+    /// How many increments of each key are known to have committed, and how many may have.
+    counts: BTreeMap<Place, (u64, u64)>,
+    values: u64,
+    commits: u64,
+}
+
+fn number(bytes: Vec<u8>) -> u64 {
+    u64::from_le_bytes(bytes.try_into().unwrap())
+}
+
+impl World {
+    fn open(&mut self, node: usize, storage: MemoryStorage) -> Site {
+        let builder =
+            builder(self.setup.0).deadlock_policy(self.setup.1).origin(member(node as u64, self.rng.u64(..)));
+        let store =
+            builder.escalate_after(5).checkpoint_slack(200).pump_by_hand().open(storage.clone()).unwrap();
+        Site { storage, watcher: (Flag::new(), store.watch_waits()), store, waits: BTreeMap::new() }
+    }
+
+    fn client(&mut self, last: Option<Attempt>) -> Client {
+        let attempt = self.sites[self.rng.usize(..self.sites.len())].store.attempt(last);
+        let mut ops = Vec::new();
+        for _ in 0..self.rng.usize(1..=4) {
+            // The keys in use move along, so that there are always absent ones to insert.
+            let place = (self.rng.usize(..self.sites.len()), (self.commits / 3) as u8 + self.rng.u8(..5));
+            match self.rng.u8(..5) {
+                0 => ops.push(Op::Scan(place)),
+                1 | 2 => ops.push(Op::Get(place)),
+                _ => ops.extend([Op::Put(place), Op::Get(place)]),
+            }
+        }
+        let (record, counted, parts) = (Record::new(attempt.id), Vec::new(), BTreeMap::new());
+        Client { flag: Flag::new(), attempt, record, ops, last_count: 0, counted, parts, one_phase: None }
+    }
+
+    fn operate(&mut self, cx: &mut Context<'_>, client: &mut Client, op: Op) -> Poll<Result<(), Error>> {
+        let (Op::Get(place) | Op::Scan(place) | Op::Put(place)) = op;
+        let (site, key) = place;
+        let store = &self.sites[site].store;
+        let part = client.parts.entry(site).or_insert_with(|| Part::Open(store.branch(client.attempt)));
+        let Part::Open(branch) = part else { unreachable!() };
+        let wrote = client.counted.iter().any(|place| place.0 == site);
+        match op {
+            Op::Get(_) => {
+                let aside = (self.weakness == Weakness::UnguardedReads && !wrote)
+                    .then(|| once(|cx| store.begin().poll_get(cx, "t", &[key])));
+                let value =
+                    ready!(aside.filter(Poll::is_ready).unwrap_or_else(|| branch.poll_get(cx, "t", &[key])))?
+                        .map(number);
+                client.record.read(place, value);
+                client.last_count = value.map_or(0, |value| value & 0xFFFF);
+            }
+            Op::Scan(_) => {
+                let range = KeyRange::from([key]..[key + 4]);
+                let aside = (self.weakness == Weakness::UnguardedRanges && !wrote)
+                    .then(|| once(|cx| store.begin().poll_scan(cx, "t", &range)));
+                let mut rows = ready!(
+                    aside.filter(Poll::is_ready).unwrap_or_else(|| branch.poll_scan(cx, "t", &range))
+                )?;
+                for (key, value) in rows.iter_mut().filter(|_| self.weakness == Weakness::UnguardedRanges) {
+                    *value = ready!(branch.poll_get(cx, "t", key))?.unwrap_or(value.clone());
+                }
+                client.record.scan(
+                    place..(site, key + 4),
+                    rows.into_iter().map(|(key, value)| ((site, key[0]), number(value))),
+                );
+            }
+            Op::Put(_) => {
+                self.values += 1;
+                let value = self.values << 16 | (client.last_count + 1);
+                ready!(branch.poll_write(cx, "t", &[key], Some(&value.to_le_bytes())))?;
+                client.record.write(place, Some(value));
+                client.counted.push(place);
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Takes one step. Returns whether the transaction has committed.
+    fn step(&mut self, cx: &mut Context<'_>, client: &mut Client) -> Poll<Result<bool, Error>> {
+        if let Some(&op) = client.ops.last() {
+            ready!(self.operate(cx, client, op))?;
+            client.ops.pop();
+            return Poll::Ready(Ok(false));
+        }
+        let mut open: Vec<usize> =
+            client.parts.iter().filter(|part| matches!(part.1, Part::Open(_))).map(|part| *part.0).collect();
+        let writes = |site: usize| client.counted.iter().any(|place| place.0 == site);
+        let one_phase = *client.one_phase.get_or_insert(open.len() == 1);
+        // Half of the coordinators hear the writers first, and then commit the readers as their votes.
+        let writers_first =
+            client.attempt.id.time.is_multiple_of(2) && self.weakness != Weakness::EarlyReadOnlyVote;
+        if writers_first && open.iter().any(|&site| writes(site)) {
+            open.retain(|&site| writes(site));
+        }
+        self.rng.shuffle(&mut open);
+        for &site in &open {
+            let Some(Part::Open(branch)) = client.parts.get_mut(&site) else { unreachable!() };
+            let commits = !writes(site) && (writers_first || self.weakness == Weakness::EarlyReadOnlyVote);
+            let vote = match one_phase || commits {
+                true => branch.poll_commit(cx).map_ok(|()| Vote::ReadOnly),
+                false => branch.poll_prepare(cx, b"note"),
+            };
+            match vote? {
+                Poll::Ready(Vote::Prepared) => client.parts.insert(site, Part::Prepared),
+                Poll::Ready(Vote::ReadOnly) => client.parts.remove(&site),
+                Poll::Pending => continue,
+            };
+            return Poll::Ready(Ok(false));
+        }
+        if !open.is_empty() {
+            return Poll::Pending;
+        }
+        let Some(mut entry) = client.parts.first_entry() else { return Poll::Ready(Ok(true)) };
+        match entry.get_mut() {
+            Part::Committing(durable) => {
+                drop((ready!(std::pin::Pin::new(durable).poll(cx))?, entry.remove()))
+            }
+            _ => {
+                drop(entry.insert(Part::Committing(
+                    self.sites[*entry.key()].store.commit_prepared(client.attempt.id),
+                )))
+            }
+        }
+        Poll::Ready(Ok(false))
+    }
+
+    fn end(&mut self, client: Client, outcome: Outcome) {
+        for place in client.counted.into_iter().filter(|_| outcome != Outcome::Aborted) {
+            let count = self.counts.entry(place).or_default();
+            *count = (count.0 + u64::from(outcome == Outcome::Committed), count.1 + 1);
+        }
+        for &site in client.parts.keys() {
+            self.sites[site].store.abort_prepared(client.attempt.id);
+        }
+        self.history.add(client.record, outcome);
+        self.commits += u64::from(outcome == Outcome::Committed);
+        if self.commits < 60 {
+            let next = self.client((outcome == Outcome::Aborted).then_some(client.attempt));
+            self.clients.push(next);
+        }
+    }
+
+    fn advance(&mut self, at: usize) {
+        let mut client = self.clients.swap_remove(at);
+        match client.flag.clone().poll(|cx| self.step(cx, &mut client)) {
+            Poll::Ready(Ok(true)) => self.end(client, Outcome::Committed),
+            Poll::Ready(Err(Error::Conflict(conflict))) => {
+                if let Conflict::TooOld { time } = *conflict {
+                    self.sites.iter().for_each(|site| site.store.observe(time));
+                }
+                self.end(client, Outcome::Aborted);
+            }
+            Poll::Ready(Err(error)) => panic!("{error}"),
+            _ => self.clients.push(client),
+        }
+    }
+
+    fn cut_power(&mut self, site: usize) {
+        self.sites[site].storage.power_cut();
+        self.sites[site] = self.open(site, self.sites[site].storage.clone());
+        let store = self.sites[site].store.clone();
+        let mut in_doubt: BTreeSet<_> = store.prepared().iter().map(|prepared| prepared.attempt.id).collect();
+        for mut client in std::mem::take(&mut self.clients) {
+            let id = client.attempt.id;
+            match client.parts.get_mut(&site) {
+                Some(Part::Open(_)) => {
+                    let outcome =
+                        if client.one_phase == Some(true) { Outcome::Unknown } else { Outcome::Aborted };
+                    self.end(client, outcome);
+                    continue;
+                }
+                Some(Part::Prepared) => assert!(in_doubt.remove(&id), "{id} voted, and is gone"),
+                Some(part) => (*part, client.flag, _) = (Part::Prepared, Flag::new(), in_doubt.remove(&id)),
+                None => {}
+            }
+            self.clients.push(client);
+        }
+        in_doubt.into_iter().for_each(|id| drop(store.abort_prepared(id)));
+    }
+
+    /// Nobody can move. Only locking with detection can come to that, and the watchers must show why.
+    fn break_deadlock(&mut self) {
+        let mut waits = BTreeMap::new();
+        for (at, site) in self.sites.iter_mut().enumerate() {
+            while site.watcher.0.is_woken()
+                && let Poll::Ready(event) = site.watcher.0.poll(|cx| site.watcher.1.poll_next(cx))
+            {
+                match event {
+                    WaitEvent::Began(wait) => site.waits.insert(wait.number, wait),
+                    WaitEvent::Ended(wait) => site.waits.remove(&wait.number),
+                    _ => None,
+                };
+            }
+            waits.extend(site.waits.values().map(|wait| (wait.waiter, (at, wait.clone()))));
+        }
+        assert!(
+            matches!(self.setup, (Concurrency::Locking, Policy::Detect(_))) && self.sites.len() > 1,
+            "{waits:#?}"
+        );
+        let mut waiter = *waits.keys().next().expect("somebody waits");
+        for _ in 0..waits.len() {
+            waiter = *waits[&waiter]
+                .1
+                .blockers
+                .iter()
+                .find(|blocker| waits.contains_key(blocker))
+                .expect("a cycle");
+        }
+        let (site, wait) = &waits[&waiter];
+        let reason = Reason::Busy { behind: wait.blockers[0].to_string(), resource: wait.resource.clone() };
+        assert!(self.sites[*site].store.abort_waiter(wait.number, reason));
+    }
+}
+
+fn run(seed: u64, setup: (Concurrency, Policy), weakness: Weakness) -> Result<(), Anomaly> {
+    println!("ENTENTE_SEED={seed} under {setup:?}");
+    let (sites, clients, history, counts) = Default::default();
+    let mut world = World {
+        rng: Rng::with_seed(seed),
+        setup,
+        weakness,
+        sites,
+        clients,
+        history,
+        counts,
+        values: 0,
+        commits: 0,
+    };
+    world.sites = (0..=seed as usize % 3).map(|node| world.open(node, MemoryStorage::new())).collect();
+    world.clients = (0..world.rng.usize(2..8)).map(|_| world.client(None)).collect();
+    for steps in 0.. {
+        assert!(steps < 1_000_000, "no progress");
+        let woken: Vec<usize> =
+            (0..world.clients.len()).filter(|&at| world.clients[at].flag.is_woken()).collect();
+        let site = world.rng.usize(..world.sites.len());
+        match world.rng.u32(..300) {
+            _ if world.clients.is_empty() => break,
+            0 => world.cut_power(site),
+            1 => world.sites[site].store.begin_checkpoint(),
+            40.. if !woken.is_empty() => {
+                let at = woken[world.rng.usize(..woken.len())];
+                world.advance(at);
+            }
+            _ if woken.is_empty() && !world.sites.iter().any(|site| site.store.needs_pump()) => {
+                world.break_deadlock()
+            }
+            _ => world.sites[site].store.pump().unwrap(),
+        }
+    }
+    world.history.check()?;
+    for (&(site, key), &(least, most)) in world.counts.iter().filter(|_| weakness == Weakness::None) {
+        let count = world.sites[site]
+            .store
+            .read(|txn| txn.get("t", [key]))
+            .unwrap()
+            .map_or(0, |value| number(value) & 0xFFFF);
+        assert!(
+            (least..=most).contains(&count),
+            "{key} on {site} was counted to {count}, not {least}..={most}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn random_histories_are_serializable() {
+    seeds(100, |seed| {
+        for setup in setups() {
+            run(seed, setup, Weakness::None).unwrap_or_else(|anomaly| panic!("{anomaly}"));
+        }
+    });
+}
+
+/// The anomalies found on the first store alone, or on two.
+fn found(concurrency: Concurrency, weakness: Weakness, stores: u64) -> BTreeSet<AnomalyKind> {
+    let runs = (0..40).map(|seed| run(3 * seed + stores - 1, (concurrency, Policy::default()), weakness));
+    runs.filter_map(|result| Some(result.err()?.kind)).collect()
+}
+
+#[test]
+fn the_checker_catches_weakened_schedulers() {
+    for concurrency in &SCHEDULERS[..2] {
+        assert!(found(*concurrency, Weakness::UnguardedReads, 1).contains(&AnomalyKind::P4));
+        assert!(found(*concurrency, Weakness::UnguardedRanges, 1).contains(&AnomalyKind::G2));
+    }
+    assert!(!found(Concurrency::Timestamp, Weakness::UnguardedReads, 1).is_empty());
+    assert!(found(Concurrency::Optimistic, Weakness::EarlyReadOnlyVote, 2).contains(&AnomalyKind::G2Item));
+}
