@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use entente_core::wait::block_on;
 use entente_core::{Log, Storage, StorageError, Visitor};
 use entente_txn::lock::{LockManager, Mode, Resource};
-use entente_txn::{Error, Operations, Policy, Store};
+use entente_txn::{Error, Operations, Policy, Store, Transaction};
 use loom::cell::UnsafeCell;
 use loom::thread;
 
@@ -95,16 +95,18 @@ impl Log for Disk {
 
 /// Commits on one thread for each of `blocking`, and says which were acknowledged.
 fn commit_together(store: Store, disk: &Disk, blocking: &[bool]) -> Vec<bool> {
-    let start = |(marker, &blocking): (u8, &bool)| {
-        let (mut txn, disk) = (store.begin(), disk.clone());
-        txn.put("t", [marker], "").unwrap();
+    let mut txns: Vec<_> =
+        (0xF0..).zip(blocking).map(|(marker, &blocking)| (store.begin(), marker, blocking)).collect();
+    txns.iter_mut().for_each(|(txn, marker, _)| txn.put("t", [*marker], "").unwrap());
+    let start = |(txn, marker, blocking): (Transaction, u8, bool)| {
+        let disk = disk.clone();
         thread::spawn(move || {
             let acknowledged = if blocking { txn.commit() } else { block_on(txn.commit_async()) }.is_ok();
             assert_eq!(acknowledged, disk.has(marker));
             acknowledged
         })
     };
-    let threads: Vec<_> = (0xF0..).zip(blocking).map(start).collect();
+    let threads: Vec<_> = txns.into_iter().map(start).collect();
     threads.into_iter().map(|thread| thread.join().unwrap()).collect()
 }
 
