@@ -1,1 +1,56 @@
-//! Coordination among the copies of a service, with no server to run.
+//! Locks, leader election and transactions among the copies of a service, with no server to run.
+//!
+//! Each copy starts a [`Node`] that knows the others. A [`Guard`] shows that a lock is held, and
+//! carries a [`FencingToken`] that is higher than that of every earlier grant.
+//!
+//! ```
+//! use entente::Node;
+//!
+//! let cluster = Node::local_cluster(3)?;
+//! let guard = cluster[0].lock("nightly-report")?;
+//! assert!(cluster[1].try_lock("nightly-report").is_err());
+//!
+//! let token = guard.token();
+//! drop(guard);
+//! assert!(cluster[1].lock("nightly-report")?.token() > token);
+//! # Ok::<(), entente::Error>(())
+//! ```
+//!
+//! Every call that waits has a twin that returns a future, which works on any executor and is safe
+//! to drop at any point. The algorithms are crates of their own, re-exported here as modules.
+
+mod acquire;
+mod builder;
+mod desk;
+mod elections;
+mod error;
+mod guard;
+mod local_cluster;
+mod node;
+mod owner;
+mod status;
+mod watch;
+
+pub use entente_core::wait::block_on;
+pub use entente_core::{Clock, FencingToken, NodeId, Storage, Transport, View};
+pub use entente_io::Tcp;
+#[cfg(feature = "tls")]
+pub use entente_io::Tls;
+pub use {
+    entente_core as protocol, entente_election as election, entente_io as io,
+    entente_mutex_algos as mutex_algos,
+};
+
+pub use self::acquire::{Acquiring, LockRequest, Progress};
+pub use self::builder::Builder;
+pub use self::elections::{Election, Leader, Observer, Term};
+pub use self::error::Error;
+pub use self::guard::{Guard, Leadership, Lost};
+pub use self::local_cluster::LocalCluster;
+pub use self::node::Node;
+pub use self::owner::{Owner, Semaphore};
+pub use self::status::{Claim, Status};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

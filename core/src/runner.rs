@@ -118,6 +118,11 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
         self.input(Input::Request(request));
     }
 
+    /// Fires the timers that are due, which after a pause may not have happened yet.
+    pub fn tick(&mut self) {
+        self.input(Input::Tick);
+    }
+
     /// Whether requests are still handled.
     pub fn is_running(&self) -> bool {
         self.state.running
@@ -301,7 +306,7 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
             self.turn(|turn| {
                 // Awake, so nobody needs to notify it.
                 turn.state.timer_wakes = Time::ZERO;
-                turn.input(Input::Tick);
+                turn.tick();
             });
             let mut state = self.state.lock();
             if !state.running {

@@ -30,6 +30,11 @@ pub struct Status {
 }
 
 impl<E: Election, S: Service> Views<E, S> {
+    /// Whether the service is running in a view whose members all still hear each other.
+    pub fn is_whole(&self) -> bool {
+        self.view().is_some() && self.standing.working
+    }
+
     /// What this node, whose id is `me`, knows of its cluster.
     pub fn status(&self, me: NodeId) -> Status {
         let heard = self.standing.hears.iter().filter_map(|id| Some((*id, &*self.peers.get(id)?.standing)));

@@ -1,0 +1,92 @@
+//! One client: an owner of locks, and the commands that it can be given.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use entente::{Error, Guard, Node, Owner, block_on};
+use futures_util::future::{BoxFuture, Either, Shared, select};
+
+/// Each command with its arguments.
+const USAGE: &[&str] = &["lock NAME [TIMEOUT_MS]", "check NAME", "unlock NAME", "leader", "status", "help"];
+
+/// Ready once the input has ended.
+pub(crate) type Closed = Shared<BoxFuture<'static, ()>>;
+
+pub(crate) struct Client {
+    node: Node,
+    owner: Owner,
+    guards: HashMap<String, Guard>,
+    closed: Closed,
+}
+
+impl Client {
+    pub(crate) fn new(node: &Node, closed: Closed) -> Self {
+        Self { node: node.clone(), owner: node.owner(), guards: HashMap::new(), closed }
+    }
+
+    /// The reply to a command, or what is wrong with it.
+    pub(crate) fn run(&mut self, command: &str) -> Result<String, String> {
+        let mut words = command.split_whitespace();
+        let verb = words.next().ok_or("a command must follow the client's name")?.to_lowercase();
+        let not_held = |name| format!("this client doesn't hold `{name}`");
+        match (verb.as_str(), &words.collect::<Vec<_>>()[..]) {
+            ("lock", [name]) => self.lock(name, None),
+            ("lock", [name, millis]) => {
+                let millis = millis
+                    .parse()
+                    .map_err(|_| format!("`{millis}` is not a whole number of milliseconds"))?;
+                self.lock(name, Some(Duration::from_millis(millis)))
+            }
+            ("check", [name]) => {
+                let guard = self.guards.get(*name).ok_or_else(|| not_held(name))?;
+                Ok(if guard.is_valid() { "held" } else { "lost" }.into())
+            }
+            ("unlock", [name]) => {
+                self.guards.remove(*name).map(|_| "ok".into()).ok_or_else(|| not_held(name))
+            }
+            ("leader", []) => Ok(match (self.node.leadership(), self.node.leader()) {
+                (Some(leadership), _) => format!("self {}", leadership.token()),
+                (None, Some(id)) if id != self.node.id() => format!("other {id}"),
+                (None, _) => "none".into(),
+            }),
+            ("status", []) => Ok(self.node.status().to_string()),
+            ("help", _) => {
+                Ok(format!("commands: {}; put @CLIENT first to act as that client", USAGE.join(", ")))
+            }
+            _ => Err(match USAGE.iter().find(|usage| usage.split(' ').next() == Some(&verb)) {
+                Some(usage) => format!("write it as: {usage}"),
+                None => format!("there is no command `{}`; try `help`", verb.escape_debug()),
+            }),
+        }
+    }
+
+    fn lock(&mut self, name: &str, timeout: Option<Duration>) -> Result<String, String> {
+        let granted = match timeout {
+            Some(timeout) => self.owner.lock_timeout(name, timeout),
+            None => match block_on(select(self.owner.lock_async(name), self.closed.clone())) {
+                Either::Left((granted, _)) => granted,
+                // Nobody can unlock any more, so it is worth waiting only for the cluster to form.
+                Either::Right(((), waiting)) => {
+                    drop(waiting);
+                    self.owner.request(name).unless_busy().wait()
+                }
+            },
+        };
+        match granted {
+            Ok(guard) => {
+                let reply = format!("ok {}", guard.token());
+                self.guards.insert(name.into(), guard);
+                Ok(reply)
+            }
+            Err(error @ (Error::Timeout { .. } | Error::NoLeader | Error::NoMajority { .. }))
+                if timeout.is_some() =>
+            {
+                if let Error::NoMajority { why, .. } = error {
+                    tracing::warn!("{why}");
+                }
+                Ok("timeout".into())
+            }
+            Err(error) => Err(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use entente::election::AnyElection;
+use entente::mutex_algos::algorithms::AnyAlgorithm;
+use entente::{Error, Node, Tcp};
+use tracing_subscriber::filter::LevelFilter;
+
+/// One member of an Entente cluster, with a prompt.
+#[derive(clap::Parser)]
+#[command(name = "node")]
+pub(crate) struct Flags {
+    /// This node's id
+    #[arg(long)]
+    id: u64,
+    /// The address to listen on
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: String,
+    /// Another node; give one for each
+    #[arg(long, value_name = "ID=HOST:PORT", value_parser = parse_peer)]
+    peer: Vec<(u64, String)>,
+    /// The directory for this node's state
+    #[arg(long, value_name = "DIR")]
+    data: PathBuf,
+    /// centralized, lamport, ricart-agrawala, token-ring, suzuki-kasami, naimi-trehel or maekawa
+    #[arg(long, default_value = "centralized")]
+    mutex: AnyAlgorithm,
+    /// bully, ring or race
+    #[arg(long, default_value = "bully")]
+    election: AnyElection,
+    /// How long a silent node keeps its locks
+    #[arg(long, default_value_t = 1000)]
+    lease_ms: u64,
+    /// The cluster's name
+    #[arg(long, default_value = "entente")]
+    cluster: String,
+    /// Found the cluster with a majority of its nodes, for this one start
+    #[arg(long)]
+    bootstrap: bool,
+    /// Allow unencrypted TCP on addresses other than loopback
+    #[arg(long)]
+    allow_plaintext: bool,
+    /// What to log on standard error: off, error, warn, info or debug
+    #[arg(long, default_value = "info")]
+    pub(crate) log: LevelFilter,
+}
+
+fn parse_peer(text: &str) -> Result<(u64, String), String> {
+    let (id, address) = text.split_once('=').ok_or("write it as ID=HOST:PORT")?;
+    Ok((id.trim().parse().map_err(|_| format!("`{id}` is not a node id"))?, address.trim().into()))
+}
+
+impl Flags {
+    pub(crate) fn start(self) -> Result<Node, Error> {
+        let tcp =
+            self.peer.iter().fold(Tcp::listen(&self.listen), |tcp, (id, address)| tcp.peer(*id, address));
+        Node::builder(self.id)
+            .tcp(if self.allow_plaintext { tcp.allow_plaintext() } else { tcp })
+            .data_dir(self.data)
+            .cluster_name(&self.cluster)
+            .mutex(self.mutex)
+            .election(self.election)
+            .lease(Duration::from_millis(self.lease_ms))
+            .bootstrap(self.bootstrap)
+            .start()
+    }
+}

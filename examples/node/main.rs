@@ -1,0 +1,36 @@
+//! One member of a cluster, with a prompt. Try it from three terminals:
+//!
+//! ```text
+//! cargo run --example node -- --id 1 --listen 127.0.0.1:7001 --data state1 \
+//!     --peer 2=127.0.0.1:7002 --peer 3=127.0.0.1:7003
+//! ```
+//!
+//! It reads one command a line and answers each with one line; `help` lists them. A line that starts
+//! with `@CLIENT` belongs to that client, whose commands run in order beside those of other clients.
+
+mod client;
+mod flags;
+mod input;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    let flags = flags::Flags::parse();
+    let stderr = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(flags.log);
+    stderr.with_ansi(std::io::stderr().is_terminal()).init();
+    match flags.start() {
+        Ok(node) => {
+            input::say("ready");
+            input::serve(&node, std::io::stdin().lock());
+            node.shutdown();
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! Asking for a lock, and waiting for it.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use entente_core::wait::{Answer, block_on, oneshot};
+use entente_election::views::Request as ViewRequest;
+use entente_mutex_algos::locks::{Acquire, Failure, Request, Ticket};
+use entente_mutex_algos::{Algorithm, Mode, Name};
+
+use crate::desk::Outcome;
+use crate::{Error, Guard, Node, Owner};
+
+/// What a name stands for. The same text in two spaces is two things.
+#[derive(Clone, Copy)]
+pub(crate) enum Space {
+    Lock,
+    Semaphore,
+    Election,
+}
+
+impl Space {
+    pub(crate) fn describe(name: &Name) -> &'static str {
+        ["lock", "semaphore", "election"].get(usize::from(name.space())).copied().unwrap_or("other")
+    }
+}
+
+/// A request for a lock, with its options. Finish it with [`wait`](Self::wait) or `.await`.
+///
+/// ```
+/// # use std::time::Duration;
+/// # let cluster = entente::Node::local_cluster(1)?;
+/// # let node = &cluster[0];
+/// let reading = node.request("catalogue").shared().timeout(Duration::from_secs(30)).wait()?;
+/// let also_reading = node.request("catalogue").shared().unless_busy().wait()?;
+/// # Ok::<(), entente::Error>(())
+/// ```
+#[must_use = "a request does nothing until it is waited for or awaited"]
+pub struct LockRequest {
+    node: Node,
+    pub(crate) acquire: Result<Acquire, Error>,
+}
+
+impl LockRequest {
+    #[inline]
+    pub(crate) fn new(node: &Node, space: Space, name: &str) -> Self {
+        let acquire = Name::in_space(space as u8, name).map(|name| Acquire::new(name, Ticket(0)));
+        Self { node: node.clone(), acquire: acquire.map_err(Error::from) }
+    }
+
+    pub(crate) fn with(mut self, change: impl FnOnce(&mut Acquire)) -> Self {
+        if let Ok(acquire) = &mut self.acquire {
+            change(acquire);
+        }
+        self
+    }
+
+    pub(crate) fn refuse(self, why: String) -> Self {
+        Self { acquire: Err(Error::Invalid(why)), ..self }
+    }
+
+    /// Holds the lock beside other shared holders, and apart from any exclusive one. Nobody overtakes
+    /// a writer whose turn it is. It needs the centralized algorithm, and does nothing to a request
+    /// for a semaphore's permits.
+    pub fn shared(self) -> Self {
+        self.with(|it| {
+            if it.name.space() == Space::Lock as u8 {
+                it.mode = Mode::SHARED;
+            }
+        })
+    }
+
+    /// Gives up after this long.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.with(|it| it.timeout = Some(timeout))
+    }
+
+    /// Fails with [`Error::Busy`] if another holds the lock or waits for it.
+    ///
+    /// Finding that out takes a round trip, and a working cluster: unless a
+    /// [`timeout`](Self::timeout) is set, it waits up to three leases for one.
+    pub fn unless_busy(self) -> Self {
+        let patience = 3 * self.node.lease();
+        self.with(|it| (it.unless_busy, it.timeout) = (true, it.timeout.or(Some(patience))))
+    }
+
+    /// Goes ahead of other nodes' requests of lower priority, if the algorithm orders by priority. The
+    /// default is 0. Waiters at one node are always served in their order of arrival.
+    pub fn priority(self, priority: u8) -> Self {
+        self.with(|it| it.priority = priority)
+    }
+
+    /// Asks on behalf of `owner`, which must belong to the same node.
+    pub fn owner(self, owner: &Owner) -> Self {
+        if !owner.node.is(&self.node) {
+            return self.refuse("the owner belongs to another node".into());
+        }
+        self.with(|it| it.owner = Some(owner.id))
+    }
+
+    /// Blocks until the lock is granted or the request fails.
+    #[inline]
+    pub fn wait(self) -> Result<Guard, Error> {
+        block_on(self.into_future())
+    }
+}
+
+impl IntoFuture for LockRequest {
+    type Output = Result<Guard, Error>;
+    type IntoFuture = Acquiring;
+
+    #[inline]
+    fn into_future(self) -> Acquiring {
+        Acquiring(State::New(self))
+    }
+}
+
+/// A future of a [`Guard`].
+///
+/// It joins the queue when it is first polled. Dropping it at any point leaves the queue, and passes
+/// the lock on if it had been granted.
+#[must_use = "a future does nothing unless it is awaited"]
+pub struct Acquiring(State);
+
+enum State {
+    New(LockRequest),
+    Waiting(Node, Name, Ticket, Answer<Outcome>),
+    Done,
+}
+
+/// Where an [`Acquiring`] stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Progress {
+    /// It hasn't been polled yet.
+    NotAsked,
+    /// It is queued in a working cluster.
+    Queued,
+    /// The leader or another member is gone, or was never there. It is asked for again as soon as the
+    /// cluster has a view.
+    NoLeader,
+    /// Its outcome is there, or has been taken.
+    Over,
+}
+
+impl Acquiring {
+    /// Where it stands.
+    pub fn progress(&self) -> Progress {
+        match &self.0 {
+            State::New(_) => Progress::NotAsked,
+            State::Waiting(node, _, ticket, _) => node.runner().turn(|turn| {
+                let stack = turn.driver().protocol();
+                match stack.is_whole() && stack.service().is_running() {
+                    _ if !turn.host().waiting.contains_key(ticket) => Progress::Over,
+                    true => Progress::Queued,
+                    false => Progress::NoLeader,
+                }
+            }),
+            State::Done => Progress::Over,
+        }
+    }
+
+    /// Makes the request. A lock that is cached here is granted within this one turn.
+    #[inline]
+    fn ask(&mut self, LockRequest { node, acquire }: LockRequest) -> Poll<Result<Guard, Error>> {
+        let mut acquire = acquire?;
+        let name = acquire.name.clone();
+        let (ticket, answer) = node.runner().turn(|turn| {
+            let ticket = turn.host().new_ticket();
+            acquire.ticket = ticket;
+            turn.host().at_once = None;
+            turn.request(ViewRequest::Service(Request::Acquire(acquire)));
+            let at_once = turn.host().at_once.take();
+            if at_once.is_some() || !turn.is_running() {
+                return (ticket, Ok(at_once));
+            }
+            let (reply, answer) = oneshot();
+            turn.host().waiting.insert(ticket, reply);
+            (ticket, Err(answer))
+        });
+        match answer {
+            Ok(outcome) => Poll::Ready(finish(node, name, ticket, outcome)),
+            Err(answer) => {
+                self.0 = State::Waiting(node, name, ticket, answer);
+                Poll::Pending
+            }
+        }
+    }
+}
+
+#[inline]
+fn finish(node: Node, name: Name, ticket: Ticket, outcome: Option<Outcome>) -> Result<Guard, Error> {
+    match outcome {
+        Some(Ok(grant)) => Ok(Guard::new(grant, node, name, ticket)),
+        Some(Err(failure)) => Err(explain(&node, name.to_string(), failure)),
+        None => Err(node.runner().turn(|turn| turn.host().stopped.clone()).unwrap_or(Error::ShutDown)),
+    }
+}
+
+#[cold]
+fn explain(node: &Node, name: String, failure: Failure) -> Error {
+    match failure {
+        Failure::Busy => Error::Busy { name },
+        Failure::AlreadyHeld => Error::AlreadyHeld { name },
+        Failure::TooManyWaiters => Error::TooManyWaiters { name },
+        Failure::Unsupported => {
+            let algorithm = node.runner().turn(|turn| turn.driver().protocol().service().algorithm().name());
+            Error::Unsupported { algorithm: algorithm.into() }
+        }
+        _ if failure == Failure::TimedOut
+            && node.runner().turn(|turn| turn.driver().protocol().is_whole()) =>
+        {
+            Error::Timeout { name }
+        }
+        _ => node.why_no_view(),
+    }
+}
+
+impl Future for Acquiring {
+    type Output = Result<Guard, Error>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match std::mem::replace(&mut self.0, State::Done) {
+            State::New(request) => {
+                if let ready @ Poll::Ready(_) = self.ask(request) {
+                    return ready;
+                }
+            }
+            waiting => self.0 = waiting,
+        }
+        let State::Waiting(.., answer) = &mut self.0 else {
+            panic!("`Acquiring` was polled after it was ready")
+        };
+        let outcome = ready!(Pin::new(answer).poll(cx));
+        let State::Waiting(node, name, ticket, _) = std::mem::replace(&mut self.0, State::Done) else {
+            unreachable!("it was waiting just now")
+        };
+        Poll::Ready(finish(node, name, ticket, outcome))
+    }
+}
+
+impl Drop for Acquiring {
+    #[inline]
+    fn drop(&mut self) {
+        if let State::Waiting(node, name, ticket, answer) = std::mem::replace(&mut self.0, State::Done) {
+            // First, so that dropping the reply has nobody to wake.
+            drop(answer);
+            node.release(name, ticket);
+        }
+    }
+}
+
+impl fmt::Debug for LockRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LockRequest").field(&self.acquire).finish()
+    }
+}
+
+impl fmt::Debug for Acquiring {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Acquiring").finish_non_exhaustive()
+    }
+}

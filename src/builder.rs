@@ -1,0 +1,274 @@
+//! Setting up a node.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use entente_core::{
+    Clock, Environment, FencingToken, MIN_PACKET, Multiplexer, NodeId, Runner, Settings, StartError, Storage,
+    Transport,
+};
+use entente_election::views::{self, Views};
+use entente_election::{AnyElection, Election};
+use entente_io::{FileStorage, LocalNetwork, SystemClock, Tcp};
+use entente_mutex_algos::algorithms::AnyAlgorithm;
+use entente_mutex_algos::{Algorithm, Locks, locks};
+
+use crate::desk::Desk;
+use crate::node::Inner;
+use crate::status::list;
+use crate::{Error, Node};
+
+const LEASES: RangeInclusive<Duration> = Duration::from_millis(20)..=Duration::from_secs(3600);
+const MAX_CLUSTER_NAME: usize = 128;
+pub(crate) const MAX_VOTERS: usize = 64;
+/// Half of the tokens' range, so that the other half is left for epochs to come.
+const MAX_TOKEN_FLOOR: u64 = 1 << 62;
+const LOCKS_CHANNEL: u8 = 0;
+
+/// The settings of a [`Node`].
+///
+/// A node needs somewhere to keep its state: [`data_dir`](Self::data_dir) or
+/// [`storage`](Self::storage). With no transport it is a cluster of one.
+///
+/// The cluster's name, voters, lease, algorithms, pre-emption and whether locks are cached must be
+/// the same on every node and at every start. A difference is refused, by name.
+///
+/// ```no_run
+/// use entente::{Node, Tcp};
+///
+/// let node = Node::builder(1)
+///     .tcp(Tcp::listen("127.0.0.1:7001").peer(2, "127.0.0.1:7002").peer(3, "127.0.0.1:7003"))
+///     .data_dir("state")
+///     .start()?;
+/// # Ok::<(), entente::Error>(())
+/// ```
+#[must_use = "a builder does nothing until it is started"]
+pub struct Builder {
+    id: NodeId,
+    transport: Option<Arc<dyn Transport>>,
+    place: Option<Place>,
+    clock: Arc<dyn Clock>,
+    cluster: String,
+    lease: Duration,
+    algorithm: AnyAlgorithm,
+    election: AnyElection,
+    rank: u64,
+    preempt: bool,
+    bootstrap: bool,
+    token_floor: u64,
+    locks: locks::Config,
+}
+
+enum Place {
+    Directory(PathBuf),
+    Storage(Arc<dyn Storage>),
+}
+
+impl Builder {
+    pub(crate) fn new(id: NodeId) -> Self {
+        Self {
+            id,
+            transport: None,
+            place: None,
+            clock: Arc::new(SystemClock),
+            cluster: "entente".into(),
+            lease: views::Config::DEFAULT_LEASE,
+            algorithm: AnyAlgorithm::default(),
+            election: AnyElection::default(),
+            rank: 0,
+            preempt: false,
+            bootstrap: false,
+            token_floor: 0,
+            locks: locks::Config::default(),
+        }
+    }
+
+    /// The id of the node that it builds.
+    pub fn id(&self) -> NodeId {
+        self.id
+    }
+
+    /// Talks to the other nodes over TCP. This node and the peers of `tcp` are the cluster's voters.
+    pub fn tcp(self, tcp: Tcp) -> Self {
+        self.transport(tcp)
+    }
+
+    /// Like [`tcp`](Self::tcp), over a transport of your own.
+    pub fn transport(self, transport: impl Transport) -> Self {
+        Self { transport: Some(Arc::new(transport)), ..self }
+    }
+
+    /// Keeps the node's state in this directory, which is created if need be and is this node's alone.
+    pub fn data_dir(self, directory: impl Into<PathBuf>) -> Self {
+        Self { place: Some(Place::Directory(directory.into())), ..self }
+    }
+
+    /// Like [`data_dir`](Self::data_dir), in a storage of your own.
+    pub fn storage(self, storage: impl Storage) -> Self {
+        Self { place: Some(Place::Storage(Arc::new(storage))), ..self }
+    }
+
+    /// Times leases with a clock of your own, in place of [`SystemClock`].
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { clock: Arc::new(clock), ..self }
+    }
+
+    /// Names the cluster, in at most 128 bytes, so that its nodes refuse those of another.
+    pub fn cluster_name(self, name: &str) -> Self {
+        Self { cluster: name.into(), ..self }
+    }
+
+    /// How long a silent node keeps its locks: one second unless set, and from 20 ms to an hour.
+    ///
+    /// The others wait this long after a crash. A pause or a delay of more than about two thirds of
+    /// it costs a node its locks.
+    pub fn lease(self, lease: Duration) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// The algorithm that grants locks, from [`mutex_algos::algorithms`](crate::mutex_algos::algorithms).
+    /// It is the centralized one unless set.
+    pub fn mutex(self, algorithm: impl Into<AnyAlgorithm>) -> Self {
+        Self { algorithm: algorithm.into(), ..self }
+    }
+
+    /// The algorithm that picks the leader, from [`election`](crate::election). It is bully unless set.
+    pub fn election(self, election: impl Into<AnyElection>) -> Self {
+        Self { election: election.into(), ..self }
+    }
+
+    /// How fit this node is to lead: 0 unless set. The higher id wins among equal ranks.
+    pub fn rank(self, rank: u64) -> Self {
+        Self { rank, ..self }
+    }
+
+    /// Whether a node takes over from a working leader that it outranks. It doesn't unless set.
+    pub fn preempt(self, preempt: bool) -> Self {
+        Self { preempt, ..self }
+    }
+
+    /// Lets a new cluster start with a majority of its nodes, where it would wait for all of them.
+    ///
+    /// Set it on one node, for its first start only. If it stays set and that node loses its storage,
+    /// it can found the cluster a second time, with tokens that start again.
+    pub fn bootstrap(self, bootstrap: bool) -> Self {
+        Self { bootstrap, ..self }
+    }
+
+    /// Makes every token higher than `floor`, for resources that have seen the tokens of another
+    /// system. Set it on every node. It may be up to 2^62.
+    pub fn token_floor(self, floor: u64) -> Self {
+        Self { token_floor: floor, ..self }
+    }
+
+    /// How many released locks this node keeps, to grant them again with no message: 1,024 unless set.
+    /// One that another node asks for is given up at once.
+    pub fn lock_cache(self, names: usize) -> Self {
+        Self { locks: self.locks.cache(names), ..self }
+    }
+
+    /// How many more grants this node may make to its own waiters once it knows that another node
+    /// waits: none unless set. More raises throughput on a contended lock, at the cost of order.
+    pub fn pass_over(self, grants: u32) -> Self {
+        Self { locks: self.locks.pass_over(grants), ..self }
+    }
+
+    /// The voters, once everything has been found usable.
+    fn check(&self, transport: &dyn Transport) -> Result<BTreeSet<NodeId>, String> {
+        let Self { id, lease, token_floor, .. } = self;
+        if !LEASES.contains(lease) {
+            return Err(format!("a lease of {lease:?} is out of range: it may be from 20 ms to an hour"));
+        }
+        if !(1..=MAX_CLUSTER_NAME).contains(&self.cluster.len()) {
+            return Err(format!("the cluster name must have from 1 to {MAX_CLUSTER_NAME} bytes"));
+        }
+        if *token_floor > MAX_TOKEN_FLOOR {
+            let epochs = FencingToken::MAX_EPOCH.saturating_sub(FencingToken::epoch_above(*token_floor));
+            return Err(format!(
+                "a token floor of {token_floor} leaves only {epochs} epochs: the limit is 2^62"
+            ));
+        }
+        if transport.max_packet() < MIN_PACKET {
+            return Err(format!("the transport must carry packets of at least {MIN_PACKET} bytes"));
+        }
+        let mut voters = BTreeSet::from([*id]);
+        if let Some(twice) = transport.peers().into_iter().find(|peer| !voters.insert(*peer)) {
+            let whose = if twice == *id { "this node and for a peer" } else { "two peers" };
+            return Err(format!("id {twice} is used twice: for {whose}"));
+        }
+        if voters.len() > MAX_VOTERS {
+            return Err(format!(
+                "a cluster of {} voters is too large: the limit is {MAX_VOTERS}",
+                voters.len()
+            ));
+        }
+        Ok(voters)
+    }
+
+    /// Starts the node. It doesn't wait for peers, which may start in any order; locks do.
+    pub fn start(mut self) -> Result<Node, Error> {
+        let id = self.id;
+        let transport =
+            self.transport.take().unwrap_or_else(|| Arc::new(LocalNetwork::new([id]).transport(id)));
+        let voters = self.check(&*transport).map_err(Error::Invalid)?;
+        let storage: Arc<dyn Storage> = match self.place.take() {
+            Some(Place::Directory(directory)) => Arc::new(FileStorage::open(directory)?),
+            Some(Place::Storage(storage)) => storage,
+            None => {
+                return Err(Error::Invalid(
+                    "a node needs a place for its state: call `data_dir` or `storage`".into(),
+                ));
+            }
+        };
+        let multiplexer = Multiplexer::start(transport, id, &self.cluster)?;
+        self.start_on(&voters, storage, multiplexer.clone()).inspect_err(|_| multiplexer.stop())
+    }
+
+    fn start_on(
+        self,
+        voters: &BTreeSet<NodeId>,
+        storage: Arc<dyn Storage>,
+        multiplexer: Multiplexer,
+    ) -> Result<Node, Error> {
+        let Self { id, clock, lease, .. } = self;
+        let config = views::Config::new(voters.iter().copied())
+            .lease(lease)
+            .rank(self.rank)
+            .preempt(self.preempt)
+            .bootstrap(self.bootstrap)
+            .token_floor(self.token_floor);
+        let settings = Settings::new(&self.cluster)
+            .with("mutex algorithm", self.algorithm.name())
+            .with("election algorithm", self.election.name());
+        let environment = Environment::new(id, multiplexer.channel(LOCKS_CHANNEL), clock.clone(), &*storage)
+            .log("views")
+            .settings(self.locks.describe(config.describe(settings)));
+        let stack = Views::new(config, self.election, Locks::new(self.algorithm, self.locks));
+        let runner = Runner::start(stack, Desk::new(id, clock.clone()), environment)?;
+        if let Some(stored) = runner.turn(|turn| turn.host().other_voters.take()) {
+            let (name, stored, given) = ("set of voters".into(), list(&stored), list(voters));
+            return Err(StartError::SettingChanged { name, stored, given }.into());
+        }
+        Ok(Node::new(Inner {
+            id,
+            lease,
+            runner,
+            multiplexer,
+            storage: Some(storage).into(),
+            owners: 1.into(),
+        }))
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("id", &self.id)
+            .field("cluster", &self.cluster)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,148 @@
+//! The users' side of the lock protocol: it turns events into guards and wakes those who wait.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Weak};
+
+use entente_core::wait::{After, Reply};
+use entente_core::{Clock, FencingToken, Host, NodeId, StorageError};
+use entente_election::AnyElection;
+use entente_election::views::{self, Views};
+use entente_mutex_algos::algorithms::AnyAlgorithm;
+use entente_mutex_algos::locks::{self, Announcement, Failure, Ticket};
+use entente_mutex_algos::{Locks, Name};
+
+use crate::guard::{Grant, Lease};
+use crate::watch::Watch;
+use crate::{Error, Leader};
+
+/// The protocol that a node runs for its locks and its leader.
+pub(crate) type Stack = Views<AnyElection, Locks<AnyAlgorithm>>;
+
+pub(crate) type Outcome = Result<Grant, Failure>;
+
+/// Who holds a post, or why that will never be known again.
+pub(crate) type Post = Result<Option<Leader>, Error>;
+
+/// This node's own term as the cluster's leader, or why it will never have one.
+pub(crate) type Office = Result<Option<(FencingToken, Arc<Lease>)>, Error>;
+
+pub(crate) struct Desk {
+    id: NodeId,
+    clock: Arc<dyn Clock>,
+    lease: Option<Arc<Lease>>,
+    tickets: u64,
+    pub(crate) waiting: BTreeMap<Ticket, Reply<Outcome>>,
+    /// The outcome of the request that is being made, if it needs no waiting.
+    pub(crate) at_once: Option<Outcome>,
+    pub(crate) leader: Arc<Watch<Post>>,
+    pub(crate) office: Arc<Watch<Office>>,
+    /// The named elections that are observed.
+    posts: BTreeMap<Name, Weak<Watch<Post>>>,
+    pub(crate) stopped: Option<Error>,
+    pub(crate) other_voters: Option<BTreeSet<NodeId>>,
+}
+
+impl Desk {
+    pub(crate) fn new(id: NodeId, clock: Arc<dyn Clock>) -> Self {
+        Self {
+            id,
+            clock,
+            lease: None,
+            tickets: 0,
+            waiting: BTreeMap::new(),
+            at_once: None,
+            leader: Arc::new(Watch::new(Ok(None))),
+            office: Arc::new(Watch::new(Ok(None))),
+            posts: BTreeMap::new(),
+            stopped: None,
+            other_voters: None,
+        }
+    }
+
+    pub(crate) fn new_ticket(&mut self) -> Ticket {
+        self.tickets += 1;
+        Ticket(self.tickets)
+    }
+
+    /// The watch on a named election, whose holder is now `current`.
+    pub(crate) fn post(&mut self, name: &Name, current: Option<Announcement>) -> Arc<Watch<Post>> {
+        self.posts.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if self.posts.len().is_power_of_two() {
+                self.posts.retain(|_, post| post.strong_count() > 0);
+            }
+            let post = Arc::new(Watch::new(self.stopped.clone().map_or(Ok(current.map(Leader::from)), Err)));
+            self.posts.insert(name.clone(), Arc::downgrade(&post));
+            post
+        })
+    }
+
+    #[inline]
+    fn answer(&mut self, ticket: Ticket, outcome: Outcome, after: &mut After) {
+        match self.waiting.remove(&ticket) {
+            // If the waiter has gone, its release is on the way.
+            Some(reply) => drop(reply.send(outcome, after)),
+            None => self.at_once = Some(outcome),
+        }
+    }
+
+    /// Ends this node's term as leader, if it has one, and puts `next` in its place.
+    fn set_office(&self, next: Office, after: &mut After) {
+        if let Ok(Some((_, term))) = self.office.get() {
+            term.end(after);
+        }
+        self.office.set(next, after);
+    }
+
+    fn end_lease(&mut self, after: &mut After) {
+        if let Some(lease) = self.lease.take() {
+            lease.end(after);
+        }
+    }
+}
+
+impl Host<Stack> for Desk {
+    #[inline]
+    fn on_event(&mut self, event: views::Event<locks::Event>, after: &mut After) {
+        match event {
+            views::Event::Service(locks::Event::Granted(ticket, token)) => {
+                let lease = self.lease.clone().expect("locks are granted only under a lease");
+                self.answer(ticket, Ok(Grant::new(token, lease)), after);
+            }
+            views::Event::Service(locks::Event::Failed(ticket, failure)) => {
+                self.answer(ticket, Err(failure), after)
+            }
+            views::Event::Service(locks::Event::Announced(name, announcement)) => {
+                if let Some(post) = self.posts.get(&name).and_then(Weak::upgrade) {
+                    post.set(Ok(announcement.map(Leader::from)), after);
+                }
+            }
+            views::Event::Leased(until) => {
+                self.lease.get_or_insert_with(|| Lease::new(self.clock.clone(), until)).extend(until);
+                if let Ok(Some((_, term))) = self.office.get() {
+                    term.extend(until);
+                }
+            }
+            views::Event::Lapsed => self.end_lease(after),
+            views::Event::Leader(leader) => {
+                let ours = leader.filter(|leader| leader.id == self.id).zip(self.lease.as_ref());
+                let term =
+                    ours.map(|(leader, lease)| (leader.token, Lease::new(self.clock.clone(), lease.until())));
+                self.set_office(Ok(term), after);
+                self.leader.set(Ok(leader.map(Leader::from)), after);
+            }
+            views::Event::OtherVoters(voters) => self.other_voters = Some(voters),
+            _ => {}
+        }
+    }
+
+    fn on_stop(&mut self, failure: Option<&StorageError>, after: &mut After) {
+        let error = failure.cloned().map_or(Error::ShutDown, Error::Storage);
+        self.end_lease(after);
+        self.set_office(Err(error.clone()), after);
+        for post in self.posts.values().filter_map(Weak::upgrade).chain([self.leader.clone()]) {
+            post.set(Err(error.clone()), after);
+        }
+        after.discard(std::mem::take(&mut self.waiting));
+        self.stopped = Some(error);
+    }
+}

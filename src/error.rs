@@ -1,0 +1,87 @@
+//! What can go wrong.
+
+use entente_core::{NodeId, StartError, StorageError, TransportError};
+use entente_mutex_algos::NameError;
+use entente_mutex_algos::locks::MAX_WAITERS;
+
+/// Why a node could not start, or a lock was not granted.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Another holds the lock or waits for it, and the call was one that doesn't wait.
+    #[error("`{name}` is busy")]
+    #[non_exhaustive]
+    Busy {
+        /// The lock.
+        name: String,
+    },
+    /// The time ran out while the request was queued in a working cluster.
+    #[error("timed out in the queue for `{name}`")]
+    #[non_exhaustive]
+    Timeout {
+        /// The lock.
+        name: String,
+    },
+    /// The time ran out, and this node is in touch with too few others.
+    #[error("{why}")]
+    #[non_exhaustive]
+    NoMajority {
+        /// The voters that it has no contact with.
+        missing: Vec<NodeId>,
+        /// What the node knows of the cause, in one line.
+        why: String,
+    },
+    /// The time ran out while the cluster was starting, or replacing a node that it had lost. That
+    /// takes about one lease.
+    #[error("timed out while the cluster was choosing its members and leader")]
+    NoLeader,
+    /// The [`Owner`](crate::Owner) already holds the lock or waits for it.
+    #[error("this owner already holds `{name}` or waits for it")]
+    #[non_exhaustive]
+    AlreadyHeld {
+        /// The lock.
+        name: String,
+    },
+    /// The chosen algorithm has no shared locks or semaphores.
+    #[error("shared locks and semaphores are unsupported by the {algorithm} algorithm; use centralized")]
+    #[non_exhaustive]
+    Unsupported {
+        /// The algorithm.
+        algorithm: String,
+    },
+    /// Too many wait for one lock at this node.
+    #[error("{MAX_WAITERS} are waiting for `{name}` at this node already, which is the limit")]
+    #[non_exhaustive]
+    TooManyWaiters {
+        /// The lock.
+        name: String,
+    },
+    /// The name is empty or too long.
+    #[error(transparent)]
+    Name(#[from] NameError),
+    /// A setting or an argument can't be used, for the reason given.
+    #[error("{0}")]
+    Invalid(String),
+    /// The node has been shut down.
+    #[error("the node has been shut down")]
+    ShutDown,
+    /// The storage could not be opened, or has failed and so stopped the node.
+    #[error(transparent)]
+    Storage(#[from] StorageError),
+    /// The transport could not be started.
+    #[error(transparent)]
+    Transport(#[from] TransportError),
+    /// The node could not start, for a reason other than those above.
+    #[error(transparent)]
+    Start(StartError),
+}
+
+impl From<StartError> for Error {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::Storage(error) => Self::Storage(error),
+            StartError::Transport(error) => Self::Transport(error),
+            other => Self::Start(other),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Guards: the proof that a lock or the leadership is held, for as long as it is.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use entente_core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use entente_core::wait::{After, block_on};
+use entente_core::{Clock, FencingToken, Time};
+use entente_mutex_algos::Name;
+use entente_mutex_algos::locks::Ticket;
+
+use crate::Node;
+use crate::watch::{Watch, Watcher};
+
+/// One unbroken stretch of a node's lease. Once it has ended it is never extended.
+pub(crate) struct Lease {
+    clock: Arc<dyn Clock>,
+    until: AtomicU64,
+    ended: Arc<Watch<bool>>,
+}
+
+impl Lease {
+    pub(crate) fn new(clock: Arc<dyn Clock>, until: Time) -> Arc<Self> {
+        Arc::new(Self { clock, until: AtomicU64::new(until.as_nanos()), ended: Arc::new(Watch::new(false)) })
+    }
+
+    pub(crate) fn until(&self) -> Time {
+        Time::from_nanos(self.until.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn extend(&self, until: Time) {
+        self.until.store(until.as_nanos(), Ordering::Release);
+    }
+
+    pub(crate) fn end(&self, after: &mut After) {
+        self.until.store(0, Ordering::Release);
+        self.ended.set(true, after);
+    }
+}
+
+/// A token, and the lease that it stands on.
+pub(crate) struct Grant {
+    token: FencingToken,
+    lease: Arc<Lease>,
+    /// A renewal that was in time may be stored just after a check has found the lease over.
+    seen_lost: AtomicBool,
+}
+
+impl Grant {
+    pub(crate) fn new(token: FencingToken, lease: Arc<Lease>) -> Self {
+        Self { token, lease, seen_lost: AtomicBool::new(false) }
+    }
+
+    fn remaining(&self) -> Duration {
+        // The clock is read last, so a pause in between can only shorten the answer.
+        let until = self.lease.until();
+        let remaining = until - self.lease.clock.now();
+        if remaining.is_zero() {
+            self.seen_lost.store(true, Ordering::Relaxed);
+        }
+        if self.seen_lost.load(Ordering::Relaxed) { Duration::ZERO } else { remaining }
+    }
+}
+
+/// The methods that every kind of guard has.
+macro_rules! guard_methods {
+    () => {
+        /// The fencing token, which is higher than that of every earlier exclusive holder.
+        pub fn token(&self) -> FencingToken {
+            self.grant.token
+        }
+
+        /// Whether it is still held. It compares the lease with the clock, so it is right even on the
+        /// first call after a pause. Once false it stays false.
+        ///
+        /// The process may pause right after the call. Only the [`token`](Self::token) can protect a
+        /// resource from a write that comes late.
+        pub fn is_valid(&self) -> bool {
+            !self.remaining().is_zero()
+        }
+
+        /// How long it stays held if the node loses touch with the others now. In a healthy cluster
+        /// that is most of a lease, again and again.
+        pub fn remaining(&self) -> Duration {
+            self.grant.remaining()
+        }
+
+        /// A future that is ready once it is no longer valid. It doesn't borrow the guard.
+        pub fn lost(&self) -> Lost {
+            Lost { already: !self.is_valid(), ended: Watcher::new(self.grant.lease.ended.clone()) }
+        }
+    };
+}
+
+/// A held lock. Dropping it releases the lock, and doesn't block.
+///
+/// It is lost if its node is cut off from the majority, or paused, for most of a lease, or is shut
+/// down. It keeps its node running.
+#[must_use = "the lock is released as soon as the guard is dropped"]
+pub struct Guard {
+    grant: Grant,
+    /// Taken only by `drop`.
+    hold: Option<(Node, Name, Ticket)>,
+}
+
+impl Guard {
+    pub(crate) fn new(grant: Grant, node: Node, name: Name, ticket: Ticket) -> Self {
+        Self { grant, hold: Some((node, name, ticket)) }
+    }
+
+    guard_methods!();
+
+    /// The lock's name.
+    pub fn name(&self) -> &str {
+        self.hold.as_ref().map_or("", |(_, name, _)| name.as_str())
+    }
+
+    /// Releases the lock, as dropping does.
+    pub fn release(self) {}
+}
+
+impl Drop for Guard {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some((node, name, ticket)) = self.hold.take() {
+            node.release(name, ticket);
+        }
+    }
+}
+
+impl fmt::Debug for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Guard").field("name", &self.name()).field("token", &self.token().get()).finish()
+    }
+}
+
+/// The proof that this node is the cluster's leader. At most one node has a valid one.
+///
+/// Dropping it changes nothing: the node leads for as long as the others follow it. For a post that
+/// can be given up, see [`Node::election`].
+pub struct Leadership {
+    grant: Grant,
+}
+
+impl Leadership {
+    pub(crate) fn new(grant: Grant) -> Self {
+        Self { grant }
+    }
+
+    guard_methods!();
+}
+
+impl fmt::Debug for Leadership {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Leadership").field("token", &self.token().get()).finish()
+    }
+}
+
+/// A future that is ready once the lease behind a guard has ended. Releasing the guard doesn't end it.
+#[must_use = "a future does nothing unless it is awaited"]
+pub struct Lost {
+    already: bool,
+    ended: Watcher<bool>,
+}
+
+impl Lost {
+    /// Blocks until then.
+    pub fn wait(self) {
+        block_on(self);
+    }
+}
+
+impl Future for Lost {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.ended.poll(cx, |ended| (*ended || self.already).then_some(()))
+    }
+}
+
+impl fmt::Debug for Lost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lost").finish_non_exhaustive()
+    }
+}

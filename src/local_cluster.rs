@@ -1,0 +1,130 @@
+//! A whole cluster in one process.
+
+use std::fmt;
+use std::ops::Deref;
+
+use entente_core::NodeId;
+use entente_io::{LocalNetwork, MemoryStorage};
+
+use crate::{Builder, Error, Node};
+
+/// Nodes in one process, for first tries and for tests. They are the real thing, on an in-process
+/// network and on storage in memory, and can be cut off, crashed and restarted.
+///
+/// It is a slice of nodes, whose ids run from 1: `cluster[0]` is node 1.
+///
+/// ```
+/// use entente::Node;
+///
+/// let cluster = Node::local_cluster(3)?;
+/// let stale = cluster.node(1).lock("ledger")?;
+///
+/// cluster.isolate([1]);
+/// let fresh = cluster.node(2).lock("ledger")?; // about one lease later
+/// assert!(!stale.is_valid() && fresh.token() > stale.token());
+/// # Ok::<(), entente::Error>(())
+/// ```
+pub struct LocalCluster {
+    nodes: Vec<Node>,
+    storages: Vec<MemoryStorage>,
+    network: LocalNetwork,
+    configure: Box<dyn Fn(Builder) -> Builder + Send + Sync>,
+}
+
+impl Node {
+    /// Starts `size` nodes in this process, with default settings.
+    pub fn local_cluster(size: usize) -> Result<LocalCluster, Error> {
+        Self::local_cluster_with(size, |builder| builder)
+    }
+
+    /// Like [`local_cluster`](Self::local_cluster). Each node's builder, which has its transport and
+    /// its storage, goes through `configure` at every start.
+    pub fn local_cluster_with(
+        size: usize,
+        configure: impl Fn(Builder) -> Builder + Send + Sync + 'static,
+    ) -> Result<LocalCluster, Error> {
+        if !(1..=crate::builder::MAX_VOTERS).contains(&size) {
+            return Err(Error::Invalid(format!(
+                "a cluster has from 1 to {} nodes",
+                crate::builder::MAX_VOTERS
+            )));
+        }
+        let mut cluster = LocalCluster {
+            nodes: Vec::new(),
+            storages: (0..size).map(|_| MemoryStorage::new()).collect(),
+            network: LocalNetwork::new(1..=size as u64),
+            configure: Box::new(configure),
+        };
+        cluster.nodes = (0..size).map(|at| cluster.start(at)).collect::<Result<_, _>>()?;
+        Ok(cluster)
+    }
+}
+
+impl LocalCluster {
+    fn start(&self, at: usize) -> Result<Node, Error> {
+        let id = at as u64 + 1;
+        (self.configure)(
+            Node::builder(id).transport(self.network.transport(id)).storage(self.storages[at].clone()),
+        )
+        .start()
+    }
+
+    fn place(&self, id: NodeId) -> usize {
+        self.nodes
+            .iter()
+            .position(|node| node.id() == id)
+            .unwrap_or_else(|| panic!("the cluster has no node {id}"))
+    }
+
+    /// The node with this id. Like every method that takes an id, it panics if there is none.
+    pub fn node(&self, id: impl Into<NodeId>) -> &Node {
+        &self.nodes[self.place(id.into())]
+    }
+
+    /// Cuts these nodes off from all the others, until [`heal`](Self::heal).
+    pub fn isolate(&self, ids: impl IntoIterator<Item = impl Into<NodeId>>) {
+        let side: Vec<NodeId> = ids.into_iter().map(|id| self.node(id).id()).collect();
+        self.network.partition(side.clone(), self.nodes.iter().map(Node::id).filter(|id| !side.contains(id)));
+    }
+
+    /// Mends every link.
+    pub fn heal(&self) {
+        self.network.heal();
+    }
+
+    /// The network, for finer cuts.
+    pub fn network(&self) -> &LocalNetwork {
+        &self.network
+    }
+
+    /// Stops a node as a power cut would: it tells nobody, and loses what it hadn't synced.
+    pub fn crash(&self, id: impl Into<NodeId>) {
+        let at = self.place(id.into());
+        self.nodes[at].crash();
+        self.storages[at].power_cut();
+    }
+
+    /// Starts a node again on its storage, after crashing it if it is running. Handles to its last
+    /// life stay shut down.
+    pub fn restart(&mut self, id: impl Into<NodeId>) -> Result<&Node, Error> {
+        let id = id.into();
+        self.crash(id);
+        let at = self.place(id);
+        self.nodes[at] = self.start(at)?;
+        Ok(&self.nodes[at])
+    }
+}
+
+impl Deref for LocalCluster {
+    type Target = [Node];
+
+    fn deref(&self) -> &[Node] {
+        &self.nodes
+    }
+}
+
+impl fmt::Debug for LocalCluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LocalCluster").field(&self.nodes).finish()
+    }
+}

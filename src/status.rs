@@ -1,0 +1,168 @@
+//! Seeing what a node knows.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use entente_core::{FencingToken, NodeId, View};
+use entente_election::views;
+use serde::Serialize;
+
+use crate::acquire::Space;
+use crate::{Error, Node};
+
+/// The most holders, and the most waiters, that a status lists.
+const MAX_LISTED: usize = 1000;
+
+/// A snapshot of what one node knows. It displays as one line, which says why if the node is stuck.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The node.
+    pub id: NodeId,
+    /// The view that it is running in.
+    pub view: Option<View>,
+    /// The cluster's leader, as far as it knows.
+    pub leader: Option<NodeId>,
+    /// The nodes that have a vote.
+    pub voters: Vec<NodeId>,
+    /// The voters with which it has no contact in both directions.
+    pub missing: Vec<NodeId>,
+    /// For itself and each node that it hears, the nodes that that one hears.
+    pub hears: BTreeMap<NodeId, Vec<NodeId>>,
+    /// The peers that it can't work with for a known reason, such as other settings.
+    pub refused: BTreeMap<NodeId, String>,
+    /// What is held at this node: the first 1,000.
+    pub holders: Vec<Claim>,
+    /// What is waited for at this node: the first 1,000.
+    pub waiters: Vec<Claim>,
+    /// What it displays as.
+    pub summary: String,
+}
+
+/// A lock that is held or waited for.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Claim {
+    /// `lock`, `semaphore` or `election`.
+    pub kind: &'static str,
+    /// Its name.
+    pub name: String,
+    /// Whether it keeps all others out.
+    pub exclusive: bool,
+    /// The [id](crate::Owner::id) of its owner, if it was given one.
+    pub owner: Option<u64>,
+    /// Its token, if it is held.
+    pub token: Option<FencingToken>,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.summary)
+    }
+}
+
+/// The ids, with commas between them.
+pub(crate) fn list<'a>(ids: impl IntoIterator<Item = &'a NodeId>) -> String {
+    ids.into_iter().map(NodeId::to_string).collect::<Vec<_>>().join(", ")
+}
+
+/// What a node knows of the cluster, as opposed to its own locks.
+struct Cluster {
+    id: NodeId,
+    views: views::Status,
+    refused: BTreeMap<NodeId, String>,
+    stopped: Option<Error>,
+}
+
+impl Cluster {
+    fn summary(&self) -> String {
+        let Self { id, views, .. } = self;
+        let present = views.voters.len() - views.missing.len();
+        let mut line = match (&self.stopped, &views.view) {
+            (Some(error), _) => return format!("node {id} has stopped: {error}"),
+            _ if views.has_quorum && views.view.is_none() => {
+                format!("node {id} is waiting for the next view")
+            }
+            (None, Some(view)) if views.has_quorum => {
+                let members = list(view.members().iter().map(|member| &member.id));
+                format!(
+                    "node {id} is in view {} of nodes {members}, led by node {}",
+                    view.epoch(),
+                    view.leader()
+                )
+            }
+            _ if 2 * present <= views.voters.len() => {
+                format!("node {id} has no majority of nodes {}", list(&views.voters))
+            }
+            _ if views.blank.len() == present => {
+                format!(
+                    "node {id} has no majority: a new cluster needs all of nodes {} once",
+                    list(&views.voters)
+                )
+            }
+            _ => format!(
+                "node {id} has no majority that has its storage (nodes with none: {})",
+                list(&views.blank)
+            ),
+        };
+        match views.missing[..] {
+            [] => {}
+            [one] => line += &format!("; node {one} is missing"),
+            _ => line += &format!("; nodes {} are missing", list(&views.missing)),
+        }
+        for (peer, reason) in &self.refused {
+            line += &format!("; can't work with node {peer}: {reason}");
+        }
+        line
+    }
+}
+
+impl Node {
+    fn cluster(&self) -> Cluster {
+        let id = self.id();
+        self.runner().turn(|turn| {
+            turn.tick();
+            let views = turn.driver().protocol().status(id);
+            let foreign = views.foreign.iter().map(|(peer, theirs)| {
+                let (ours, theirs) = (list(&views.voters), list(theirs));
+                (*peer, format!("the voters are {ours} on node {id} but {theirs} on node {peer}"))
+            });
+            let refusals = turn.driver().refusals().map(|(peer, reason)| (peer, reason.to_owned()));
+            let refused = foreign.chain(refusals).collect();
+            Cluster { id, views, refused, stopped: turn.host().stopped.clone() }
+        })
+    }
+
+    /// The error for a wait that ran out while there was no whole view.
+    pub(crate) fn why_no_view(&self) -> Error {
+        let cluster = self.cluster();
+        match cluster.stopped {
+            Some(error) => error,
+            None if cluster.views.has_quorum => Error::NoLeader,
+            None => Error::NoMajority { why: cluster.summary(), missing: cluster.views.missing },
+        }
+    }
+
+    /// What this node knows of its cluster and its locks.
+    pub fn status(&self) -> Status {
+        let cluster = self.cluster();
+        let [holders, waiters] = self.runner().turn(|turn| {
+            [true, false].map(|held| {
+                let claims =
+                    turn.driver().protocol().service().claims().filter(|it| it.token.is_some() == held);
+                let described = claims.take(MAX_LISTED).map(|it| Claim {
+                    kind: Space::describe(it.name),
+                    name: it.name.to_string(),
+                    exclusive: it.mode.is_exclusive(),
+                    owner: it.owner,
+                    token: it.token,
+                });
+                described.collect()
+            })
+        });
+        let (summary, Cluster { id, views, refused, .. }) = (cluster.summary(), cluster);
+        let views::Status { view, voters, missing, hears, .. } = views;
+        let voters = voters.into_iter().collect();
+        Status { id, view, leader: self.leader(), voters, missing, hears, refused, holders, waiters, summary }
+    }
+}
