@@ -10,7 +10,9 @@ use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::locks::{Acquire, Failure, Request, Ticket};
 use entente_mutex_algos::{Algorithm, Mode, Name};
 
-use crate::desk::Outcome;
+use crate::desk::{Outcome, Refusal};
+use crate::detector;
+use crate::owner::Career;
 use crate::{Error, Guard, Node, Owner};
 
 /// What a name stands for. The same text in two spaces is two things.
@@ -41,13 +43,14 @@ impl Space {
 pub struct LockRequest {
     node: Node,
     pub(crate) acquire: Result<Acquire, Error>,
+    career: Option<Career>,
 }
 
 impl LockRequest {
     #[inline]
     pub(crate) fn new(node: &Node, space: Space, name: &str) -> Self {
         let acquire = Name::in_space(space as u8, name).map(|name| Acquire::new(name, Ticket(0)));
-        Self { node: node.clone(), acquire: acquire.map_err(Error::from) }
+        Self { node: node.clone(), acquire: acquire.map_err(Error::from), career: None }
     }
 
     pub(crate) fn with(mut self, change: impl FnOnce(&mut Acquire)) -> Self {
@@ -97,7 +100,7 @@ impl LockRequest {
         if !owner.node.is(&self.node) {
             return self.refuse("the owner belongs to another node".into());
         }
-        self.with(|it| it.owner = Some(owner.id))
+        Self { career: Some(owner.career.clone()), ..self }.with(|it| it.owner = Some(owner.id))
     }
 
     /// Blocks until the lock is granted or the request fails.
@@ -126,7 +129,7 @@ pub struct Acquiring(State);
 
 enum State {
     New(LockRequest),
-    Waiting(Node, Name, Ticket, Answer<Outcome>),
+    Waiting(Node, Name, Ticket, Option<Career>, Answer<Outcome>),
     Done,
 }
 
@@ -150,7 +153,7 @@ impl Acquiring {
     pub fn progress(&self) -> Progress {
         match &self.0 {
             State::New(_) => Progress::NotAsked,
-            State::Waiting(node, _, ticket, _) => node.runner().turn(|turn| {
+            State::Waiting(node, _, ticket, ..) => node.runner().turn(|turn| {
                 let stack = turn.driver().protocol();
                 match stack.is_whole() && stack.service().is_running() {
                     _ if !turn.host().waiting.contains_key(ticket) => Progress::Over,
@@ -164,14 +167,18 @@ impl Acquiring {
 
     /// Makes the request. A lock that is cached here is granted within this one turn.
     #[inline]
-    fn ask(&mut self, LockRequest { node, acquire }: LockRequest) -> Poll<Result<Guard, Error>> {
+    fn ask(&mut self, LockRequest { node, acquire, career }: LockRequest) -> Poll<Result<Guard, Error>> {
         let mut acquire = acquire?;
         let name = acquire.name.clone();
+        let profile = career.as_ref().map(Career::profile);
         let (ticket, answer) = node.runner().turn(|turn| {
             let ticket = turn.host().new_ticket();
             acquire.ticket = ticket;
             turn.host().at_once = None;
-            turn.request(ViewRequest::Service(Request::Acquire(acquire)));
+            turn.request(ViewRequest::Service(match profile {
+                Some(profile) => detector::Request::Owned(acquire, profile),
+                None => detector::Request::Locks(Request::Acquire(acquire)),
+            }));
             let at_once = turn.host().at_once.take();
             if at_once.is_some() || !turn.is_running() {
                 return (ticket, Ok(at_once));
@@ -183,7 +190,7 @@ impl Acquiring {
         match answer {
             Ok(outcome) => Poll::Ready(finish(node, name, ticket, outcome)),
             Err(answer) => {
-                self.0 = State::Waiting(node, name, ticket, answer);
+                self.0 = State::Waiting(node, name, ticket, career, answer);
                 Poll::Pending
             }
         }
@@ -194,7 +201,8 @@ impl Acquiring {
 fn finish(node: Node, name: Name, ticket: Ticket, outcome: Option<Outcome>) -> Result<Guard, Error> {
     match outcome {
         Some(Ok(grant)) => Ok(Guard::new(grant, node, name, ticket)),
-        Some(Err(failure)) => Err(explain(&node, name.to_string(), failure)),
+        Some(Err(Refusal::Failed(failure))) => Err(explain(&node, name.to_string(), failure)),
+        Some(Err(Refusal::Deadlock(cycle))) => Err(Error::Deadlock(cycle)),
         None => Err(node.runner().turn(|turn| turn.host().stopped.clone()).unwrap_or(Error::ShutDown)),
     }
 }
@@ -235,9 +243,13 @@ impl Future for Acquiring {
             panic!("`Acquiring` was polled after it was ready")
         };
         let outcome = ready!(Pin::new(answer).poll(cx));
-        let State::Waiting(node, name, ticket, _) = std::mem::replace(&mut self.0, State::Done) else {
+        let State::Waiting(node, name, ticket, career, _) = std::mem::replace(&mut self.0, State::Done)
+        else {
             unreachable!("it was waiting just now")
         };
+        if let (Some(Err(Refusal::Deadlock(_))), Some(career)) = (&outcome, career) {
+            career.note_abort();
+        }
         Poll::Ready(finish(node, name, ticket, outcome))
     }
 }
@@ -245,7 +257,7 @@ impl Future for Acquiring {
 impl Drop for Acquiring {
     #[inline]
     fn drop(&mut self) {
-        if let State::Waiting(node, name, ticket, answer) = std::mem::replace(&mut self.0, State::Done) {
+        if let State::Waiting(node, name, ticket, _, answer) = std::mem::replace(&mut self.0, State::Done) {
             // First, so that dropping the reply has nobody to wake.
             drop(answer);
             node.release(name, ticket);

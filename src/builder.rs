@@ -11,6 +11,7 @@ use entente_core::{
     Clock, Environment, FencingToken, MIN_PACKET, Multiplexer, NodeId, Runner, Settings, StartError, Storage,
     Transport,
 };
+use entente_deadlock::Victim;
 use entente_election::views::{self, Views};
 use entente_election::{AnyElection, Election};
 use entente_io::{FileStorage, LocalNetwork, SystemClock, Tcp};
@@ -18,6 +19,7 @@ use entente_mutex_algos::algorithms::AnyAlgorithm;
 use entente_mutex_algos::{Algorithm, Locks, locks};
 
 use crate::desk::Desk;
+use crate::detector::{self, Detector};
 use crate::node::Inner;
 use crate::status::list;
 use crate::{Error, Node};
@@ -61,6 +63,8 @@ pub struct Builder {
     bootstrap: bool,
     token_floor: u64,
     locks: locks::Config,
+    victim: Victim,
+    detect_deadlocks: bool,
 }
 
 enum Place {
@@ -84,6 +88,8 @@ impl Builder {
             bootstrap: false,
             token_floor: 0,
             locks: locks::Config::default(),
+            victim: Victim::default(),
+            detect_deadlocks: true,
         }
     }
 
@@ -177,6 +183,17 @@ impl Builder {
         Self { locks: self.locks.pass_over(grants), ..self }
     }
 
+    /// Which owner on a cycle of locks gets [`Error::Deadlock`]: the youngest unless set. It must be the
+    /// same on every node and at every start.
+    pub fn deadlock_victim(self, victim: Victim) -> Self {
+        Self { victim, ..self }
+    }
+
+    /// Whether cycles through this node's [owners](crate::Owner) are found and broken. They are unless set.
+    pub fn detect_deadlocks(self, detect_deadlocks: bool) -> Self {
+        Self { detect_deadlocks, ..self }
+    }
+
     /// The voters, once everything has been found usable.
     fn check(&self, transport: &dyn Transport) -> Result<BTreeSet<NodeId>, String> {
         let Self { id, lease, token_floor, .. } = self;
@@ -243,11 +260,13 @@ impl Builder {
             .token_floor(self.token_floor);
         let settings = Settings::new(&self.cluster)
             .with("mutex algorithm", self.algorithm.name())
+            .with("deadlock victim", detector::describe(self.victim))
             .with("election algorithm", self.election.name());
         let environment = Environment::new(id, multiplexer.channel(LOCKS_CHANNEL), clock.clone(), &*storage)
             .log("views")
             .settings(self.locks.describe(config.describe(settings)));
-        let stack = Views::new(config, self.election, Locks::new(self.algorithm, self.locks));
+        let locks = Detector::new(Locks::new(self.algorithm, self.locks), self.victim, self.detect_deadlocks);
+        let stack = Views::new(config, self.election, locks);
         let runner = Runner::start(stack, Desk::new(id, clock.clone()), environment)?;
         if let Some(stored) = runner.turn(|turn| turn.host().other_voters.take()) {
             let (name, stored, given) = ("set of voters".into(), list(&stored), list(voters));

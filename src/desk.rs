@@ -5,20 +5,27 @@ use std::sync::{Arc, Weak};
 
 use entente_core::wait::{After, Reply};
 use entente_core::{Clock, FencingToken, Host, NodeId, StorageError};
+use entente_deadlock::Deadlock;
 use entente_election::AnyElection;
 use entente_election::views::{self, Views};
-use entente_mutex_algos::algorithms::AnyAlgorithm;
+use entente_mutex_algos::Name;
 use entente_mutex_algos::locks::{self, Announcement, Failure, Ticket};
-use entente_mutex_algos::{Locks, Name};
 
+use crate::detector::{Detector, Event};
 use crate::guard::{Grant, Lease};
 use crate::watch::Watch;
 use crate::{Error, Leader};
 
 /// The protocol that a node runs for its locks and its leader.
-pub(crate) type Stack = Views<AnyElection, Locks<AnyAlgorithm>>;
+pub(crate) type Stack = Views<AnyElection, Detector>;
 
-pub(crate) type Outcome = Result<Grant, Failure>;
+pub(crate) type Outcome = Result<Grant, Refusal>;
+
+/// Why a wait ended with no grant.
+pub(crate) enum Refusal {
+    Failed(Failure),
+    Deadlock(Deadlock),
+}
 
 /// Who holds a post, or why that will never be known again.
 pub(crate) type Post = Result<Option<Leader>, Error>;
@@ -102,16 +109,19 @@ impl Desk {
 
 impl Host<Stack> for Desk {
     #[inline]
-    fn on_event(&mut self, event: views::Event<locks::Event>, after: &mut After) {
+    fn on_event(&mut self, event: views::Event<Event>, after: &mut After) {
         match event {
-            views::Event::Service(locks::Event::Granted(ticket, token)) => {
+            views::Event::Service(Event::Locks(locks::Event::Granted(ticket, token))) => {
                 let lease = self.lease.clone().expect("locks are granted only under a lease");
                 self.answer(ticket, Ok(Grant::new(token, lease)), after);
             }
-            views::Event::Service(locks::Event::Failed(ticket, failure)) => {
-                self.answer(ticket, Err(failure), after)
+            views::Event::Service(Event::Locks(locks::Event::Failed(ticket, failure))) => {
+                self.answer(ticket, Err(Refusal::Failed(failure)), after)
             }
-            views::Event::Service(locks::Event::Announced(name, announcement)) => {
+            views::Event::Service(Event::Deadlock(ticket, cycle)) => {
+                self.answer(ticket, Err(Refusal::Deadlock(cycle)), after)
+            }
+            views::Event::Service(Event::Locks(locks::Event::Announced(name, announcement))) => {
                 if let Some(post) = self.posts.get(&name).and_then(Weak::upgrade) {
                     post.set(Ok(announcement.map(Leader::from)), after);
                 }

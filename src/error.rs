@@ -42,6 +42,10 @@ pub enum Error {
         /// The lock.
         name: String,
     },
+    /// The wait would never have ended, and its [`Owner`](crate::Owner) was chosen to give way. The owner
+    /// keeps what it holds: the others go on once it drops those guards, and it can then try again.
+    #[error(transparent)]
+    Deadlock(entente_deadlock::Deadlock),
     /// The chosen algorithm has no shared locks or semaphores.
     #[error("shared locks and semaphores are unsupported by the {algorithm} algorithm; use centralized")]
     #[non_exhaustive]

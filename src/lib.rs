@@ -22,10 +22,12 @@
 mod acquire;
 mod builder;
 mod desk;
+mod detector;
 mod elections;
 mod error;
 mod guard;
 mod local_cluster;
+mod lock_all;
 mod node;
 mod owner;
 mod status;
@@ -37,7 +39,7 @@ pub use entente_io::Tcp;
 #[cfg(feature = "tls")]
 pub use entente_io::Tls;
 pub use {
-    entente_core as protocol, entente_election as election, entente_io as io,
+    entente_core as protocol, entente_deadlock as deadlock, entente_election as election, entente_io as io,
     entente_mutex_algos as mutex_algos,
 };
 
@@ -47,6 +49,7 @@ pub use self::elections::{Election, Leader, Observer, Term};
 pub use self::error::Error;
 pub use self::guard::{Guard, Leadership, Lost};
 pub use self::local_cluster::LocalCluster;
+pub use self::lock_all::LockAll;
 pub use self::node::Node;
 pub use self::owner::{Owner, Semaphore};
 pub use self::status::{Claim, Status};

@@ -14,6 +14,7 @@ use entente_mutex_algos::locks::{Request, Ticket};
 
 use crate::acquire::Space;
 use crate::desk::{Desk, Office, Stack};
+use crate::detector;
 use crate::guard::Grant;
 use crate::watch::Watcher;
 use crate::{
@@ -118,7 +119,7 @@ impl Node {
 
     /// A new owner, for a piece of work that takes several locks.
     pub fn owner(&self) -> Owner {
-        Owner { node: self.clone(), id: self.0.owners.fetch_add(1, Ordering::Relaxed) }
+        Owner::new(self.clone(), self.0.owners.fetch_add(1, Ordering::Relaxed))
     }
 
     /// The semaphore called `name`, with `permits` in all. It has nothing to do with the lock of that name.
@@ -198,7 +199,7 @@ impl Node {
     pub(crate) fn release(self, name: Name, ticket: Ticket) {
         self.runner().turn(|turn| {
             turn.host().waiting.remove(&ticket);
-            turn.request(ViewRequest::Service(Request::Release(name, ticket)));
+            turn.request(ViewRequest::Service(detector::Request::Locks(Request::Release(name, ticket))));
         });
         if let Some(last) = Arc::into_inner(self.0) {
             // If there is no thread to be had, the closure is dropped and so shuts it down here.

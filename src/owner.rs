@@ -1,16 +1,26 @@
 //! Owners, which hold several locks, and semaphores, which have several holders.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
+use entente_deadlock::Standing;
 use entente_mutex_algos::Mode;
+use parking_lot::Mutex;
 
 use crate::acquire::Space;
+use crate::detector::Profile;
 use crate::{Acquiring, Error, Guard, LockRequest, Node};
+
+const MAX_LABEL: usize = 128;
 
 /// One piece of work that takes several locks. Its clones are the same owner.
 ///
 /// Under async a thread says nothing of who waits for whom, so an owner does. A lock taken straight
 /// from a [`Node`] is its own owner.
+///
+/// When owners wait for each other in a cycle, on any nodes, one of them gets [`Error::Deadlock`]. An
+/// owner is taken to release nothing while it waits, so tasks that run independently need one each.
+/// Retry with the same owner: it keeps its age, and is spared once it has given way three times.
 ///
 /// ```
 /// # let cluster = entente::Node::local_cluster(1)?;
@@ -23,9 +33,51 @@ use crate::{Acquiring, Error, Guard, LockRequest, Node};
 pub struct Owner {
     pub(crate) node: Node,
     pub(crate) id: u64,
+    pub(crate) career: Career,
+}
+
+/// What decides whether an owner gives way, which its clones and its requests share.
+#[derive(Clone, Debug)]
+pub(crate) struct Career(Arc<Mutex<Profile>>);
+
+impl Career {
+    pub(crate) fn profile(&self) -> Profile {
+        self.0.lock().clone()
+    }
+
+    pub(crate) fn note_abort(&self) {
+        let aborts = &mut self.0.lock().standing.aborts;
+        *aborts = aborts.saturating_add(1);
+    }
 }
 
 impl Owner {
+    pub(crate) fn new(node: Node, id: u64) -> Self {
+        // Ages are compared across nodes. A wall clock that is off changes only which owner gives way.
+        let born = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |since| since.as_nanos() as u64);
+        let profile = Profile { standing: Standing::new(born), label: None };
+        Self { node, id, career: Career(Arc::new(Mutex::new(profile))) }
+    }
+
+    /// Sets what reports of deadlocks call it, in place of its node and id. They keep the first 128 bytes.
+    #[must_use]
+    pub fn named(self, label: &str) -> Self {
+        self.career.0.lock().label = Some(label[..label.floor_char_boundary(MAX_LABEL)].into());
+        self
+    }
+
+    /// Says how much it matters to [`Victim::LowestPriority`](crate::deadlock::Victim), from its next
+    /// request on: 0 unless set. It has no effect on its place in a queue.
+    pub fn set_priority(&self, priority: i32) {
+        self.career.0.lock().standing.priority = priority;
+    }
+
+    /// Says how much it has done, in any unit, for [`Victim::LeastWork`](crate::deadlock::Victim), from its
+    /// next request on: 0 unless set.
+    pub fn set_work(&self, work: u64) {
+        self.career.0.lock().standing.work = work;
+    }
+
     /// Its number, which is unique within this life of its node.
     pub fn id(&self) -> u64 {
         self.id

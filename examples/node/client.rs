@@ -86,6 +86,7 @@ impl Client {
                 }
                 Ok("timeout".into())
             }
+            Err(Error::Deadlock(cycle)) => Ok(format!("deadlock {cycle}")),
             Err(error) => Err(error.to_string()),
         }
     }

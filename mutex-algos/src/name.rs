@@ -50,6 +50,11 @@ impl Name {
         }
     }
 
+    /// A bound for ranges, which comes before every name.
+    pub(crate) fn least() -> Self {
+        Self { hash: 0, space: 0, text: Arc::default() }
+    }
+
     /// The text.
     pub fn as_str(&self) -> &str {
         &self.text

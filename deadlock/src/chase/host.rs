@@ -30,6 +30,11 @@ pub trait Host {
         node: NodeId,
     ) -> Vec<Blocker<Self::Owner>>;
 
+    /// Whether `owner`, which waits here, may still hold something. It stops probing once it doesn't.
+    fn holds_anything(&self, _owner: &Self::Owner) -> bool {
+        true
+    }
+
     /// For owners that wait at other nodes than where they hold, such as distributed transactions: the
     /// node that knows their [`whereabouts`](Self::whereabouts).
     fn home(&self, _owner: &Self::Owner) -> Option<NodeId> {
@@ -52,6 +57,10 @@ impl<H: Host + ?Sized> Host for &H {
 
     fn blockers(&self, waiter: &Waiter<H::Owner, H::Resource>, node: NodeId) -> Vec<Blocker<H::Owner>> {
         H::blockers(self, waiter, node)
+    }
+
+    fn holds_anything(&self, owner: &H::Owner) -> bool {
+        H::holds_anything(self, owner)
     }
 
     fn home(&self, owner: &H::Owner) -> Option<NodeId> {

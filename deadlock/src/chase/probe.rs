@@ -82,7 +82,7 @@ impl<H: Host> Step<'_, H> {
 
     fn probe(&mut self, sender: H::Owner) {
         let waits = self.waits(&sender);
-        if waits.is_empty() {
+        if waits.is_empty() || !self.host.holds_anything(&sender) {
             self.state.watches.remove(&sender);
             return;
         }

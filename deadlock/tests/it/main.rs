@@ -3,7 +3,6 @@
 #![cfg(not(entente_loom))]
 
 mod banker;
-mod cluster;
 mod graph;
 mod locks;
 mod prevention;

@@ -90,8 +90,29 @@ impl Entry {
     }
 
     pub(super) fn claims<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = Claim<'a>> {
-        let claim = move |ticket, owner, mode, token| Claim { name, ticket, owner, mode, token };
-        let holders = self.holders.iter().map(move |it| claim(it.ticket, it.owner, it.mode, Some(it.token)));
-        holders.chain(self.waiters.iter().map(move |it| claim(it.ticket, it.owner, it.mode, None)))
+        self.holders.iter().map(|it| it.claim(name)).chain(self.waiters.iter().map(|it| it.claim(name)))
+    }
+
+    pub(super) fn claim<'a>(&self, name: &'a Name, ticket: Ticket) -> Option<Claim<'a>> {
+        match self.holders.binary_search_by_key(&ticket, |holder| holder.ticket) {
+            Ok(at) => Some(self.holders[at].claim(name)),
+            Err(_) => Some(
+                self.waiters[self.waiters.binary_search_by_key(&ticket, |it| it.ticket).ok()?].claim(name),
+            ),
+        }
+    }
+}
+
+impl Holder {
+    fn claim<'a>(&self, name: &'a Name) -> Claim<'a> {
+        let Self { ticket, owner, mode, token, .. } = *self;
+        Claim { name, ticket, owner, mode, token: Some(token), unless_busy: false }
+    }
+}
+
+impl Waiter {
+    fn claim<'a>(&self, name: &'a Name) -> Claim<'a> {
+        let Self { ticket, owner, mode, trying, .. } = *self;
+        Claim { name, ticket, owner, mode, token: None, unless_busy: trying.is_some() }
     }
 }

@@ -198,4 +198,6 @@ pub struct Claim<'a> {
     pub mode: Mode,
     /// Its token, if it holds the name.
     pub token: Option<FencingToken>,
+    /// Whether it waits only until the name is known to be in use.
+    pub unless_busy: bool,
 }

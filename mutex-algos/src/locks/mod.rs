@@ -83,6 +83,12 @@ impl<A: Algorithm> Locks<A> {
         self.entries.get_key_value(name).into_iter().flat_map(|(name, entry)| entry.claims(name))
     }
 
+    /// The tickets of one explicit owner.
+    pub fn claims_of(&self, owner: u64) -> impl Iterator<Item = Claim<'_>> {
+        let its = self.table.owned.range((owner, Name::least())..).take_while(move |(key, _)| key.0 == owner);
+        its.filter_map(|((_, name), ticket)| self.entries.get(name)?.claim(name, *ticket))
+    }
+
     /// What the holder of `name` announces, as far as this node has heard.
     pub fn announcement(&self, name: &Name) -> Option<&Announcement> {
         self.board.get(name)

@@ -1,6 +1,6 @@
 //! Between a node's tickets and its one request to the algorithm.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use entente_core::{FencingToken, LamportClock, NodeId, View};
 
@@ -23,8 +23,8 @@ pub(super) struct Table<A> {
     pub(super) owed: Vec<(Name, Mode)>,
     /// Names that have been cached, oldest first. Some may have been used or given up since.
     pub(super) cached: VecDeque<Name>,
-    /// The names that each explicit owner holds or waits for.
-    owned: BTreeSet<(u64, Name)>,
+    /// The names that each explicit owner holds or waits for, with their tickets.
+    pub(super) owned: BTreeMap<(u64, Name), Ticket>,
 }
 
 impl<A: Algorithm> Table<A> {
@@ -37,7 +37,7 @@ impl<A: Algorithm> Table<A> {
             running: false,
             owed: Vec::new(),
             cached: VecDeque::new(),
-            owned: BTreeSet::new(),
+            owned: BTreeMap::new(),
         }
     }
 
@@ -54,7 +54,7 @@ impl<A: Algorithm> Table<A> {
         let Acquire { name, ticket, mode, owner, priority, timeout, unless_busy, announce } = acquire;
         let refusal = if !mode.is_exclusive() && !self.algorithm.shares() {
             Some(Failure::Unsupported)
-        } else if owner.is_some_and(|owner| self.owned.contains(&(owner, name.clone()))) {
+        } else if owner.is_some_and(|owner| self.owned.contains_key(&(owner, name.clone()))) {
             Some(Failure::AlreadyHeld)
         } else if unless_busy && !entry.load().with(mode, 1).fits() {
             Some(Failure::Busy)
@@ -64,7 +64,7 @@ impl<A: Algorithm> Table<A> {
         if let Some(failure) = refusal {
             return cx.emit(Event::Failed(ticket, failure));
         }
-        self.owned.extend(owner.map(|owner| (owner, name.clone())));
+        self.owned.extend(owner.map(|owner| ((owner, name.clone()), ticket)));
         let trying = unless_busy.then_some((0, Load::NONE));
         if entry.waiters.capacity() == 0 {
             entry.waiters.reserve_exact(1);
