@@ -1,0 +1,12 @@
+//! `Node` as its users see it: in one process, over TCP, and as real processes.
+
+#![cfg(not(entente_loom))]
+
+mod bad_input;
+mod elections;
+mod futures;
+mod locks;
+mod processes;
+mod prompt;
+mod real_faults;
+mod support;

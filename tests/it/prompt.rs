@@ -1,0 +1,55 @@
+//! What people type into the `node` example.
+
+use crate::processes::{Process, Processes, node_command};
+use crate::support::free_address;
+
+#[test]
+fn case_spaces_line_ends_and_blank_lines_make_no_difference() {
+    let cluster = Processes::start(1, &[]);
+    assert!(cluster[1].ask("\n\r\n  LoCk \t a  \r").starts_with("ok "));
+    assert_eq!(cluster[1].ask("Check a\r"), "held");
+    assert_eq!(cluster[1].ask("@other   lock a 0"), "@other timeout");
+    assert_eq!(cluster[1].ask("UNLOCK a"), "ok");
+}
+
+#[test]
+fn a_mistake_is_explained_and_the_node_goes_on() {
+    let cluster = Processes::start(1, &[]);
+    cluster[1].lock("a");
+    let long = format!("lock {}", "n".repeat(2000));
+    for (line, why) in [
+        ("unlock b", "doesn't hold `b`"),
+        ("lock a", "already holds `a`"),
+        ("lock", "lock NAME [TIMEOUT_MS]"),
+        ("lock b soon", "`soon` is not a whole number"),
+        ("lock b -1", "`-1` is not a whole number"),
+        ("dance", "no command `dance`"),
+        (&long, "1024"),
+    ] {
+        let reply = cluster[1].ask(line);
+        assert!(reply.starts_with("error ") && reply.contains(why), "{line}: {reply}");
+    }
+    assert!(cluster[1].ask(&format!("lock b {}", u64::MAX)).starts_with("ok "));
+    assert_eq!(cluster[1].ask("check a"), "held");
+}
+
+#[test]
+fn the_end_of_input_ends_a_wait_that_has_no_timeout() {
+    let data = tempfile::tempdir().unwrap();
+    let mut command = node_command();
+    command.args(["--id", "1", "--listen", &free_address(), "--log", "off", "--data"]).arg(data.path());
+    let mut node = Process::start(&mut command);
+    node.lock("a");
+    node.tell("@late lock a");
+    assert!(node.finish().success());
+    assert!(node.reply().starts_with("@late error "));
+}
+
+#[test]
+fn a_node_that_cannot_start_says_why() {
+    let data = tempfile::tempdir().unwrap();
+    let flags = ["--id", "1", "--listen", &free_address(), "--peer", "1=127.0.0.1:1", "--data"];
+    let output = node_command().args(flags).arg(data.path()).output().unwrap();
+    assert!(!output.status.success() && output.stdout.is_empty());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("id 1 is used twice"));
+}

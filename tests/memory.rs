@@ -1,0 +1,26 @@
+//! Memory use. It is a program of its own, so that no other test's allocations are counted.
+
+#![cfg(not(entente_loom))]
+
+use std::alloc::System;
+use std::time::Duration;
+
+use entente::{Node, block_on};
+use futures_util::future::join_all;
+
+#[global_allocator]
+static HEAP: cap::Cap<System> = cap::Cap::new(System, usize::MAX);
+
+#[test]
+fn a_million_names_each_locked_once_leave_memory_flat() {
+    let cluster = Node::local_cluster_with(2, |it| it.lease(Duration::from_secs(10))).unwrap();
+    let lock_each = |thousands: std::ops::Range<usize>| {
+        for thousand in thousands {
+            let requests = (0..1000).map(|at| cluster[thousand % 2].lock_async(&format!("{thousand}/{at}")));
+            assert!(block_on(join_all(requests)).iter().all(Result::is_ok));
+        }
+        HEAP.allocated()
+    };
+    let (warm, after) = (lock_each(0..100), lock_each(100..1000));
+    assert!(after < warm + 900_000, "from {warm} to {after} bytes, which is over a byte a name");
+}
