@@ -200,11 +200,11 @@ impl<P: Protocol> Inner<P> {
                     encode(&message, scratch);
                     link.signal(now, to, scratch);
                 }
-                Output::Persist(record) => journal.push(&record, 1),
-                Output::PersistLazily(record) => journal.push(&record, 0),
+                Output::Persist(record) => journal.push(&record, 1, P::checkpoint(&record)),
+                Output::PersistLazily(record) => journal.push(&record, 0, P::checkpoint(&record)),
                 Output::Compact(records) => {
                     journal.replace(1);
-                    records.iter().for_each(|record| journal.push(record, 0));
+                    records.iter().for_each(|record| journal.push(record, 0, None));
                 }
             });
             next = gaps.pop().map(|peer| Input::Peer(peer, PeerEvent::Gap));

@@ -1,16 +1,18 @@
 //! How a protocol's records lie in a [`Log`].
 //!
-//! Each record of the log is a batch: the format version (one byte), then in postcard an optional
-//! [`Base`] and any number of the protocol's records. A batch with a base replaces all before it.
+//! Each record of the log is a batch: the format version (one byte), then in postcard its [`Opening`]
+//! and any number of the protocol's records.
 
 use std::mem;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Log, NodeId, Settings, StartError, Storage, StorageError};
+use crate::{Checkpoint, Log, NodeId, Settings, StartError, Storage, StorageError};
 
 const VERSION: u8 = 1;
+/// How a batch with [`Opening::Plain`] starts.
+const PLAIN: [u8; 2] = [VERSION, 0];
 
 /// Whose log this is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,23 +21,33 @@ struct Base {
     settings: Settings,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+enum Opening<B> {
+    Plain,
+    /// The batch replaces all before it.
+    Replacing(B),
+    /// A [`Checkpoint`] begins in the batch, so it may come to be the log's first.
+    Restating(B),
+}
+
 /// Records that a [`Driver`](crate::Driver) wants written.
 #[derive(Debug, Default)]
 pub struct Batch {
     bytes: Vec<u8>,
     syncs: usize,
-    replaces: bool,
+    /// The index of the oldest batch that is needed once this one is durable, if that has changed.
+    trim: Option<u64>,
 }
 
 impl Batch {
     /// Writes the batch, and returns the count to pass back in
     /// [`Input::Synced`](crate::Input::Synced). After an error the log must be given nothing more.
     pub fn write(&self, log: &mut dyn Log) -> Result<usize, StorageError> {
-        let index = log.append(&self.bytes)?;
-        if self.syncs > 0 || self.replaces {
+        log.append(&self.bytes)?;
+        if self.syncs > 0 || self.trim.is_some() {
             log.sync()?;
         }
-        if self.replaces {
+        if let Some(index) = self.trim {
             log.trim(index)?;
         }
         Ok(self.syncs)
@@ -47,11 +59,15 @@ impl Batch {
 pub(crate) struct Journal {
     base: Base,
     next: Batch,
+    /// The index that `next` will get.
+    index: u64,
+    /// The index of the batch in which the latest checkpoint began.
+    begun: Option<u64>,
 }
 
 impl Journal {
     pub(crate) fn new(owner: NodeId, settings: Settings) -> Self {
-        Self { base: Base { owner, settings }, next: Batch::default() }
+        Self { base: Base { owner, settings }, next: Batch::default(), index: 0, begun: None }
     }
 
     /// Opens the log and reads the records that stand.
@@ -69,11 +85,13 @@ impl Journal {
                 return Err(StorageError::NewerFormat { what, found, supported: VERSION.into() });
             }
             let undecodable = |error: postcard::Error| unreadable(error.to_string());
-            let (new_base, mut rest) = postcard::take_from_bytes(bytes).map_err(undecodable)?;
-            if let Some(new_base) = new_base {
-                base = Some(new_base);
-                records.clear();
+            let (opening, mut rest) = postcard::take_from_bytes(bytes).map_err(undecodable)?;
+            match opening {
+                Opening::Plain => {}
+                Opening::Replacing(new_base) => (base, records) = (Some(new_base), Vec::new()),
+                Opening::Restating(new_base) => base = Some(new_base),
             }
+            self.index = index + 1;
             while !rest.is_empty() {
                 let (record, after) = postcard::take_from_bytes(rest).map_err(undecodable)?;
                 if after.len() == rest.len() {
@@ -106,14 +124,26 @@ impl Journal {
 
     /// Starts the next batch afresh, as one that replaces all before it.
     pub(crate) fn replace(&mut self, syncs: usize) {
-        self.next = Batch { bytes: vec![VERSION], syncs: self.next.syncs + syncs, replaces: true };
-        encode(&Some(&self.base), &mut self.next.bytes);
+        self.next = Batch { bytes: vec![VERSION], syncs: self.next.syncs + syncs, trim: Some(self.index) };
+        self.begun = None;
+        encode(&Opening::Replacing(&self.base), &mut self.next.bytes);
     }
 
-    pub(crate) fn push(&mut self, record: &impl Serialize, syncs: usize) {
+    pub(crate) fn push(&mut self, record: &impl Serialize, syncs: usize, checkpoint: Option<Checkpoint>) {
         if self.next.bytes.is_empty() {
-            self.next.bytes.push(VERSION);
-            encode(&None::<Base>, &mut self.next.bytes);
+            self.next.bytes.extend(PLAIN);
+        }
+        match checkpoint {
+            Some(Checkpoint::Begin) => {
+                self.begun = Some(self.index);
+                if self.next.bytes.starts_with(&PLAIN) {
+                    let mut opening = vec![VERSION];
+                    encode(&Opening::Restating(&self.base), &mut opening);
+                    self.next.bytes.splice(..PLAIN.len(), opening);
+                }
+            }
+            Some(Checkpoint::End) => self.next.trim = self.begun.take().or(self.next.trim),
+            None => {}
         }
         encode(record, &mut self.next.bytes);
         self.next.syncs += syncs;
@@ -121,10 +151,11 @@ impl Journal {
 
     /// Whether anything waits on the next batch, or it has grown too large to leave in memory.
     pub(crate) fn is_due(&self) -> bool {
-        self.next.syncs > 0 || self.next.replaces || self.next.bytes.len() >= 16 << 10
+        self.next.syncs > 0 || self.next.trim.is_some() || self.next.bytes.len() >= 16 << 10
     }
 
     pub(crate) fn take(&mut self) -> Option<Batch> {
+        self.index += u64::from(!self.next.bytes.is_empty());
         (!self.next.bytes.is_empty()).then(|| mem::take(&mut self.next))
     }
 }

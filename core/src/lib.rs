@@ -36,7 +36,7 @@ pub use lamport::{LamportClock, Timestamp};
 pub use link::{MAX_MESSAGE, Packets};
 pub use machine::{Input, Machine, Output};
 pub use multiplexer::{Channel, Multiplexer};
-pub use protocol::{Context, Effect, Never, PeerEvent, Protocol};
+pub use protocol::{Checkpoint, Context, Effect, Never, PeerEvent, Protocol};
 pub use runner::{Environment, Host, Runner, Turn, WeakRunner};
 pub use service::Service;
 pub use settings::Settings;

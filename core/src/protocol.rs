@@ -30,6 +30,11 @@ pub trait Protocol: Sized {
     /// Is shown each record that earlier lives persisted, oldest first, before it starts.
     fn recover(&mut self, _record: Self::Record) {}
 
+    /// Says whether a record is one end of a [`Checkpoint`].
+    fn checkpoint(_record: &Self::Record) -> Option<Checkpoint> {
+        None
+    }
+
     /// Begins a life.
     fn start(&mut self, _cx: &mut Context<'_, Self>) {}
 
@@ -44,6 +49,18 @@ pub trait Protocol: Sized {
 
     /// Handles news about the link to a peer.
     fn on_peer(&mut self, _peer: NodeId, _event: PeerEvent, _cx: &mut Context<'_, Self>) {}
+}
+
+/// The ends of a run of records that makes all earlier ones needless. It is how a state too large for
+/// [`Context::compact`] is written out: a piece at a time, among other records.
+///
+/// Once the end is durable, any number of the oldest records before the latest beginning may be dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Checkpoint {
+    /// Its first record.
+    Begin,
+    /// Its last record.
+    End,
 }
 
 /// The type of the records, timers or requests of a protocol that has none.

@@ -12,14 +12,14 @@ const INLINE: usize = 30;
 
 /// Whatever fits is inline, padded with zeros, so equal strings are equal as values.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) enum Bytes {
+pub enum Bytes {
     Inline(u8, [u8; INLINE]),
     Shared(Arc<[u8]>),
 }
 
 impl Bytes {
     #[inline]
-    pub(crate) fn join<const N: usize>(parts: [&[u8]; N]) -> Self {
+    pub fn join<const N: usize>(parts: [&[u8]; N]) -> Self {
         if parts.iter().map(|part| part.len()).sum::<usize>() > INLINE {
             return Self::Shared(if N == 1 { parts[0].into() } else { parts.concat().into() });
         }

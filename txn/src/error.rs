@@ -61,6 +61,9 @@ pub enum Error {
         /// What failed.
         cause: String,
     },
+    /// The nodes that it needs didn't answer in time. The text says which, or why.
+    #[error("{0}")]
+    Unavailable(String),
     /// The store was closed.
     #[error("the store is closed")]
     Closed,

@@ -12,21 +12,21 @@ use crate::bytes::{Bytes, Shown};
 use crate::limits::{self, MAX_KEY, MAX_TABLE_NAME};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct Key(Bytes);
+pub struct Key(Bytes);
 
 /// The keys from `start` up to, but without, `end`. `start` is never above `end`.
-pub(crate) type Span = Range<Key>;
+pub type Span = Range<Key>;
 
 impl Key {
     #[inline]
-    pub(crate) fn new(table: &str, key: &[u8]) -> Result<Self, Error> {
+    pub fn new(table: &str, key: &[u8]) -> Result<Self, Error> {
         limits::check("the key's length", key.len(), MAX_KEY)?;
         Self::bound(table, key)
     }
 
     /// The end of a range, which may be a byte longer than any key.
     #[inline]
-    pub(crate) fn bound(table: &str, key: &[u8]) -> Result<Self, Error> {
+    pub fn bound(table: &str, key: &[u8]) -> Result<Self, Error> {
         limits::check("the length of the table's name", table.len(), MAX_TABLE_NAME)?;
         limits::check("the length of the range's bound", key.len(), MAX_KEY + 1)?;
         if table.is_empty() || table.as_bytes().contains(&0) {
@@ -36,7 +36,7 @@ impl Key {
     }
 
     /// Every key of every table. No name starts with 0xFF, which UTF-8 never uses.
-    pub(crate) fn everything() -> Span {
+    pub fn everything() -> Span {
         Self(Bytes::join([]))..Self(Bytes::join([&[0xFF]]))
     }
 
@@ -48,32 +48,33 @@ impl Key {
         }
     }
 
-    pub(crate) fn table(&self) -> &[u8] {
+    pub fn table(&self) -> &[u8] {
         self.split().0
     }
 
     /// The key as the user gave it.
-    pub(crate) fn own(&self) -> &[u8] {
+    pub fn own(&self) -> &[u8] {
         self.split().1
     }
 
     /// The lowest key of this one's table.
     #[inline]
-    pub(crate) fn table_start(&self) -> Self {
+    pub fn table_start(&self) -> Self {
         Self(Bytes::join([self.table(), &[0]]))
     }
 
     /// Every key of this one's table.
-    pub(crate) fn table_span(&self) -> Span {
+    pub fn table_span(&self) -> Span {
         self.table_start()..Self(Bytes::join([self.table(), &[1]]))
     }
 
     /// The lowest key above this one.
-    pub(crate) fn next(&self) -> Self {
+    pub fn next(&self) -> Self {
         Self(Bytes::join([&self.0, &[0]]))
     }
 
-    pub(crate) fn len(&self) -> usize {
+    #[expect(clippy::len_without_is_empty, reason = "a key has its table's name")]
+    pub fn len(&self) -> usize {
         self.0.len()
     }
 }

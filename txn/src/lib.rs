@@ -28,12 +28,14 @@
 
 mod branch;
 mod builder;
-mod bytes;
+#[doc(hidden)]
+pub mod bytes;
 mod constraint;
 mod engine;
 mod error;
 mod id;
-mod key;
+#[doc(hidden)]
+pub mod key;
 pub mod limits;
 pub mod lock;
 mod log;
@@ -47,7 +49,8 @@ mod timer;
 mod transaction;
 mod typed;
 mod waits;
-mod writes;
+#[doc(hidden)]
+pub mod writes;
 
 pub use branch::{Branch, Vote};
 pub use builder::{Builder, Durability};

@@ -58,7 +58,8 @@ impl KeyRange {
     }
 
     /// A range that ends before it starts is empty.
-    pub(crate) fn span(&self, table: &str) -> Result<Span, Error> {
+    #[doc(hidden)]
+    pub fn span(&self, table: &str) -> Result<Span, Error> {
         let start = Key::bound(table, &self.start)?;
         let end = match &self.end {
             Some(end) => Key::bound(table, end)?.max(start.clone()),

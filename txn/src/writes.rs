@@ -8,13 +8,13 @@ use crate::key::Key;
 use crate::limits::{self, MAX_NESTING, MAX_TRANSACTION, OVERHEAD};
 
 /// New values by key. `None` deletes.
-pub(crate) type WriteSet = BTreeMap<Key, Option<Bytes>>;
+pub type WriteSet = BTreeMap<Key, Option<Bytes>>;
 
 #[derive(Debug, Default)]
-pub(crate) struct Writes {
-    pub(crate) set: WriteSet,
+pub struct Writes {
+    pub set: WriteSet,
     /// What counts against [`MAX_TRANSACTION`], but for the old values.
-    pub(crate) size: usize,
+    pub size: usize,
     /// For each open child, innermost last: what `set` held for each key before the child wrote it.
     children: Vec<BTreeMap<Key, Option<Option<Bytes>>>>,
 }
@@ -23,17 +23,17 @@ fn size_of(key: &Key, value: &Option<Bytes>) -> usize {
     key.len() + value.as_ref().map_or(0, |value| value.len()) + OVERHEAD
 }
 
-pub(crate) fn check_size(size: usize) -> Result<(), Error> {
+pub fn check_size(size: usize) -> Result<(), Error> {
     limits::check("the transaction's size in bytes", size, MAX_TRANSACTION)
 }
 
 impl Writes {
-    pub(crate) fn check_room(&self, key: &Key, value: &Option<Bytes>) -> Result<(), Error> {
+    pub fn check_room(&self, key: &Key, value: &Option<Bytes>) -> Result<(), Error> {
         let size = self.size + size_of(key, value);
         check_size(size).or_else(|_| check_size(size - self.set.get(key).map_or(0, |old| size_of(key, old))))
     }
 
-    pub(crate) fn write(&mut self, key: Key, value: Option<Bytes>) {
+    pub fn write(&mut self, key: Key, value: Option<Bytes>) {
         let before = self.replace(&key, Some(value));
         if let Some(child) = self.children.last_mut() {
             child.entry(key).or_insert(before);
@@ -50,17 +50,17 @@ impl Writes {
         before
     }
 
-    pub(crate) fn depth(&self) -> usize {
+    pub fn depth(&self) -> usize {
         self.children.len()
     }
 
-    pub(crate) fn begin_child(&mut self) -> Result<(), Error> {
+    pub fn begin_child(&mut self) -> Result<(), Error> {
         limits::check("the depth of nesting", self.children.len() + 1, MAX_NESTING)?;
         self.children.push(BTreeMap::new());
         Ok(())
     }
 
-    pub(crate) fn end_child(&mut self, commit: bool) -> Result<(), Error> {
+    pub fn end_child(&mut self, commit: bool) -> Result<(), Error> {
         let child = self.children.pop().ok_or_else(|| Error::invalid("no nested transaction is open"))?;
         for (key, before) in child {
             if !commit {
