@@ -1,0 +1,10 @@
+//! The link, the machine, the journal and the runner, through their public interfaces.
+
+mod disk;
+mod journal;
+mod link;
+mod machine;
+mod meeting;
+mod order;
+mod runner;
+mod wire;
