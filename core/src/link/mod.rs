@@ -23,7 +23,8 @@ use crate::{Incarnation, MIN_PACKET, Member, NodeId, Settings, Time};
 
 /// The size of the largest message that a protocol can send, once encoded: 16 MiB.
 pub const MAX_MESSAGE: usize = 16 << 20;
-/// The most peers that are remembered. Past it, the one that has been silent longest is forgotten.
+/// The most peers that are remembered. Past it one is forgotten: first those that we have never had
+/// anything to say to, and among equals the one that has been silent longest.
 const MAX_PEERS: usize = 1024;
 /// How long after its last packet a process keeps its id from another that uses it too.
 const CLAIM: Duration = Duration::from_secs(2);
@@ -41,8 +42,10 @@ struct Peer {
     met: Option<(Session, Incarnation)>,
     /// The life that the present one took the link from.
     displaced: Option<Incarnation>,
-    /// A second process with this peer's id.
-    impostor: Option<Incarnation>,
+    /// A second process with this peer's id, and when it last showed.
+    impostor: Option<(Incarnation, Time)>,
+    /// The protocol has sent it something, so it is more than a name on a stray packet.
+    addressed: bool,
     heard: Time,
     next_hello: Time,
     refusal: Option<String>,
@@ -102,7 +105,7 @@ impl Link {
     fn peer(&mut self, id: NodeId) -> &mut Peer {
         if !self.peers.contains_key(&id) {
             if self.peers.len() >= MAX_PEERS
-                && let Some((&silent, _)) = self.peers.iter().min_by_key(|(_, peer)| peer.heard)
+                && let Some((&silent, _)) = self.peers.iter().min_by_key(|(_, it)| (it.addressed, it.heard))
             {
                 self.peers.remove(&silent);
             }
@@ -111,6 +114,7 @@ impl Link {
                 met: None,
                 displaced: None,
                 impostor: None,
+                addressed: false,
                 heard: Time::ZERO,
                 next_hello: Time::ZERO,
                 refusal: None,
@@ -127,16 +131,22 @@ impl Link {
         peer
     }
 
+    fn addressee(&mut self, id: NodeId) -> &mut Peer {
+        let peer = self.peer(id);
+        peer.addressed = true;
+        peer
+    }
+
     /// Queues a message. Returns false if it was dropped, together with all that was queued.
     pub(crate) fn send(&mut self, to: NodeId, message: &[u8]) -> bool {
-        self.peer(to).outgoing.push(message)
+        self.addressee(to).outgoing.push(message)
     }
 
     pub(crate) fn signal(&mut self, now: Time, to: NodeId, message: &[u8]) {
         if message.len() > self.payload {
             return tracing::error!(peer = %to, size = message.len(), "dropped a signal that fits no packet");
         }
-        match self.peer(to).traffic(Kind::Signal) {
+        match self.addressee(to).traffic(Kind::Signal) {
             Some(header) => self.urgent.push(to, &header, [message, &[]]),
             None => self.greet(now, to, FIRST_RETRY),
         }
@@ -212,7 +222,7 @@ impl Link {
             if peer.displaced == Some(hello.incarnation) {
                 // A life that was displaced is still running, so two processes share the id. The
                 // elder gets it back, under a new session since we have forgotten its streams.
-                peer.impostor = peer.met.map(|met| met.1);
+                peer.impostor = peer.met.map(|met| (met.1, now));
                 self.peer(from).challenge.0 = self.new_session();
             }
             let peer = self.peer(from);
@@ -247,7 +257,8 @@ impl Link {
             return Some(format!("the {name} is `{ours}` on node {me} but `{theirs}` on node {from}"));
         }
         let peer = self.peer(from);
-        (peer.impostor == Some(hello.incarnation) && now < peer.heard + CLAIM)
+        peer.impostor.as_mut().filter(|it| it.0 == hello.incarnation)?.1 = now;
+        (now < peer.heard + CLAIM)
             .then(|| format!("id {from} is used twice: node {me} hears two processes that claim it"))
     }
 
@@ -264,7 +275,7 @@ impl Link {
             return self.greet(now, from, FIRST_RETRY);
         }
         peer.heard = now;
-        if peer.impostor.is_none() {
+        if peer.impostor.is_none_or(|(_, showed)| showed + CLAIM <= now) {
             peer.refusal = None;
         }
         peer.outgoing.acknowledge(now, traffic.ack);
