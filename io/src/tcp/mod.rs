@@ -6,6 +6,7 @@
 
 mod address;
 mod channel;
+mod checksum;
 mod dialler;
 mod greeter;
 mod handshake;

@@ -42,9 +42,8 @@ struct State {
 }
 
 impl Outbox {
-    /// A frame is the packet's CRC-32 and the packet. TCP's own checksum is weak, and ends at a proxy.
     pub(super) fn send(&self, packet: &[u8], urgent: bool) {
-        let checksum = crc32fast::hash(packet).to_le_bytes();
+        let checksum = super::checksum::of(packet);
         self.push(&mut self.state.lock(), &[&checksum, packet], urgent);
     }
 

@@ -10,12 +10,11 @@ use std::time::{Duration, Instant};
 use entente_core::Inbox;
 use mio::{Events, Poll, Token};
 
+use super::checksum::{CHECKSUM, check};
 use super::outbox::{Connection, Outbox};
 use super::spin::Spinner;
 use super::{News, Shared, TICKS, WAKER};
-use crate::frames::{Frames, MAX_PACKET, PREFIX};
-
-const CHECKSUM: usize = 4;
+use crate::frames::{Frames, MAX_PACKET};
 
 /// How long a stop goes on sending what is queued.
 const LINGER: Duration = Duration::from_millis(250);
@@ -242,21 +241,4 @@ impl Reader {
         let emptied = cfg!(unix) && channel.is_plain() && filled < buffer.len() && !self.ending;
         Ok(!emptied)
     }
-}
-
-/// How many of `bytes` are good frames, whether any holds a packet, and whether the rest may be one.
-fn check(bytes: &[u8]) -> (usize, bool, Result<(), &'static str>) {
-    let (mut whole, mut has_packets) = (0, false);
-    let intact = |(sum, packet): (&[u8; CHECKSUM], &[u8])| {
-        packet.len() <= MAX_PACKET && *sum == crc32fast::hash(packet).to_le_bytes()
-    };
-    for frame in Frames(bytes) {
-        if !frame.is_empty() && !frame.split_first_chunk().is_some_and(intact) {
-            return (whole, has_packets, Err("a frame failed its check"));
-        }
-        whole += PREFIX + frame.len();
-        has_packets |= !frame.is_empty();
-    }
-    let next = bytes[whole..].first_chunk().map_or(0, |length| u32::from_le_bytes(*length) as usize);
-    (whole, has_packets, if next > CHECKSUM + MAX_PACKET { Err("a frame is too long") } else { Ok(()) })
 }
