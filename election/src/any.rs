@@ -76,7 +76,6 @@ macro_rules! any_of {
                     $((Self::$Type(it), AnyMessage::$Type(message)) => {
                         nest(cx, AnyMessage::$Type, |cx| it.on_message(from, message, cx));
                     })+
-                    #[allow(unreachable_patterns)]
                     _ => {}
                 }
             }
@@ -96,6 +95,8 @@ macro_rules! any_of {
 
 any_of! {
     "bully" => bully::Bully,
+    "ring" => ring::Ring,
+    "race" => race::Race,
 }
 
 fn nest<E: Election<Timer = ()>>(

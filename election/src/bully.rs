@@ -5,8 +5,8 @@
 //! `Coordinator`.
 //!
 //! - **Guarantees** that all live nodes agree on the highest-ranked of them.
-//! - **Assumes**, when it runs bare, that a live node answers within the electorate's patience. Under
-//!   a partition that is false, and each side elects a leader.
+//! - **Assumes** nothing more inside views. Bare, it assumes that a live node answers within the
+//!   electorate's patience. Under a partition that is false, and each side elects a leader.
 //! - **Costs** N − 2 messages at best, when the successor is the first to notice, and O(N²) at worst.
 //! - **Pick it** when it matters which node leads, or by default.
 

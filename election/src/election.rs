@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use entente_core::{Never, NodeId, Protocol};
+use serde::{Deserialize, Serialize};
 
 /// A protocol that picks a leader.
 ///
@@ -29,14 +30,14 @@ pub enum Call {
 pub struct Elected(pub NodeId);
 
 /// A node as an election sees it. Candidates are ordered by rank, and then by id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Candidate {
     /// The higher, the more fit to lead.
     pub rank: u64,
     /// The node.
     pub id: NodeId,
-    /// Whether it may win. One that may not still passes messages on and supports others.
+    /// Whether it may win. One that may not still supports others, and is told who has won.
     pub stands: bool,
 }
 

@@ -10,9 +10,13 @@
 mod any;
 pub mod bully;
 mod election;
+pub mod race;
+pub mod ring;
 pub mod views;
 
 pub use any::{AnyElection, AnyMessage, UnknownElection};
 pub use bully::Bully;
 pub use election::{Call, Candidate, Elected, Election, Electorate};
+pub use race::Race;
+pub use ring::Ring;
 pub use views::Views;

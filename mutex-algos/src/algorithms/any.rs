@@ -103,9 +103,12 @@ macro_rules! any_of {
                     $((Self::$Type(it), AnyMessage::$Type(message)) => {
                         step.nest(AnyMessage::$Type, |step| it.on_message(from, message, step));
                     })+
-                    #[allow(unreachable_patterns)]
                     _ => {}
                 }
+            }
+
+            fn forget(&mut self, step: &mut Step<'_, AnyMessage>) {
+                match self { $(Self::$Type(it) => step.nest(AnyMessage::$Type, |step| it.forget(step)),)+ }
             }
 
             fn names(&self) -> usize {
@@ -117,6 +120,12 @@ macro_rules! any_of {
 
 any_of! {
     "centralized" => centralized::Centralized,
+    "lamport" => lamport::Lamport,
+    "ricart-agrawala" => ricart_agrawala::RicartAgrawala,
+    "token-ring" => token_ring::TokenRing,
+    "suzuki-kasami" => suzuki_kasami::SuzukiKasami,
+    "naimi-trehel" => naimi_trehel::NaimiTrehel,
+    "maekawa" => maekawa::Maekawa,
 }
 
 impl Default for AnyAlgorithm {

@@ -6,22 +6,35 @@
 
 mod any;
 pub mod centralized;
+pub mod lamport;
+pub mod maekawa;
+pub mod naimi_trehel;
+pub mod ricart_agrawala;
+mod sites;
+pub mod suzuki_kasami;
+pub mod token_ring;
 
 use std::fmt::{self, Debug};
 
-pub use any::{AnyAlgorithm, AnyMessage, UnknownAlgorithm};
-pub use centralized::Centralized;
 use entente_core::{LamportClock, NodeId, Time, Timestamp, View};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::any::{AnyAlgorithm, AnyMessage, UnknownAlgorithm};
+pub use self::centralized::Centralized;
+pub use self::lamport::Lamport;
+pub use self::maekawa::Maekawa;
+pub use self::naimi_trehel::NaimiTrehel;
+pub use self::ricart_agrawala::RicartAgrawala;
+pub use self::suzuki_kasami::SuzukiKasami;
+pub use self::token_ring::TokenRing;
 use crate::{Mode, Name};
 
 /// One node's part in a mutual exclusion algorithm, for any number of names.
 ///
 /// Each call is about the one name of its [`Step`]. For each name a node has at most one request
 /// outstanding, and makes none while it holds the name exclusively. A name that nobody holds or
-/// wants must cost no memory and no messages.
+/// wants must cost no messages, and no memory on any node unless it [lingers](Step::linger) on one.
 pub trait Algorithm {
     /// What nodes send each other about a name.
     type Message: Serialize + DeserializeOwned + Debug;
@@ -59,6 +72,10 @@ pub trait Algorithm {
     /// Handles a message from a member, which may be this node.
     fn on_message(&mut self, from: NodeId, message: Self::Message, step: &mut Step<'_, Self::Message>);
 
+    /// Gets rid of what was kept for a name that has [lingered](Step::linger) for long enough, here and
+    /// on other nodes. If this node is using the name again, it does nothing.
+    fn forget(&mut self, _step: &mut Step<'_, Self::Message>) {}
+
     /// How many names it keeps state for.
     fn names(&self) -> usize;
 }
@@ -79,6 +96,7 @@ pub(crate) struct Signals {
     pub(crate) entered: bool,
     pub(crate) wanted: bool,
     pub(crate) withdrawn: bool,
+    pub(crate) lingers: bool,
 }
 
 /// One step of an [`Algorithm`], about one name.
@@ -109,6 +127,20 @@ impl<'a, M> Step<'a, M> {
         self.view
     }
 
+    /// The other members, in order of id.
+    pub fn others(&self) -> impl Iterator<Item = NodeId> + use<'a, M> {
+        let me = self.me;
+        self.view.ids().filter(move |id| *id != me)
+    }
+
+    /// The member at which the name's token starts. Every member works out the same one, and names are
+    /// spread evenly, so a name that nobody uses needs no record of where its token is.
+    pub fn home(&self) -> NodeId {
+        let members = self.view.members();
+        let place = self.name.spread().checked_rem(members.len() as u64);
+        place.map_or(self.me, |place| members[place as usize].id)
+    }
+
     /// The time on this node's clock.
     pub fn now(&self) -> Time {
         self.now
@@ -130,6 +162,14 @@ impl<'a, M> Step<'a, M> {
         (self.out)(to, self.clock.time(), message);
     }
 
+    /// Sends a message to each of the [others](Self::others).
+    pub fn broadcast(&mut self, message: M)
+    where
+        M: Clone,
+    {
+        self.others().for_each(|to| self.send(to, message.clone()));
+    }
+
     /// Enters the critical section that this node asked for.
     pub fn enter(&mut self) {
         self.signals.entered = true;
@@ -144,6 +184,12 @@ impl<'a, M> Step<'a, M> {
     /// Ends the outstanding request, which was withdrawn, without entering.
     pub fn withdrawn(&mut self) {
         self.signals.withdrawn = true;
+    }
+
+    /// Says that something is kept for the name, such as its token, although this node has no use for
+    /// it now. [`Algorithm::forget`] is called once too many later names have lingered.
+    pub fn linger(&mut self) {
+        self.signals.lingers = true;
     }
 
     /// Runs the step of a nested algorithm, whose messages `wrap` turns into this one's.

@@ -17,13 +17,14 @@ pub const MAX_WAITERS: usize = 1 << 16;
 #[must_use]
 pub struct Config {
     pub(super) cache: usize,
+    pub(super) linger: usize,
     pub(super) pass_over: u32,
     pub(super) epoch_length: u64,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { cache: 1024, pass_over: 0, epoch_length: FencingToken::MAX_TIME - (1 << 24) }
+        Self { cache: 1024, linger: 1024, pass_over: 0, epoch_length: FencingToken::MAX_TIME - (1 << 24) }
     }
 }
 
@@ -32,6 +33,12 @@ impl Config {
     /// Zero turns caching off, and must then be zero on every node.
     pub fn cache(self, names: usize) -> Self {
         Self { cache: names, ..self }
+    }
+
+    /// For how many idle names the algorithm may keep a token or permissions at a node, besides those
+    /// in the cache: 1,024 unless set.
+    pub fn linger(self, names: usize) -> Self {
+        Self { linger: names, ..self }
     }
 
     /// How many more grants a node may make to its own waiters once it knows that another node waits:

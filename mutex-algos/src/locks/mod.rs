@@ -12,6 +12,7 @@
 mod board;
 mod entry;
 mod interface;
+mod lingering;
 mod recovery;
 mod table;
 mod trying;
@@ -68,9 +69,10 @@ impl<A: Algorithm> Locks<A> {
         self.table.running
     }
 
-    /// How many names it keeps state for, besides the algorithm's.
+    /// How many names it holds, wants, caches or lets linger. The algorithm keeps state, on any node,
+    /// only for names that some node counts here.
     pub fn names(&self) -> usize {
-        self.entries.len()
+        self.entries.len() + self.table.lingering.len()
     }
 
     /// Every ticket of this node.
@@ -122,6 +124,9 @@ impl<A: Algorithm> Locks<A> {
             {
                 self.with_entry(&name, |table, entry| table.evict(&name, entry, cx));
             }
+        }
+        if self.table.lingering.len() > self.table.config.linger {
+            self.forget_oldest(cx);
         }
     }
 
@@ -184,6 +189,7 @@ impl<A: Algorithm> Protocol for Locks<A> {
             }),
             Timer::Query(ticket, name) => self.query(name, ticket, cx),
         }
+        self.trim_cache(cx);
     }
 }
 

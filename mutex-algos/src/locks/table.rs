@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use entente_core::{FencingToken, LamportClock, NodeId, View};
 
 use super::entry::{Entry, Holder, Waiter};
+use super::lingering::Lingering;
 use super::{Acquire, Announcement, Config, Cx, Event, Failure, MAX_WAITERS, Message, Ticket, Timer, trying};
 use crate::algorithms::{Ask, Signals, Step};
 use crate::mode::Load;
@@ -23,6 +24,7 @@ pub(super) struct Table<A> {
     pub(super) owed: Vec<(Name, Mode)>,
     /// Names that have been cached, oldest first. Some may have been used or given up since.
     pub(super) cached: VecDeque<Name>,
+    pub(super) lingering: Lingering,
     /// The names that each explicit owner holds or waits for, with their tickets.
     pub(super) owned: BTreeMap<(u64, Name), Ticket>,
 }
@@ -37,6 +39,7 @@ impl<A: Algorithm> Table<A> {
             running: false,
             owed: Vec::new(),
             cached: VecDeque::new(),
+            lingering: Lingering::default(),
             owned: BTreeMap::new(),
         }
     }
@@ -46,6 +49,7 @@ impl<A: Algorithm> Table<A> {
         (self.view, self.running) = (None, false);
         self.owed.clear();
         self.cached.clear();
+        self.lingering = Lingering::default();
         self.algorithm.reset();
     }
 
@@ -229,6 +233,9 @@ impl<A: Algorithm> Table<A> {
         let mut step =
             Step { name, me, view, now, caching, clock: &mut self.clock, signals: &mut signals, out };
         call(&mut self.algorithm, &mut step);
+        if signals.lingers {
+            self.lingering.add(name);
+        }
 
         // If its waiter has gone meanwhile, the lock goes to the next waiter, here or elsewhere.
         if let Some((mode, _)) = entry.asked.take_if(|_| signals.entered || signals.withdrawn)

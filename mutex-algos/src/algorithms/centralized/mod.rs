@@ -3,7 +3,8 @@
 //! A node sends `Request` to the coordinator, enters on `Grant`, and sends `Release` when it leaves.
 //!
 //! - **Guarantees** exclusion, shared holds and counted permits, in the order of its [`Policy`].
-//! - **Assumes**, when it runs bare, that the coordinator and the holders never fail.
+//! - **Assumes** nothing more inside views. Bare, it assumes that the coordinator and the holders
+//!   never fail.
 //! - **Costs** 3 messages an entry, and 2 message delays from a release to the next entry. A holder
 //!   that caches is sent one `Recall` when another asks.
 //! - **Pick it** unless you have a reason not to.
