@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use entente_core::measure::Stopwatch;
 use entente_core::wait::{Answer, block_on, oneshot};
 use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::locks::{Acquire, Failure, Request, Ticket};
@@ -116,7 +117,7 @@ impl IntoFuture for LockRequest {
 
     #[inline]
     fn into_future(self) -> Acquiring {
-        Acquiring(State::New(self))
+        Acquiring(State::New(self), Stopwatch::start())
     }
 }
 
@@ -125,7 +126,7 @@ impl IntoFuture for LockRequest {
 /// It joins the queue when it is first polled. Dropping it at any point leaves the queue, and passes
 /// the lock on if it had been granted.
 #[must_use = "a future does nothing unless it is awaited"]
-pub struct Acquiring(State);
+pub struct Acquiring(State, Stopwatch);
 
 enum State {
     New(LockRequest),
@@ -231,6 +232,16 @@ impl Future for Acquiring {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let result = ready!(self.advance(cx));
+        self.1
+            .record_as("entente_lock_wait_seconds", result.as_ref().map_or_else(Error::label, |_| "granted"));
+        Poll::Ready(result)
+    }
+}
+
+impl Acquiring {
+    #[inline]
+    fn advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Guard, Error>> {
         match std::mem::replace(&mut self.0, State::Done) {
             State::New(request) => {
                 if let ready @ Poll::Ready(_) = self.ask(request) {

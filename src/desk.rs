@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use entente_core::wait::{After, Reply};
-use entente_core::{Clock, FencingToken, Host, NodeId, StorageError};
+use entente_core::{Clock, FencingToken, Host, NodeId, StorageError, measure};
 use entente_deadlock::Deadlock;
 use entente_election::AnyElection;
 use entente_election::views::{self, Views};
@@ -96,13 +96,16 @@ impl Desk {
     fn set_office(&self, next: Office, after: &mut After) {
         if let Ok(Some((_, term))) = self.office.get() {
             term.end(after);
+            measure::shift("entente_leading", -1);
         }
+        measure::shift("entente_leading", matches!(next, Ok(Some(_))).into());
         self.office.set(next, after);
     }
 
     fn end_lease(&mut self, after: &mut After) {
         if let Some(lease) = self.lease.take() {
             lease.end(after);
+            measure::shift("entente_leased", -1);
         }
     }
 }
@@ -126,7 +129,11 @@ impl Host<Stack> for Desk {
                     post.set(Ok(announcement.map(Leader::from)), after);
                 }
             }
+            views::Event::Started(_) => measure::count("entente_views_total"),
             views::Event::Leased(until) => {
+                if self.lease.is_none() {
+                    measure::shift("entente_leased", 1);
+                }
                 self.lease.get_or_insert_with(|| Lease::new(self.clock.clone(), until)).extend(until);
                 if let Ok(Some((_, term))) = self.office.get() {
                     term.extend(until);

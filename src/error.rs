@@ -9,14 +9,14 @@ use entente_mutex_algos::locks::MAX_WAITERS;
 #[non_exhaustive]
 pub enum Error {
     /// Another holds the lock or waits for it, and the call was one that doesn't wait.
-    #[error("`{name}` is busy")]
+    #[error("`{}` is busy", .name.escape_debug())]
     #[non_exhaustive]
     Busy {
         /// The lock.
         name: String,
     },
     /// The time ran out while the request was queued in a working cluster.
-    #[error("timed out in the queue for `{name}`")]
+    #[error("timed out in the queue for `{}`", .name.escape_debug())]
     #[non_exhaustive]
     Timeout {
         /// The lock.
@@ -36,7 +36,7 @@ pub enum Error {
     #[error("timed out while the cluster was choosing its members and leader")]
     NoLeader,
     /// The [`Owner`](crate::Owner) already holds the lock or waits for it.
-    #[error("this owner already holds `{name}` or waits for it")]
+    #[error("this owner already holds `{}` or waits for it", .name.escape_debug())]
     #[non_exhaustive]
     AlreadyHeld {
         /// The lock.
@@ -54,7 +54,7 @@ pub enum Error {
         algorithm: String,
     },
     /// Too many wait for one lock at this node.
-    #[error("{MAX_WAITERS} are waiting for `{name}` at this node already, which is the limit")]
+    #[error("{MAX_WAITERS} are waiting for `{}` at this node already, which is the limit", .name.escape_debug())]
     #[non_exhaustive]
     TooManyWaiters {
         /// The lock.
@@ -78,6 +78,19 @@ pub enum Error {
     /// The node could not start, for a reason other than those above.
     #[error(transparent)]
     Start(StartError),
+}
+
+impl Error {
+    /// How a wait that ended with it is labelled in metrics.
+    pub(crate) fn label(&self) -> &'static str {
+        match self {
+            Self::Busy { .. } => "busy",
+            Self::Timeout { .. } => "timeout",
+            Self::NoMajority { .. } | Self::NoLeader => "unavailable",
+            Self::Deadlock(_) => "deadlock",
+            _ => "refused",
+        }
+    }
 }
 
 impl From<StartError> for Error {

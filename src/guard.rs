@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use entente_core::measure::Stopwatch;
 use entente_core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use entente_core::wait::{After, block_on};
 use entente_core::{Clock, FencingToken, Time};
@@ -104,11 +105,12 @@ pub struct Guard {
     grant: Grant,
     /// Taken only by `drop`.
     hold: Option<(Node, Name, Ticket)>,
+    held: Stopwatch,
 }
 
 impl Guard {
     pub(crate) fn new(grant: Grant, node: Node, name: Name, ticket: Ticket) -> Self {
-        Self { grant, hold: Some((node, name, ticket)) }
+        Self { grant, hold: Some((node, name, ticket)), held: Stopwatch::start() }
     }
 
     guard_methods!();
@@ -127,6 +129,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         if let Some((node, name, ticket)) = self.hold.take() {
             node.release(name, ticket);
+            self.held.record("entente_lock_hold_seconds");
         }
     }
 }

@@ -12,6 +12,8 @@ use crate::{Error, Node};
 
 /// The most holders, and the most waiters, that a status lists.
 const MAX_LISTED: usize = 1000;
+/// The most refusals that its one line gives. Strangers can cause any number.
+const MAX_EXPLAINED: usize = 3;
 
 /// A snapshot of what one node knows. It displays as one line, which says why if the node is stuck.
 #[derive(Clone, Debug, Serialize)]
@@ -110,8 +112,13 @@ impl Cluster {
             [one] => line += &format!("; node {one} is missing"),
             _ => line += &format!("; nodes {} are missing", list(&views.missing)),
         }
-        for (peer, reason) in &self.refused {
+        let (voters, strangers) =
+            self.refused.iter().partition::<Vec<_>, _>(|it| views.voters.contains(it.0));
+        for (peer, reason) in voters.into_iter().chain(strangers).take(MAX_EXPLAINED) {
             line += &format!("; can't work with node {peer}: {reason}");
+        }
+        if self.refused.len() > MAX_EXPLAINED {
+            line += &format!("; nor with {} more", self.refused.len() - MAX_EXPLAINED);
         }
         line
     }

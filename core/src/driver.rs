@@ -125,7 +125,9 @@ impl<P: Protocol> Driver<P> {
                         Input::Message(from, message)
                     }
                     Err(error) => {
-                        tracing::warn!(peer = %from, %error, "dropped a message that doesn't decode");
+                        if link.warnings.allows(now) {
+                            tracing::warn!(peer = %from, %error, "dropped a message that doesn't decode");
+                        }
                         Input::Peer(from, PeerEvent::Gap)
                     }
                 },
@@ -167,10 +169,11 @@ impl<P: Protocol> Driver<P> {
 
     /// Notes why the transport and a peer won't talk.
     pub fn refused(&mut self, peer: NodeId, reason: &str) {
-        self.link.refuse(peer, reason);
+        self.link.note_refusal(peer, reason);
     }
 
-    /// The peers that this node can't talk to for a known reason, such as other settings.
+    /// The peers that this node can't talk to for a known reason, such as other settings. A reason
+    /// that hasn't come up for a minute is left out.
     pub fn refusals(&self) -> impl Iterator<Item = (NodeId, &str)> {
         self.link.refusals()
     }

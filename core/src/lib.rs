@@ -15,6 +15,8 @@ mod journal;
 mod lamport;
 mod link;
 mod machine;
+#[doc(hidden)]
+pub mod measure;
 mod multiplexer;
 mod protocol;
 mod runner;

@@ -116,7 +116,8 @@ impl Inbox {
         self.receiver.receive(from, &mut packets.into_iter().map(|packet| -> &[u8] { packet }));
     }
 
-    /// Reports why the transport and a peer won't talk. The node shows it in errors and its status.
+    /// Reports why the transport and a peer won't talk. The node shows it in errors and its status, for
+    /// a minute or until the peer is heard. Logging it is left to the transport.
     pub fn refused(&self, peer: NodeId, reason: &str) {
         self.receiver.refused(peer, reason);
     }

@@ -56,6 +56,8 @@ impl Queue {
         };
         if frames.len() + PREFIX + length(parts) <= room {
             push(frames, parts);
+        } else {
+            entente_core::measure::count("entente_packets_dropped_total");
         }
     }
 

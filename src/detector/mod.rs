@@ -180,7 +180,7 @@ impl Detector {
         let Some((wait, report)) = self.waits.remove(ticket).zip(sight::report(&verdict.deadlock)) else {
             return;
         };
-        tracing::info!(node = %cx.id(), "{report}");
+        tracing::warn!(node = %cx.id(), "{report}");
         cx.emit(Event::Deadlock(ticket, report));
         self.in_locks(cx, |locks, cx| locks.on_request(locks::Request::Release(wait.name, ticket), cx));
         self.watch(wait.owner, cx);

@@ -9,17 +9,19 @@
 //! whatever goes the other way. Every packet names both ends' sessions, so nothing crosses from one
 //! pair of lives to another.
 
+mod complaints;
 mod packet;
 mod stream;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use complaints::{Refusal, Throttle};
 pub use packet::Packets;
 use packet::{Challenge, Header, Hello, Kind, OVERHEAD, Session, Traffic, VERSION};
 use stream::{FIRST_RETRY, Incoming, LAST_RETRY, Outgoing};
 
-use crate::{Incarnation, MIN_PACKET, Member, NodeId, Settings, Time};
+use crate::{Incarnation, MIN_PACKET, Member, NodeId, Settings, Time, measure};
 
 /// The size of the largest message that a protocol can send, once encoded: 16 MiB.
 pub const MAX_MESSAGE: usize = 16 << 20;
@@ -48,7 +50,7 @@ struct Peer {
     addressed: bool,
     heard: Time,
     next_hello: Time,
-    refusal: Option<String>,
+    refusal: Option<Refusal>,
     outgoing: Outgoing,
     incoming: Incoming,
     touched: bool,
@@ -81,6 +83,9 @@ pub(crate) struct Link {
     deadline: Option<Time>,
     /// Hellos and signals, which wait for nothing.
     pub(crate) urgent: Packets,
+    pub(crate) warnings: Throttle,
+    /// The time of the last packet or tick.
+    now: Time,
 }
 
 impl Link {
@@ -94,6 +99,8 @@ impl Link {
             touched: Vec::new(),
             deadline: None,
             urgent: Packets::default(),
+            warnings: Throttle::default(),
+            now: Time::ZERO,
         }
     }
 
@@ -168,17 +175,24 @@ impl Link {
         self.urgent.push(to, &Header::Hello(Box::new(hello)), [&[], &[]]);
     }
 
-    pub(crate) fn refuse(&mut self, id: NodeId, reason: &str) {
-        let reason: String = reason.chars().take(400).map(|c| if c.is_control() { ' ' } else { c }).collect();
-        let peer = self.peer(id);
-        if peer.refusal.as_ref() != Some(&reason) {
-            tracing::warn!(peer = %id, "can't talk to a peer: {reason}");
-            peer.refusal = Some(reason);
+    /// Keeps the reason for the status, and returns the one before.
+    pub(crate) fn note_refusal(&mut self, id: NodeId, reason: &str) -> Option<String> {
+        let now = self.now;
+        let before = self.peer(id).refusal.replace(Refusal::new(now, reason));
+        before.filter(|it| it.is_current(now)).map(|it| it.reason)
+    }
+
+    fn refuse(&mut self, id: NodeId, reason: &str) {
+        measure::count("entente_refusals_total");
+        let Refusal { reason, .. } = Refusal::new(self.now, reason);
+        if self.note_refusal(id, &reason).as_ref() != Some(&reason) && self.warnings.allows(self.now) {
+            tracing::warn!(node = %self.me.id, peer = %id, "can't talk to a peer: {reason}");
         }
     }
 
     pub(crate) fn refusals(&self) -> impl Iterator<Item = (NodeId, &str)> {
-        self.peers.iter().filter_map(|(id, peer)| Some((*id, peer.refusal.as_deref()?)))
+        let all = self.peers.iter().filter_map(|(id, peer)| Some((*id, peer.refusal.as_ref()?)));
+        all.filter(|(_, refusal)| refusal.is_current(self.now)).map(|(id, refusal)| (id, &*refusal.reason))
     }
 
     /// Takes in a packet. `deliver` gets the link back, since what it does may send.
@@ -189,6 +203,7 @@ impl Link {
         packet: &[u8],
         deliver: &mut impl FnMut(&mut Self, Delivery<'_>),
     ) {
+        self.now = now;
         let Some((&version, packet)) = packet.split_first() else { return };
         if from == self.me.id {
             return self.refuse(from, &format!("id {from} is used twice: another process claims it"));
@@ -302,6 +317,7 @@ impl Link {
 
     /// Notes which peers have an acknowledgement or a repeat due.
     pub(crate) fn tick(&mut self, now: Time) {
+        self.now = now;
         if self.deadline.is_some_and(|deadline| deadline <= now) {
             self.deadline = None;
             let waiting =

@@ -78,6 +78,7 @@ impl Outgoing {
     pub(super) fn next(&mut self, now: Time, payload: usize) -> Option<Range<u64>> {
         let timed_out = self.retry_at.map_or(self.gap, |at| at <= now);
         if timed_out {
+            crate::measure::count("entente_link_resends_total");
             self.backoff = (self.backoff * 2).clamp(FIRST_RETRY, LAST_RETRY);
             (self.retry_at, self.suspect, self.resend) = (Some(now + self.backoff), self.sent, false);
             // Only a little: the peer may be dead.

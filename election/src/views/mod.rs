@@ -176,6 +176,8 @@ impl<E: Election, S: Service> Views<E, S> {
     #[inline]
     fn check_lease(&mut self, cx: &mut Cx<'_, E, S>) {
         if self.held.until.is_some_and(|until| until <= cx.now()) {
+            tracing::warn!(node = %cx.id(), "the lease has run out, so every guard of this node is lost");
+            entente_core::measure::count("entente_lease_lapses_total");
             self.lapse(cx);
         }
     }
@@ -183,7 +185,6 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Ends the lease. The service runs again only in a new view, which drops what this node held
     /// and gives later grants a higher epoch.
     fn lapse(&mut self, cx: &mut Cx<'_, E, S>) {
-        tracing::info!(node = %cx.id(), "the lease is over");
         self.held.until = None;
         cx.emit_now(Event::Lapsed);
         if self.view().is_some() {
@@ -201,6 +202,7 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     fn leave(&mut self, cx: &mut Cx<'_, E, S>) {
+        tracing::info!(node = %cx.id(), "leaving the cluster");
         // The guards end first. Once the others hear, they grant the same locks again.
         self.lapse(cx);
         self.peers.keys().for_each(|peer| cx.signal(*peer, Message::Leave));

@@ -1,4 +1,4 @@
-//! The bytes and the file names. `docs/storage-format.md` has them as tables.
+//! The bytes and the file names. `docs/formats.md` has them as tables.
 
 use std::fmt;
 

@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use entente_core::measure::Stopwatch;
 use entente_core::{Log, StorageError, Visitor};
 
 use super::directory::{Files, OpenFile};
@@ -109,7 +110,9 @@ impl FileLog {
     /// Makes all records durable, and returns the tail if some were not.
     fn flush(&mut self) -> Result<Option<&mut Tail>, StorageError> {
         let Some(tail) = self.tail.as_mut().filter(|tail| tail.dirty) else { return Ok(None) };
+        let stopwatch = Stopwatch::start();
         tail.file.sync()?;
+        stopwatch.record("entente_disk_sync_seconds");
         tail.dirty = false;
         self.head.segments.last_mut().expect("the tail is a segment").synced = tail.offset;
         Ok(Some(tail))

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use entente_core::NodeId;
+use entente_core::{NodeId, measure};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Poll, Registry, Token};
 
@@ -173,6 +173,7 @@ impl Greeter {
         let connection = Arc::new(Connection { channel, peer, life, dialled, since: Instant::now() });
         if let Some(outbox) = shared.peers.connect(shared.identity.id, &connection, shared.timeout / 2) {
             tracing::debug!(%peer, remote = %handshake.remote, dialled, "connected");
+            measure::count("entente_tcp_connections_total");
             shared.tell_pump(News::Connected(token, connection, outbox));
         }
         Ok(())

@@ -104,6 +104,8 @@ impl Handshake {
 
     fn judge(&self, shared: &Shared, peer: NodeId, hello: &Hello) -> Result<(), String> {
         let me = shared.identity.id;
+        // First, so that nobody can put words in another's mouth.
+        self.channel.authenticate(peer)?;
         if !hello.refusal.is_empty() {
             return Err(hello.refusal.clone());
         } else if hello.from != peer {
@@ -112,7 +114,6 @@ impl Handshake {
                 hello.from
             ));
         }
-        self.channel.authenticate(peer)?;
         shared.identity.check(hello)?;
         shared.peers.admit(me, peer, hello.life)
     }

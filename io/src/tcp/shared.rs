@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use entente_core::NodeId;
+use entente_core::{NodeId, measure};
 use mio::{Token, Waker};
 use parking_lot::Mutex;
 
@@ -97,6 +97,7 @@ impl Shared {
 
     /// Logs a warning, unless there have been too many, and says whether it did.
     pub(super) fn complain(&self, peer: Option<NodeId>, reason: &str) -> bool {
+        measure::count("entente_refusals_total");
         // Made-up ids must not use up the room that real peers need.
         let known = peer.is_none_or(|peer| self.peers.outbox(peer).is_some());
         let mut complaints = self.complaints.lock();

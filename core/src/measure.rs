@@ -1,0 +1,50 @@
+//! Counters and latencies, through the `metrics` facade. Without the feature of that name, all of this
+//! compiles to nothing. `docs/observability.md` lists the names.
+//!
+//! Names and labels are `'static`, so that neither a user nor a peer can add a series.
+
+#![cfg_attr(not(feature = "metrics"), expect(unused_variables, reason = "nothing is recorded"))]
+
+/// Counts one event.
+#[inline]
+pub fn count(name: &'static str) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!(name).increment(1);
+}
+
+/// Moves a gauge. No gauge is ever set, so that one in a process with several nodes is their sum.
+#[inline]
+pub fn shift(name: &'static str, by: i32) {
+    #[cfg(feature = "metrics")]
+    metrics::gauge!(name).increment(by);
+}
+
+/// Times something for a histogram. Its reading goes nowhere else, so a protocol stays deterministic.
+#[derive(Clone, Copy, Debug)]
+pub struct Stopwatch(#[cfg(feature = "metrics")] std::time::Instant);
+
+#[cfg_attr(feature = "metrics", expect(clippy::disallowed_methods, reason = "it is only recorded"))]
+impl Stopwatch {
+    /// Starts it.
+    #[inline]
+    pub fn start() -> Self {
+        Self(
+            #[cfg(feature = "metrics")]
+            std::time::Instant::now(),
+        )
+    }
+
+    /// Records the seconds since the start.
+    #[inline]
+    pub fn record(self, name: &'static str) {
+        #[cfg(feature = "metrics")]
+        metrics::histogram!(name).record(self.0.elapsed());
+    }
+
+    /// Like [`record`](Self::record), with the label `outcome`.
+    #[inline]
+    pub fn record_as(self, name: &'static str, outcome: &'static str) {
+        #[cfg(feature = "metrics")]
+        metrics::histogram!(name, "outcome" => outcome).record(self.0.elapsed());
+    }
+}
