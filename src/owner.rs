@@ -59,7 +59,7 @@ impl Owner {
         Self { node, id, career: Career(Arc::new(Mutex::new(profile))) }
     }
 
-    /// Sets what reports of deadlocks call it, in place of its node and id. They keep the first 128 bytes.
+    /// Sets what reports of deadlocks call it, in place of its id. They keep the first 128 bytes.
     #[must_use]
     pub fn named(self, label: &str) -> Self {
         self.career.0.lock().label = Some(label[..label.floor_char_boundary(MAX_LABEL)].into());

@@ -5,6 +5,8 @@
 //! a victim. Probes read the lock table when they arrive (`sight.rs`), so holding a lock costs nothing.
 
 mod sight;
+#[cfg(all(test, not(entente_loom)))]
+mod tests;
 mod waits;
 
 use std::collections::VecDeque;

@@ -34,8 +34,13 @@ impl Waits {
     }
 
     #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_ticket.is_empty()
+    }
+
+    #[inline]
     pub(super) fn remove(&mut self, ticket: Ticket) -> Option<Wait> {
-        if self.by_ticket.is_empty() {
+        if self.is_empty() {
             return None;
         }
         let wait = self.by_ticket.remove(&ticket)?;

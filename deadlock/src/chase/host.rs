@@ -76,7 +76,8 @@ impl<H: Host + ?Sized> Host for &H {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Waiter<O, R> {
-    /// A number that no other wait has had in this life of its node.
+    /// A number that no other wait has had in this life of its node. One wait may be shown under two
+    /// owners, such as its own and a place in a queue, with the same id and standing.
     pub id: u64,
     /// Who waits.
     pub owner: O,
@@ -115,26 +116,18 @@ pub struct Blocker<O> {
     pub(super) owner: O,
     id: u64,
     pub(super) units: u64,
-    pub(super) certain: bool,
 }
 
 impl<O> Blocker<O> {
     /// An owner that holds the resource, or is sure to get it first. `id` stays the same for as long as
     /// it is in the way, and differs if it lets go and comes back: a fencing token will do.
     pub fn new(owner: O, id: u64) -> Self {
-        Self { owner, id, units: 1, certain: true }
+        Self { owner, id, units: 1 }
     }
 
     /// Says how many units it has or is queued for, if not one.
     #[must_use]
     pub fn units(self, units: u64) -> Self {
         Self { units, ..self }
-    }
-
-    /// Says that it is queued, and that this node can't tell whether it is ahead. That counts only if all
-    /// the wait's other blockers are deadlocked too, and nothing moves for a [period](super::Probes::period).
-    #[must_use]
-    pub fn perhaps(self) -> Self {
-        Self { certain: false, ..self }
     }
 }

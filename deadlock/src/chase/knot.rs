@@ -18,12 +18,8 @@ pub(super) struct Sighting<O, R> {
 }
 
 impl<O, R> Sighting<O, R> {
-    pub(super) fn wait(&self) -> (Member, u64) {
-        (self.waits_at, self.waiter.id)
-    }
-
-    pub(super) fn is_doubtful(&self) -> bool {
-        self.blockers.iter().any(|blocker| !blocker.certain)
+    pub(super) fn wait(&self) -> (Member, u64, &O) {
+        (self.waits_at, self.waiter.id, &self.waiter.owner)
     }
 }
 
@@ -34,39 +30,16 @@ pub(super) type Knot<O, R> = Vec<Sighting<O, R>>;
 /// Graph reduction, over waits that are numbered from the likeliest victim up.
 #[derive(Clone)]
 struct Stuck {
-    /// For each wait, unless it can end.
-    excess: Vec<Option<Excess>>,
+    /// For each wait, unless it can end: by how many units its stuck blockers exceed its slack.
+    excess: Vec<Option<i128>>,
     /// For each owner, how many of its waits are still stuck.
     waits: Vec<usize>,
 }
 
-/// By how many units the stuck blockers of a wait exceed its slack.
-#[derive(Clone, Copy)]
-struct Excess {
-    certain: i128,
-    /// With those that are perhaps ahead. They count only while every certain blocker is stuck too,
-    /// since one that is merely slow would explain why nothing moves.
-    doubtful: i128,
-}
-
-impl Excess {
-    fn can_end(self) -> bool {
-        self.certain <= 0 && self.doubtful <= 0
-    }
-
-    fn forget(&mut self, units: i128, certain: bool) {
-        if certain {
-            (self.certain, self.doubtful) = (self.certain - units, 0);
-        } else {
-            self.doubtful -= units;
-        }
-    }
-}
-
 struct Edges {
     owner_of: Vec<usize>,
-    /// For each owner, the waits that it blocks, with how many units, and whether for certain.
-    blocks: Vec<Vec<(usize, i128, bool)>>,
+    /// For each owner, the waits that it blocks, and with how many units.
+    blocks: Vec<Vec<(usize, i128)>>,
 }
 
 impl Stuck {
@@ -81,10 +54,10 @@ impl Stuck {
             if self.waits[owner] > 0 {
                 continue;
             }
-            for &(blocked, units, certain) in &edges.blocks[owner] {
+            for &(blocked, units) in &edges.blocks[owner] {
                 if let Some(excess) = &mut self.excess[blocked] {
-                    excess.forget(units, certain);
-                    ended.extend(excess.can_end().then_some(blocked));
+                    *excess -= units;
+                    ended.extend((*excess <= 0).then_some(blocked));
                 }
             }
         }
@@ -96,14 +69,13 @@ impl Stuck {
     }
 }
 
-/// Finds a knot among `seen`, which may be doubtful only if `in_doubt`. An owner that was not seen
+/// Finds a knot among `seen`. An owner that was not seen
 /// waiting is taken to be running, so missing news can hide a deadlock but not invent one.
 pub(super) fn find<O: Clone + Ord, R: Clone>(
     mut seen: Vec<&Sighting<O, R>>,
     victim: Victim,
-    in_doubt: bool,
 ) -> Option<Knot<O, R>> {
-    seen.sort_by_cached_key(|s| (victim.rank(&s.waiter.owner, &s.waiter.standing), s.wait()));
+    seen.sort_by_cached_key(|&s| (victim.rank(&s.waiter.owner, &s.waiter.standing), s.wait()));
     let waits: Vec<_> = seen.chunk_by(|a, b| a.wait() == b.wait()).collect();
     let mut owners = BTreeMap::new();
     let mut edges = Edges { owner_of: Vec::new(), blocks: vec![Vec::new(); waits.len()] };
@@ -114,21 +86,16 @@ pub(super) fn find<O: Clone + Ord, R: Clone>(
         stuck.waits[owner] += 1;
     }
     for (at, wait) in waits.iter().enumerate() {
-        let blockers = wait.iter().flat_map(|s| &s.blockers).filter(|blocker| blocker.certain || in_doubt);
-        let sum = |blockers: &mut dyn Iterator<Item = &Blocker<O>>| {
-            blockers.map(|blocker| i128::from(blocker.units)).sum::<i128>() - i128::from(wait[0].waiter.slack)
-        };
-        let certain = sum(&mut blockers.clone().filter(|blocker| blocker.certain));
-        let mut excess = Excess { certain, doubtful: sum(&mut blockers.clone()) };
-        for blocker in blockers {
-            match owners.get(&blocker.owner) {
-                Some(&owner) => edges.blocks[owner].push((at, blocker.units.into(), blocker.certain)),
-                None => excess.forget(blocker.units.into(), blocker.certain),
+        let mut excess = -i128::from(wait[0].waiter.slack);
+        for blocker in wait.iter().flat_map(|sighting| &sighting.blockers) {
+            if let Some(&owner) = owners.get(&blocker.owner) {
+                edges.blocks[owner].push((at, blocker.units.into()));
+                excess += i128::from(blocker.units);
             }
         }
         stuck.excess.push(Some(excess));
     }
-    let free = (0..waits.len()).filter(|&at| stuck.excess[at].is_some_and(Excess::can_end)).collect();
+    let free = (0..waits.len()).filter(|&at| stuck.excess[at].is_some_and(|excess| excess <= 0)).collect();
     let mut stuck = Some(stuck.without(free, &edges)).filter(Stuck::any)?;
 
     // Leaving out the likeliest victims first spares those whose cycles another victim would break too.
@@ -138,13 +105,11 @@ pub(super) fn find<O: Clone + Ord, R: Clone>(
         }
     }
     let mut knot = Vec::new();
-    for (wait, excess) in waits.iter().zip(&stuck.excess) {
-        let Some(excess) = excess else { continue };
+    for (wait, _) in waits.iter().zip(&stuck.excess).filter(|(_, excess)| excess.is_some()) {
         for mut sighting in wait.iter().map(|&sighting| sighting.clone()) {
-            sighting.blockers.retain(|blocker| {
-                (blocker.certain || excess.certain <= 0)
-                    && owners.get(&blocker.owner).is_some_and(|&owner| stuck.waits[owner] > 0)
-            });
+            sighting
+                .blockers
+                .retain(|blocker| owners.get(&blocker.owner).is_some_and(|&owner| stuck.waits[owner] > 0));
             knot.extend((!sighting.blockers.is_empty()).then_some(sighting));
         }
     }

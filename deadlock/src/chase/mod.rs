@@ -42,7 +42,7 @@ use serde::{Deserialize, Serialize};
 pub use self::host::{Blocker, Host, Waiter};
 use self::knot::{Knot, Sighting};
 use self::probe::{Probe, Target, Watch};
-use self::trial::{Claims, Trial};
+use self::trial::Trial;
 use crate::{Deadlock, Victim};
 
 /// The most waits that one probe collects. Probes go breadth first, so near cycles are found first.
@@ -94,7 +94,7 @@ enum Kind<O, R> {
     Confirm {
         trial: Serial,
         victim: u64,
-        claims: Claims<O, R>,
+        claims: Vec<Sighting<O, R>>,
     },
     Confirmed {
         trial: Serial,
@@ -127,8 +127,8 @@ pub struct Probes<O, R> {
     /// The owners here that send probes.
     watches: BTreeMap<O, Watch<O, R>>,
     /// Which probe has passed which wait here, and the same in order of time.
-    passed: BTreeSet<(Serial, u64)>,
-    passed_at: VecDeque<(Time, (Serial, u64))>,
+    passed: BTreeSet<(Serial, u64, O)>,
+    passed_at: VecDeque<(Time, (Serial, u64, O))>,
     /// By the victim's wait.
     trials: BTreeMap<u64, Trial<O, R>>,
     /// Until when a trial relies on a wait here.

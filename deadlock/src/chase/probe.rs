@@ -39,12 +39,12 @@ pub(super) struct Watch<O, R> {
 /// lets a probe that takes longer than a period still count.
 #[derive(Clone, Debug)]
 struct Trail<O, R> {
-    sightings: BTreeMap<WaitAndWitness, (Time, Sighting<O, R>)>,
+    sightings: BTreeMap<WaitAndWitness<O>, (Time, Sighting<O, R>)>,
     edges: usize,
     came_back: bool,
 }
 
-type WaitAndWitness = ((Member, u64), Member);
+type WaitAndWitness<O> = (Member, u64, O, Member);
 
 impl<O, R> Default for Trail<O, R> {
     fn default() -> Self {
@@ -53,13 +53,13 @@ impl<O, R> Default for Trail<O, R> {
 }
 
 impl<O: Clone + Ord, R: Clone> Trail<O, R> {
-    fn knot(&self, victim: Victim, in_doubt: bool) -> Option<Knot<O, R>> {
+    fn knot(&self, victim: Victim) -> Option<Knot<O, R>> {
         let seen = self.sightings.values().map(|(_, sighting)| sighting);
-        self.came_back.then(|| knot::find(seen.collect(), victim, in_doubt))?
+        self.came_back.then(|| knot::find(seen.collect(), victim))?
     }
 
     fn add(&mut self, owner: &O, time: Time, sighting: Sighting<O, R>) {
-        let key = (sighting.wait(), sighting.seen_at);
+        let key = (sighting.waits_at, sighting.waiter.id, sighting.waiter.owner.clone(), sighting.seen_at);
         if let Some((_, old)) = self.sightings.remove(&key) {
             self.edges -= old.blockers.len();
         }
@@ -119,7 +119,7 @@ impl<H: Host> Step<'_, H> {
         let mut met = BTreeMap::new();
         while let Some((waiter, waits_at)) = frontier.pop_front().filter(|_| sightings.len() < MAX_WAITS) {
             if waits_at == self.me {
-                if !self.pass(probe.serial, waiter.id) {
+                if !self.pass(probe.serial, &waiter) {
                     continue;
                 }
                 for &node in self.state.members.iter().filter(|&&node| waiter.anywhere && node != self.me.id)
@@ -168,13 +168,14 @@ impl<H: Host> Step<'_, H> {
     }
 
     /// Whether a probe may pass a wait, which it does only once.
-    fn pass(&mut self, probe: Serial, wait: u64) -> bool {
+    fn pass(&mut self, probe: Serial, waiter: &WaiterOf<H>) -> bool {
         if self.state.passed.len() >= MAX_ENTRIES {
             self.forget_passes(self.state.period / 8);
         }
-        let passes = self.state.passed.len() < MAX_ENTRIES && self.state.passed.insert((probe, wait));
+        let pass = (probe, waiter.id, waiter.owner.clone());
+        let passes = self.state.passed.len() < MAX_ENTRIES && self.state.passed.insert(pass.clone());
         if passes {
-            self.state.passed_at.push_back((self.now, (probe, wait)));
+            self.state.passed_at.push_back((self.now, pass));
         }
         passes
     }
@@ -188,7 +189,7 @@ impl<H: Host> Step<'_, H> {
     pub(super) fn on_report(&mut self, owner: H::Owner, sightings: Vec<SightingOf<H>>) {
         let Some(Watch { trail, .. }) = self.state.watches.get_mut(&owner) else { return };
         sightings.into_iter().for_each(|sighting| trail.add(&owner, self.now, sighting));
-        if let Some(knot) = trail.knot(self.state.victim, false) {
+        if let Some(knot) = trail.knot(self.state.victim) {
             *trail = Trail::default();
             self.accuse(owner, knot);
         }
@@ -211,7 +212,7 @@ impl<H: Host> Step<'_, H> {
     pub(super) fn tick_probes(&mut self) {
         let (now, period) = (self.now, self.state.period);
         self.forget_passes(2 * period);
-        let (mut due, mut doubted) = (Vec::new(), Vec::new());
+        let mut due = Vec::new();
         for (owner, watch) in &mut self.state.watches {
             watch.retries = 0;
             for (time, sighting) in std::mem::take(&mut watch.trail).sightings.into_values() {
@@ -219,16 +220,11 @@ impl<H: Host> Step<'_, H> {
                     watch.trail.add(owner, time, sighting);
                 }
             }
-            // A doubtful knot takes a period to confirm anyway, so it waits until all reports are in.
-            if watch.trail.sightings.values().any(|(_, sighting)| sighting.is_doubtful()) {
-                doubted.extend(watch.trail.knot(self.state.victim, true).map(|knot| (owner.clone(), knot)));
-            }
             if now - watch.probed >= period / 2 {
                 watch.probed = now;
                 due.push(owner.clone());
             }
         }
-        doubted.into_iter().for_each(|(owner, knot)| self.accuse(owner, knot));
         due.into_iter().for_each(|owner| self.probe(owner));
     }
 }

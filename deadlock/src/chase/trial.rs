@@ -1,13 +1,8 @@
 //! Confirming a knot, and aborting its victim.
-//!
-//! A knot is *doubtful* if it rests on a blocker that is only perhaps ahead in a queue. No question can
-//! settle that, so time does. Every member is asked, twice and a period apart, whether all holders of that
-//! resource are in the knot. If none of them can release and the wait is still there, its turn won't come.
 
 use std::collections::BTreeSet;
 
 use entente_core::{Incarnation, Member, NodeId, Time};
-use serde::{Deserialize, Serialize};
 
 use super::knot::{self, Knot, Sighting};
 use super::{Host, Kind, MAX_ENTRIES, MAX_WAITS, Serial, SightingOf, Step, Verdict};
@@ -20,31 +15,9 @@ const TRIAL_PERIODS: u32 = 2;
 pub(super) struct Trial<O, R> {
     serial: Serial,
     knot: Knot<O, R>,
-    hearing: Hearing,
     unheard: BTreeSet<NodeId>,
     deadline: Time,
     accusers: BTreeSet<(NodeId, O)>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Hearing {
-    /// The first of two, for a doubtful knot.
-    First,
-    AdjournedUntil(Time),
-    Last,
-}
-
-/// What one witness is asked.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Claims<O, R> {
-    /// Those that concern the witness, and the doubtful ones.
-    sightings: Vec<Sighting<O, R>>,
-    /// The owners in the knot, if it is doubtful.
-    stuck: Vec<O>,
-}
-
-fn is_doubtful<O, R>(knot: &[Sighting<O, R>]) -> bool {
-    knot.iter().any(Sighting::is_doubtful)
 }
 
 fn witnesses<O, R>(knot: &[Sighting<O, R>]) -> BTreeSet<NodeId> {
@@ -60,10 +33,6 @@ impl<H: Host> Step<'_, H> {
         {
             return;
         }
-        let doubtful = is_doubtful(&knot);
-        if !doubtful && self.state.trials.get(&victim).is_some_and(|trial| is_doubtful(&trial.knot)) {
-            self.close(victim, false);
-        }
         if let Some(trial) = self.state.trials.get_mut(&victim) {
             if trial.accusers.len() < MAX_WAITS {
                 trial.accusers.insert(accuser);
@@ -74,34 +43,13 @@ impl<H: Host> Step<'_, H> {
             let aborted = self.state.condemned.contains_key(&victim);
             return self.send(accuser.0, Kind::Again { owner: accuser.1, aborted });
         }
-        self.hear(
-            victim,
-            knot,
-            BTreeSet::from([accuser]),
-            if doubtful { Hearing::First } else { Hearing::Last },
-        );
-    }
-
-    fn hear(
-        &mut self,
-        victim: u64,
-        knot: Knot<H::Owner, H::Resource>,
-        accusers: BTreeSet<(NodeId, H::Owner)>,
-        hearing: Hearing,
-    ) {
-        let (serial, mut unheard, mut stuck) = (self.serial(), witnesses(&knot), BTreeSet::new());
-        if is_doubtful(&knot) {
-            unheard.extend(&self.state.members);
-            stuck.extend(knot.iter().map(|sighting| sighting.waiter.owner.clone()));
-        }
+        let (serial, unheard) = (self.serial(), witnesses(&knot));
         for &node in &unheard {
-            let its =
-                knot.iter().filter(|s| s.waits_at.id == node || s.seen_at.id == node || s.is_doubtful());
-            let claims = Claims { sightings: its.cloned().collect(), stuck: stuck.iter().cloned().collect() };
-            self.send(node, Kind::Confirm { trial: serial, victim, claims });
+            let claims = knot.iter().filter(|s| s.waits_at.id == node || s.seen_at.id == node);
+            self.send(node, Kind::Confirm { trial: serial, victim, claims: claims.cloned().collect() });
         }
-        let deadline = self.now + TRIAL_PERIODS * self.state.period;
-        self.state.trials.insert(victim, Trial { serial, knot, hearing, unheard, deadline, accusers });
+        let (deadline, accusers) = (self.now + TRIAL_PERIODS * self.state.period, BTreeSet::from([accuser]));
+        self.state.trials.insert(victim, Trial { serial, knot, unheard, deadline, accusers });
     }
 
     /// Whether all that `claims` say of this node is true, and was said of this life of it.
@@ -121,15 +69,11 @@ impl<H: Host> Step<'_, H> {
         })
     }
 
-    pub(super) fn on_confirm(&mut self, trial: Serial, victim: u64, claims: &Claims<H::Owner, H::Resource>) {
-        let Claims { sightings: claims, stuck } = claims;
+    pub(super) fn on_confirm(&mut self, trial: Serial, victim: u64, claims: &[SightingOf<H>]) {
         if claims.len() > MAX_WAITS || self.state.vouched.len() >= MAX_ENTRIES {
             return;
         }
-        let stuck: BTreeSet<_> = stuck.iter().collect();
-        let blockers = |claim: &SightingOf<H>| self.host.blockers(&claim.waiter, claim.waits_at.id);
-        let mut beside_doubts = claims.iter().filter(|claim| claim.is_doubtful()).flat_map(blockers);
-        let still_so = self.still_so(claims) && beside_doubts.all(|b| !b.certain || stuck.contains(&b.owner));
+        let still_so = self.still_so(claims);
         let until = self.now + 2 * TRIAL_PERIODS * self.state.period;
         for claim in claims.iter().filter(|claim| still_so && claim.waits_at == self.me) {
             self.state.vouched.insert((claim.waiter.id, trial), until);
@@ -162,11 +106,6 @@ impl<H: Host> Step<'_, H> {
         let Some(trial) = self.state.trials.get(&victim).filter(|trial| trial.unheard.is_empty()) else {
             return;
         };
-        match trial.hearing {
-            Hearing::First => return self.adjourn(victim),
-            Hearing::AdjournedUntil(_) => return,
-            Hearing::Last => {}
-        }
         let lowest = (Member { id: NodeId(0), incarnation: Incarnation(0) }, 0);
         let mut relying =
             self.state.vouched.range((victim, lowest)..).take_while(|((wait, _), _)| *wait == victim);
@@ -182,13 +121,6 @@ impl<H: Host> Step<'_, H> {
             self.verdicts.push(Verdict { wait: victim, deadlock });
         }
         self.close(victim, guilty);
-    }
-
-    fn adjourn(&mut self, victim: u64) {
-        let Some(mut trial) = self.state.trials.remove(&victim) else { return };
-        self.dismiss_witnesses(trial.serial, &trial.knot);
-        (trial.hearing, trial.deadline) = (Hearing::AdjournedUntil(self.now + self.state.period), Time::MAX);
-        self.state.trials.insert(victim, trial);
     }
 
     fn dismiss_witnesses(&mut self, trial: Serial, knot: &[SightingOf<H>]) {
@@ -219,11 +151,6 @@ impl<H: Host> Step<'_, H> {
         self.close_trials(|deadline| deadline <= now);
         self.state.vouched.retain(|_, until| now < *until);
         self.state.condemned.retain(|&wait, owner| host.waits(owner).iter().any(|waiter| waiter.id == wait));
-        let ripe =
-            |trial: &Trial<_, _>| matches!(trial.hearing, Hearing::AdjournedUntil(time) if time <= now);
-        for (victim, trial) in self.state.trials.extract_if(.., |_, trial| ripe(trial)).collect::<Vec<_>>() {
-            self.hear(victim, trial.knot, trial.accusers, Hearing::Last);
-        }
         for victim in self.state.trials.keys().copied().collect::<Vec<_>>() {
             self.judge(victim);
         }

@@ -13,7 +13,7 @@ use crate::chase::{EdgeChasing, Flaw, Probes, Request, Verdict};
 use crate::{Standing, Victim};
 
 const PERIOD: Duration = Duration::from_millis(100);
-const STYLES: [Style; 3] = [Style::Locks, Style::Transactions, Style::UnorderedLocks];
+const STYLES: [Style; 2] = [Style::Locks, Style::Transactions];
 
 type Cluster = Sim<EdgeChasing<Sight>>;
 
@@ -126,13 +126,6 @@ impl Workload<EdgeChasing<Sight>> for Users {
     fn act(&mut self, sim: &mut Cluster) -> Duration {
         let unserved: Vec<u64> =
             self.world.borrow().unserved(|_| true).iter().map(|stake| stake.id).collect();
-        if self.world.borrow().style == Style::UnorderedLocks {
-            // There a grant that is held up looks like a queue that is stuck.
-            let stakes = &self.world.borrow().stakes;
-            if stakes.iter().any(|s| !s.held && !unserved.contains(&s.id) && !sim.is_awake(s.node)) {
-                self.excused.extend(stakes.iter().map(|stake| stake.id));
-            }
-        }
         let mut granted = Vec::new();
         for stake in
             self.world.borrow_mut().stakes.iter_mut().filter(|s| !s.held && !unserved.contains(&s.id))
@@ -205,8 +198,8 @@ impl Workload<EdgeChasing<Sight>> for Users {
 
 /// Returns the number of victims.
 fn run(seed: u64, flaw: Option<Flaw>) -> Result<u64, Violation> {
-    let (nodes, style) = (2 + seed % 8, STYLES[(seed / 8 % 3) as usize]);
-    let victim = [Victim::Youngest, Victim::LeastWork][(seed / 24 % 2) as usize];
+    let (nodes, style) = (2 + seed % 8, STYLES[(seed / 8 % 2) as usize]);
+    let victim = [Victim::Youngest, Victim::LeastWork][(seed / 16 % 2) as usize];
     let world = World::new(style, nodes);
     let mut sim = Sim::new(seed, 1..=nodes, {
         let world = world.clone();
@@ -233,7 +226,7 @@ fn run(seed: u64, flaw: Option<Flaw>) -> Result<u64, Violation> {
 #[test]
 fn every_cycle_is_broken_and_no_victim_is_chosen_without_one() {
     let victims = std::cell::Cell::new(0);
-    seeds(96, |seed| run(seed, None).map(|more| victims.set(victims.get() + more)));
+    seeds(64, |seed| run(seed, None).map(|more| victims.set(victims.get() + more)));
     println!("{} victims", victims.get());
 }
 

@@ -207,8 +207,8 @@ fn a_semaphore_is_deadlocked_only_once_every_holder_is() {
 }
 
 /// Owner 1 reads 10 and waits for 20, which 2 holds. Then 2 and the empty-handed 3 queue for 10.
-fn reader_and_writer(style: Style, writer_first: bool) -> Stage {
-    let mut stage = Stage::new(style, 3, None);
+fn reader_and_writer(writer_first: bool) -> Stage {
+    let mut stage = Stage::new(Style::Locks, 3, None);
     stage.hold(1, 10, 1);
     stage.hold(2, 20, ALL);
     stage.wait(1, 20, ALL);
@@ -219,34 +219,9 @@ fn reader_and_writer(style: Style, writer_first: bool) -> Stage {
 }
 
 #[test]
-fn a_reader_behind_a_queued_writer_is_found_at_once_if_the_order_is_known() {
-    assert_eq!(reader_and_writer(Style::Locks, true).victims, [(3, true)]);
-    assert_eq!(reader_and_writer(Style::Locks, false).victims, []);
-}
-
-#[test]
-fn a_writer_that_is_perhaps_ahead_counts_only_if_nothing_moves() {
-    let mut stuck = reader_and_writer(Style::UnorderedLocks, true);
-    assert_eq!(stuck.victims, []);
-    stuck.pass(1);
-    assert_eq!(stuck.victims, []);
-    stuck.pass(1);
-    assert_eq!(stuck.victims, [(3, true)]);
-
-    let mut granted = reader_and_writer(Style::UnorderedLocks, false);
-    granted.world.borrow_mut().stakes.iter_mut().for_each(|stake| stake.held |= stake.owner == owner(2));
-    granted.pass(5);
-    assert_eq!(granted.victims, []);
-}
-
-#[test]
-fn a_slow_holder_is_not_mistaken_for_a_queue_that_is_stuck() {
-    // Owner 2 would get its permit from 4, whose node sees no edge. The large request of 3 is behind it.
-    let mut stage = Stage::new(Style::UnorderedLocks, 4, None);
-    [(1, 10, 300), (4, 10, 600), (2, 20, ALL)].into_iter().for_each(|(n, r, u)| stage.hold(n, r, u));
-    [(1, 20, ALL), (2, 10, 300), (3, 10, 900)].into_iter().for_each(|(n, r, u)| stage.wait(n, r, u));
-    stage.pass(10);
-    assert_eq!(stage.victims, []);
+fn a_reader_behind_a_queued_writer_is_found_with_no_timer() {
+    assert_eq!(reader_and_writer(true).victims, [(3, true)]);
+    assert_eq!(reader_and_writer(false).victims, []);
 }
 
 #[test]

@@ -22,8 +22,6 @@ pub(super) const ALL: u64 = 1000;
 pub(super) enum Style {
     /// An owner holds and waits at its own node, which knows nothing of other nodes' owners.
     Locks,
-    /// The same, and no node knows the order of a queue.
-    UnorderedLocks,
     /// An owner holds and waits at the resource's node.
     Transactions,
 }
@@ -109,7 +107,6 @@ impl Host for Sight {
             let blocker = Blocker::new(stake.owner, stake.id).units(stake.units);
             match world.style {
                 _ if stake.held => Some(blocker),
-                Style::UnorderedLocks => (units < ALL).then(|| blocker.perhaps()),
                 Style::Locks => (units < ALL && stake.id < waiter.id).then_some(blocker),
                 Style::Transactions => (stake.id < waiter.id).then_some(blocker),
             }

@@ -36,6 +36,8 @@ struct Lock {
     holders: Vec<(NodeId, Mode, u32)>,
     /// In order of arrival, with at most one request from each node.
     queue: Vec<Waiting>,
+    /// The place in `queue` of the request whose turn it is.
+    first: Option<usize>,
     /// The exclusive holder has been told that the lock is wanted.
     recalled: bool,
 }
@@ -71,6 +73,12 @@ impl Centralized {
         Self { policy, ..Self::default() }
     }
 
+    /// At the coordinator: the request of another node that `node`'s own for `name` can't overtake.
+    pub fn ahead_of(&self, node: NodeId, name: &Name) -> Option<&Waiting> {
+        let Lock { queue, first, .. } = self.locks.get(name)?;
+        queue.get((*first)?).filter(|first| first.node() != node && queue.iter().any(|it| it.node() == node))
+    }
+
     /// Changes the coordinator's record of a name, and grants what can then be granted.
     fn coordinate(
         &mut self,
@@ -80,9 +88,9 @@ impl Centralized {
         let lock = self.locks.entry(step.name().clone()).or_default();
         change(lock, step);
         // Nobody overtakes the request whose turn it is, so readers can't starve a writer.
-        while let Some(next) =
-            self.policy.choose(&lock.queue, step.now()).filter(|at| lock.admits(&lock.queue[*at]))
-        {
+        loop {
+            lock.first = self.policy.choose(&lock.queue, step.now());
+            let Some(next) = lock.first.filter(|at| lock.admits(&lock.queue[*at])) else { break };
             let next = lock.queue.remove(next);
             lock.hold(next.node(), next.mode);
             lock.recalled = step.caching() && !lock.queue.is_empty();
