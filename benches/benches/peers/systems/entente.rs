@@ -1,0 +1,172 @@
+//! Our own nodes: one to a worker, over TCP, with file storage and the default settings.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use entente::mutex_algos::algorithms::AnyAlgorithm;
+use entente::{Guard, Node, Owner, Tcp};
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+
+use super::{Name, Question, Session, Spec, System, Verdict};
+use crate::deployment::Deployment;
+use crate::load::{Meter, Plan, Tally, Until, now};
+use crate::process::{address, eventually, free_ports, scratch};
+use crate::relay;
+
+pub(crate) const NAME: &str = "Entente";
+
+/// What all nodes of a cluster share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Cluster {
+    pub(crate) nodes: usize,
+    /// The name of a mutex algorithm, in place of the default.
+    pub(crate) mutex: Option<String>,
+    /// What each link adds, one way.
+    pub(crate) delay: Duration,
+    pub(crate) replicated: bool,
+}
+
+impl Cluster {
+    pub(crate) const fn of(nodes: usize) -> Self {
+        Self { nodes, mutex: None, delay: Duration::ZERO, replicated: false }
+    }
+
+    pub(crate) fn deploy(self) -> Result<Deployment> {
+        let (directory, ports) = (scratch()?, free_ports(self.nodes)?);
+        let dialled =
+            ports.iter().map(|port| relay::delayed(*port, self.delay)).collect::<Result<Vec<_>>>()?;
+        let spec = |(id, port): (u64, u16)| {
+            let (cluster, directory) = (self.clone(), directory.path().join(id.to_string()));
+            Spec::Entente(Member { cluster, id, port, dialled: dialled.clone(), directory })
+        };
+        let specs = Vec::from_iter((1..).zip(ports).map(spec));
+        let deployment = Deployment::new(NAME, directory, Vec::new(), specs)?;
+        put_last(&deployment, Question::Leads)?;
+        Ok(deployment)
+    }
+}
+
+/// Makes the worker that says yes to `question` the last.
+pub(crate) fn put_last(deployment: &Deployment, question: Question) -> Result<()> {
+    let mut workers = deployment.workers.borrow_mut();
+    eventually(|| {
+        let answers = workers.iter_mut().map(|worker| worker.ask(question)).collect::<Result<Vec<_>>>()?;
+        let Some(at) = answers.iter().position(|answer| *answer == 1) else { bail!("no node leads") };
+        workers[at..].rotate_left(1);
+        Ok(())
+    })
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Member {
+    cluster: Cluster,
+    id: u64,
+    port: u16,
+    /// Where each node is reached, from node 1 on.
+    dialled: Vec<u16>,
+    directory: PathBuf,
+}
+
+impl Member {
+    pub(super) fn start(self) -> Result<Running> {
+        let peers = (1..).zip(&self.dialled).filter(|(id, _)| *id != self.id);
+        let tcp = peers.fold(Tcp::listen(address(self.port)), |tcp, (id, port)| tcp.peer(id, address(*port)));
+        let mut builder = Node::builder(self.id).tcp(tcp).data_dir(self.directory);
+        if let Some(name) = self.cluster.mutex {
+            builder = builder.mutex(name.parse::<AnyAlgorithm>()?);
+        }
+        Ok(Running { node: builder.start()?, nodes: self.cluster.nodes, held: RefCell::default() })
+    }
+}
+
+pub(super) struct Running {
+    node: Node,
+    nodes: usize,
+    held: RefCell<Vec<Guard>>,
+}
+
+impl System for Running {
+    fn session(&self) -> Result<Box<dyn Session>> {
+        Ok(Box::new(Client { node: self.node.clone(), owner: None, held: Vec::new() }))
+    }
+
+    fn owner(&self) -> Result<Box<dyn Session>> {
+        Ok(Box::new(Client { node: self.node.clone(), owner: Some(self.node.owner()), held: Vec::new() }))
+    }
+
+    /// As tasks on one thread of tokio.
+    fn multiplex(&self, clients: usize, plan: Plan, gate: &dyn Fn()) -> Result<Tally> {
+        let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+        gate();
+        let deadline = if let Until::Time(span) = plan.until { Some(Instant::now() + span) } else { None };
+        let client = |node: Node| async move {
+            let (mut meter, mut name) = (Meter::start(plan), Name::new());
+            while meter.has_steps_left() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+                let began = meter.begin_step();
+                node.lock_async(name.next()).await?.release();
+                meter.end_step(began, 1);
+            }
+            anyhow::Ok(meter.finish())
+        };
+        let tallies = runtime.block_on(async {
+            JoinSet::from_iter((0..clients).map(|_| client(self.node.clone()))).join_all().await
+        });
+        tallies.into_iter().try_fold(Tally::default(), |all, tally| Ok(all.merge(tally?)))
+    }
+
+    fn answer(&self, question: Question) -> Result<i64> {
+        let node = &self.node;
+        Ok(match question {
+            Question::Leads => eventually(|| {
+                let status = node.status();
+                ensure!(
+                    status.view.as_ref().is_some_and(|view| view.members().len() == self.nodes),
+                    "{status}"
+                );
+                Ok(status.leader == Some(node.id()))
+            })?
+            .into(),
+            Question::Hold(count) => {
+                let (mut held, mut name) = (self.held.borrow_mut(), Name::new());
+                while held.len() < count {
+                    held.push(node.lock(name.next())?);
+                }
+                ensure!(held.iter().all(Guard::is_valid), "a lock was lost");
+                held.len() as i64
+            }
+            Question::Leave => {
+                let began = now();
+                node.shutdown();
+                began as i64
+            }
+            _ => bail!("a node can't answer {question:?}"),
+        })
+    }
+}
+
+struct Client {
+    node: Node,
+    owner: Option<Owner>,
+    held: Vec<Guard>,
+}
+
+impl Session for Client {
+    fn lock(&mut self, name: &str) -> Result<Verdict> {
+        let guard = match &self.owner {
+            Some(owner) => owner.lock(name),
+            None => self.node.lock(name),
+        };
+        if guard.as_ref().is_err_and(|error| error.to_string().contains("eadlock")) {
+            return Ok(Verdict::Deadlock);
+        }
+        Ok(Verdict::Granted(Some(self.held.push_mut(guard?).token().get())))
+    }
+
+    fn unlock(&mut self) -> Result<()> {
+        self.held.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! Three members of etcd with its default settings, through its gRPC API.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
+
+use super::grpc::{Channel, Message};
+use super::{Name, Question, Session, Spec, System, Verdict};
+use crate::deployment::{Deployment, Server};
+use crate::load::now;
+use crate::process::{Process, address, eventually, find, free_ports, scratch};
+
+pub(crate) const NAME: &str = "etcd";
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A member passes a request to a dead leader and waits for seconds. A client does best to try again.
+const ATTEMPT: Duration = Duration::from_millis(50);
+
+/// The workers talk to the leader, which spares every request a hop.
+pub(crate) fn deploy() -> Result<Deployment> {
+    let (program, directory) = (find("etcd", "etcd-server", &[])?, scratch()?);
+    let (clients, peers) = (free_ports(3)?, free_ports(3)?);
+    let url = |port| format!("http://{}", address(port));
+    let cluster = Vec::from_iter(peers.iter().enumerate().map(|(n, port)| format!("m{n}={}", url(*port))));
+    let mut servers = Vec::new();
+    for (n, (port, peer)) in clients.into_iter().zip(peers).enumerate() {
+        let mut command = Command::new(&program);
+        command
+            .current_dir(&directory)
+            .args(["--name", &format!("m{n}"), "--initial-cluster", &cluster.join(",")])
+            .args(["--listen-client-urls", &url(port), "--advertise-client-urls", &url(port)])
+            .args(["--listen-peer-urls", &url(peer), "--initial-advertise-peer-urls", &url(peer)]);
+        let process =
+            Process::serve(&mut command, Signal::KILL, &directory.path().join(format!("{n}.log")), port)?;
+        servers.push(Server { process, port, command });
+    }
+    let leader = servers[leader(&servers)?].port;
+    Deployment::new(NAME, directory, servers, [Spec::Etcd(leader), Spec::Etcd(leader), Spec::Etcd(leader)])
+}
+
+/// Which server leads, once all of them say so.
+pub(crate) fn leader(servers: &[Server]) -> Result<usize> {
+    let status = |server: &Server| {
+        let status = Channel::open(server.port)?.call(
+            "etcdserverpb.Maintenance/Status",
+            Message::default(),
+            PATIENCE,
+        )?;
+        Ok((status.message(1)?.number(2)?, status.number(4)?))
+    };
+    eventually(|| {
+        let (members, leaders): (Vec<_>, Vec<_>) = servers.iter().map(status).collect::<Result<_>>()?;
+        members.iter().position(|member| leaders.iter().all(|it| it == member)).context("etcd has no leader")
+    })
+}
+
+pub(super) struct Etcd(Channel);
+
+impl Etcd {
+    pub(super) fn connect(port: u16) -> Result<Self> {
+        Channel::open(port).map(Self)
+    }
+}
+
+impl System for Etcd {
+    /// The lease outlasts the run, so etcd is spared the renewals.
+    fn session(&self) -> Result<Box<dyn Session>> {
+        let grant = self.0.call(
+            "etcdserverpb.Lease/LeaseGrant",
+            Message::default().with_number(1, 3600),
+            PATIENCE,
+        )?;
+        Ok(Box::new(Client { channel: self.0.clone(), lease: grant.number(2)?, held: Vec::new() }))
+    }
+
+    fn answer(&self, question: Question) -> Result<i64> {
+        ensure!(matches!(question, Question::Keys), "etcd can't answer {question:?}");
+        // From the lowest key to the end, and only their count.
+        let all = Message::default().with_bytes(1, &[0]).with_bytes(2, &[0]).with_number(9, 1);
+        Ok(self.0.call("etcdserverpb.KV/Range", all, PATIENCE)?.number(4)? as i64)
+    }
+}
+
+struct Client {
+    channel: Channel,
+    lease: u64,
+    held: Vec<Vec<u8>>,
+}
+
+impl Client {
+    fn lock_within(&mut self, name: &str, timeout: Duration) -> Result<Verdict> {
+        let request = Message::default().with_bytes(1, name.as_bytes()).with_number(2, self.lease);
+        let grant = self.channel.call("v3lockpb.Lock/Lock", request, timeout)?;
+        self.held.push(grant.bytes(2)?.into());
+        Ok(Verdict::Granted(None))
+    }
+}
+
+impl Session for Client {
+    fn lock(&mut self, name: &str) -> Result<Verdict> {
+        self.lock_within(name, PATIENCE)
+    }
+
+    fn unlock(&mut self) -> Result<()> {
+        self.held.drain(..).try_for_each(|key| {
+            self.channel
+                .call("v3lockpb.Lock/Unlock", Message::default().with_bytes(1, &key), PATIENCE)
+                .map(drop)
+        })
+    }
+
+    fn probe(&mut self) -> Result<u64> {
+        let (mut name, deadline) = (Name::new(), now() + PATIENCE.as_nanos() as u64);
+        while let Err(error) = self.lock_within(name.next(), ATTEMPT) {
+            ensure!(now() < deadline, error);
+        }
+        let granted = now();
+        self.unlock().map(|()| granted)
+    }
+
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        let request = Message::default().with_bytes(1, key.as_bytes()).with_bytes(2, value);
+        self.channel.call("etcdserverpb.KV/Put", request, PATIENCE).map(drop)
+    }
+}

@@ -1,0 +1,106 @@
+//! Unary gRPC calls on one HTTP/2 connection, and as much of protobuf as they need.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use entente::protocol::wait::block_for;
+use h2::client::SendRequest;
+
+use crate::process::{address, connect};
+
+/// Clones share the connection, as the clients in one process of etcd's own library do.
+#[derive(Clone)]
+pub(super) struct Channel {
+    requests: SendRequest<Bytes>,
+    port: u16,
+}
+
+impl Channel {
+    pub(super) fn open(port: u16) -> Result<Self> {
+        let socket = connect(port)?;
+        socket.set_nonblocking(true)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        let (requests, connection) = runtime.block_on(async {
+            anyhow::Ok(h2::client::handshake(tokio::net::TcpStream::from_std(socket)?).await?)
+        })?;
+        std::thread::spawn(move || runtime.block_on(connection));
+        Ok(Self { requests, port })
+    }
+
+    pub(super) fn call(&self, method: &str, message: Message, timeout: Duration) -> Result<Message> {
+        let request = http::Request::post(format!("http://{}/{method}", address(self.port)))
+            .header("content-type", "application/grpc")
+            .header("te", "trailers")
+            .body(())?;
+        // Not compressed, and this long.
+        let frame = [&[0], &(message.0.len() as u32).to_be_bytes()[..], &message.0].concat();
+        let exchange = async {
+            let (response, mut stream) = self.requests.clone().ready().await?.send_request(request, false)?;
+            stream.send_data(frame.into(), true)?;
+            let ((head, mut body), mut frame) = (response.await?.into_parts(), Vec::new());
+            while let Some(data) = body.data().await.transpose()? {
+                body.flow_control().release_capacity(data.len())?;
+                frame.extend(data);
+            }
+            let trailers = body.trailers().await?.unwrap_or(head.headers);
+            match frame.get(5..) {
+                Some(answer) if trailers.get("grpc-status").is_some_and(|it| it == "0") => {
+                    Ok(Message(answer.into()))
+                }
+                _ => bail!("{method} failed: {:?}", trailers.get("grpc-message")),
+            }
+        };
+        block_for(exchange, timeout).with_context(|| format!("{method} timed out"))?
+    }
+}
+
+/// An encoded message whose fields are numbers and byte strings, with numbers below 16.
+#[derive(Default)]
+pub(super) struct Message(Vec<u8>);
+
+impl Message {
+    pub(super) fn with_number(mut self, field: u8, number: u64) -> Self {
+        self.0.push(field << 3);
+        self.varint(number)
+    }
+
+    pub(super) fn with_bytes(mut self, field: u8, bytes: &[u8]) -> Self {
+        self.0.push(field << 3 | 2);
+        self = self.varint(bytes.len() as u64);
+        self.0.extend(bytes);
+        self
+    }
+
+    /// Postcard's varints are protobuf's.
+    fn varint(self, number: u64) -> Self {
+        Self(postcard::to_extend(&number, self.0).expect("a vector has room"))
+    }
+
+    /// A field that is left out is zero, or empty.
+    fn field(&self, wanted: u8) -> Result<(u64, &[u8])> {
+        let mut rest = &self.0[..];
+        while !rest.is_empty() {
+            let ((tag, number), after) = postcard::take_from_bytes::<(u64, u64)>(rest)?;
+            let length = if tag & 7 == 2 { number as usize } else { 0 };
+            let (bytes, after) = after.split_at_checked(length).context("a field is cut short")?;
+            if tag >> 3 == wanted.into() {
+                return Ok((number, bytes));
+            }
+            rest = after;
+        }
+        Ok((0, &[]))
+    }
+
+    pub(super) fn number(&self, field: u8) -> Result<u64> {
+        Ok(self.field(field)?.0)
+    }
+
+    pub(super) fn bytes(&self, field: u8) -> Result<&[u8]> {
+        Ok(self.field(field)?.1)
+    }
+
+    pub(super) fn message(&self, field: u8) -> Result<Self> {
+        Ok(Self(self.bytes(field)?.into()))
+    }
+}

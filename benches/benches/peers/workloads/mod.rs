@@ -1,0 +1,40 @@
+//! The workloads, each with its targets.
+
+pub(crate) mod bank;
+mod buffer;
+mod faults;
+mod growth;
+mod locks;
+
+use anyhow::Result;
+
+use crate::contest::Pace;
+use crate::report::Report;
+
+/// It is given its own name.
+type Workload = (&'static str, fn(&str, &Pace, &mut Report) -> Result<()>);
+
+pub(crate) const ALL: &[Workload] = &[
+    ("lock-remote", locks::remote),
+    ("lock-again", locks::again),
+    ("lock-contended", locks::contended),
+    ("lock-many", locks::many),
+    ("failover", faults::failover),
+    ("deadlock", faults::deadlock),
+    ("txn-nosync", |name, pace, report| bank::embedded(name, pace, report, (false, 2), 4.0)),
+    ("txn-sync-1", |name, pace, report| bank::embedded(name, pace, report, (true, 1), 1.2)),
+    ("txn-sync-16", |name, pace, report| bank::embedded(name, pace, report, (true, 16), 2.5)),
+    ("commit-2pc", bank::across),
+    ("replicated-put", bank::replicated),
+    ("buffer", buffer::pass),
+];
+
+pub(crate) const ON_REQUEST: &[Workload] = &[
+    ("growth-idle", growth::idle),
+    ("growth-handover", faults::handover),
+    ("growth-processes", growth::processes),
+    ("growth-clients", growth::clients),
+    ("growth-held", growth::held),
+    ("growth-delay", growth::delay),
+    ("algorithms", locks::algorithms),
+];
