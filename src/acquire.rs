@@ -181,7 +181,7 @@ impl Acquiring {
                 None => detector::Request::Locks(Request::Acquire(acquire)),
             }));
             let at_once = turn.host().at_once.take();
-            if at_once.is_some() || !turn.is_running() {
+            if at_once.is_some() || turn.host().stopped.is_some() {
                 return (ticket, Ok(at_once));
             }
             let (reply, answer) = oneshot();

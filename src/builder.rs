@@ -12,21 +12,21 @@ use entente_core::{
     Transport,
 };
 use entente_deadlock::Victim;
-use entente_election::views::{self, Views};
+use entente_election::views::{self, MAX_VOTERS, Views};
 use entente_election::{AnyElection, Election};
-use entente_io::{FileStorage, LocalNetwork, SystemClock, Tcp};
+use entente_io::{FileStorage, LocalNetwork, MemoryStorage, SystemClock, Tcp};
 use entente_mutex_algos::algorithms::AnyAlgorithm;
 use entente_mutex_algos::{Algorithm, Locks, locks};
 
 use crate::desk::Desk;
 use crate::detector::{self, Detector};
+use crate::membership::Registry;
 use crate::node::Inner;
 use crate::status::list;
 use crate::{Error, Node};
 
 const LEASES: RangeInclusive<Duration> = Duration::from_millis(20)..=Duration::from_secs(3600);
 const MAX_CLUSTER_NAME: usize = 128;
-pub(crate) const MAX_VOTERS: usize = 64;
 /// Half of the tokens' range, so that the other half is left for epochs to come.
 const MAX_TOKEN_FLOOR: u64 = 1 << 62;
 const LOCKS_CHANNEL: u8 = 0;
@@ -36,7 +36,7 @@ const LOCKS_CHANNEL: u8 = 0;
 /// A node needs somewhere to keep its state: [`data_dir`](Self::data_dir) or
 /// [`storage`](Self::storage). With no transport it is a cluster of one.
 ///
-/// The cluster's name, voters, lease, algorithms, pre-emption and whether locks are cached must be
+/// The cluster's name, founding voters, lease, algorithms, pre-emption and whether locks are cached must be
 /// the same on every node and at every start. A difference is refused, by name.
 ///
 /// ```no_run
@@ -61,6 +61,8 @@ pub struct Builder {
     rank: u64,
     preempt: bool,
     bootstrap: bool,
+    joins: bool,
+    diskless: bool,
     token_floor: u64,
     locks: locks::Config,
     victim: Victim,
@@ -86,6 +88,8 @@ impl Builder {
             rank: 0,
             preempt: false,
             bootstrap: false,
+            joins: false,
+            diskless: false,
             token_floor: 0,
             locks: locks::Config::default(),
             victim: Victim::default(),
@@ -165,6 +169,15 @@ impl Builder {
         Self { bootstrap, ..self }
     }
 
+    /// Joins a cluster as a member with no vote, through the transport's peers: one that is running
+    /// is enough. Set it at every start of this node.
+    ///
+    /// Such a node takes locks and campaigns like any other, and may come and go freely. It needs no
+    /// [`data_dir`](Self::data_dir), unless it is to be [given a vote](Node::add_voter) or keep data.
+    pub fn join(self) -> Self {
+        Self { joins: true, ..self }
+    }
+
     /// Makes every token higher than `floor`, for resources that have seen the tokens of another
     /// system. Set it on every node. It may be up to 2^62.
     pub fn token_floor(self, floor: u64) -> Self {
@@ -217,7 +230,10 @@ impl Builder {
             let whose = if twice == *id { "this node and for a peer" } else { "two peers" };
             return Err(format!("id {twice} is used twice: for {whose}"));
         }
-        if voters.len() > MAX_VOTERS {
+        if self.joins && voters.len() == 1 {
+            return Err("a node that joins needs a peer to join through".into());
+        }
+        if voters.len() > MAX_VOTERS && !self.joins {
             return Err(format!(
                 "a cluster of {} voters is too large: the limit is {MAX_VOTERS}",
                 voters.len()
@@ -235,6 +251,10 @@ impl Builder {
         let storage: Arc<dyn Storage> = match self.place.take() {
             Some(Place::Directory(directory)) => Arc::new(FileStorage::open(directory)?),
             Some(Place::Storage(storage)) => storage,
+            None if self.joins => {
+                self.diskless = true;
+                Arc::new(MemoryStorage::new())
+            }
             None => {
                 return Err(Error::Invalid(
                     "a node needs a place for its state: call `data_dir` or `storage`".into(),
@@ -252,7 +272,13 @@ impl Builder {
         multiplexer: Multiplexer,
     ) -> Result<Node, Error> {
         let Self { id, clock, lease, .. } = self;
-        let config = views::Config::new(voters.iter().copied())
+        let channel = multiplexer.channel(LOCKS_CHANNEL);
+        let config = match self.joins {
+            true => views::Config::joining(voters.iter().copied().filter(|peer| *peer != id)),
+            false => views::Config::new(voters.iter().copied()),
+        };
+        let config = (channel.address().iter().fold(config, |config, address| config.address(address)))
+            .diskless(self.diskless)
             .lease(lease)
             .rank(self.rank)
             .preempt(self.preempt)
@@ -262,15 +288,19 @@ impl Builder {
             .with("mutex algorithm", self.algorithm.name())
             .with("deadlock victim", detector::describe(self.victim))
             .with("election algorithm", self.election.name());
-        let environment = Environment::new(id, multiplexer.channel(LOCKS_CHANNEL), clock.clone(), &*storage)
+        let environment = Environment::new(id, channel.clone(), clock.clone(), &*storage)
             .log("views")
             .settings(self.locks.describe(config.describe(settings)));
         let locks = Detector::new(Locks::new(self.algorithm, self.locks), self.victim, self.detect_deadlocks);
         let stack = Views::new(config, self.election, locks);
-        let runner = Runner::start(stack, Desk::new(id, clock.clone()), environment)?;
-        if let Some(stored) = runner.turn(|turn| turn.host().other_voters.take()) {
+        let desk = Desk::new(id, clock.clone(), Registry::new(Arc::new(channel)));
+        let runner = Runner::start(stack, desk, environment)?;
+        if let Some(stored) = runner.turn(|turn| turn.host().registry.other_voters.take()) {
             let (name, stored, given) = ("set of voters".into(), list(&stored), list(voters));
             return Err(StartError::SettingChanged { name, stored, given }.into());
+        }
+        if runner.turn(|turn| turn.driver().protocol().roster().removed().contains(&id)) {
+            return Err(Error::Removed);
         }
         Ok(Node::new(Inner {
             id,

@@ -1,6 +1,6 @@
 //! The users' side of the lock protocol: it turns events into guards and wakes those who wait.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use entente_core::wait::{After, Reply};
@@ -13,6 +13,7 @@ use entente_mutex_algos::locks::{self, Announcement, Failure, Ticket};
 
 use crate::detector::{Detector, Event};
 use crate::guard::{Grant, Lease};
+use crate::membership::Registry;
 use crate::watch::Watch;
 use crate::{Error, Leader};
 
@@ -46,11 +47,11 @@ pub(crate) struct Desk {
     /// The named elections that are observed.
     posts: BTreeMap<Name, Weak<Watch<Post>>>,
     pub(crate) stopped: Option<Error>,
-    pub(crate) other_voters: Option<BTreeSet<NodeId>>,
+    pub(crate) registry: Registry,
 }
 
 impl Desk {
-    pub(crate) fn new(id: NodeId, clock: Arc<dyn Clock>) -> Self {
+    pub(crate) fn new(id: NodeId, clock: Arc<dyn Clock>, registry: Registry) -> Self {
         Self {
             id,
             clock,
@@ -62,7 +63,7 @@ impl Desk {
             office: Arc::new(Watch::new(Ok(None))),
             posts: BTreeMap::new(),
             stopped: None,
-            other_voters: None,
+            registry,
         }
     }
 
@@ -147,13 +148,26 @@ impl Host<Stack> for Desk {
                 self.set_office(Ok(term), after);
                 self.leader.set(Ok(leader.map(Leader::from)), after);
             }
-            views::Event::OtherVoters(voters) => self.other_voters = Some(voters),
-            _ => {}
+            views::Event::Removed => self.close(Error::Removed, after),
+            views::Event::NeedsStorage => {
+                self.close(
+                    Error::Invalid(format!("node {} is a voter, so it needs its storage", self.id)),
+                    after,
+                );
+            }
+            other => self.registry.on_event(other, after),
         }
     }
 
     fn on_stop(&mut self, failure: Option<&StorageError>, after: &mut After) {
-        let error = failure.cloned().map_or(Error::ShutDown, Error::Storage);
+        self.close(failure.cloned().map_or(Error::ShutDown, Error::Storage), after);
+    }
+}
+
+impl Desk {
+    /// Ends every guard and every wait, for good.
+    fn close(&mut self, error: Error, after: &mut After) {
+        self.registry.on_stop(after);
         self.end_lease(after);
         self.set_office(Err(error.clone()), after);
         for post in self.posts.values().filter_map(Weak::upgrade).chain([self.leader.clone()]) {

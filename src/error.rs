@@ -1,6 +1,7 @@
 //! What can go wrong.
 
 use entente_core::{NodeId, StartError, StorageError, TransportError};
+use entente_election::views::Declined;
 use entente_mutex_algos::NameError;
 use entente_mutex_algos::locks::MAX_WAITERS;
 
@@ -66,6 +67,14 @@ pub enum Error {
     /// A setting or an argument can't be used, for the reason given.
     #[error("{0}")]
     Invalid(String),
+    /// A change of the cluster's members was refused, or wasn't confirmed.
+    #[error(transparent)]
+    Change(Declined),
+    /// The node has been removed from its cluster. To come back it must join under a new id.
+    #[error(
+        "this node has been removed from the cluster; to come back, join with a new id and data directory"
+    )]
+    Removed,
     /// The node has been shut down.
     #[error("the node has been shut down")]
     ShutDown,

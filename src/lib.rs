@@ -28,6 +28,7 @@ mod error;
 mod guard;
 mod local_cluster;
 mod lock_all;
+mod membership;
 mod node;
 mod owner;
 mod status;
@@ -35,6 +36,7 @@ mod watch;
 
 pub use entente_core::wait::block_on;
 pub use entente_core::{Clock, FencingToken, NodeId, Storage, Transport, View};
+pub use entente_election::views::Declined;
 pub use entente_io::Tcp;
 #[cfg(feature = "tls")]
 pub use entente_io::Tls;
@@ -50,6 +52,7 @@ pub use self::error::Error;
 pub use self::guard::{Guard, Leadership, Lost};
 pub use self::local_cluster::LocalCluster;
 pub use self::lock_all::LockAll;
+pub use self::membership::Members;
 pub use self::node::Node;
 pub use self::owner::{Owner, Semaphore};
 pub use self::status::{Claim, Status};

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use entente_core::NodeId;
+use entente_election::views::MAX_VOTERS;
 use entente_io::{LocalNetwork, MemoryStorage};
 
 use crate::{Builder, Error, Node};
@@ -28,6 +29,7 @@ pub struct LocalCluster {
     nodes: Vec<Node>,
     storages: Vec<MemoryStorage>,
     network: LocalNetwork,
+    founders: usize,
     configure: Box<dyn Fn(Builder) -> Builder + Send + Sync>,
 }
 
@@ -43,30 +45,44 @@ impl Node {
         size: usize,
         configure: impl Fn(Builder) -> Builder + Send + Sync + 'static,
     ) -> Result<LocalCluster, Error> {
-        if !(1..=crate::builder::MAX_VOTERS).contains(&size) {
-            return Err(Error::Invalid(format!(
-                "a cluster has from 1 to {} nodes",
-                crate::builder::MAX_VOTERS
-            )));
+        if !(1..=MAX_VOTERS).contains(&size) {
+            return Err(Error::Invalid(format!("a cluster has from 1 to {} nodes", MAX_VOTERS)));
         }
         let mut cluster = LocalCluster {
             nodes: Vec::new(),
             storages: (0..size).map(|_| MemoryStorage::new()).collect(),
             network: LocalNetwork::new(1..=size as u64),
+            founders: size,
             configure: Box::new(configure),
         };
-        cluster.nodes = (0..size).map(|at| cluster.start(at)).collect::<Result<_, _>>()?;
+        cluster.nodes =
+            (0..size).map(|at| cluster.start(at, NodeId(at as u64 + 1))).collect::<Result<_, _>>()?;
         Ok(cluster)
     }
 }
 
 impl LocalCluster {
-    fn start(&self, at: usize) -> Result<Node, Error> {
-        let id = at as u64 + 1;
-        (self.configure)(
-            Node::builder(id).transport(self.network.transport(id)).storage(self.storages[at].clone()),
-        )
+    fn start(&self, at: usize, id: NodeId) -> Result<Node, Error> {
+        let builder = Node::builder(id).storage(self.storages[at].clone());
+        (self.configure)(match at < self.founders {
+            true => builder.transport(self.network.transport(id)),
+            false => {
+                let others = self.nodes.iter().map(Node::id).filter(|other| *other != id);
+                builder.transport(self.network.transport(id).with_peers(others)).join()
+            }
+        })
         .start()
+    }
+
+    /// Starts one more node, which [joins](Builder::join) with no vote.
+    pub fn join(&mut self, id: impl Into<NodeId>) -> Result<&Node, Error> {
+        let (at, id) = (self.nodes.len(), id.into());
+        if self.nodes.iter().any(|node| node.id() == id) {
+            return Err(Error::Invalid(format!("the cluster has a node {id} already")));
+        }
+        self.storages.resize_with(at + 1, MemoryStorage::new);
+        self.nodes.push(self.start(at, id)?);
+        Ok(&self.nodes[at])
     }
 
     fn place(&self, id: NodeId) -> usize {
@@ -110,7 +126,7 @@ impl LocalCluster {
         let id = id.into();
         self.crash(id);
         let at = self.place(id);
-        self.nodes[at] = self.start(at)?;
+        self.nodes[at] = self.start(at, id)?;
         Ok(&self.nodes[at])
     }
 }

@@ -79,7 +79,7 @@ struct Cluster {
 impl Cluster {
     fn summary(&self) -> String {
         let Self { id, views, .. } = self;
-        let present = views.voters.len() - views.missing.len();
+        let present = views.voters.len().saturating_sub(views.missing.len());
         let mut line = match (&self.stopped, &views.view) {
             (Some(error), _) => return format!("node {id} has stopped: {error}"),
             _ if views.has_quorum && views.view.is_none() => {
@@ -93,6 +93,7 @@ impl Cluster {
                     view.leader()
                 )
             }
+            _ if views.voters.is_empty() => format!("node {id} has yet to reach a member of the cluster"),
             _ if 2 * present <= views.voters.len() => {
                 format!("node {id} has no majority of nodes {}", list(&views.voters))
             }

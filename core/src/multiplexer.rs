@@ -87,6 +87,14 @@ impl Transport for Channel {
         self.all.transport.peers()
     }
 
+    fn address(&self) -> Option<String> {
+        self.all.transport.address()
+    }
+
+    fn check_address(&self, address: &str) -> Result<(), TransportError> {
+        self.all.transport.check_address(address)
+    }
+
     fn set_address(&self, node: NodeId, address: Option<&str>) {
         self.all.transport.set_address(node, address);
     }

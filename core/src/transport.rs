@@ -33,8 +33,20 @@ pub trait Transport: Send + Sync + 'static {
     /// The other nodes that it was set up to reach.
     fn peers(&self) -> Vec<NodeId>;
 
-    /// Learns where a node is now, or with `None` that it has left for good. The address is the
-    /// text that the user gave when changing the cluster's members.
+    /// Where other nodes can reach this one, in the form that [`set_address`](Self::set_address) takes.
+    ///
+    /// The three methods about addresses matter only if nodes join or move. The transport must then
+    /// also be able to answer a node that it has no address for, once a packet has come from it.
+    fn address(&self) -> Option<String> {
+        None
+    }
+
+    /// Says why `address` would be of no use to [`set_address`](Self::set_address), if it wouldn't.
+    fn check_address(&self, _address: &str) -> Result<(), TransportError> {
+        Ok(())
+    }
+
+    /// Learns where a node is now, or with `None` that there is no more need to look for it.
     fn set_address(&self, _node: NodeId, _address: Option<&str>) {}
 
     /// Makes a brief effort to send what is queued, then frees its ports and threads and drops the
@@ -61,6 +73,14 @@ impl<T: Transport + ?Sized> Transport for Arc<T> {
 
     fn peers(&self) -> Vec<NodeId> {
         (**self).peers()
+    }
+
+    fn address(&self) -> Option<String> {
+        (**self).address()
+    }
+
+    fn check_address(&self, address: &str) -> Result<(), TransportError> {
+        (**self).check_address(address)
     }
 
     fn set_address(&self, node: NodeId, address: Option<&str>) {

@@ -7,7 +7,19 @@ use entente::{Error, Guard, Node, Owner, block_on};
 use futures_util::future::{BoxFuture, Either, Shared, select};
 
 /// Each command with its arguments.
-const USAGE: &[&str] = &["lock NAME [TIMEOUT_MS]", "check NAME", "unlock NAME", "leader", "status", "help"];
+const USAGE: &[&str] = &[
+    "lock NAME [TIMEOUT_MS]",
+    "check NAME",
+    "unlock NAME",
+    "leader",
+    "members",
+    "add ID",
+    "remove ID",
+    "replace OLD NEW",
+    "address ID HOST:PORT",
+    "status",
+    "help",
+];
 
 /// Ready once the input has ended.
 pub(crate) type Closed = Shared<BoxFuture<'static, ()>>;
@@ -29,7 +41,11 @@ impl Client {
         let mut words = command.split_whitespace();
         let verb = words.next().ok_or("a command must follow the client's name")?.to_lowercase();
         let not_held = |name| format!("this client doesn't hold `{name}`");
-        match (verb.as_str(), &words.collect::<Vec<_>>()[..]) {
+        let arguments: Vec<&str> = words.collect();
+        if let Some(reply) = crate::membership::run(&self.node, &verb, &arguments)? {
+            return Ok(reply);
+        }
+        match (verb.as_str(), &arguments[..]) {
             ("lock", [name]) => self.lock(name, None),
             ("lock", [name, millis]) => {
                 let millis = millis

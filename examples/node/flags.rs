@@ -39,6 +39,12 @@ pub(crate) struct Flags {
     /// Found the cluster with a majority of its nodes, for this one start
     #[arg(long)]
     bootstrap: bool,
+    /// Join a running cluster through the peers, with no vote until `add` gives one
+    #[arg(long)]
+    join: bool,
+    /// Where others can dial this node, if not at the address that it listens on
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
     /// Allow unencrypted TCP on addresses other than loopback
     #[arg(long)]
     allow_plaintext: bool,
@@ -56,7 +62,9 @@ impl Flags {
     pub(crate) fn start(self) -> Result<Node, Error> {
         let tcp =
             self.peer.iter().fold(Tcp::listen(&self.listen), |tcp, (id, address)| tcp.peer(*id, address));
-        Node::builder(self.id)
+        let tcp = self.advertise.iter().fold(tcp, Tcp::advertise);
+        let builder = Node::builder(self.id);
+        (if self.join { builder.join() } else { builder })
             .tcp(if self.allow_plaintext { tcp.allow_plaintext() } else { tcp })
             .data_dir(self.data)
             .cluster_name(&self.cluster)

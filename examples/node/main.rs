@@ -11,6 +11,7 @@
 mod client;
 mod flags;
 mod input;
+mod membership;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;

@@ -97,6 +97,13 @@ pub struct LocalTransport {
 }
 
 impl LocalTransport {
+    /// Names these as its peers, in place of the nodes that the network was made with.
+    #[must_use]
+    pub fn with_peers(mut self, peers: impl IntoIterator<Item = impl Into<NodeId>>) -> Self {
+        self.network.ids = Arc::new(peers.into_iter().map(Into::into).collect());
+        self
+    }
+
     fn post(&self, to: NodeId, packet: &[u8], urgent: bool) {
         let wires = self.network.wires.read();
         let (Some(mine), Some(theirs)) = (wires.running.get(&self.id), wires.running.get(&to)) else {

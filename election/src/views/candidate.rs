@@ -8,7 +8,8 @@ use entente_core::{NodeId, Service, Time, View};
 
 use super::member::{Current, Stage};
 use super::message::{Message, Objection, Proposal, Standing};
-use super::{Cx, Timer, Views, clique};
+use super::peers::Relation;
+use super::{Cx, Roster, Timer, Views, clique};
 use crate::{Call, Candidate, Election, Electorate};
 
 /// What a node does to bring about the next view.
@@ -62,6 +63,11 @@ impl<E: Election, S: Service> Views<E, S> {
         if self.campaign.unannounced {
             self.broadcast(cx);
         }
+        self.note_hearsay(cx);
+        self.conclude_change(cx);
+        if self.retire_if_due(cx) {
+            return;
+        }
         let electorate_changed = self.update_electorate(cx);
 
         let is_hopeless = |it: &Attempt| match it.proposed {
@@ -85,8 +91,12 @@ impl<E: Election, S: Service> Views<E, S> {
         if working {
             self.campaign.mandate = None;
         }
-        if let Some(members) = members.filter(|_| should_propose && self.campaign.attempt.is_none()) {
-            self.try_view(&members, cx);
+        if let Some(members) = members.filter(|_| self.campaign.attempt.is_none()) {
+            let roster =
+                if should_propose { Some(self.roster().clone()) } else { self.next_roster(&members, cx) };
+            if let Some(roster) = roster {
+                self.try_view(&members, roster, cx);
+            }
         }
         self.campaign.at_rest =
             working && self.campaign.attempt.is_none() && self.campaign.shaken_at.is_none();
@@ -100,6 +110,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         let is = |id, test: fn(&Standing) -> bool| graph.standing(id).is_some_and(test);
         let mut nodes = graph.neighbours();
+        nodes.retain(|id| !roster.removed.contains(id));
         let unfounded = self.term.charter.epoch == 0 && !nodes.iter().any(|id| is(*id, |it| it.seasoned));
         if !(unfounded && roster.is_everyone(|id| nodes.contains(&id))) {
             nodes.retain(|id| is(*id, |it| it.ready) || !roster.is_voter(*id));
@@ -121,15 +132,18 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     /// A node that comes back from a pause or a partition hears its peers one by one. It must not
-    /// take the last of them for dead, so for two heartbeats it stands only with all the voters.
+    /// take the last of them for dead, so for two heartbeats it stands only with all the voters
+    /// that haven't said that they are leaving.
     fn unless_shaken(&mut self, members: Option<Vec<NodeId>>, cx: &Cx<'_, E, S>) -> Option<Vec<NodeId>> {
         let neighbours = self.graph(cx).neighbours();
         if !self.roster().is_majority(|id| neighbours.contains(&id)) {
             self.campaign.shaken(cx.now());
         }
         self.campaign.shaken_at.take_if(|at| *at + 2 * self.config.beat() <= cx.now());
+        let has_left = |id| self.peers.get(&id).is_some_and(|peer| peer.relation == Relation::Left);
         members.filter(|it| {
-            self.campaign.shaken_at.is_none() || self.roster().is_everyone(|id| it.contains(&id))
+            self.campaign.shaken_at.is_none()
+                || self.roster().is_everyone(|id| it.contains(&id) || has_left(id))
         })
     }
 
@@ -208,13 +222,13 @@ impl<E: Election, S: Service> Views<E, S> {
         members.iter().filter_map(|id| graph.member(*id)).eq(proposal.view.members().iter().copied())
     }
 
-    fn try_view(&mut self, members: &[NodeId], cx: &mut Cx<'_, E, S>) {
+    fn try_view(&mut self, members: &[NodeId], roster: Roster, cx: &mut Cx<'_, E, S>) {
         let graph = self.graph(cx);
         let standings = || members.iter().filter_map(|id| graph.standing(*id));
         let epoch = standings().map(|it| it.epoch).fold(self.term.charter.epoch, u64::max) + 1;
         let proposal = Proposal {
             view: View::new(epoch, cx.id(), members.iter().filter_map(|id| graph.member(*id))),
-            roster: self.roster().clone(),
+            roster,
             charter: self.term.charter.epoch,
             first: self.term.charter.epoch == 0 && !standings().any(|it| it.seasoned),
         };

@@ -1,6 +1,7 @@
 //! How one node's [`Views`](super::Views) is set up.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use entente_core::{FencingToken, NodeId, Settings};
@@ -13,6 +14,10 @@ pub const MAX_DRIFT_PPM: u32 = 10_000;
 #[must_use]
 pub struct Config {
     pub(super) voters: BTreeSet<NodeId>,
+    /// The nodes that the transport was set up to reach.
+    pub(super) contacts: BTreeSet<NodeId>,
+    pub(super) address: Option<Arc<str>>,
+    pub(super) diskless: bool,
     pub(super) lease: Duration,
     pub(super) heartbeats: u32,
     pub(super) rank: u64,
@@ -27,8 +32,17 @@ impl Config {
 
     /// For a cluster founded by `voters`, this node among them.
     pub fn new(voters: impl IntoIterator<Item = NodeId>) -> Self {
+        let founding = Self::joining(voters);
+        Self { voters: founding.contacts.clone(), ..founding }
+    }
+
+    /// For a node that joins a cluster through any of `contacts`, and has no vote until it is given one.
+    pub fn joining(contacts: impl IntoIterator<Item = NodeId>) -> Self {
         Self {
-            voters: voters.into_iter().collect(),
+            voters: BTreeSet::new(),
+            contacts: contacts.into_iter().collect(),
+            address: None,
+            diskless: false,
             lease: Self::DEFAULT_LEASE,
             heartbeats: 10,
             rank: 0,
@@ -36,6 +50,17 @@ impl Config {
             bootstrap: false,
             first_epoch: 1,
         }
+    }
+
+    /// Where this node can be reached, for nodes that weren't set up with it. Peers ignore one of more
+    /// than [`MAX_ADDRESS`](super::MAX_ADDRESS) bytes.
+    pub fn address(self, address: &str) -> Self {
+        Self { address: Some(address.into()), ..self }
+    }
+
+    /// Says that this node's storage ends with its process, so that it is never given a vote.
+    pub fn diskless(self, diskless: bool) -> Self {
+        Self { diskless, ..self }
     }
 
     /// How long a silent node keeps what it holds, and so how long the others wait for it.

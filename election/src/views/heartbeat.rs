@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use entente_core::{FencingToken, Member, NodeId, Service};
 
+use super::member::Stage;
 use super::message::{Heartbeat, Message, Standing};
 use super::peers::Relation;
 use super::roster::Charter;
 use super::{Cx, Event, Timer, Views};
 use crate::Election;
-
-/// After this many leases of silence, a peer that has no vote gets no more heartbeats.
-const FORGET_AFTER: u32 = 60;
 
 impl<E: Election, S: Service> Views<E, S> {
     pub(super) fn on_beat(&mut self, cx: &mut Cx<'_, E, S>) {
@@ -29,6 +27,8 @@ impl<E: Election, S: Service> Views<E, S> {
             self.broadcast(cx);
         }
         self.spread_charter(cx);
+        self.keep_directory(cx);
+        self.pursue_change(cx);
     }
 
     /// Has a review done shortly, so that one serves a burst of news.
@@ -41,15 +41,16 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Brings the facts in this node's standing up to date, and says whether peers are yet to be
     /// told of a change.
     pub(super) fn refresh_standing(&mut self, cx: &Cx<'_, E, S>) -> bool {
-        let heard = self.peers.iter().filter(|(_, peer)| peer.is_heard(cx.now(), self.config.silence()));
         let fresh = Standing {
-            hears: heard.map(|(id, _)| *id).collect(),
+            hears: self.heard(cx.now()),
             epoch: self.term.epoch,
             leader: self.current.as_ref().map(|current| current.view().leader()),
             broken: self.current.as_ref().is_some_and(|current| current.broken),
+            settled: self.view().is_some() && self.held.is_fully_backed(),
             charter: self.term.charter.epoch,
             seasoned: self.term.seasoned,
             ready: self.ready_at <= cx.now(),
+            diskless: self.config.diskless,
             rank: self.config.rank,
             ..*self.standing
         };
@@ -67,15 +68,7 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Sends every peer a heartbeat.
     pub(super) fn broadcast(&mut self, cx: &mut Cx<'_, E, S>) {
         self.revision += u64::from(std::mem::take(&mut self.campaign.unannounced));
-        let forgotten = FORGET_AFTER * self.config.lease;
-        let lately = self.peers.iter().filter(|(_, peer)| match peer.relation {
-            Relation::Left => false,
-            _ => peer.beat.is_none_or(|(_, came)| cx.now() < came + forgotten),
-        });
-        let mut everyone = self.roster().voters();
-        everyone.extend(lately.map(|(id, _)| *id));
-        everyone.remove(&cx.id());
-        for peer in everyone {
+        for peer in self.audience(cx) {
             self.send_heartbeat(peer, cx);
         }
         if self.given.trusts(cx.me()) && self.held.back(cx.id(), cx.now() + self.config.own_lease()) {
@@ -109,7 +102,10 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Lengthens the lease as far as a majority backs it.
     pub(super) fn renew(&mut self, cx: &mut Cx<'_, E, S>) {
         let until = self.held.backed();
-        if until > cx.now() && Some(until) > self.held.until {
+        // A node that was left out may have missed any number of changes to the roster. Those who take
+        // it back acknowledge it, but only the view that they took it into says what a majority is.
+        let knows_roster = self.current.as_ref().is_some_and(|current| current.stage >= Stage::Installed);
+        if until > cx.now() && self.held.until.map_or(knows_roster, |before| until > before) {
             self.held.until = Some(until);
             cx.set_timer_at(Timer::Lapse, until);
             cx.emit_now(Event::Leased(until));
@@ -124,10 +120,11 @@ impl<E: Election, S: Service> Views<E, S> {
         self.review_soon(cx);
     }
 
-    fn send_charter(&mut self, to: NodeId, cx: &mut Cx<'_, E, S>) {
+    pub(super) fn send_charter(&mut self, to: NodeId, cx: &mut Cx<'_, E, S>) {
         if let Some(peer) = self.peers.get_mut(&to) {
             peer.told = self.term.charter.epoch;
-            cx.send_now(to, Message::Charter(Box::new(self.term.charter.clone())));
+            let charter = Box::new(self.term.charter.clone());
+            cx.send_now(to, Message::Charter(charter, self.config.address.clone()));
         }
     }
 
@@ -140,7 +137,13 @@ impl<E: Election, S: Service> Views<E, S> {
         behind.into_iter().for_each(|peer| self.send_charter(peer, cx));
     }
 
-    pub(super) fn on_charter(&mut self, from: NodeId, charter: Charter, cx: &mut Cx<'_, E, S>) {
+    pub(super) fn on_charter(
+        &mut self,
+        from: NodeId,
+        charter: Charter,
+        address: Option<Arc<str>>,
+        cx: &mut Cx<'_, E, S>,
+    ) {
         let Some(peer) = self.peers.get_mut(&from).filter(|peer| peer.relation != Relation::Left) else {
             return;
         };
@@ -149,11 +152,25 @@ impl<E: Election, S: Service> Views<E, S> {
             peer.relation = Relation::Foreign(charter.roster.voters());
         } else {
             peer.relation = Relation::Colleague;
-            if charter.epoch > self.term.charter.epoch && charter.epoch <= FencingToken::MAX_EPOCH {
-                self.term.charter = charter;
-            }
+            self.on_own_address(from, address, cx);
+            self.adopt(charter, cx);
         }
         self.review_soon(cx);
+    }
+
+    /// Takes `charter` for ours if it is newer.
+    pub(super) fn adopt(&mut self, charter: Charter, cx: &mut Cx<'_, E, S>) {
+        if charter.epoch > self.term.charter.epoch && charter.epoch <= FencingToken::MAX_EPOCH {
+            let before = std::mem::replace(&mut self.term.charter, charter);
+            if before.roster != *self.roster() {
+                self.publish_roster(cx);
+            }
+        }
+    }
+
+    pub(super) fn publish_roster(&mut self, cx: &mut Cx<'_, E, S>) {
+        self.learn_from_roster(cx);
+        cx.emit_now(Event::Roster(self.roster().clone()));
     }
 
     pub(super) fn on_leave(&mut self, from: NodeId, cx: &mut Cx<'_, E, S>) {

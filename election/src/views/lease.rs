@@ -77,6 +77,7 @@ pub(super) struct Held {
 impl Held {
     pub(super) fn install(&mut self, roster: &Roster) {
         self.roster = Some(roster.clone());
+        self.backing.retain(|id, _| roster.is_voter(*id));
     }
 
     /// Notes an acknowledgement, and says whether it could lengthen the lease.
@@ -87,6 +88,11 @@ impl Held {
         let backing = self.backing.entry(by).or_default();
         *backing = until.max(*backing);
         Some(until) > self.until
+    }
+
+    /// Whether the lease would be as long without what was acknowledged under an earlier roster.
+    pub(super) fn is_fully_backed(&self) -> bool {
+        self.until.is_some_and(|until| until <= self.backed())
     }
 
     /// How far a majority carries the lease.

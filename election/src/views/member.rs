@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use entente_core::{FencingToken, NodeId, Service, Time, View};
+use entente_core::{FencingToken, Member, NodeId, Service, Time, View};
 
 use super::message::{Message, Objection, Proposal};
 use super::roster::Charter;
@@ -91,9 +91,9 @@ impl<E: Election, S: Service> Views<E, S> {
             .then_some(Objection::Starting)
     }
 
-    /// What speaks against `view` although it is safe: it would cost others their locks for nothing.
-    fn discourages(&self, view: &View, cx: &Cx<'_, E, S>) -> Option<Objection> {
-        let graph = self.graph(cx);
+    /// What speaks against `proposal` although it is safe: it would cost others their locks for nothing.
+    fn discourages(&self, proposal: &Proposal, cx: &Cx<'_, E, S>) -> Option<Objection> {
+        let (view, graph) = (&proposal.view, self.graph(cx));
         if let Some(working) = self.current.as_ref().filter(|_| self.is_working(cx)).map(Current::view) {
             if let Some(member) = working.members().iter().find(|member| !view.contains(**member)) {
                 return Some(Objection::Drops(member.id));
@@ -104,7 +104,8 @@ impl<E: Election, S: Service> Views<E, S> {
                 return Some(Objection::Deposes);
             }
         }
-        let mut dropped = self.given.trusted().filter(|member| !view.contains(*member));
+        let is_missed = |it: &Member| !view.contains(*it) && !proposal.roster.removed.contains(&it.id);
+        let mut dropped = self.given.trusted().filter(is_missed);
         let needlessly = dropped
             .find(|member| graph.is_heard(*member) && view.ids().all(|id| graph.linked(id, member.id)));
         needlessly.map(|member| Objection::Drops(member.id))
@@ -116,7 +117,7 @@ impl<E: Election, S: Service> Views<E, S> {
             self.review_soon(cx);
         }
         let objection = (self.forbids(from, proposal, cx))
-            .or_else(|| self.discourages(&proposal.view, cx))
+            .or_else(|| self.discourages(proposal, cx))
             .or_else(|| (!self.yield_to(from, cx)).then_some(Objection::Outranked));
         objection.inspect(|objection| cx.send_now(from, Message::Refuse(attempt, *objection))).is_some()
     }
@@ -151,6 +152,7 @@ impl<E: Election, S: Service> Views<E, S> {
             self.set_leader(None, cx);
         }
         self.given.accept(&proposal.view);
+        self.changes.petitions.clear();
         self.term.epoch = proposal.view.epoch();
         cx.compact(vec![self.term.clone()]);
         self.current = Some(Current { proposal, attempt, stage: Stage::Draining, broken: false });
@@ -176,13 +178,12 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         current.stage = Stage::Recording;
         self.term.seasoned = true;
-        if epoch > self.term.charter.epoch {
-            self.term.charter = Charter { epoch, roster: current.proposal.roster.clone() };
-        }
         if current.proposal.first {
             // Either we have waited already, or the view has shown that there was nothing to wait for.
             self.ready_at = Time::ZERO;
         }
+        let roster = current.proposal.roster.clone();
+        self.adopt(Charter { epoch, roster }, cx);
         // We give no lease before this is durable, so that a node whose storage says that it was
         // never in a view has never given one.
         cx.compact(vec![self.term.clone()]);

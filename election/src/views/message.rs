@@ -5,6 +5,7 @@ use std::sync::Arc;
 use entente_core::{NodeId, Time, View};
 use serde::{Deserialize, Serialize};
 
+use super::change::{Change, Declined};
 use super::roster::{Charter, Roster};
 
 /// A message of [`Views`](super::Views), whose election sends `E` and whose service sends `S`.
@@ -15,8 +16,8 @@ pub enum Message<E, S> {
     Service(u64, S),
     /// I am alive.
     Heartbeat(Heartbeat),
-    /// These are the voters. It is the first thing that a node says to a peer.
-    Charter(Box<Charter>),
+    /// These are the voters, and this is my address. It is the first thing that a node says to a peer.
+    Charter(Box<Charter>, Option<Arc<str>>),
     /// A message of the election.
     Election(E),
     /// Would you accept this? The number tells the sender's attempts apart.
@@ -33,6 +34,31 @@ pub enum Message<E, S> {
     Install(u64),
     /// My guards have ended and I am stopping: don't wait for my lease.
     Leave,
+    /// You hear this node and I don't. Where is it?
+    Where(NodeId),
+    /// This node says that it is at this address.
+    At(NodeId, Arc<str>),
+    /// To the leader: make this change.
+    Petition(Box<Petition>),
+    /// I won't make the change with this number, which was asked for in this epoch.
+    Decline(u64, u64, Box<Declined>),
+}
+
+/// A node's request that the leader change the roster.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Petition {
+    /// The view in which the node saw that the change was yet to be made.
+    pub(super) epoch: u64,
+    pub(super) number: u64,
+    pub(super) change: Change,
+    /// It was sent before, so a change that is under way may be this very one.
+    pub(super) again: bool,
+}
+
+impl Petition {
+    pub(super) fn decline<E, S>(&self, why: Declined) -> Message<E, S> {
+        Message::Decline(self.number, self.epoch, Box::new(why))
+    }
 }
 
 /// A sign of life, which also asks for a lease and gives one.
@@ -61,6 +87,8 @@ pub(super) struct Standing {
     pub(super) broken: bool,
     /// That view looks whole from this node.
     pub(super) working: bool,
+    /// It runs in that view, and that view's roster backs the whole of its lease.
+    pub(super) settled: bool,
     /// The epoch of its charter.
     pub(super) charter: u64,
     /// It has installed a view since its storage was last empty.
@@ -69,6 +97,7 @@ pub(super) struct Standing {
     pub(super) ready: bool,
     /// It is a voter in a quorum whose members all hear each other.
     pub(super) stands: bool,
+    pub(super) diskless: bool,
     pub(super) rank: u64,
 }
 

@@ -8,13 +8,18 @@
 //!    leases that it gave to those left out, and answers (`member.rs`).
 //! 5. When all have answered the view is installed, and each member's service resumes in it.
 //!
+//! Voters change one step at a time, each step being a view (`change.rs`). Nodes that join find the
+//! others by asking (`directory.rs`).
+//!
 //! Any two views share a member, so they are installed in the order of their epochs, and by then
 //! every node of the older has been suspended or has lost its lease. `docs/views.md` gives each rule
 //! with the schedule that it closes.
 
 mod candidate;
+mod change;
 mod clique;
 mod config;
+mod directory;
 mod heartbeat;
 mod lease;
 mod member;
@@ -29,11 +34,15 @@ use std::sync::Arc;
 use entente_core::{Context, Effect, FencingToken, NodeId, PeerEvent, Protocol, Service, Time, View};
 
 use self::candidate::Campaign;
+use self::change::Changes;
+pub use self::change::{Change, Declined, MAX_VOTERS};
 pub use self::config::{Config, MAX_DRIFT_PPM};
+use self::directory::Directory;
+pub use self::directory::{MAX_ADDRESS, MAX_NODES};
 use self::lease::{Given, Held};
 use self::member::{Current, Stage};
 use self::message::Standing;
-pub use self::message::{Heartbeat, Message, Objection, Proposal, Term};
+pub use self::message::{Heartbeat, Message, Objection, Petition, Proposal, Term};
 use self::peers::{Graph, Peer, Relation};
 pub use self::roster::{Charter, Roster};
 pub use self::status::Status;
@@ -60,6 +69,8 @@ pub struct Views<E: Election, S: Service> {
     early: Vec<(NodeId, S::Message)>,
     leader: Option<Leader>,
     campaign: Campaign,
+    changes: Changes,
+    directory: Directory,
     /// When the leases that an earlier life may have given are over.
     ready_at: Time,
     next_beat: Time,
@@ -75,6 +86,8 @@ pub enum Request<R> {
     Service(R),
     /// End this node's lease and tell the others, so that they go on without waiting for it.
     Leave,
+    /// Change the roster. [`Event::Changed`] answers, with this number.
+    Change(u64, Box<Change>),
 }
 
 /// What [`Views`] tells its user.
@@ -94,6 +107,16 @@ pub enum Event<E> {
     Leader(Option<Leader>),
     /// The node won't run: its storage was written with these voters, not the configured ones.
     OtherVoters(BTreeSet<NodeId>),
+    /// The node has stopped, since it was removed from the cluster.
+    Removed,
+    /// The node has stopped, since it is diskless and its id is a voter's.
+    NeedsStorage,
+    /// This is the roster: at the start, and whenever it has changed.
+    Roster(Roster),
+    /// For [`Transport::set_address`](entente_core::Transport::set_address).
+    Address(NodeId, Option<Arc<str>>),
+    /// The change with this number has been made, or why it hasn't.
+    Changed(u64, Result<(), Declined>),
 }
 
 /// A leader and its term of office.
@@ -147,6 +170,8 @@ impl<E: Election, S: Service> Views<E, S> {
             early: Vec::new(),
             leader: None,
             campaign: Campaign::default(),
+            changes: Changes::default(),
+            directory: Directory::default(),
             ready_at: Time::MAX,
             next_beat: Time::ZERO,
             review_due: false,
@@ -164,7 +189,8 @@ impl<E: Election, S: Service> Views<E, S> {
         self.current.as_ref().filter(|current| current.is_running()).map(|current| &current.proposal.view)
     }
 
-    fn roster(&self) -> &Roster {
+    /// The roster of the newest view that this node knows to have been installed.
+    pub fn roster(&self) -> &Roster {
         &self.term.charter.roster
     }
 
@@ -281,6 +307,7 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
         self.ready_at = cx.now() + self.config.lease;
         self.next_beat = cx.now();
         self.in_service(cx, Protocol::start);
+        self.publish_roster(cx);
         self.on_beat(cx);
     }
 
@@ -289,7 +316,8 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
         self.check_lease(cx);
         match request {
             Request::Service(request) => self.in_service(cx, |service, cx| service.on_request(request, cx)),
-            Request::Leave if self.stopped => {}
+            _ if self.stopped => {}
+            Request::Change(number, change) => self.on_change(number, *change, cx),
             Request::Leave => self.leave(cx),
         }
     }
@@ -303,7 +331,7 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             _ if self.stopped => {}
             Message::Service(epoch, message) => self.on_service_message(from, epoch, message, cx),
             Message::Heartbeat(heartbeat) => self.on_heartbeat(from, heartbeat, cx),
-            Message::Charter(charter) => self.on_charter(from, *charter, cx),
+            Message::Charter(charter, address) => self.on_charter(from, *charter, address, cx),
             Message::Leave => self.on_leave(from, cx),
             _ if !is_colleague() => {}
             Message::Election(message) => self.in_election(cx, |it, cx| it.on_message(from, message, cx)),
@@ -313,6 +341,10 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             Message::Accepted(attempt) => self.on_accepted(from, attempt, cx),
             Message::Refuse(attempt, objection) => self.on_refuse(from, attempt, objection, cx),
             Message::Install(epoch) => self.on_install(from, epoch, cx),
+            Message::Where(id) => self.on_where(from, id, cx),
+            Message::At(id, address) => self.on_hearsay_address(id, address, cx),
+            Message::Petition(petition) => self.on_petition(from, *petition, cx),
+            Message::Decline(number, epoch, why) => self.on_decline(number, epoch, *why, cx),
         }
     }
 
@@ -332,11 +364,13 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
 
     fn on_peer(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Context<'_, Self>) {
         self.check_lease(cx);
-        if self.stopped {
-            return;
-        }
         if let PeerEvent::Met(incarnation) = event {
+            self.make_room_for_peer();
             self.peers.insert(peer, Peer::new(incarnation));
+        }
+        if self.stopped {
+            // A removed node may be the only one to know the roster that removed it.
+            return self.send_charter(peer, cx);
         }
         // Either way, messages to or from a member are gone, which no service is written to bear.
         if self.current.as_ref().is_some_and(|current| current.view().member(peer).is_some()) {

@@ -19,6 +19,8 @@ pub(super) struct Peer {
     pub(super) standing: Arc<Standing>,
     /// The epoch of the newest charter that we sent it.
     pub(super) told: u64,
+    /// Where it says that it is.
+    pub(super) address: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,8 +35,8 @@ pub(super) enum Relation {
 
 impl Peer {
     pub(super) fn new(incarnation: Incarnation) -> Self {
-        let standing = Arc::default();
-        Self { incarnation, relation: Relation::Stranger, beat: None, revision: 0, standing, told: 0 }
+        let (relation, standing) = (Relation::Stranger, Arc::default());
+        Self { incarnation, relation, beat: None, revision: 0, standing, told: 0, address: None }
     }
 
     /// Takes in a heartbeat, and says whether the peer's standing changed.
@@ -50,7 +52,11 @@ impl Peer {
     }
 
     pub(super) fn is_heard(&self, now: Time, silence: Duration) -> bool {
-        self.relation == Relation::Colleague && self.beat.is_some_and(|(_, came)| now < came + silence)
+        self.relation == Relation::Colleague && self.spoke_within(silence, now)
+    }
+
+    pub(super) fn spoke_within(&self, span: Duration, now: Time) -> bool {
+        self.beat.is_some_and(|(_, came)| now < came + span)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Who votes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use entente_core::NodeId;
 use serde::{Deserialize, Serialize};
@@ -12,11 +13,22 @@ pub struct Roster {
     pub(super) steps: u64,
     pub(super) voters: BTreeSet<NodeId>,
     pub(super) next: Option<BTreeSet<NodeId>>,
+    /// The nodes that were removed. Their ids are never used again.
+    pub(super) removed: BTreeSet<NodeId>,
+    /// Where voters are, for nodes whose own set-up is older than they are.
+    pub(super) addresses: BTreeMap<NodeId, Address>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Address {
+    pub(super) text: Arc<str>,
+    /// It was set by a change, and so overrides what nodes were set up with.
+    pub(super) pinned: bool,
 }
 
 impl Roster {
     pub(super) fn founding(voters: BTreeSet<NodeId>) -> Self {
-        Self { steps: 0, voters, next: None }
+        Self { steps: 0, voters, next: None, removed: BTreeSet::new(), addresses: BTreeMap::new() }
     }
 
     fn sets(&self) -> impl Iterator<Item = &BTreeSet<NodeId>> {
@@ -31,6 +43,22 @@ impl Roster {
     /// Whether `id` has a vote.
     pub fn is_voter(&self, id: NodeId) -> bool {
         self.sets().any(|set| set.contains(&id))
+    }
+
+    /// The voters, unless they are being changed or a node that joins has yet to learn them. A change
+    /// that has got this far is never taken back.
+    pub fn settled_voters(&self) -> Option<&BTreeSet<NodeId>> {
+        (self.next.is_none() && !self.voters.is_empty()).then_some(&self.voters)
+    }
+
+    /// Whether the voters are being changed, so that there are two sets of them.
+    pub fn is_joint(&self) -> bool {
+        self.next.is_some()
+    }
+
+    /// The nodes that have been removed.
+    pub fn removed(&self) -> &BTreeSet<NodeId> {
+        &self.removed
     }
 
     /// Whether the two are founding rosters of different clusters.
@@ -73,7 +101,7 @@ impl Roster {
     }
 }
 
-fn is_majority(set: &BTreeSet<NodeId>, is_in: impl Fn(NodeId) -> bool) -> bool {
+pub(super) fn is_majority(set: &BTreeSet<NodeId>, is_in: impl Fn(NodeId) -> bool) -> bool {
     set.iter().filter(|id| is_in(**id)).count() > set.len() / 2
 }
 

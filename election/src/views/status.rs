@@ -19,7 +19,8 @@ pub struct Status {
     pub voters: BTreeSet<NodeId>,
     /// For this node and each that it hears, the nodes that that one hears.
     pub hears: BTreeMap<NodeId, Vec<NodeId>>,
-    /// The voters with which this node has no contact in both directions.
+    /// The voters with which this node has no contact in both directions. At a node that joins and
+    /// doesn't know the voters yet: its contacts.
     pub missing: Vec<NodeId>,
     /// Whether the voters that it has contact with are enough for a view.
     pub has_quorum: bool,
@@ -46,10 +47,11 @@ impl<E: Election, S: Service> Views<E, S> {
             _ => None,
         });
         let voters = self.roster().voters();
+        let sought = if voters.is_empty() { &self.config.contacts } else { &voters };
         Status {
             view: self.view().cloned(),
             hears: standings.iter().map(|(id, it)| (*id, it.hears.clone())).collect(),
-            missing: voters.iter().copied().filter(|id| !is_linked(*id)).collect(),
+            missing: sought.iter().copied().filter(|id| !is_linked(*id)).collect(),
             has_quorum: self.roster().is_quorum(is_linked, is_seasoned),
             blank: voters.iter().copied().filter(|id| is_linked(*id) && !is_seasoned(*id)).collect(),
             foreign: foreign.collect(),

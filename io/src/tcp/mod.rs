@@ -60,6 +60,7 @@ const LISTENER: Token = Token(1);
 #[must_use]
 pub struct Tcp {
     listen: Listen,
+    advertised: Option<String>,
     peers: Vec<(NodeId, String)>,
     security: Security,
     timeout: Duration,
@@ -88,6 +89,7 @@ impl Tcp {
     fn new(listen: Listen) -> Self {
         Self {
             listen,
+            advertised: None,
             peers: Vec::new(),
             security: Security::Loopback,
             timeout: Duration::from_secs(2),
@@ -100,6 +102,13 @@ impl Tcp {
     /// Adds another node, and the address at which to dial it.
     pub fn peer(mut self, id: impl Into<NodeId>, address: impl Display) -> Self {
         self.peers.push((id.into(), address.to_string()));
+        self
+    }
+
+    /// The address at which to dial this node, for nodes that weren't set up with it. Unless set it is
+    /// the one that it listens at, or none if that is a wildcard such as `0.0.0.0`.
+    pub fn advertise(mut self, address: impl Display) -> Self {
+        self.advertised = Some(address.to_string());
         self
     }
 
@@ -249,6 +258,7 @@ fn wait(poll: &mut Poll, events: &mut Events, timeout: Option<Duration>) -> bool
 impl Transport for Tcp {
     fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
         self.check_settings(&inbox).map_err(|cause| TransportError::new("start TCP", cause))?;
+        self.advertised.iter().try_for_each(|address| self.check_address(address))?;
         let (peers, listener) = (self.parse_peers(inbox.id())?, self.bind()?);
         let started = self.spawn(inbox, peers, listener);
         started.inspect_err(|_| self.stop()).map_err(|cause| TransportError::new("start TCP", cause))
@@ -271,6 +281,16 @@ impl Transport for Tcp {
             Some((shared, _)) => shared.peers.addresses().into_keys().collect(),
             None => Vec::from_iter(self.peers.iter().map(|(id, _)| *id).collect::<BTreeSet<_>>()),
         }
+    }
+
+    fn address(&self) -> Option<String> {
+        let bound = self.local_addr().filter(|address| !address.ip().is_unspecified());
+        self.advertised.clone().or_else(|| Some(bound?.to_string()))
+    }
+
+    fn check_address(&self, address: &str) -> Result<(), TransportError> {
+        let parsed = address::parse_peer(address, self.security.beyond_loopback());
+        parsed.map(drop).map_err(|cause| TransportError::new("use the address", cause))
     }
 
     /// An address that can't be used is reported through [`Inbox::refused`], and the old one stays.

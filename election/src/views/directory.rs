@@ -1,0 +1,152 @@
+//! Knowing whom to talk to, and where they are.
+//!
+//! The members of a view must all hear each other, but a node that joins was set up with only a few of
+//! them, and none of them with it. So each node also greets those whom its peers hear, and asks where
+//! they are. An address that a change has set comes first, then the one that this node was set up
+//! with, and then the one that a node gives for itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use entente_core::{NodeId, Service, Time};
+
+use super::message::Message;
+use super::peers::Relation;
+use super::{Cx, Event, Views};
+use crate::Election;
+
+/// The most nodes that a cluster may have, voters among them. Any more are not heard.
+pub const MAX_NODES: usize = 256;
+/// The most bytes that an address may have.
+pub const MAX_ADDRESS: usize = 300;
+/// After this many leases of silence, a peer that has no vote is no longer looked for.
+const FORGET_AFTER: u32 = 60;
+/// More than the link remembers, so that a peer which is dropped here is met anew if it returns.
+const MAX_PEERS: usize = 2048;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Directory {
+    /// What the transport has been told. `None` is for a contact that it was told to forget.
+    told: BTreeMap<NodeId, Option<Arc<str>>>,
+    /// Nodes that we don't hear, each with a peer that does.
+    hearsay: BTreeMap<NodeId, NodeId>,
+}
+
+impl<E: Election, S: Service> Views<E, S> {
+    /// The peers that this node hears, in order. When there are too many, voters come first and then
+    /// members, so that newcomers can't crowd them out.
+    pub(super) fn heard(&self, now: Time) -> Vec<NodeId> {
+        let heard = self.peers.iter().filter(|(_, peer)| peer.is_heard(now, self.config.silence()));
+        let mut heard: Vec<NodeId> = heard.map(|(id, _)| *id).collect();
+        if heard.len() >= MAX_NODES {
+            let is_member = |id| self.current.as_ref().is_some_and(|it| it.view().member(id).is_some());
+            heard.sort_by_key(|id| (!self.roster().is_voter(*id), !is_member(*id)));
+            heard.truncate(MAX_NODES - 1);
+            heard.sort_unstable();
+        }
+        heard
+    }
+
+    /// The nodes that get heartbeats.
+    pub(super) fn audience(&self, cx: &Cx<'_, E, S>) -> BTreeSet<NodeId> {
+        let lately = self
+            .peers
+            .iter()
+            .filter(|(id, peer)| peer.relation != Relation::Left && self.spoke_lately(**id, cx.now()));
+        let mut everyone = self.roster().voters();
+        everyone.extend(self.config.contacts.difference(&self.roster().removed));
+        everyone.extend(self.directory.hearsay.keys().chain(lately.map(|(id, _)| id)));
+        everyone.remove(&cx.id());
+        everyone
+    }
+
+    fn spoke_lately(&self, id: NodeId, now: Time) -> bool {
+        self.peers.get(&id).is_some_and(|peer| peer.spoke_within(FORGET_AFTER * self.config.lease, now))
+    }
+
+    pub(super) fn make_room_for_peer(&mut self) {
+        let is_member = |id| self.current.as_ref().is_some_and(|it| it.view().member(id).is_some());
+        let spare = self.peers.iter().filter(|(id, _)| !self.roster().is_voter(**id) && !is_member(**id));
+        if self.peers.len() >= MAX_PEERS
+            && let Some((&silent, _)) = spare.min_by_key(|(_, peer)| peer.beat.map(|(_, came)| came))
+        {
+            self.peers.remove(&silent);
+        }
+    }
+
+    pub(super) fn note_hearsay(&mut self, cx: &Cx<'_, E, S>) {
+        let (graph, mut hearsay) = (self.graph(cx), BTreeMap::new());
+        for &peer in &self.standing.hears {
+            let theirs = graph.standing(peer).map_or(&[][..], |it| &it.hears).iter().take(MAX_NODES);
+            let mut ours = self.standing.hears.iter().peekable();
+            for &id in theirs {
+                while ours.next_if(|heard| **heard < id).is_some() {}
+                if ours.peek() != Some(&&id) && id != cx.id() && hearsay.len() < MAX_NODES {
+                    hearsay.insert(id, peer);
+                }
+            }
+        }
+        self.directory.hearsay = hearsay;
+    }
+
+    /// Asks after the nodes that only others hear, and forgets those that nobody does.
+    pub(super) fn keep_directory(&mut self, cx: &mut Cx<'_, E, S>) {
+        for (&id, &peer) in self.directory.hearsay.iter().filter(|(id, _)| !self.is_fixed(**id)) {
+            cx.signal(peer, Message::Where(id));
+        }
+        let Directory { told, hearsay } = &self.directory;
+        let removed_contacts = self.config.contacts.intersection(&self.roster().removed);
+        let known = told.keys().filter(|id| !self.config.contacts.contains(id)).chain(removed_contacts);
+        let is_gone = |id: &NodeId| {
+            told.get(id) != Some(&None)
+                && !(self.roster().is_voter(*id)
+                    || hearsay.contains_key(id)
+                    || self.spoke_lately(*id, cx.now()))
+        };
+        for id in known.copied().filter(is_gone).collect::<Vec<_>>() {
+            self.directory.told.remove(&id);
+            self.directory.told.extend(self.config.contacts.contains(&id).then_some((id, None)));
+            cx.emit_now(Event::Address(id, None));
+        }
+    }
+
+    /// Whether what a node says of its own address counts for nothing here.
+    fn is_fixed(&self, id: NodeId) -> bool {
+        self.config.contacts.contains(&id) || self.roster().addresses.get(&id).is_some_and(|it| it.pinned)
+    }
+
+    fn tell_transport(&mut self, id: NodeId, address: Arc<str>, cx: &mut Cx<'_, E, S>) {
+        let address = Some(address).filter(|it| it.len() <= MAX_ADDRESS && id != cx.id());
+        if address.is_some() && self.directory.told.insert(id, address.clone()).as_ref() != Some(&address) {
+            cx.emit_now(Event::Address(id, address));
+        }
+    }
+
+    pub(super) fn on_own_address(&mut self, from: NodeId, address: Option<Arc<str>>, cx: &mut Cx<'_, E, S>) {
+        let (Some(peer), Some(address)) = (self.peers.get_mut(&from), address) else { return };
+        peer.address = (address.len() <= MAX_ADDRESS).then(|| address.clone());
+        // Its first heartbeat may not have come yet, and it mustn't be forgotten for that.
+        self.directory.hearsay.entry(from).or_insert(from);
+        self.on_hearsay_address(from, address, cx);
+    }
+
+    pub(super) fn on_where(&mut self, from: NodeId, id: NodeId, cx: &mut Cx<'_, E, S>) {
+        if let Some(address) = self.peers.get(&id).and_then(|peer| peer.address.clone()) {
+            cx.signal(from, Message::At(id, address));
+        }
+    }
+
+    pub(super) fn on_hearsay_address(&mut self, id: NodeId, address: Arc<str>, cx: &mut Cx<'_, E, S>) {
+        if self.directory.hearsay.contains_key(&id) && !self.is_fixed(id) {
+            self.tell_transport(id, address, cx);
+        }
+    }
+
+    pub(super) fn learn_from_roster(&mut self, cx: &mut Cx<'_, E, S>) {
+        for (id, address) in self.roster().addresses.clone() {
+            if address.pinned || !(self.is_fixed(id) || self.directory.told.contains_key(&id)) {
+                self.tell_transport(id, address.text, cx);
+            }
+        }
+    }
+}
