@@ -48,6 +48,10 @@ pub(crate) struct Flags {
     /// Allow unencrypted TCP on addresses other than loopback
     #[arg(long)]
     allow_plaintext: bool,
+    /// Use mutual TLS: the PEM files of the authorities, of this node's certificate and of its key
+    #[cfg(feature = "tls")]
+    #[arg(long, num_args = 3, value_names = ["CA", "CERT", "KEY"], action = clap::ArgAction::Set)]
+    tls: Vec<PathBuf>,
     /// What to log on standard error: off, error, warn, info or debug
     #[arg(long, default_value = "info")]
     pub(crate) log: LevelFilter,
@@ -62,6 +66,13 @@ impl Flags {
     pub(crate) fn start(self) -> Result<Node, Error> {
         let tcp =
             self.peer.iter().fold(Tcp::listen(&self.listen), |tcp, (id, address)| tcp.peer(*id, address));
+        #[cfg(feature = "tls")]
+        let tcp = match &self.tls[..] {
+            [authorities, certificate, key] => {
+                tcp.tls(entente::Tls::from_files(authorities, certificate, key)?)
+            }
+            _ => tcp,
+        };
         let tcp = self.advertise.iter().fold(tcp, Tcp::advertise);
         let builder = Node::builder(self.id);
         (if self.join { builder.join() } else { builder })

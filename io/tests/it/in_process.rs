@@ -53,3 +53,11 @@ fn a_power_cut_ends_open_logs_and_drops_what_was_not_synced() {
     drop(old);
     assert!(open(&storage, "a").is_err(), "the dead handle let go of the live one's claim");
 }
+
+#[test]
+fn a_node_that_the_network_was_not_made_with_is_heard_and_answered() {
+    let network = LocalNetwork::new([1, 2]);
+    let [one, joiner] = [1, 9].map(|id| Node::start(id, network.transport(id)));
+    joiner.reach(&one);
+    one.reach(&joiner);
+}

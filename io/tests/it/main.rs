@@ -6,6 +6,7 @@ mod damage;
 mod files;
 mod in_process;
 mod nodes;
+mod secure_cluster;
 mod tcp;
 mod tcp_faults;
 mod tls;

@@ -93,9 +93,7 @@ impl Node {
     }
 
     pub(crate) fn connect(&self) -> TcpStream {
-        let stream = TcpStream::connect(self.address()).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream
+        connect(self.address())
     }
 
     /// A bare socket that has shaken hands as node `id`.
@@ -104,6 +102,12 @@ impl Node {
         assert_eq!(shake_hands(&mut stream, &hello(id, self.id)).unwrap(), "");
         stream
     }
+}
+
+pub(crate) fn connect(address: SocketAddr) -> TcpStream {
+    let stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream
 }
 
 pub(crate) fn port() -> (TcpListener, SocketAddr) {

@@ -1,7 +1,7 @@
 //! Mutual TLS: who gets in, who doesn't, and changing certificates while running.
 
 use std::io::{self, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use crate::nodes::{Heard, Node, await_close, frame, hello, patient, shake_hands, until};
+use crate::nodes::{Heard, Node, await_close, connect, frame, hello, patient, shake_hands, until};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -20,6 +20,9 @@ pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 /// A certificate and its key.
 type Papers = (String, String);
+
+/// The refusal in the answer to a hello, and the stream.
+type Dialled = io::Result<(String, StreamOwned<ClientConnection, TcpStream>)>;
 
 impl Authority {
     pub(crate) fn new(name: &str) -> Self {
@@ -29,14 +32,18 @@ impl Authority {
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
-    fn issue_until(&self, name: &str, end: SystemTime) -> Papers {
+    pub(crate) fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    pub(crate) fn issue_until(&self, name: &str, end: SystemTime) -> Papers {
         let (mut params, key) =
             (CertificateParams::new([name.to_owned()]).unwrap(), KeyPair::generate().unwrap());
         params.not_after = end.into();
         (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
     }
 
-    fn issue(&self, node: u64) -> Papers {
+    pub(crate) fn issue(&self, node: u64) -> Papers {
         self.issue_until(&format!("node-{node}.entente"), SystemTime::now() + DAY)
     }
 
@@ -44,13 +51,12 @@ impl Authority {
         trusting(&[self], self.issue(node))
     }
 
+    fn dial(&self, node: &Node, papers: Option<Papers>, id: u64) -> Dialled {
+        self.dial_at(node.id, node.address(), papers, id)
+    }
+
     /// Dials with a client that shows any papers, or none, and claims to be node `id`.
-    fn dial(
-        &self,
-        node: &Node,
-        papers: Option<Papers>,
-        id: u64,
-    ) -> io::Result<(String, StreamOwned<ClientConnection, TcpStream>)> {
+    pub(crate) fn dial_at(&self, node: u64, address: SocketAddr, papers: Option<Papers>, id: u64) -> Dialled {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
         #[expect(deprecated, reason = "it is the provider that the crate builds")]
@@ -65,16 +71,15 @@ impl Authority {
             }
             None => config.with_no_client_auth(),
         };
-        let client =
-            ClientConnection::new(config.into(), format!("node-{}.entente", node.id).try_into().unwrap());
-        let mut stream = StreamOwned::new(client.unwrap(), node.connect());
-        let refusal = shake_hands(&mut stream, &hello(id, node.id))?;
+        let client = ClientConnection::new(config.into(), format!("node-{node}.entente").try_into().unwrap());
+        let mut stream = StreamOwned::new(client.unwrap(), connect(address));
+        let refusal = shake_hands(&mut stream, &hello(id, node))?;
         let _ = stream.write_all(&frame(b"in"));
         Ok((refusal, stream))
     }
 }
 
-fn trusting(authorities: &[&Authority], (certificate, key): Papers) -> Tls {
+pub(crate) fn trusting(authorities: &[&Authority], (certificate, key): Papers) -> Tls {
     Tls::from_pem(String::from_iter(authorities.iter().map(|authority| authority.0.pem())), certificate, key)
         .unwrap()
 }
@@ -110,6 +115,25 @@ fn a_stranger_an_expired_certificate_and_a_member_posing_as_another_are_refused(
 
     let _welcome = ours.dial(&one, Some(ours.issue(2)), 2).unwrap();
     until("the true node 2 gets in", || one.has(2, b"in"));
+}
+
+#[test]
+fn a_joiner_is_answered_and_then_followed_to_its_address() {
+    let ours = Authority::new("ours");
+    let one = Node::start(1, patient().tls(ours.tls(1)));
+    let joiner = Node::start(9, patient().tls(ours.tls(9)).peer(1, one.address()));
+    joiner.reach(&one);
+    one.reach(&joiner);
+    one.transport.set_address(NodeId(9), Some(&joiner.address().to_string()));
+    one.reach(&joiner);
+
+    drop(joiner);
+    let moved = Node::start(9, patient().tls(ours.tls(9)));
+    one.transport.set_address(NodeId(9), Some(&moved.address().to_string()));
+    one.reach(&moved);
+    moved.reach(&one);
+    one.transport.set_address(NodeId(9), None);
+    assert!(one.transport.peers().is_empty());
 }
 
 #[test]

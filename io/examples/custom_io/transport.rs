@@ -1,37 +1,44 @@
-//! A transport of your own: UDP. Loss, repeats and reordering are the link's business, so all that
-//! is left is to say who sent each packet. Anyone can forge that, so it is for closed networks.
-//!
-//!     cargo run -p entente-io --example udp_transport
+//! A transport on UDP. Loss, repeats and reordering are the link's business, so all that is left is
+//! to say who sent each packet. Anyone can forge that, so it is for closed networks.
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use entente_core::{Inbox, NodeId, Transport, TransportError};
+use entente::protocol::{Inbox, TransportError};
+use entente::{NodeId, Transport};
 
 /// With the id and the headers, it fits the smallest packet that IPv6 must carry whole.
 const MAX_PACKET: usize = 1200;
 
-struct Udp {
+pub(crate) struct Udp {
     id: NodeId,
     /// Of every node, this one included.
     addresses: BTreeMap<NodeId, SocketAddr>,
     /// Sending has a socket of its own, which never blocks.
     out: UdpSocket,
     stopped: Arc<AtomicBool>,
+    reader: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Udp {
+    pub(crate) fn new(id: NodeId, addresses: BTreeMap<NodeId, SocketAddr>) -> std::io::Result<Self> {
+        let out = UdpSocket::bind((addresses[&id].ip(), 0))?;
+        out.set_nonblocking(true)?;
+        Ok(Self { id, addresses, out, stopped: Arc::default(), reader: Mutex::default() })
+    }
 }
 
 impl Transport for Udp {
     fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
-        let address = self.addresses[&self.id];
+        let (address, stopped) = (self.addresses[&self.id], self.stopped.clone());
         let fail = |cause| TransportError::new(format!("listen on {address}"), cause);
         let socket = UdpSocket::bind(address).map_err(fail)?;
-        socket.set_read_timeout(Some(std::time::Duration::from_millis(200))).map_err(fail)?;
-        self.out.set_nonblocking(true).map_err(fail)?;
-        let stopped = self.stopped.clone();
-        thread::spawn(move || {
+        socket.set_read_timeout(Some(Duration::from_millis(100))).map_err(fail)?;
+        *self.reader.lock().unwrap() = Some(thread::spawn(move || {
             let mut buffer = [0; 8 + MAX_PACKET];
             while !stopped.load(Ordering::Relaxed) {
                 if let Ok(length) = socket.recv(&mut buffer)
@@ -42,7 +49,7 @@ impl Transport for Udp {
             }
             // The port is free by the time the inbox is let go.
             drop(socket);
-        });
+        }));
         Ok(())
     }
 
@@ -62,16 +69,7 @@ impl Transport for Udp {
 
     fn stop(&self) {
         self.stopped.store(true, Ordering::Relaxed);
+        let reader = self.reader.lock().unwrap().take();
+        reader.filter(|reader| reader.thread().id() != thread::current().id()).map(JoinHandle::join);
     }
-}
-
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let any_port = || UdpSocket::bind("127.0.0.1:0").expect("a free port");
-    let free = [1, 2, 3].map(|id| (NodeId(id), any_port()));
-    let addresses = BTreeMap::from(free.map(|(id, socket)| (id, socket.local_addr().expect("it is bound"))));
-
-    let make = move |id| Udp { id, addresses: addresses.clone(), out: any_port(), stopped: Arc::default() };
-    entente_sim::conformance::check_transport(make)?;
-    println!("The UDP transport keeps every rule.");
-    Ok(())
 }

@@ -1,14 +1,19 @@
-//! Storage of your own: each log is a redb table, from index to record. Unlike
-//! `FileStorage`, it loses unsynced records when the process is killed, not only at a power cut.
-//!
-//!     cargo run -p entente-io --example redb_storage
+//! Storage on redb: each log is a table, from index to record. Unlike `FileStorage`, it loses
+//! unsynced records when the process is killed, not only at a power cut.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use entente_core::{Log, Storage, StorageError, Visitor};
+use entente::protocol::{Log, Storage, StorageError, Visitor};
 use redb::{Database, Durability, ReadableDatabase, ReadableTable, Table, TableDefinition, TableHandle};
 
-struct Redb(Arc<Database>);
+pub(crate) struct Redb(Arc<Database>);
+
+impl Redb {
+    pub(crate) fn open(file: &Path) -> Result<Self, StorageError> {
+        attempt(|| Ok(Self(Database::create(file)?.into())))
+    }
+}
 
 struct RedbLog {
     database: Arc<Database>,
@@ -81,12 +86,4 @@ impl Log for RedbLog {
     fn trim(&mut self, index: u64) -> Result<(), StorageError> {
         self.change(Durability::None, |records| records.retain_in(..index, |_, _| false))
     }
-}
-
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let directory = tempfile::tempdir()?;
-    let path = directory.path().join("logs.redb");
-    entente_sim::conformance::check_storage(move || attempt(|| Ok(Redb(Database::create(&path)?.into()))))?;
-    println!("The storage on redb keeps every rule.");
-    Ok(())
 }
