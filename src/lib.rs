@@ -60,3 +60,7 @@ pub use self::status::{Claim, Status};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/deadlocks.md")]
+struct Deadlocks;

@@ -3,6 +3,7 @@
 #![cfg(not(entente_loom))]
 
 mod bad_input;
+mod deadlocks;
 mod elections;
 mod futures;
 mod locks;
