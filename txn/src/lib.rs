@@ -67,3 +67,7 @@ pub use store::Store;
 pub use transaction::{Nested, Transaction};
 pub use typed::{OrderedKey, Table};
 pub use waits::{Wait, WaitEvent, WaitWatcher};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/transactions.md")]
+struct Manual;

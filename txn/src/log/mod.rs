@@ -3,16 +3,17 @@
 //! `docs/log-format.md` gives the bytes.
 
 mod checkpoint;
+mod durable;
 mod entry;
 mod print;
 mod recovery;
 mod wal;
 
 pub(crate) use checkpoint::{Checkpointer, Progress};
+pub use durable::Durable;
 pub(crate) use entry::{Entry, Promise};
 pub use print::print_log;
 pub(crate) use recovery::Recovered;
-pub use wal::Durable;
 pub(crate) use wal::{Driver, Ticket, Wal};
 
 /// A place in the log: the number of records that must be durable for some entry to be.

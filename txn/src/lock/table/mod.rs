@@ -2,18 +2,20 @@
 
 #![expect(clippy::disallowed_types, reason = "locks are looked up by name, and never iterated")]
 
+mod escalation;
+mod victims;
+
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::Display;
 use std::hash::Hash;
 
-use entente_deadlock::{Abort, Policy, Standing, WaitForGraph};
+use entente_deadlock::{Policy, Standing};
 
 use super::queue::Lock;
 use super::{Level, Mode};
-use crate::key::Key;
+use crate::Error;
 use crate::scheduler::{PerSlot, Signals, Slot};
-use crate::{Conflict, Error};
 
 pub(crate) const DEFAULT_ESCALATION: usize = 4096;
 
@@ -145,99 +147,6 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
             self.judge(other, signals);
         }
         if granted { Step::Held(mode) } else { Step::Blocked }
-    }
-
-    /// Applies the policy to an owner's wait, if it has one.
-    fn judge(&mut self, slot: Slot, signals: &mut Signals) {
-        while self.owners[slot].waiting.is_some() {
-            let mut aborts = self.victims(slot);
-            aborts.retain(|abort| {
-                matches!(self.owners[abort.victim.1].phase, Phase::Growing | Phase::Shrinking)
-            });
-            if aborts.is_empty() {
-                return;
-            }
-            for Abort { victim: (_, victim), reason, .. } in aborts {
-                self.owners[victim].phase = Phase::Doomed;
-                self.cancel(victim, signals);
-                let reason = reason.map(|(name, _)| name.to_string(), |level| level.to_string());
-                signals.victims.push((victim, Conflict::Deadlock(reason)));
-            }
-        }
-    }
-
-    fn victims(&self, slot: Slot) -> Vec<Abort<(N, Slot), Level>> {
-        let named = |slot: Slot| (self.owners[slot].name.expect("an owner has begun"), slot);
-        let standing = |&(_, slot): &(N, Slot)| self.standing(slot);
-        let Policy::Detect(rule) = self.policy else {
-            let Some((level, blockers)) = self.wait_of(slot) else { return Vec::new() };
-            return self.policy.prevent(&named(slot), level, blockers.into_iter().map(named), standing);
-        };
-        if !self.owners[slot].held.iter().any(|level| self.locks[level].waiters().any(|other| other != slot))
-        {
-            return Vec::new();
-        }
-        // The graph is built afresh from what can be reached, so no edge in it is ever out of date.
-        let (mut graph, mut seen, mut next) = (WaitForGraph::new(), BTreeSet::from([slot]), vec![slot]);
-        let mut returns = false;
-        while let Some(waiter) = next.pop() {
-            let Some((level, mut blockers)) = self.wait_of(waiter) else { continue };
-            blockers.retain(|&blocker| self.owners[blocker].waiting.is_some());
-            returns |= blockers.contains(&slot);
-            next.extend(blockers.iter().filter(|&&blocker| seen.insert(blocker)));
-            if !blockers.is_empty() {
-                graph.set_wait(named(waiter), level.clone(), blockers.into_iter().map(named));
-            }
-        }
-        let cycles = if returns { graph.resolve(&named(slot), rule, standing) } else { Vec::new() };
-        cycles.into_iter().map(Abort::from).collect()
-    }
-
-    /// Trades many small locks for a large one. It never waits, so it can't cause a deadlock.
-    fn escalate(&mut self, slot: Slot, signals: &mut Signals) {
-        let mut tables = BTreeMap::<Key, [usize; 2]>::new();
-        for (level, mode) in self.held(slot) {
-            match level {
-                Level::Database => {}
-                Level::Table(key) => drop(tables.entry(key.clone()).or_default()),
-                Level::Record(key) => {
-                    tables.entry(key.table_start()).or_default()[usize::from(mode != Mode::Shared)] += 1;
-                }
-            }
-        }
-        let many = self.escalation.div_ceil(4).max(1);
-        let mut wanted = Vec::new();
-        if tables.len() >= self.escalation.div_ceil(2).max(2) {
-            let reads_only = self.mode_of(slot, &Level::Database) == Some(Mode::IntentionShared);
-            wanted.push((Level::Database, if reads_only { Mode::Shared } else { Mode::Exclusive }));
-        }
-        for (table, [reads, writes]) in tables {
-            if writes >= many || reads >= many {
-                wanted
-                    .push((Level::Table(table), if writes >= many { Mode::Exclusive } else { Mode::Shared }));
-            }
-        }
-        for (level, mode) in wanted {
-            if self.owners[slot].phase == Phase::Growing {
-                self.request(slot, &level, mode, false, signals);
-            }
-        }
-        let mut held = std::mem::take(&mut self.owners[slot].held);
-        held.retain(|level| {
-            let mode = self.mode_of(slot, level).expect("it is held");
-            let covers = |above: Level| self.mode_of(slot, &above).is_some_and(|above| above.covers(mode));
-            let covered = match level {
-                Level::Database => false,
-                Level::Table(_) => covers(Level::Database),
-                Level::Record(key) => covers(Level::Database) || covers(Level::Table(key.table_start())),
-            };
-            if covered {
-                self.leave(level.clone(), signals, |lock| lock.release(slot));
-            }
-            !covered
-        });
-        self.owners[slot].escalate_at = self.escalation.max(2 * held.len());
-        self.owners[slot].held = held;
     }
 
     /// Takes someone out of a lock, and serves those who were behind.
