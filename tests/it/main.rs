@@ -7,6 +7,7 @@ mod deadlocks;
 mod elections;
 mod futures;
 mod locks;
+mod membership;
 mod processes;
 mod prompt;
 mod real_faults;

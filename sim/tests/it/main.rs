@@ -1,3 +1,4 @@
 //! The shipped protocols in the simulator.
 
 mod locks;
+mod membership;
