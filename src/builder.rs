@@ -23,7 +23,7 @@ use crate::detector::{self, Detector};
 use crate::membership::Registry;
 use crate::node::Inner;
 use crate::status::list;
-use crate::{Error, Node};
+use crate::{Error, Node, transactions};
 
 const LEASES: RangeInclusive<Duration> = Duration::from_millis(20)..=Duration::from_secs(3600);
 const MAX_CLUSTER_NAME: usize = 128;
@@ -65,6 +65,7 @@ pub struct Builder {
     diskless: bool,
     token_floor: u64,
     locks: locks::Config,
+    pub(crate) coordinator: entente_txn::commit::Builder,
     victim: Victim,
     detect_deadlocks: bool,
 }
@@ -92,6 +93,7 @@ impl Builder {
             diskless: false,
             token_floor: 0,
             locks: locks::Config::default(),
+            coordinator: Default::default(),
             victim: Victim::default(),
             detect_deadlocks: true,
         }
@@ -302,10 +304,17 @@ impl Builder {
         if runner.turn(|turn| turn.driver().protocol().roster().removed().contains(&id)) {
             return Err(Error::Removed);
         }
+        let coordinator = (self.coordinator.for_node(
+            &self.cluster,
+            transactions::patience(lease),
+            self.diskless,
+        ))
+        .start(id, multiplexer.channel(transactions::CHANNEL), clock, storage.clone())?;
         Ok(Node::new(Inner {
             id,
             lease,
             runner,
+            coordinator,
             multiplexer,
             storage: Some(storage).into(),
             owners: 1.into(),

@@ -75,6 +75,9 @@ pub enum Error {
         "this node has been removed from the cluster; to come back, join with a new id and data directory"
     )]
     Removed,
+    /// A transaction failed.
+    #[error(transparent)]
+    Transaction(entente_txn::Error),
     /// The node has been shut down.
     #[error("the node has been shut down")]
     ShutDown,
@@ -98,6 +101,16 @@ impl Error {
             Self::NoMajority { .. } | Self::NoLeader => "unavailable",
             Self::Deadlock(_) => "deadlock",
             _ => "refused",
+        }
+    }
+}
+
+impl From<entente_txn::Error> for Error {
+    fn from(error: entente_txn::Error) -> Self {
+        match error {
+            entente_txn::Error::Storage(error) => Self::Storage(*error),
+            entente_txn::Error::Closed => Self::ShutDown,
+            other => Self::Transaction(other),
         }
     }
 }

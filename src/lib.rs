@@ -32,6 +32,7 @@ mod membership;
 mod node;
 mod owner;
 mod status;
+mod transactions;
 mod watch;
 
 pub use entente_core::wait::block_on;
@@ -40,9 +41,11 @@ pub use entente_election::views::Declined;
 pub use entente_io::Tcp;
 #[cfg(feature = "tls")]
 pub use entente_io::Tls;
+pub use entente_txn::commit::{Outcome, Transaction};
+pub use entente_txn::{Concurrency, Operations, Table, TransactionId};
 pub use {
     entente_core as protocol, entente_deadlock as deadlock, entente_election as election, entente_io as io,
-    entente_mutex_algos as mutex_algos,
+    entente_mutex_algos as mutex_algos, entente_txn as txn,
 };
 
 pub use self::acquire::{Acquiring, LockRequest, Progress};

@@ -26,12 +26,13 @@ use crate::{
 /// Clones are cheap and are the same node. It runs until [`shutdown`](Self::shutdown), or until its
 /// last clone and its last guard have been dropped, which shuts it down in the same way.
 #[derive(Clone)]
-pub struct Node(Arc<Inner>);
+pub struct Node(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
     pub(crate) id: NodeId,
     pub(crate) lease: Duration,
     pub(crate) runner: Runner<Stack, Desk>,
+    pub(crate) coordinator: entente_txn::commit::Coordinator,
     pub(crate) multiplexer: Multiplexer,
     /// Kept open, and so locked, until the node stops.
     pub(crate) storage: parking_lot::Mutex<Option<Arc<dyn Storage>>>,
@@ -41,12 +42,14 @@ pub(crate) struct Inner {
 impl Inner {
     fn stop(&self) {
         self.runner.stop();
+        self.coordinator.crash();
         self.multiplexer.stop();
         let _closed_once_unlocked = self.storage.lock().take();
     }
 
     fn shut_down(&self) {
         self.runner.request(ViewRequest::Leave);
+        self.coordinator.close();
         self.stop();
     }
 }

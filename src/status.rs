@@ -5,6 +5,7 @@ use std::fmt;
 
 use entente_core::{FencingToken, NodeId, View};
 use entente_election::views;
+use entente_txn::commit::InDoubt;
 use serde::Serialize;
 
 use crate::acquire::Space;
@@ -37,6 +38,8 @@ pub struct Status {
     pub holders: Vec<Claim>,
     /// What is waited for at this node: the first 1,000.
     pub waiters: Vec<Claim>,
+    /// The branches of transactions that are overdue for a decision: the first 1,000.
+    pub in_doubt: Vec<InDoubt>,
     /// What it displays as.
     pub summary: String,
 }
@@ -168,9 +171,28 @@ impl Node {
                 described.collect()
             })
         });
-        let (summary, Cluster { id, views, refused, .. }) = (cluster.summary(), cluster);
+        let (mut summary, Cluster { id, views, refused, .. }) = (cluster.summary(), cluster);
+        let mut in_doubt = self.coordinator().in_doubt();
+        match &in_doubt[..] {
+            [] => {}
+            [one] => summary += &format!("; {one}"),
+            [first, others @ ..] => summary += &format!("; {first}; {} more are in doubt", others.len()),
+        }
+        in_doubt.truncate(MAX_LISTED);
         let views::Status { view, voters, missing, hears, .. } = views;
         let voters = voters.into_iter().collect();
-        Status { id, view, leader: self.leader(), voters, missing, hears, refused, holders, waiters, summary }
+        Status {
+            id,
+            view,
+            leader: self.leader(),
+            voters,
+            missing,
+            hears,
+            refused,
+            holders,
+            waiters,
+            in_doubt,
+            summary,
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! One client: an owner of locks, and the commands that it can be given.
+//! One client: an owner of locks and of a transaction, and the commands that it can be given.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -6,12 +6,20 @@ use std::time::Duration;
 use entente::{Error, Guard, Node, Owner, block_on};
 use futures_util::future::{BoxFuture, Either, Shared, select};
 
+use crate::transactions::Session;
+
 /// Each command with its arguments.
 const USAGE: &[&str] = &[
     "lock NAME [TIMEOUT_MS]",
     "check NAME",
     "unlock NAME",
     "leader",
+    "begin",
+    "get PLACE KEY",
+    "put PLACE KEY VALUE",
+    "commit",
+    "abort",
+    "outcome ID",
     "members",
     "add ID",
     "remove ID",
@@ -28,12 +36,19 @@ pub(crate) struct Client {
     node: Node,
     owner: Owner,
     guards: HashMap<String, Guard>,
+    session: Session,
     closed: Closed,
 }
 
 impl Client {
     pub(crate) fn new(node: &Node, closed: Closed) -> Self {
-        Self { node: node.clone(), owner: node.owner(), guards: HashMap::new(), closed }
+        Self {
+            node: node.clone(),
+            owner: node.owner(),
+            guards: HashMap::new(),
+            session: Session::default(),
+            closed,
+        }
     }
 
     /// The reply to a command, or what is wrong with it.
@@ -43,6 +58,9 @@ impl Client {
         let not_held = |name| format!("this client doesn't hold `{name}`");
         let arguments: Vec<&str> = words.collect();
         if let Some(reply) = crate::membership::run(&self.node, &verb, &arguments)? {
+            return Ok(reply);
+        }
+        if let Some(reply) = self.session.run(&self.node, &verb, &arguments)? {
             return Ok(reply);
         }
         match (verb.as_str(), &arguments[..]) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use entente::election::AnyElection;
 use entente::mutex_algos::algorithms::AnyAlgorithm;
-use entente::{Error, Node, Tcp};
+use entente::{Concurrency, Error, Node, Tcp};
 use tracing_subscriber::filter::LevelFilter;
 
 /// One member of an Entente cluster, with a prompt.
@@ -30,6 +30,9 @@ pub(crate) struct Flags {
     /// bully, ring or race
     #[arg(long, default_value = "bully")]
     election: AnyElection,
+    /// locking, optimistic or timestamp
+    #[arg(long, default_value = "locking")]
+    concurrency: Concurrency,
     /// How long a silent node keeps its locks
     #[arg(long, default_value_t = 1000)]
     lease_ms: u64,
@@ -81,6 +84,7 @@ impl Flags {
             .cluster_name(&self.cluster)
             .mutex(self.mutex)
             .election(self.election)
+            .concurrency(self.concurrency)
             .lease(Duration::from_millis(self.lease_ms))
             .bootstrap(self.bootstrap)
             .start()

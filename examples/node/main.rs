@@ -12,6 +12,7 @@ mod client;
 mod flags;
 mod input;
 mod membership;
+mod transactions;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;

@@ -59,6 +59,8 @@ pub struct Branch {
     stage: Stage,
     pub(crate) writes: Writes,
     pub(crate) read_only: bool,
+    /// Whether the store is to remember that it committed in one phase.
+    pub(crate) receipt: bool,
     /// Whether the last poll ended in a wait for another transaction.
     waiting: bool,
 }
@@ -101,6 +103,7 @@ impl Branch {
             stage,
             writes: Writes::default(),
             read_only: false,
+            receipt: false,
             waiting: false,
         }
     }
@@ -293,9 +296,10 @@ impl Branch {
             return Poll::Ready(Err(Error::invalid("a nested transaction is still open")));
         }
         ready!(constraint::poll_all(self, cx))?;
+        let receipt = self.receipt;
         self.step(cx, |engine, slot, writes| match note {
             Some(note) => engine.prepare(slot, writes, note),
-            None => engine.commit(slot, writes),
+            None => engine.commit(slot, writes, receipt),
         })
     }
 

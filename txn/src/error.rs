@@ -52,8 +52,8 @@ pub enum Error {
     /// The log could not be opened, or has failed. A store whose log has failed must be opened again.
     #[error(transparent)]
     Storage(Box<StorageError>),
-    /// The log failed during the commit. Once the store is opened again, the transaction is there
-    /// whole or not at all.
+    /// A log or a link failed during the commit, which takes effect whole or not at all. A coordinator
+    /// can be [asked](crate::commit::Coordinator::outcome) which. A lone store shows it once it is opened again.
     #[error("transaction {id} may or may not have committed: {cause}")]
     Unknown {
         /// The transaction.
@@ -61,7 +61,7 @@ pub enum Error {
         /// What failed.
         cause: String,
     },
-    /// The nodes that it needs didn't answer in time. The text says which, or why.
+    /// A node or a database that it needs is out of reach, has restarted or has failed. The text says which.
     #[error("{0}")]
     Unavailable(String),
     /// The store was closed.
@@ -126,4 +126,7 @@ pub enum Conflict {
         /// The store's logical time, for the coordinator to [observe](crate::Store::observe).
         time: u64,
     },
+    /// An outside [participant](crate::commit::Participant) met a conflict of its own.
+    #[error("{0}")]
+    Outside(String),
 }

@@ -22,6 +22,7 @@
 //!
 //! - [`Operations`] are the reads and writes, on bytes. A [`Table`] is a typed view over them.
 //! - A [`Branch`] is one store's part of a larger transaction. It never blocks, and can be prepared.
+//! - [`commit`] makes one transaction of work on several stores and databases.
 //! - [`lock`] is the lock manager, which works alone too.
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
@@ -30,12 +31,14 @@ mod branch;
 mod builder;
 #[doc(hidden)]
 pub mod bytes;
+pub mod commit;
 mod constraint;
 mod engine;
 mod error;
 mod id;
 #[doc(hidden)]
 pub mod key;
+mod ledger;
 pub mod limits;
 pub mod lock;
 mod log;

@@ -8,6 +8,9 @@ pub const MAX_TABLE_NAME: usize = 255;
 pub const MAX_KEY: usize = 4 << 10;
 /// The longest value: 16 MiB.
 pub const MAX_VALUE: usize = 16 << 20;
+/// The longest value that a [distributed transaction](crate::commit::Transaction) can read or write, which
+/// has to fit one message: 15 MiB.
+pub const MAX_REMOTE_VALUE: usize = 15 << 20;
 /// The most that one transaction may put in the log: 60 MiB.
 ///
 /// Each key written counts with its table's name, its new value, the value that this replaces, and

@@ -175,6 +175,10 @@ impl Store {
         Durable::new(self.0.wal.clone(), position)
     }
 
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
     pub(crate) fn constraints(&self) -> &[Constraint] {
         &self.0.settings.constraints
     }
@@ -182,7 +186,7 @@ impl Store {
 
 /// The first retries come at once, since the winner is usually done. Later ones pause for a random
 /// time, up to a bound that doubles until it is about 16 ms.
-async fn back_off(attempt: Attempt, driver: Driver) {
+pub(crate) async fn back_off(attempt: Attempt, driver: Driver) {
     if attempt.retries < 2 {
         return if driver == Driver::Caller {
             thread::yield_now()

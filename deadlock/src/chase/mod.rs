@@ -122,6 +122,7 @@ pub struct Probes<O, R> {
     victim: Victim,
     period: Duration,
     members: BTreeSet<NodeId>,
+    open: bool,
     serials: u64,
     ticking: bool,
     /// The owners here that send probes.
@@ -154,6 +155,7 @@ impl<O, R> Probes<O, R> {
             victim,
             period: Duration::from_millis(500),
             members: BTreeSet::new(),
+            open: false,
             serials: 0,
             ticking: false,
             watches: BTreeMap::new(),
@@ -172,6 +174,17 @@ impl<O, R> Probes<O, R> {
     #[must_use]
     pub fn period(self, period: Duration) -> Self {
         Self { period: period.clamp(Duration::from_millis(1), Duration::from_secs(3600)), ..self }
+    }
+
+    /// Works with any node, so that [`Request::Members`] need not be said. It suits hosts that know all of
+    /// a wait's blockers at its own node.
+    #[must_use]
+    pub fn open(self) -> Self {
+        Self { open: true, ..self }
+    }
+
+    fn admits(&self, node: NodeId) -> bool {
+        self.open || self.members.contains(&node)
     }
 
     /// Whether it remembers nothing, as it does within a few periods of the last wait.
@@ -208,7 +221,7 @@ impl<H: Host, S: BorrowMut<Probes<H::Owner, H::Resource>>> EdgeChasing<H, S> {
         while let Some((to, kind)) = step.outbox.pop_front() {
             if to == me.id {
                 step.receive(to, kind);
-            } else if step.state.members.contains(&to) {
+            } else if step.state.admits(to) {
                 cx.send_now(to, Message(kind));
             }
         }
@@ -240,7 +253,7 @@ impl<H: Host, S: BorrowMut<Probes<H::Owner, H::Resource>>> Protocol for EdgeChas
     }
 
     fn on_message(&mut self, from: NodeId, Message(kind): Self::Message, cx: &mut Context<'_, Self>) {
-        if self.probes.borrow().members.contains(&from) {
+        if self.probes.borrow().admits(from) {
             self.step(cx, |step| step.receive(from, kind));
         }
     }

@@ -29,7 +29,7 @@ impl<H: Host> Step<'_, H> {
         let Some(victim) = knot.first().map(|sighting| sighting.waiter.id) else { return };
         if knot.len() > MAX_WAITS
             || knot[0].waits_at != self.me
-            || !witnesses(&knot).is_subset(&self.state.members)
+            || !witnesses(&knot).into_iter().all(|node| self.state.admits(node))
         {
             return;
         }

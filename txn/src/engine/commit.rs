@@ -33,7 +33,7 @@ impl Engine {
         log: Option<Checkpointer>,
     ) -> Result<Self, Error> {
         let last_prepared = recovered.prepared.last_key_value().map_or(0, |(id, _)| id.time);
-        let time = recovered.clock.max(last_prepared).min(2 * END_OF_TIME);
+        let time = recovered.clock.max(last_prepared).max(recovered.receipts.end()).min(2 * END_OF_TIME);
         let mut engine = Self {
             concurrency,
             scheduler: scheduler(time),
@@ -42,6 +42,7 @@ impl Engine {
             txns: Slots::default(),
             prepared: BTreeMap::new(),
             prepared_bytes: 0,
+            receipts: recovered.receipts,
             origin,
             time,
             time_limit: (recovered.clock, 0),
@@ -88,7 +89,7 @@ impl Engine {
     }
 
     /// Frees the slot if it succeeds. The commit stands once the log is durable up to the position.
-    pub(crate) fn commit(&mut self, slot: Slot, writes: &mut Writes) -> Step<Position> {
+    pub(crate) fn commit(&mut self, slot: Slot, writes: &mut Writes, receipt: bool) -> Step<Position> {
         let covered = ready!(self.validate(slot, writes))?;
         if check_size(writes.size + writes.set.len().saturating_mul(self.tables.largest_value())).is_err() {
             let old = writes.set.keys().filter_map(|key| self.tables.get(key).0);
@@ -101,7 +102,12 @@ impl Engine {
             new,
         }));
         let mut position = 0;
-        if !changes.is_empty() {
+        if !changes.is_empty() && receipt {
+            let id = self.txns[slot].attempt.id;
+            self.receipts.add(id);
+            position =
+                self.install(&mut changes, |changes| Entry::CommitWithReceipt(id, Cow::Borrowed(changes)));
+        } else if !changes.is_empty() {
             position = self.install(&mut changes, |changes| Entry::Commit(Cow::Borrowed(changes)));
         }
         let seen = self.finish(slot, &changes);
@@ -191,7 +197,7 @@ impl Engine {
     }
 
     fn checkpoint_if_due(&mut self) {
-        let live = self.tables.bytes() + self.prepared_bytes;
+        let live = self.tables.bytes() + self.prepared_bytes + 32 * self.receipts.words() as u64;
         while self.log.as_mut().is_some_and(|log| log.is_due(live)) {
             self.step_checkpoint();
         }
@@ -208,7 +214,12 @@ impl Engine {
     /// Writes a piece of the checkpoint, if one is running. Returns how many have ended.
     pub(crate) fn step_checkpoint(&mut self) -> u64 {
         self.log.as_mut().map_or(0, |log| {
-            log.step(&self.tables, self.time_limit.0, self.prepared.values().map(|(_, promise)| promise));
+            log.step(
+                &self.tables,
+                self.time_limit.0,
+                &self.receipts,
+                self.prepared.values().map(|(_, promise)| promise),
+            );
             log.ended
         })
     }

@@ -12,6 +12,7 @@ use entente_core::Member;
 
 use crate::bytes::Bytes;
 use crate::key::{Key, Span};
+use crate::ledger::Ledger;
 use crate::lock::Level;
 use crate::log::{Checkpointer, Position, Promise};
 use crate::scheduler::{Blocked, Scheduler, Signals, Slot, Slots, Verdict};
@@ -31,6 +32,8 @@ pub(crate) struct Engine {
     txns: Slots<Txn>,
     prepared: BTreeMap<TransactionId, (Slot, Promise)>,
     prepared_bytes: u64,
+    /// The branches that lately committed in one phase for a coordinator.
+    pub(crate) receipts: Ledger,
     origin: Member,
     /// The Lamport clock.
     pub(crate) time: u64,
@@ -97,6 +100,12 @@ impl Engine {
             return Err(Conflict::TooOld { time: self.time }.into());
         }
         Ok(slot)
+    }
+
+    /// Begins a branch that must see all that has committed here, however early its timestamp.
+    pub(crate) fn begin_fresh(&mut self, attempt: Attempt) -> Result<Slot, Error> {
+        let arrived = self.time;
+        self.begin(attempt).inspect(|&slot| self.scheduler.insist_on_fresh(slot, arrived))
     }
 
     /// Puts a request to the scheduler, and acts on the answer.

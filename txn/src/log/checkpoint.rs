@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use super::{Entry, Position, Promise, Wal};
 use crate::key::Key;
+use crate::ledger::Ledger;
 use crate::tables::{Tables, row_size};
 
 const PACE: u64 = 4;
@@ -88,6 +89,7 @@ impl Checkpointer {
         &mut self,
         tables: &Tables,
         clock: u64,
+        receipts: &Ledger,
         prepared: impl Iterator<Item = &'a Promise>,
     ) {
         let Some(mut progress) = self.progress.take() else { return };
@@ -114,6 +116,9 @@ impl Checkpointer {
         }
         if clock > 0 {
             self.log(&Entry::Clock(clock));
+        }
+        if receipts.end() > 0 {
+            self.log(&Entry::Receipts(Cow::Borrowed(receipts)));
         }
         self.log(&Entry::CheckpointEnd);
         self.wal.trim(progress.index);

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
 use crate::key::Key;
+use crate::ledger::Ledger;
 use crate::limits::OVERHEAD;
 use crate::scheduler::Reads;
 use crate::tables::Change;
@@ -29,6 +30,10 @@ pub(crate) enum Entry<'a> {
     /// Committed rows, in order, as they are at this point of the log.
     CheckpointRows(Vec<(Key, Bytes)>),
     CheckpointEnd,
+    /// A branch committed in one phase, and its coordinator may come to ask.
+    CommitWithReceipt(TransactionId, Cow<'a, [Change]>),
+    /// The receipts that are still kept, at the end of a checkpoint.
+    Receipts(Cow<'a, Ledger>),
 }
 
 /// All that is needed to bring back a prepared branch.

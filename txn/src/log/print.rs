@@ -33,6 +33,8 @@ fn print_entry(entry: &Entry<'_>, out: &mut dyn Write) -> io::Result<()> {
     let changes: &[Change] = match entry {
         Entry::Commit(changes) => writeln!(out, "  commit").map(|()| &**changes)?,
         Entry::CommitPrepared(id, changes) => writeln!(out, "  commit {id}").map(|()| &**changes)?,
+        Entry::CommitWithReceipt(id, changes) => writeln!(out, "  commit {id} alone").map(|()| &**changes)?,
+        Entry::Receipts(receipts) => return writeln!(out, "  receipts before time {}", receipts.end()),
         Entry::Prepare(promise) => {
             writeln!(out, "  prepare {}, note {:?}", promise.attempt.id, promise.note)?;
             for key in &promise.reads.keys {

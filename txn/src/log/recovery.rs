@@ -19,12 +19,14 @@ use entente_core::{Log, Storage, StorageError};
 
 use super::{Entry, Position, Progress, Promise};
 use crate::TransactionId;
+use crate::ledger::Ledger;
 use crate::tables::{Change, Tables};
 
 #[derive(Default)]
 pub(crate) struct Recovered {
     pub(crate) tables: Tables,
     pub(crate) prepared: BTreeMap<TransactionId, Promise>,
+    pub(crate) receipts: Ledger,
     pub(crate) clock: u64,
     pub(crate) end: Position,
     pub(crate) size: u64,
@@ -55,6 +57,11 @@ impl Recovered {
     fn replay(&mut self, index: u64, entry: Entry<'_>, size: u64) -> Result<(), String> {
         match entry {
             Entry::Commit(changes) => self.redo(&changes)?,
+            Entry::CommitWithReceipt(id, changes) => {
+                self.redo(&changes)?;
+                self.receipts.add(id);
+            }
+            Entry::Receipts(receipts) => self.receipts = receipts.into_owned(),
             // Each checkpoint repeats the branches that are prepared.
             Entry::Prepare(promise) if self.prepared.contains_key(&promise.attempt.id) => {}
             Entry::Prepare(promise) => {

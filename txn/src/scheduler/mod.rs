@@ -35,6 +35,18 @@ pub enum Concurrency {
     Timestamp,
 }
 
+impl std::str::FromStr for Concurrency {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let mut all = [Self::Locking, Self::Optimistic, Self::Timestamp].into_iter();
+        let named = all.find(|it| format!("{it:?}").eq_ignore_ascii_case(name.trim()));
+        named.ok_or_else(|| {
+            Error::Invalid(format!("{name:?} is not one of locking, optimistic and timestamp"))
+        })
+    }
+}
+
 /// What one transaction's step does to others, or to itself.
 #[derive(Default)]
 pub(crate) struct Signals {
@@ -75,6 +87,9 @@ pub(crate) struct Reads {
 pub(crate) trait Scheduler: Send {
     /// Returns `false` if the timestamp is too old to be served.
     fn begin(&mut self, txn: Slot, attempt: Attempt) -> bool;
+
+    /// `txn` must abort rather than read past a commit that was here at `time`.
+    fn insist_on_fresh(&mut self, _txn: Slot, _time: u64) {}
 
     fn read(&mut self, txn: Slot, key: &Key, signals: &mut Signals) -> Verdict;
 

@@ -13,11 +13,16 @@
 //! restart forgets every stamp, so the horizon then starts at a time that the log promised to be later
 //! than all of them.
 //!
+//! **Freshness.** A coordinator whose clock lags would read the past, and miss commits that ended before
+//! its transaction began. Its branch is therefore aborted if it would pass over a version, committed or
+//! prepared, whose timestamp this store's clock had reached when the branch arrived.
+//!
 //! **Starvation.** A retry needs a new timestamp, so age alone doesn't help it. After
 //! [`Attempt::PATIENCE`] aborts, all later transactions wait for it, and so can't make it late.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeBounds;
 
 use super::footprint::Steps;
 use super::{Blocked, PerSlot, Reads, Scheduler, Signals, Slot, Verdict};
@@ -48,12 +53,14 @@ pub(crate) struct TimestampOrdering {
 
 struct Txn {
     stamp: Stamp,
+    /// It may not pass over versions up to this time.
+    fresh_to: u64,
     writing: Vec<Key>,
 }
 
 impl Default for Txn {
     fn default() -> Self {
-        Self { stamp: Stamp::ZERO, writing: Vec::new() }
+        Self { stamp: Stamp::ZERO, fresh_to: 0, writing: Vec::new() }
     }
 }
 
@@ -107,6 +114,22 @@ impl TimestampOrdering {
         Some(Verdict::Wait(Blocked { on: Level::Database, behind: Some(first) }))
     }
 
+    /// Aborts `txn` if its timestamp hides a write in `keys` that it must see.
+    fn too_stale(&self, txn: Slot, keys: impl RangeBounds<Key>) -> Option<Verdict> {
+        let Txn { stamp, fresh_to, .. } = self.txns[txn];
+        if fresh_to < stamp.time {
+            return None;
+        }
+        let (key, _) = self.histories.range(keys).find(|(_, history)| {
+            let next = history.old.get(history.old.partition_point(|(replaced, _)| *replaced < stamp));
+            let writer = history.writer.map(|writer| (self.txns[writer].stamp, writer));
+            let later =
+                [next.map(|next| next.0), writer.filter(|it| !self.running.contains(it)).map(|it| it.0)];
+            later.into_iter().flatten().any(|later| later > stamp && later.time <= fresh_to)
+        })?;
+        Some(Verdict::Abort(Conflict::Late { key: key.to_string() }))
+    }
+
     fn stop_running(&mut self, txn: Slot) {
         let entry = (self.txns[txn].stamp, txn);
         self.running.remove(&entry);
@@ -148,6 +171,7 @@ impl TimestampOrdering {
 impl Scheduler for TimestampOrdering {
     fn begin(&mut self, txn: Slot, attempt: Attempt) -> bool {
         self.txns.reach(txn).stamp = attempt.id;
+        self.txns[txn].fresh_to = 0;
         if attempt.id < self.horizon {
             return false;
         }
@@ -158,10 +182,14 @@ impl Scheduler for TimestampOrdering {
         true
     }
 
+    fn insist_on_fresh(&mut self, txn: Slot, time: u64) {
+        self.txns[txn].fresh_to = time;
+    }
+
     fn read(&mut self, txn: Slot, key: &Key, _: &mut Signals) -> Verdict {
         let stamp = self.txns[txn].stamp;
-        if let Some(wait) = self.give_way(stamp) {
-            return wait;
+        if let Some(verdict) = self.give_way(stamp).or_else(|| self.too_stale(txn, key..=key)) {
+            return verdict;
         }
         let (history, txns) = self.history(key, stamp);
         if let Some(writer) = history.writer.filter(|&writer| txns[writer].stamp < stamp) {
@@ -173,8 +201,8 @@ impl Scheduler for TimestampOrdering {
 
     fn scan(&mut self, txn: Slot, span: &Span, _: &mut Signals) -> Verdict {
         let stamp = self.txns[txn].stamp;
-        if let Some(wait) = self.give_way(stamp) {
-            return wait;
+        if let Some(verdict) = self.give_way(stamp).or_else(|| self.too_stale(txn, span.clone())) {
+            return verdict;
         }
         for (key, history) in self.histories.range(span.clone()) {
             if let Some(writer) = history.writer.filter(|&writer| self.txns[writer].stamp < stamp) {

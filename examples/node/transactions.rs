@@ -1,0 +1,85 @@
+//! The commands of a client's one transaction.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use entente::txn::{Error, TransactionId};
+use entente::{Node, NodeId, Operations, Outcome, Transaction};
+
+const TABLE: &str = "keys";
+/// The longest that a command waits for other transactions, or for one that is in doubt.
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+#[derive(Default)]
+pub(crate) struct Session {
+    open: Option<Transaction>,
+    /// The places that have been found to be nodes of the cluster.
+    known: HashSet<NodeId>,
+}
+
+impl Session {
+    /// The reply to a command, if it is one of these.
+    pub(crate) fn run(
+        &mut self,
+        node: &Node,
+        verb: &str,
+        arguments: &[&str],
+    ) -> Result<Option<String>, String> {
+        let none_open = "no transaction is open; `begin` one";
+        let done = match (verb, arguments) {
+            ("begin", []) if self.open.is_some() => return Err("a transaction is open already".into()),
+            ("begin", []) => {
+                self.open.insert(node.begin()).set_timeout(Some(TIMEOUT));
+                Ok("ok".into())
+            }
+            ("get", [place, key]) => {
+                let place = self.place(node, place)?;
+                let value = self.open.as_mut().ok_or(none_open)?.on(place).get(TABLE, key);
+                value.map(|value| {
+                    value.map_or("none".into(), |it| format!("ok {}", String::from_utf8_lossy(&it)))
+                })
+            }
+            ("put", [place, key, value]) => {
+                let place = self.place(node, place)?;
+                self.open.as_mut().ok_or(none_open)?.on(place).put(TABLE, key, value).map(|()| "ok".into())
+            }
+            ("commit", []) => self.open.take().ok_or(none_open)?.commit().map(|()| "committed".into()),
+            ("abort", []) => {
+                self.open = None;
+                Ok("ok".into())
+            }
+            ("outcome", [id]) => {
+                let id: TransactionId = id.parse().map_err(|error: Error| error.to_string())?;
+                Ok(match node.outcome(id) {
+                    Outcome::Committed => "committed".into(),
+                    Outcome::Aborted => "aborted it did not commit".into(),
+                    Outcome::Unknown => format!("unknown {id}"),
+                })
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(match done {
+            Ok(reply) => reply,
+            Err(Error::Unknown { id, cause }) => {
+                tracing::warn!(%id, "the outcome is unknown: {cause}");
+                format!("unknown {id}")
+            }
+            // It refuses the one command, and the transaction goes on.
+            Err(error @ Error::TooLarge { .. }) => return Err(error.to_string()),
+            Err(error) => {
+                self.open = None;
+                format!("aborted {error}")
+            }
+        }))
+    }
+
+    fn place(&mut self, node: &Node, word: &str) -> Result<NodeId, String> {
+        let unknown = || format!("`{}` is not a node of this cluster", word.escape_debug());
+        let id = word.parse().map_err(|_| unknown())?;
+        if !self.known.contains(&id) {
+            let members = node.members();
+            self.known = members.voters.into_iter().chain(members.non_voters).chain([node.id()]).collect();
+        }
+        self.known.contains(&id).then_some(id).ok_or_else(unknown)
+    }
+}

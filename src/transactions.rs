@@ -1,0 +1,102 @@
+//! Transactions across nodes.
+//!
+//! They run on a channel, a runner and logs of their own, so that they hold up no heartbeat, and they
+//! know nothing of views, so that they need no majority.
+
+use std::time::Duration;
+
+use entente_txn::commit::{self, Coordinator, Outcome, Participant, Transaction};
+use entente_txn::{Concurrency, Error, Store, TransactionId};
+
+use crate::{Builder, Node};
+
+pub(crate) const CHANNEL: u8 = 1;
+
+/// How long a silent node holds up a transaction. Very short leases are for quick failover, which is no
+/// reason to abort at every hiccup.
+pub(crate) fn patience(lease: Duration) -> Duration {
+    (2 * lease).clamp(Duration::from_millis(500), Duration::from_secs(8))
+}
+
+/// Settings for transactions.
+impl Builder {
+    /// How transactions are kept apart: by two-phase locking unless set. Set the same on every node.
+    pub fn concurrency(self, concurrency: Concurrency) -> Self {
+        self.store(|store| store.concurrency(concurrency))
+    }
+
+    /// Sets up this node's store: its constraints, its timeout, its deadlock policy.
+    pub fn store(self, configure: impl FnOnce(entente_txn::Builder) -> entente_txn::Builder) -> Self {
+        self.coordinator(|coordinator| coordinator.store(configure))
+    }
+
+    /// Registers a database that this node's transactions can take in.
+    pub fn participant(self, participant: impl Participant) -> Self {
+        self.coordinator(|coordinator| coordinator.participant(participant))
+    }
+
+    /// Sets up this node's end of two-phase commit. Its patience is two leases unless set here, but from half
+    /// a second to 8 seconds.
+    pub fn coordinator(mut self, configure: impl FnOnce(commit::Builder) -> commit::Builder) -> Self {
+        self.coordinator = configure(self.coordinator);
+        self
+    }
+}
+
+/// Transactions. Every node has a store, and a transaction can use any of them.
+impl Node {
+    /// Runs `body` in a transaction and commits it, on every node that it used or on none. After a conflict
+    /// or a deadlock it runs `body` again. An error from `body` aborts it.
+    ///
+    /// ```
+    /// use entente::{Node, Operations};
+    ///
+    /// let cluster = Node::local_cluster(3)?;
+    /// cluster[0].transact(|txn| {
+    ///     txn.on(2).put("accounts", "ann", "90")?;
+    ///     txn.on(3).put("accounts", "bob", "110")
+    /// })?;
+    /// let ann = cluster[2].transact(|txn| txn.on(2).get("accounts", "ann"))?;
+    /// assert_eq!(ann.as_deref(), Some(&b"90"[..]));
+    /// # Ok::<(), entente::Error>(())
+    /// ```
+    pub fn transact<T, E: From<Error>>(
+        &self,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.coordinator().transact(body)
+    }
+
+    /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
+    pub async fn transact_async<T, E: From<Error>>(
+        &self,
+        body: impl AsyncFnMut(&mut Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.coordinator().transact_async(body).await
+    }
+
+    /// Begins a transaction that you commit, and retry, yourself.
+    pub fn begin(&self) -> Transaction {
+        self.coordinator().begin()
+    }
+
+    /// Asks how a transaction ended, whichever node began it. See [`Coordinator::outcome`].
+    pub fn outcome(&self, id: TransactionId) -> Outcome {
+        self.coordinator().outcome(id)
+    }
+
+    /// [`outcome`](Self::outcome) as a future.
+    pub async fn outcome_async(&self, id: TransactionId) -> Outcome {
+        self.coordinator().outcome_async(id).await
+    }
+
+    /// This node's own store. Transactions on it alone are quickest there, and serializable with the rest.
+    pub fn store(&self) -> &Store {
+        self.coordinator().store()
+    }
+
+    /// This node's end of two-phase commit, which lists what is in doubt and can force a decision.
+    pub fn coordinator(&self) -> &Coordinator {
+        &self.0.coordinator
+    }
+}

@@ -1,0 +1,119 @@
+//! What a user implements: a database that takes part, and a log of decisions that nodes share.
+
+use std::any::Any;
+
+use entente_core::Member;
+use serde::{Deserialize, Serialize};
+
+use super::{Outcome, Site};
+use crate::{Error, TransactionId, Vote};
+
+/// Why a call to a [`Participant`] or a [`DecisionLog`] failed. Any error, and any string, converts into one.
+///
+/// An [`Error`] keeps its meaning, so a [`Conflict::Outside`](crate::Conflict::Outside) is retried.
+pub type Fault = Box<dyn std::error::Error + Send + Sync>;
+
+/// A database, a queue or any other resource that can promise to commit.
+///
+/// Write the methods as `async fn`. Each call runs on a thread of the coordinator's own, outside any
+/// runtime, so it may block too; what needs a runtime should be spawned on one and awaited. Many calls
+/// may run at once. `entente_sim::conformance::check_participant` tests an implementation.
+///
+/// The work itself is done through your own interface, under the transaction's id, after
+/// [`enlist`](super::Transaction::enlist) or [`part`](super::Transaction::part).
+pub trait Participant: Send + Sync + 'static {
+    /// Its name in the coordinator's log: 1 to 64 bytes, and the same at every start.
+    fn name(&self) -> &str;
+
+    /// Makes the work durable, and able to commit whatever happens, without committing it. An error is a
+    /// vote against, and `abort` follows. It must fail for work that it has lost or aborted.
+    fn prepare(&self, id: TransactionId) -> impl Future<Output = Result<Vote, Fault>> + Send;
+
+    /// Commits prepared work for good. It is repeated until it succeeds, and perhaps after that, so it must
+    /// succeed for an id that isn't prepared.
+    fn commit(&self, id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Undoes the work, prepared or not. It must succeed for an id that it doesn't know.
+    fn abort(&self, id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// All that is prepared, by any coordinator. It is asked at the start and every few seconds.
+    fn prepared(&self) -> impl Future<Output = Result<Vec<TransactionId>, Fault>> + Send;
+
+    /// Whether it has [`commit_alone`](Self::commit_alone) and [`recall`](Self::recall).
+    fn commits_alone(&self) -> bool {
+        false
+    }
+
+    /// Commits in one phase, when it is the only participant. Any error but [`Error::Unknown`] says that
+    /// the work has aborted.
+    fn commit_alone(&self, _id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send {
+        async { Err("it can't commit in one phase".into()) }
+    }
+
+    /// Whether `commit_alone` took effect. After it has answered `Aborted`, that must never happen. It
+    /// leaves prepared work alone.
+    fn recall(&self, _id: TransactionId) -> impl Future<Output = Result<Outcome, Fault>> + Send {
+        async { Ok(Outcome::Unknown) }
+    }
+}
+
+/// The work at a [`Participant`], while it is in the caller's hands. It lives in the
+/// [`Transaction`](super::Transaction), and is dropped unsealed if that aborts.
+pub trait Part: Any + Send {
+    /// The commit begins: hand the work to the participant, which will be asked about its id.
+    fn seal(self: Box<Self>);
+
+    /// Whether a commit would change anything. One that says no is asked to prepare after the others have
+    /// voted, and so may let go of what it read.
+    fn has_writes(&self) -> bool {
+        true
+    }
+
+    /// Follows the transaction into or out of a nested one.
+    fn nest(&mut self, _step: Nesting) -> Result<(), Error> {
+        Err(Error::invalid("a participant in this transaction has no nested transactions"))
+    }
+
+    /// The error that ended it, if any. A conflict makes `transact` try again.
+    fn failure(&self) -> Option<Error> {
+        None
+    }
+}
+
+/// A step into or out of a nested transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Nesting {
+    /// One begins.
+    Begin,
+    /// The innermost hands its writes to its parent.
+    Commit,
+    /// The innermost undoes its writes.
+    Abort,
+}
+
+/// A log of decisions that all nodes share, so that a transaction can end without its coordinator.
+///
+/// The first decision for an id stands, and every call answers with the one that stands. Calls run as a
+/// [`Participant`]'s do, and are repeated after an error.
+pub trait DecisionLog: Send + Sync + 'static {
+    /// Records that this life of a coordinator decides here. For ids of any other origin, `abort` must
+    /// write nothing and answer `Unknown`.
+    fn enrol(&self, life: Member) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// Proposes to commit. `sites` have prepared.
+    fn commit(
+        &self,
+        id: TransactionId,
+        sites: &[Site],
+    ) -> impl Future<Output = Result<Outcome, Fault>> + Send;
+
+    /// Proposes to abort. Once that has stood, no later `commit` may, however late.
+    fn abort(&self, id: TransactionId) -> impl Future<Output = Result<Outcome, Fault>> + Send;
+
+    /// The decision, if there is one.
+    fn look_up(&self, id: TransactionId) -> impl Future<Output = Result<Outcome, Fault>> + Send;
+
+    /// Every site has the commit, so it need only be kept for those who ask. This call is not repeated:
+    /// have some node [adopt](super::Coordinator::adopt) commits that stay unfinished.
+    fn finish(&self, id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send;
+}

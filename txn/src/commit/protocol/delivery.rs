@@ -1,0 +1,87 @@
+//! The second phase: a commit is repeated until every site has confirmed it, and is then forgotten.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use entente_core::NodeId;
+
+use super::memory::Record;
+use super::{Call, Cx, Event, OVERDUE, Proposal, SILENT, TwoPhase};
+use crate::TransactionId;
+use crate::commit::message::Message;
+use crate::commit::{Doubt, Site};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Delivery {
+    /// Those that have yet to confirm. For an outside participant, whether a call is under way.
+    pub(super) sites: BTreeMap<Site, bool>,
+    /// Whether the decision is in the shared log.
+    shared: bool,
+    age: u8,
+}
+
+fn send(site: &Site, id: TransactionId, cx: &mut Cx<'_>) {
+    match site {
+        Site::Store(node) => cx.send_now(*node, Message::Commit(id)),
+        Site::Outside(name) => cx.emit_now(Event::Outside(name.clone(), Call::Decide(id, true))),
+    }
+}
+
+impl TwoPhase {
+    pub(super) fn deliver(&mut self, id: TransactionId, sites: Vec<Site>, shared: bool, cx: &mut Cx<'_>) {
+        if self.deliveries.contains_key(&id) {
+            return;
+        }
+        sites.iter().for_each(|site| send(site, id, cx));
+        let sites: BTreeMap<_, _> = sites.into_iter().map(|site| (site, true)).collect();
+        let nobody = sites.is_empty();
+        self.deliveries.insert(id, Delivery { sites, shared, age: 0 });
+        if nobody { self.finish(id, cx) } else { self.keep_ticking(cx) }
+    }
+
+    pub(super) fn on_ack(&mut self, site: &Site, id: TransactionId, cx: &mut Cx<'_>) {
+        if let Some(Delivery { sites, .. }) = self.deliveries.get_mut(&id)
+            && sites.remove(site).is_some()
+            && sites.is_empty()
+        {
+            self.finish(id, cx);
+        }
+    }
+
+    /// If the record is lost, the commit is only delivered again.
+    pub(super) fn finish(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        let Some(Delivery { shared, .. }) = self.deliveries.remove(&id) else { return };
+        self.memory.write(Record::End(id), false, cx);
+        if shared {
+            cx.emit_now(Event::Log(Proposal::Finish(id)));
+        }
+    }
+
+    pub(super) fn deliver_again(&mut self, peer: NodeId, cx: &mut Cx<'_>) {
+        let site = peer.into();
+        let overdue =
+            self.deliveries.iter().filter(|(_, it)| it.age >= OVERDUE && it.sites.contains_key(&site));
+        overdue.for_each(|(id, _)| send(&site, *id, cx));
+    }
+
+    pub(super) fn tick_deliveries(&mut self, peers: &mut BTreeSet<NodeId>, cx: &mut Cx<'_>) {
+        for (id, delivery) in &mut self.deliveries {
+            delivery.age = SILENT.min(delivery.age + 1);
+            for (site, under_way) in &mut delivery.sites {
+                peers.extend(site.node());
+                if !std::mem::replace(under_way, true) {
+                    send(site, *id, cx);
+                }
+            }
+        }
+    }
+
+    /// Whether any commit is on its way to a site that can be expected to take it.
+    pub(super) fn is_delivering(&self) -> bool {
+        self.deliveries.values().any(|delivery| delivery.age < OVERDUE)
+    }
+
+    pub(super) fn unconfirmed(&self) -> impl Iterator<Item = (TransactionId, Site, Doubt)> {
+        let overdue = self.deliveries.iter().filter(|(_, delivery)| delivery.age >= SILENT);
+        overdue.flat_map(|(id, it)| it.sites.keys().map(|site| (*id, site.clone(), Doubt::Unconfirmed)))
+    }
+}

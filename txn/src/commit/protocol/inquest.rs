@@ -1,0 +1,158 @@
+//! Saying how a transaction ended: to a participant in doubt, and to a user.
+//!
+//! A participant that asks is prepared, so its transaction went through two phases and has not been
+//! forgotten: no commit record means an abort. A user may ask about any id. That one may have been forgotten,
+//! or have committed in one phase, which only its site knows; so "aborted" takes the word of every site that
+//! the coordinator's life ever let decide.
+
+use std::collections::BTreeSet;
+
+use entente_core::NodeId;
+
+use super::coordinator::Stage;
+use super::memory::Life;
+use super::{Call, Cx, Event, SILENT, TwoPhase, UNKNOWN, flawed};
+use crate::TransactionId;
+use crate::commit::message::{Failure, Finding, Message, Reply};
+use crate::commit::{Outcome, Site};
+
+/// The most questions that are being looked into at once. More are answered with "unknown".
+const MAX_INQUESTS: usize = 1 << 14;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Inquest {
+    askers: BTreeSet<NodeId>,
+    unheard: BTreeSet<Site>,
+    /// The answer if no site has committed it.
+    otherwise: Finding,
+    age: u8,
+}
+
+/// What a prepared branch is to do, as far as this node's log goes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ruling {
+    Decided(bool),
+    Running,
+    /// This log doesn't cover it.
+    NoRecord,
+}
+
+impl TwoPhase {
+    fn life_of(&self, id: TransactionId, me: NodeId) -> Option<&Life> {
+        self.memory.life(id.origin.incarnation).filter(|_| id.origin.id == me)
+    }
+
+    pub(super) fn ruling(&self, id: TransactionId, cx: &Cx<'_>) -> Ruling {
+        match self.txns.get(&id).map(|txn| &txn.stage) {
+            Some(Stage::Failed(_)) => Ruling::Decided(false),
+            Some(Stage::Telling(reply, _)) => Ruling::Decided(*reply == Reply::Committed),
+            Some(_) if !flawed!(self, RunningIsPresumedAborted) => Ruling::Running,
+            _ if self.deliveries.contains_key(&id) || self.memory.has_committed(id) => Ruling::Decided(true),
+            _ if flawed!(self, EmptyLogPresumesAbort) => Ruling::Decided(false),
+            _ => match self.life_of(id, cx.id()) {
+                Some(life) if !life.shared || id.origin == cx.me() => Ruling::Decided(false),
+                _ => Ruling::NoRecord,
+            },
+        }
+    }
+
+    pub(super) fn answer_as_coordinator(&mut self, to: NodeId, id: TransactionId, cx: &mut Cx<'_>) {
+        match self.ruling(id, cx) {
+            _ if id.origin.id != cx.id() => {}
+            Ruling::Decided(true) => cx.send_now(to, Message::Commit(id)),
+            Ruling::Decided(false) => cx.send_now(to, Message::Abort(id)),
+            Ruling::NoRecord => cx.send_now(to, Message::NoRecord(id)),
+            Ruling::Running => {}
+        }
+    }
+
+    pub(super) fn ask(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        self.questions.entry(id).or_default();
+        if self.cohort.committed.has(id) {
+            return self.found(id, Finding::Is(Outcome::Committed), cx);
+        }
+        cx.send_now(id.origin.id, Message::Ask(id));
+        self.keep_ticking(cx);
+    }
+
+    pub(super) fn found(&mut self, id: TransactionId, finding: Finding, cx: &mut Cx<'_>) {
+        if self.questions.remove(&id).is_some() {
+            cx.emit_now(Event::Found(id, finding));
+        }
+    }
+
+    /// What this node can say, unless one of these sites has committed the transaction alone.
+    fn finding(&self, id: TransactionId, cx: &Cx<'_>) -> (Finding, BTreeSet<Site>) {
+        let sure = |finding| (finding, BTreeSet::new());
+        match (self.ruling(id, cx), self.life_of(id, cx.id())) {
+            (Ruling::Decided(commit), _) if commit || self.txns.contains_key(&id) => {
+                sure(Finding::Is(Some(commit).into()))
+            }
+            (Ruling::Running, _) | (_, None) => sure(UNKNOWN),
+            _ if self.memory.committed.recall(id).is_none() => sure(UNKNOWN),
+            _ if flawed!(self, DelegatesNotAsked) => sure(Finding::Is(Outcome::Aborted)),
+            _ if id.origin == cx.me() && id.time > self.begun => sure(UNKNOWN),
+            _ if id.origin == cx.me() => {
+                let sites = self.unanswered.iter().filter(|(_, ids)| ids.recall(id) != Some(false));
+                (Finding::Is(Outcome::Aborted), sites.map(|(site, _)| site.clone()).collect())
+            }
+            (_, Some(life)) if life.shared => (Finding::UpToTheLog, life.delegates.clone()),
+            (_, Some(life)) => (Finding::Is(Outcome::Aborted), life.delegates.clone()),
+        }
+    }
+
+    pub(super) fn on_ask(&mut self, from: NodeId, id: TransactionId, cx: &mut Cx<'_>) {
+        if let Some(inquest) = self.inquests.get_mut(&id) {
+            inquest.askers.insert(from);
+            return;
+        }
+        let (otherwise, unheard) = self.finding(id, cx);
+        if unheard.is_empty() || self.inquests.len() >= MAX_INQUESTS {
+            return cx
+                .send_now(from, Message::Tell(id, if unheard.is_empty() { otherwise } else { UNKNOWN }));
+        }
+        for site in &unheard {
+            match site {
+                Site::Store(node) => cx.send_now(*node, Message::Recall(id)),
+                Site::Outside(name) => cx.emit_now(Event::Outside(name.clone(), Call::Recall(id))),
+            }
+        }
+        self.inquests.insert(id, Inquest { askers: [from].into(), unheard, otherwise, age: 0 });
+        self.keep_ticking(cx);
+    }
+
+    pub(super) fn on_recalled(&mut self, site: Site, id: TransactionId, outcome: Outcome, cx: &mut Cx<'_>) {
+        if let Some(Stage::Alone(overdue)) = self.txns.get(&id).map(|txn| &txn.stage) {
+            // Had it committed, its reply would have come first.
+            if outcome == Outcome::Aborted {
+                let lost = || Failure::at(site.clone(), "it lost touch with the coordinator");
+                let failure = overdue.map_or_else(lost, |_| Failure::TimedOut);
+                self.on_reply(site, id, Some(0), failure.into(), cx);
+            }
+            return;
+        }
+        let Some(inquest) = self.inquests.get_mut(&id).filter(|it| it.unheard.contains(&site)) else {
+            return;
+        };
+        inquest.unheard.remove(&site);
+        if outcome != Outcome::Aborted {
+            inquest.otherwise = Finding::Is(outcome);
+        }
+        if outcome == Outcome::Committed || inquest.unheard.is_empty() {
+            inquest.askers.iter().for_each(|asker| cx.send_now(*asker, Message::Tell(id, inquest.otherwise)));
+            self.inquests.remove(&id);
+        }
+    }
+
+    pub(super) fn tick_inquests(&mut self, cx: &mut Cx<'_>) {
+        let expired = |age: &mut u8| {
+            *age += 1;
+            *age >= SILENT
+        };
+        // Whoever asked gives up at about the same time.
+        self.inquests.retain(|_, inquest| !expired(&mut inquest.age));
+        for (id, _) in self.questions.extract_if(.., |_, age| expired(age)) {
+            cx.emit_now(Event::Found(id, UNKNOWN));
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The first phase, and the decision.
+//!
+//! The sites that write are asked at once, each with the writes that it hasn't seen. Those that only read
+//! are asked when all of these have voted. A reader lets go as it votes, and by then the transaction holds
+//! everything that it will ever need, so it is two-phase as a whole.
+
+use std::mem;
+use std::time::Duration;
+
+use super::coordinator::{Stage, State, Txn, set_deadline};
+use super::memory::Record;
+use super::{Call, Cx, Event, Proposal, Share, Timer, TwoPhase, flawed};
+use crate::TransactionId;
+use crate::commit::Site;
+use crate::commit::message::{Failure, Reply, Then};
+
+impl TwoPhase {
+    pub(super) fn commit(
+        &mut self,
+        id: TransactionId,
+        shares: Vec<Share>,
+        timeout: Option<Duration>,
+        cx: &mut Cx<'_>,
+    ) {
+        let Some(txn) = self.txns.get_mut(&id) else { return };
+        let failure = match &txn.stage {
+            Stage::Working(_) => None,
+            Stage::Failed(failure) => Some(failure.clone()),
+            _ => return,
+        };
+        for Share { site, writes, steps } in shares {
+            let part = txn.parts.entry(site).or_default();
+            (part.writes, part.steps) = (writes, steps);
+        }
+        // A read that is still out is cancelled by the next call, and its answer is passed over.
+        txn.parts.values_mut().for_each(|part| part.state = State::Idle);
+        txn.stage = Stage::Queued;
+        set_deadline(id, timeout, cx);
+        match failure {
+            Some(failure) => self.abort(id, failure, cx),
+            None => self.start_commit(id, cx),
+        }
+    }
+
+    pub(super) fn on_recorded(&mut self, delegate: Option<Site>, cx: &mut Cx<'_>) {
+        self.recorded.insert(delegate);
+        let queued = self.txns.iter().filter(|(_, txn)| txn.stage == Stage::Queued);
+        queued.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.start_commit(id, cx));
+    }
+
+    /// The one site of a transaction that can commit in one phase.
+    fn delegate(&self, txn: &Txn) -> Option<Site> {
+        let (site, _) =
+            txn.parts.first_key_value().filter(|(_, part)| txn.parts.len() == 1 && part.writes)?;
+        let able = match site {
+            Site::Store(_) => true,
+            Site::Outside(name) => self.config.outside.get(name) == Some(&true),
+        };
+        able.then(|| site.clone())
+    }
+
+    fn start_commit(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        let Some(txn) = self.txns.get(&id) else { return };
+        let (delegate, writes) = (self.delegate(txn), txn.parts.values().any(|part| part.writes));
+        if writes && delegate.is_none() && self.config.diskless && !self.config.shared {
+            let why = format!(
+                "node {} has no disk to log a decision on, so it can write at one site only",
+                cx.id()
+            );
+            return self.abort(id, Failure::Invalid(why), cx);
+        }
+        if writes && !self.recorded.contains(&delegate) {
+            if let (Some(site), Some(life)) = (delegate, self.memory.life(id.origin.incarnation))
+                && !life.delegates.contains(&site)
+            {
+                let mut life = life.clone();
+                life.delegates.insert(site.clone());
+                self.memory.write(Record::Life(life), true, cx);
+                cx.when_durable(Timer::Recorded(Some(site)));
+            }
+            return;
+        }
+        let Some(txn) = self.txns.get_mut(&id) else { return };
+        let Some(site) = delegate else {
+            txn.stage = Stage::Voting;
+            return self.count_votes(id, cx);
+        };
+        txn.stage = Stage::Alone(None);
+        let part = txn.parts.entry(site.clone()).or_default();
+        let steps = mem::take(&mut part.steps);
+        part.state = State::Busy;
+        match site {
+            Site::Store(node) => txn.send(node, steps, Then::Commit, &self.config, cx),
+            Site::Outside(name) => cx.emit_now(Event::Outside(name, Call::CommitAlone(id))),
+        }
+    }
+
+    /// Asks the writers, then the readers, and decides once all have voted.
+    pub(super) fn count_votes(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        let all_at_once = flawed!(self, ReadersLetGoEarly);
+        let Some(txn) = self.txns.get_mut(&id) else { return };
+        if txn.parts.values().any(|part| part.state == State::Busy) {
+            return;
+        }
+        let writers = txn.parts.values().any(|part| part.state == State::Idle && part.writes);
+        let due = txn
+            .parts
+            .iter_mut()
+            .filter(|(_, part)| part.state == State::Idle && (part.writes == writers || all_at_once));
+        let asked = due.map(|(site, part)| {
+            part.state = State::Busy;
+            (site.clone(), part.writes, mem::take(&mut part.steps))
+        });
+        let asked: Vec<_> = asked.collect();
+        if asked.is_empty() {
+            return self.decide(id, cx);
+        }
+        for (site, writes, steps) in asked {
+            match site {
+                Site::Outside(name) => cx.emit_now(Event::Outside(name, Call::Prepare(id))),
+                Site::Store(node) if writes => {
+                    let stores = txn.parts.keys().filter_map(Site::node).collect();
+                    txn.send(node, steps, Then::Prepare(stores), &self.config, cx);
+                }
+                Site::Store(node) => txn.send(node, steps, Then::Release, &self.config, cx),
+            }
+        }
+    }
+
+    fn decide(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        let Some(txn) = self.txns.get_mut(&id) else { return };
+        let sites = txn.prepared();
+        if sites.is_empty() {
+            return self.commit_unlogged(id, cx);
+        }
+        txn.stage = Stage::Logging { told: false };
+        if self.config.shared {
+            cx.emit_now(Event::Log(Proposal::Commit(id, sites)));
+        } else {
+            self.memory.write(Record::Commit(id, sites), !flawed!(self, DecisionNotForced), cx);
+            cx.when_durable(Timer::Logged(id));
+        }
+    }
+
+    /// A decision is durable. Only the shared log can hold an abort, which someone else put there.
+    pub(super) fn decided(&mut self, id: TransactionId, commit: bool, cx: &mut Cx<'_>) {
+        let Some(txn) = self.txns.get(&id) else { return };
+        match txn.stage {
+            Stage::Logging { .. } if commit => {
+                self.deliver(id, txn.prepared(), self.config.shared, cx);
+                self.tell(id, Reply::Committed, cx);
+            }
+            Stage::Logging { .. } | Stage::Voting if !commit => {
+                self.abort(id, Failure::at(cx.id(), "the other nodes took it for dead, and aborted"), cx);
+            }
+            _ => {}
+        }
+    }
+
+    /// No site is left prepared, so nothing rests on a record here.
+    pub(super) fn commit_unlogged(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        self.memory.write(Record::End(id), false, cx);
+        self.end(id, Reply::Committed, cx);
+    }
+
+    /// The site that was to decide alone may or may not have committed.
+    pub(super) fn lose_alone(&mut self, id: TransactionId, cause: String, cx: &mut Cx<'_>) {
+        if let Some((site, _)) = self.txns.get(&id).and_then(|txn| txn.parts.first_key_value()) {
+            self.unanswered.entry(site.clone()).or_default().add(id);
+            self.end(id, Reply::Unknown(cause), cx);
+        }
+    }
+
+    /// Tells the caller, once the outside participants have been tried.
+    pub(super) fn tell(&mut self, id: TransactionId, reply: Reply, cx: &mut Cx<'_>) {
+        let Some(txn) = self.txns.get_mut(&id) else { return };
+        txn.parts.retain(|site, part| site.node().is_none() && part.state != State::Over);
+        if txn.parts.is_empty() || txn.stage == (Stage::Logging { told: true }) {
+            self.end(id, reply, cx);
+        } else {
+            txn.stage = Stage::Telling(reply, 0);
+        }
+    }
+
+    /// An outside participant has been given the decision, whether or not it took it.
+    pub(super) fn tried(&mut self, site: &Site, id: TransactionId, cx: &mut Cx<'_>) {
+        if let Some(Txn { stage: Stage::Telling(..), parts, .. }) = self.txns.get_mut(&id) {
+            parts.remove(site);
+            if parts.is_empty() {
+                self.tell_now(id, cx);
+            }
+        }
+    }
+
+    pub(super) fn tell_now(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        if let Some(Txn { stage: Stage::Telling(reply, _), .. }) = self.txns.get(&id) {
+            self.end(id, reply.clone(), cx);
+        }
+    }
+
+    fn end(&mut self, id: TransactionId, reply: Reply, cx: &mut Cx<'_>) {
+        cx.cancel_timer(Timer::Deadline(id));
+        if self.txns.remove(&id).is_some_and(|txn| txn.stage != Stage::Logging { told: true }) {
+            cx.emit_now(Event::Told(id, reply, self.clock));
+        }
+    }
+}
+
+impl Txn {
+    fn prepared(&self) -> Vec<Site> {
+        self.parts
+            .iter()
+            .filter(|(_, part)| part.state == State::Prepared)
+            .map(|(site, _)| site.clone())
+            .collect()
+    }
+}

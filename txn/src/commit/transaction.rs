@@ -1,0 +1,234 @@
+//! A transaction across sites, in its caller's hands.
+
+use std::any::Any;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, mem};
+
+use entente_core::NodeId;
+use entente_core::wait::block_on;
+
+use super::errands::Errands;
+use super::message::Reply;
+use super::place::{Pending, Place};
+use super::protocol::{Call, Request, Share};
+use super::{Coordinator, Nesting, On, Part, Site};
+use crate::limits::{self, MAX_NESTING};
+use crate::{Attempt, Error, TransactionId};
+
+/// A transaction over any nodes' stores and any outside participants. Dropping it aborts it.
+#[must_use = "a transaction that is dropped aborts"]
+pub struct Transaction {
+    pub(super) coordinator: Coordinator,
+    pub(super) attempt: Attempt,
+    pub(super) timeout: Option<Duration>,
+    pub(super) places: Vec<Place>,
+    pub(super) pending: Option<Pending>,
+    pub(super) depth: usize,
+    /// What ended it.
+    pub(super) failure: Option<Error>,
+    parts: Vec<(String, Box<dyn Part>)>,
+    /// Whether the protocol has been asked to commit it.
+    committing: bool,
+}
+
+impl Transaction {
+    pub(super) fn new(coordinator: Coordinator, attempt: Attempt, timeout: Option<Duration>) -> Self {
+        let (places, pending, depth, failure, parts, committing) = Default::default();
+        Self { coordinator, attempt, timeout, places, pending, depth, failure, parts, committing }
+    }
+
+    /// Its id, by which its [outcome](Coordinator::outcome) can be asked.
+    pub fn id(&self) -> TransactionId {
+        self.attempt.id
+    }
+
+    /// Ends it if one call takes this long: with [`Error::TimedOut`], or with [`Error::Unknown`] if it is too
+    /// late to call off the commit. A node that doesn't answer ends it in any case.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+
+    /// Its part on the store of `node`, to read and write.
+    pub fn on(&mut self, node: impl Into<NodeId>) -> On<'_> {
+        On::new(self, node.into())
+    }
+
+    /// Makes the [participant](super::Participant) called `name` take part, with whatever work you do there
+    /// under this transaction's [id](Self::id).
+    pub fn enlist(&mut self, name: &str) -> Result<(), Error> {
+        let errands = Some(self.coordinator.errands().clone());
+        self.part(name, |attempt| Enlisted { errands, name: name.to_owned(), id: attempt.id }).map(drop)
+    }
+
+    /// Like [`enlist`](Self::enlist), for a participant whose work is kept in the transaction until it
+    /// commits. `begin` is called the first time.
+    pub fn part<P: Part>(&mut self, name: &str, begin: impl FnOnce(Attempt) -> P) -> Result<&mut P, Error> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        let at = self.parts.iter().position(|(known, _)| known == name).unwrap_or(self.parts.len());
+        if at == self.parts.len() {
+            if !self.coordinator.errands().participants.contains_key(name) {
+                return Err(Error::Invalid(format!("no participant called {name:?} is registered")));
+            }
+            let mut part = begin(self.attempt);
+            (0..self.depth).try_for_each(|_| part.nest(Nesting::Begin))?;
+            self.parts.push((name.to_owned(), Box::new(part)));
+        }
+        let part: &mut dyn Any = &mut *self.parts[at].1;
+        part.downcast_mut()
+            .ok_or_else(|| Error::Invalid(format!("{name:?} takes part in another way already")))
+    }
+
+    /// Begins a child, which can abort alone, and commits only into this transaction.
+    pub fn nested(&mut self) -> Result<Nested<'_>, Error> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        limits::check("the depth of nesting", self.depth + 1, MAX_NESTING)?;
+        for at in 0..self.parts.len() {
+            if let Err(error) = self.parts[at].1.nest(Nesting::Begin) {
+                self.parts[..at].iter_mut().try_for_each(|(_, part)| part.nest(Nesting::Abort))?;
+                return Err(error);
+            }
+        }
+        self.depth += 1;
+        Ok(Nested { parent: self, open: true })
+    }
+
+    fn end_nested(&mut self, step: Nesting) -> Result<(), Error> {
+        self.places.iter_mut().for_each(|place| place.end_nested(self.depth, step));
+        self.depth = self.depth.saturating_sub(1);
+        if let Err(error) = self.parts.iter_mut().try_for_each(|(_, part)| part.nest(step)) {
+            self.failure.get_or_insert(error);
+        }
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn failure(&self) -> Option<Error> {
+        self.failure.clone().or_else(|| self.parts.iter().find_map(|(_, part)| part.failure()))
+    }
+
+    /// Commits it everywhere or nowhere. Any error but [`Error::Unknown`] says that it has aborted.
+    pub fn commit(self) -> Result<(), Error> {
+        block_on(self.commit_async())
+    }
+
+    /// [`commit`](Self::commit) as a future. The commit starts with this call, and finishes even if the
+    /// future is dropped.
+    pub fn commit_async(mut self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
+        let (id, coordinator) = (self.id(), self.coordinator.clone());
+        let unfinished = || (self.depth > 0).then(|| Error::invalid("a nested transaction is still open"));
+        let answer = match self.failure().or_else(unfinished) {
+            Some(error) => Err(error),
+            None => {
+                let mut shares: Vec<_> = self.places.drain(..).filter_map(Place::into_share).collect();
+                let names: Vec<_> = self.parts.iter().map(|(name, _)| name.clone()).collect();
+                for (name, part) in mem::take(&mut self.parts) {
+                    shares.push(Share {
+                        site: Site::Outside(name),
+                        writes: part.has_writes(),
+                        steps: Vec::new(),
+                    });
+                    part.seal();
+                }
+                self.committing = true;
+                let abort = |name| coordinator.errands().clone().call(name, Call::Decide(id, false));
+                let answer = coordinator.ask(id, Request::Commit { id, shares, timeout: self.timeout });
+                answer.inspect_err(|_| names.into_iter().for_each(abort))
+            }
+        };
+        async move {
+            let Some((reply, time)) = answer?.await else {
+                return Err(Error::Unknown { id, cause: coordinator.stopped().to_string() });
+            };
+            coordinator.store().observe(time);
+            match reply {
+                Reply::Committed => Ok(()),
+                Reply::Failed(failure) => Err(failure.into()),
+                Reply::Unknown(cause) => Err(Error::Unknown { id, cause }),
+                other => Err(Error::Unknown { id, cause: format!("the answer was {other:?}") }),
+            }
+        }
+    }
+
+    /// Undoes it.
+    pub fn abort(self) {}
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        if !self.committing {
+            self.coordinator.give_up(self.id());
+        }
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Transaction").field(&self.id()).finish()
+    }
+}
+
+/// The part of a participant that keeps its own work, and so must be told of an abort.
+struct Enlisted {
+    errands: Option<Arc<Errands>>,
+    name: String,
+    id: TransactionId,
+}
+
+impl Part for Enlisted {
+    fn seal(mut self: Box<Self>) {
+        self.errands = None;
+    }
+}
+
+impl Drop for Enlisted {
+    fn drop(&mut self) {
+        if let Some(errands) = self.errands.take() {
+            errands.call(mem::take(&mut self.name), Call::Decide(self.id, false));
+        }
+    }
+}
+
+/// A child of a [`Transaction`], and used like one. Dropping it aborts the child alone.
+///
+/// What the child read stays protected until its top-level transaction ends. A conflict ends them both.
+#[derive(Debug)]
+#[must_use = "a nested transaction that is dropped aborts"]
+pub struct Nested<'a> {
+    parent: &'a mut Transaction,
+    open: bool,
+}
+
+impl Nested<'_> {
+    /// Hands its writes to its parent. They last only if every ancestor commits.
+    pub fn commit(mut self) -> Result<(), Error> {
+        self.open = false;
+        self.parent.end_nested(Nesting::Commit)
+    }
+
+    /// Undoes its writes.
+    pub fn abort(self) {}
+}
+
+impl Deref for Nested<'_> {
+    type Target = Transaction;
+
+    fn deref(&self) -> &Transaction {
+        self.parent
+    }
+}
+
+impl DerefMut for Nested<'_> {
+    fn deref_mut(&mut self) -> &mut Transaction {
+        self.parent
+    }
+}
+
+impl Drop for Nested<'_> {
+    fn drop(&mut self) {
+        if self.open {
+            // It fails only if the whole transaction has ended, which its next call will say.
+            let _ = self.parent.end_nested(Nesting::Abort);
+        }
+    }
+}
