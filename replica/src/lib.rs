@@ -1,0 +1,51 @@
+//! A store that is copied to every node, and goes on while a majority does.
+//!
+//! A [`Replica`] holds ordered byte keys in named tables, with the transactions of
+//! [`entente_txn`]: serializable, blocking or async, nested, typed. Reads are linearizable, or stale on
+//! request. A [`Watch`] follows a range of keys, and a [`Backup`] is the whole store in one file.
+//!
+//! ```
+//! use entente_io::{LocalNetwork, MemoryStorage, SystemClock};
+//! use entente_replica::Replica;
+//! use entente_txn::Operations;
+//!
+//! let network = LocalNetwork::new(1..=3);
+//! let start = |id: u64| Replica::builder().start(id, network.transport(id), SystemClock, MemoryStorage::new());
+//! let (one, two, three) = (start(1)?, start(2)?, start(3)?);
+//!
+//! one.transact(|txn| txn.put("config", "colour", "green"))?;
+//! one.close();
+//! assert_eq!(two.read(|txn| txn.get("config", "colour"))?.unwrap(), b"green");
+//! assert!(three.compare_and_set("config", "colour", Some(b"green"), Some(b"blue"))?);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The consensus is openraft's. It runs on the [`Transport`](entente_core::Transport),
+//! [`Clock`](entente_core::Clock) and [`Storage`](entente_core::Storage) that you give, and needs no
+//! async runtime.
+
+#![deny(clippy::disallowed_methods, clippy::disallowed_types)]
+
+mod backup;
+mod builder;
+mod desk;
+mod limits;
+mod planted;
+mod protocol;
+mod raft;
+mod replica;
+mod runtime;
+mod state;
+mod status;
+#[cfg(test)]
+mod tests;
+mod transaction;
+mod watch;
+
+pub use backup::Backup;
+pub use builder::Builder;
+pub use limits::MAX_TRANSACTION;
+pub use replica::Replica;
+pub use status::Status;
+pub use transaction::{Nested, Transaction};
+pub use watch::{Change, Watch, WatchError};

@@ -1,0 +1,302 @@
+//! Who is in the Raft group: its founding, and the changes that its leader makes.
+//!
+//! A group is founded only when every voter says that it has never had an entry, so a node that was
+//! wiped can't found it again. From then on the leader takes in whoever says [`Here`] as a learner, and
+//! makes voters of those that the roster names once they have caught up.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use entente_core::{NodeId, Time};
+use futures_channel::oneshot;
+use openraft::async_runtime::WatchReceiver;
+use openraft::type_config::TypeConfigExt;
+use openraft::{ChangeMembers, RaftMetrics};
+
+use super::{Cx, Here, Message, Running};
+use crate::raft::{Identity, LogId, Membership, Snapshot, SnapshotMeta, StoredMembership, Types, Vote};
+use crate::state::{Command, Roster};
+use crate::{Backup, Status};
+
+/// A learner that is silent for this many failover times is dropped, until it is heard again.
+const GRACE: u32 = 10;
+/// A learner has caught up when it lacks no more entries than this.
+const NEAR: u64 = 32;
+
+/// How a group is to begin, if it hasn't yet.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Plan {
+    pub(crate) roster: Roster,
+    /// Nodes to make contact with, besides the voters.
+    pub(crate) peers: BTreeSet<NodeId>,
+    pub(crate) bootstrap: bool,
+    pub(crate) backup: Option<Backup>,
+}
+
+pub(super) struct Group {
+    plan: Plan,
+    /// The checksum of the plan's backup.
+    seed: u32,
+    started: Time,
+    /// Whether this node's identity is durable, and so may be told.
+    announced: bool,
+    /// What the present life of each node last said, and when.
+    present: BTreeMap<NodeId, (Here, Time)>,
+    /// Whether some node has been known to have an entry.
+    founded: bool,
+    /// When a leader last spoke to this node.
+    pub(super) led: Option<Time>,
+    /// When this node was last seen not to be the leader.
+    followed: Time,
+    /// When the roster may next be proposed.
+    proposes: Time,
+    /// The change that is under way.
+    change: Option<oneshot::Receiver<()>>,
+}
+
+impl Group {
+    pub(super) fn new(plan: Plan, now: Time) -> Self {
+        let (present, led, change) = (BTreeMap::new(), None, None);
+        let seed = plan.backup.as_ref().map_or(0, Backup::checksum);
+        Self {
+            plan,
+            seed,
+            started: now,
+            announced: false,
+            present,
+            founded: false,
+            led,
+            followed: now,
+            proposes: now,
+            change,
+        }
+    }
+
+    fn checksum(&self) -> u32 {
+        let mut sum = crc32fast::Hasher::new_with_initial(self.seed);
+        self.plan.roster.voters.iter().for_each(|voter| sum.update(&voter.0.to_le_bytes()));
+        sum.finalize()
+    }
+
+    fn identity(&self, node: NodeId) -> Option<Identity> {
+        self.present.get(&node).map(|(here, _)| Identity { node, disk: here.disk })
+    }
+}
+
+impl Running {
+    fn here(&self) -> Here {
+        Here { disk: self.me.disk, blank: self.machine.log.is_blank().then(|| self.group.checksum()) }
+    }
+
+    fn announce(&self, to: NodeId, cx: Cx<'_, '_>) {
+        if self.group.announced && to != self.me.node {
+            cx.signal(to, Message::Here(self.here()));
+        }
+    }
+
+    pub(super) fn on_met(&mut self, peer: NodeId, cx: Cx<'_, '_>) {
+        self.group.present.remove(&peer);
+        self.announce(peer, cx);
+    }
+
+    pub(super) fn on_here(&mut self, from: NodeId, here: Here, cx: Cx<'_, '_>) {
+        self.group.founded |= here.blank.is_none();
+        let first = self.group.present.insert(from, (here, cx.now())).is_none();
+        if here.blank.is_some() && (first || !self.machine.log.is_blank()) {
+            self.announce(from, cx);
+        }
+        self.found(cx.now());
+    }
+
+    /// Takes note of a roster, and gives back its version.
+    pub(super) fn learn(&mut self, roster: Roster, cx: Cx<'_, '_>) -> u64 {
+        let (version, known) = (roster.version, &mut self.group.plan.roster);
+        if version > known.version || known.voters.is_empty() {
+            *known = roster;
+            self.group.proposes = cx.now();
+        }
+        self.propose_roster(cx.now());
+        version
+    }
+
+    /// The roster goes through the log, since the leader's own node may be the last to hear of it.
+    fn propose_roster(&mut self, now: Time) {
+        let Group { plan: Plan { roster, .. }, proposes, .. } = &mut self.group;
+        let logged = self.machine.applied().state.data.roster.as_ref().map(|logged| logged.version);
+        if logged < Some(roster.version) && !roster.voters.is_empty() && *proposes <= now {
+            *proposes = now + self.tuning.failover;
+            self.client.submit(None, now + self.tuning.timeout, Command::Follow(roster.clone()));
+        }
+    }
+
+    pub(super) fn tend_group(&mut self, cx: Cx<'_, '_>) {
+        let (now, metrics) = (cx.now(), self.raft.metrics().borrow_watched().clone());
+        self.group.announced = true;
+        self.group.present.retain(|_, (_, at)| now - *at < GRACE * self.tuning.failover);
+        self.found(now);
+        if metrics.last_applied.is_some() {
+            self.group.plan.backup = None;
+            self.propose_roster(now);
+        }
+        if self.term_as_leader().is_some() {
+            return self.change_members(&metrics, now);
+        }
+        self.group.followed = now;
+        let (Plan { roster, peers, .. }, members) = (&self.group.plan, &metrics.membership_config);
+        let led = self.group.led.is_some_and(|led| now - led < self.tuning.failover / 2);
+        match self.route().filter(|_| led) {
+            Some(_) if members.voter_ids().any(|voter| voter == self.me) => {}
+            Some((leader, _)) => self.announce(leader, cx),
+            None => {
+                let mut all = &roster.voters | peers;
+                all.extend(members.voter_ids().map(|voter| voter.node));
+                all.into_iter().for_each(|peer| self.announce(peer, cx));
+            }
+        }
+    }
+
+    /// Founds the group, if that falls to this node and the time has come.
+    fn found(&mut self, now: Time) {
+        let group = &self.group;
+        if group.founded || !group.announced || !self.machine.log.is_blank() {
+            return;
+        }
+        let (Plan { roster: Roster { voters, .. }, bootstrap, backup, .. }, me) = (&group.plan, self.me);
+        let agrees =
+            |node: &NodeId| group.present.get(node).is_some_and(|it| it.0.blank == Some(group.checksum()));
+        let ready = 1 + voters.iter().filter(|voter| agrees(voter)).count();
+        let may = if ready == voters.len() && voters.first() == Some(&me.node) {
+            true
+        } else {
+            // The wait is for word from any node that has entries.
+            let waited = now - group.started >= self.tuning.failover;
+            *bootstrap && backup.is_none() && waited && voters.contains(&me.node) && 2 * ready > voters.len()
+        };
+        if !may {
+            return;
+        }
+        let identity = |&node: &NodeId| if node == me.node { Some(me) } else { group.identity(node) };
+        let members: BTreeSet<_> = voters.iter().map(|it| identity(it).unwrap_or(it.0.into())).collect();
+        let (raft, state) = (self.raft.clone(), backup.as_ref().map(Backup::state));
+        self.group.founded = true;
+        self.executor.spawn(async move {
+            match state {
+                None => drop(raft.initialize(members).await),
+                // As if an earlier leader, which no node can be, had left it as a snapshot.
+                Some(state) => {
+                    let term = raft.metrics().borrow_watched().current_term + 1;
+                    let vote = Vote::new_committed(term, Identity { disk: 0, ..me });
+                    let last = Some(LogId::new(vote.leader_id, 0));
+                    let members =
+                        StoredMembership::new(last, Membership::new_with_defaults(vec![members], []));
+                    let meta = SnapshotMeta { last_log_id: last, last_membership: members };
+                    drop(
+                        raft.install_full_snapshot(vote, Snapshot { meta, snapshot: Arc::new(state) }).await,
+                    );
+                }
+            }
+            drop(raft.trigger().elect(false).await);
+        });
+    }
+
+    /// Makes the next change that is due, unless one is under way.
+    fn change_members(&mut self, metrics: &RaftMetrics<Types>, now: Time) {
+        let busy = self.group.change.as_mut().is_some_and(|change| change.try_recv() == Ok(None));
+        if busy || metrics.membership_config != metrics.committed_membership_config {
+            return;
+        }
+        let Some(change) = self.next_change(metrics, now) else { return };
+        tracing::info!(%change, "changing the members of the replicated store");
+        let (raft, patience, (done, pending)) = (self.raft.clone(), self.tuning.timeout, oneshot::channel());
+        self.group.change = Some(pending);
+        self.executor.spawn(async move {
+            // A voter that is taken out stays a learner for as long as it is heard, and so learns of it.
+            drop(Types::timeout(patience, raft.change_membership(change, true)).await);
+            drop(done);
+        });
+    }
+
+    fn next_change(&self, metrics: &RaftMetrics<Types>, now: Time) -> Option<ChangeMembers<Identity, ()>> {
+        let (group, members) = (&self.group, metrics.membership_config.membership());
+        let [voters] = &members.get_joint_config()[..] else {
+            // An earlier leader left a change half made, and this ends it.
+            return Some(ChangeMembers::AddVoterIds(BTreeSet::new()));
+        };
+        let present = group.present.keys().filter_map(|node| group.identity(*node));
+        let new: BTreeMap<_, _> =
+            present.filter(|it| members.get_node(it).is_none()).map(|it| (it, ())).collect();
+        if !new.is_empty() {
+            return Some(ChangeMembers::AddNodes(new));
+        }
+
+        let has_caught_up = |member: &Identity| {
+            let matched = metrics.replication.as_ref().and_then(|all| *all.get(member)?);
+            matched >= *metrics.membership_config.log_id()
+                && matched.map(|matched| matched.index + NEAR) >= metrics.last_log_index
+                && self.network.hears(member.node)
+        };
+        let best = |node: NodeId| {
+            let sitting = || voters.iter().copied().find(|voter| voter.node == node);
+            group
+                .identity(node)
+                .filter(has_caught_up)
+                .or_else(sitting)
+                .or((node == self.me.node).then_some(self.me))
+        };
+        // Until all of a new roster are ready, wiped nodes still get their old places back.
+        let roster = self.machine.applied().state.data.roster.clone().filter(|it| !it.voters.is_empty());
+        let wanted = roster.and_then(|roster| roster.voters.iter().map(|node| best(*node)).collect());
+        let wanted = wanted.unwrap_or_else(|| voters.iter().filter_map(|voter| best(voter.node)).collect());
+        if wanted != *voters {
+            return Some(ChangeMembers::ReplaceAllVoters(wanted));
+        }
+
+        let settled = now - group.followed > GRACE * self.tuning.failover;
+        let is_gone = |learner: &Identity| match group.identity(learner.node) {
+            Some(present) => present != *learner,
+            None => settled && *learner != self.me && !self.network.hears(learner.node),
+        };
+        let gone: BTreeSet<_> = members.learner_ids().filter(is_gone).collect();
+        (!gone.is_empty()).then_some(ChangeMembers::RemoveNodes(gone))
+    }
+
+    /// Asks the voter with the longest log to take over, and gives the term that this ends.
+    pub(super) fn resign(&self) -> Option<u64> {
+        let (term, metrics) = (self.term_as_leader()?, self.raft.metrics().borrow_watched().clone());
+        let heirs = metrics.membership_config.voter_ids().filter(|voter| self.network.hears(voter.node));
+        let heir = heirs.max_by_key(|heir| metrics.replication.as_ref().and_then(|all| *all.get(heir)?))?;
+        let raft = self.raft.clone();
+        self.executor.spawn(async move { drop(raft.trigger().transfer_leader(heir).await) });
+        Some(term)
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        let (group, metrics) = (&self.group, self.raft.metrics().borrow_watched().clone());
+        let members = metrics.membership_config.membership();
+        let mut voters: BTreeSet<_> = members.voter_ids().map(|voter| voter.node).collect();
+        let founded = !voters.is_empty() || group.founded;
+        if voters.is_empty() {
+            voters.clone_from(&group.plan.roster.voters);
+        }
+        let differs = |here: &Here| !founded && here.blank != Some(group.checksum());
+        let leader = self.route().map(|(leader, _)| leader);
+        // A follower hears only its leader.
+        let listens = leader.is_none_or(|leader| leader == self.me.node);
+        let is_silent = |node: &NodeId| listens && *node != self.me.node && !self.network.hears(*node);
+        Status {
+            founded,
+            leader,
+            votes: members.voter_ids().any(|voter| voter == self.me),
+            learners: members.learner_ids().map(|learner| learner.node).collect(),
+            silent: voters.iter().copied().filter(is_silent).collect(),
+            dissenting: group
+                .present
+                .iter()
+                .filter(|(_, it)| differs(&it.0))
+                .map(|(node, _)| *node)
+                .collect(),
+            voters,
+            revision: self.machine.applied().state.data.revision,
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The Raft log: in memory since the last snapshot, and made durable by the [`Journal`].
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::{LogIdOptionExt, LogState, RaftLogReader};
+use parking_lot::Mutex;
+
+use super::{Entry, Identity, Journal, LogId, Record, Snapshot, Types, Vote};
+use crate::limits::Tuning;
+use crate::state::chunks;
+
+#[derive(Default)]
+pub(super) struct Entries {
+    pub(super) identity: Option<Identity>,
+    pub(super) vote: Option<Vote>,
+    /// Each with its size.
+    pub(super) by_index: BTreeMap<u64, (Entry, usize)>,
+    pub(super) purged: Option<LogId>,
+    pub(super) committed: Option<LogId>,
+    /// The bytes that were appended since the last snapshot began.
+    pub(super) grown: usize,
+    pub(super) snapshot_size: usize,
+}
+
+impl Entries {
+    pub(super) fn insert(&mut self, entry: Entry, size: usize) {
+        self.grown += size;
+        self.by_index.insert(entry.log_id.index, (entry, size));
+    }
+
+    pub(super) fn purge(&mut self, last: LogId) {
+        self.purged = self.purged.max(Some(last));
+        self.by_index = self.by_index.split_off(&last.index);
+        self.by_index.remove(&last.index);
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Log {
+    entries: Arc<Mutex<Entries>>,
+    pub(crate) journal: Journal,
+    pub(super) tuning: Tuning,
+}
+
+impl Log {
+    pub(super) fn new(mut entries: Entries, identity: Identity, tuning: Tuning) -> Self {
+        let journal = Journal::default();
+        if entries.identity.replace(identity).is_none() {
+            journal.push(Record::Identity(identity));
+        }
+        Self { entries: Arc::new(Mutex::new(entries)), journal, tuning }
+    }
+
+    /// Whether it has never had an entry.
+    pub(crate) fn is_blank(&self) -> bool {
+        let entries = self.entries.lock();
+        entries.by_index.is_empty() && entries.purged.is_none()
+    }
+
+    /// Waiting for as many bytes as the last snapshot took keeps the cost of snapshots in proportion.
+    pub(crate) fn needs_snapshot(&self) -> bool {
+        let entries = self.entries.lock();
+        entries.grown > entries.snapshot_size.max(self.tuning.compact_at)
+    }
+
+    /// Makes a snapshot durable, after which no earlier record is needed.
+    pub(super) async fn write(&self, snapshot: &Snapshot) {
+        {
+            let mut entries = self.entries.lock();
+            entries.grown = 0;
+            let after = entries.by_index.range(snapshot.meta.last_log_id.next_index()..);
+            std::iter::once(Record::BeginSnapshot((&snapshot.meta).into()))
+                .chain(entries.identity.map(Record::Identity))
+                .chain(entries.vote.map(|vote| Record::Vote(vote.into())))
+                .chain(after.map(|(_, (entry, _))| Record::Entry(entry.into())))
+                .for_each(|record| _ = self.journal.push(record));
+        }
+        let mut size = 0;
+        for pieces in chunks(snapshot.snapshot.pieces(), self.tuning.chunk) {
+            size += self.journal.push(Record::Pieces(pieces));
+            self.journal.synced().await;
+        }
+        self.journal.push(Record::EndSnapshot);
+        self.journal.synced().await;
+        self.entries.lock().snapshot_size = size;
+    }
+
+    /// The entries in a range, up to the one that takes them to `room` bytes.
+    fn read(&self, range: (Bound<&u64>, Bound<&u64>), mut room: usize) -> Vec<Entry> {
+        let entries = self.entries.lock();
+        let from = entries.by_index.range((range.0, Bound::Unbounded));
+        from.map_while(|(index, (entry, size))| {
+            let fits = room > 0 && range.contains(index);
+            room = room.saturating_sub(*size);
+            fits.then(|| entry.clone())
+        })
+        .collect()
+    }
+}
+
+impl RaftLogReader<Types> for Log {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        Ok(self.read((range.start_bound(), range.end_bound()), usize::MAX))
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        Ok(self.read((Bound::Included(&start), Bound::Excluded(&end)), self.tuning.chunk))
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.entries.lock().vote)
+    }
+}
+
+impl RaftLogStorage<Types> for Log {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let entries = self.entries.lock();
+        let last = entries.by_index.last_key_value().map(|(_, (entry, _))| entry.log_id);
+        Ok(LogState { last_purged_log_id: entries.purged, last_log_id: last.or(entries.purged) })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.entries.lock().vote = Some(*vote);
+        self.journal.push(Record::Vote((*vote).into()));
+        self.journal.synced().await;
+        Ok(())
+    }
+
+    /// With this, a restart replays the log before it serves, and stale reads go back little.
+    async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
+        self.entries.lock().committed = committed;
+        committed.into_iter().for_each(|id| self.journal.note_committed(id.into()));
+        Ok(())
+    }
+
+    async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
+        Ok(self.entries.lock().committed)
+    }
+
+    async fn append<I>(&mut self, new: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry, IntoIter: Send> + Send,
+    {
+        let mut entries = self.entries.lock();
+        for entry in new {
+            let size = self.journal.push(Record::Entry((&entry).into()));
+            entries.insert(entry, size);
+        }
+        self.journal.tell(callback);
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        self.entries.lock().by_index.split_off(&last.next_index());
+        self.journal.push(Record::Truncate(last.next_index()));
+        Ok(())
+    }
+
+    /// On the disk, the snapshot that allows this has already taken their place.
+    async fn purge(&mut self, last: LogId) -> io::Result<()> {
+        self.entries.lock().purge(last);
+        Ok(())
+    }
+}

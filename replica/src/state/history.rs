@@ -1,0 +1,36 @@
+//! The latest revisions, for watches.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use entente_txn::writes::WriteSet;
+
+/// What each of the latest revisions wrote, oldest first. It is part of every snapshot, so a watch
+/// can resume on a node that has restarted or been wiped.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct History {
+    pub(crate) revisions: VecDeque<Arc<WriteSet>>,
+    size: usize,
+}
+
+/// About the memory that it takes.
+fn size_of(writes: &WriteSet) -> usize {
+    let rows =
+        writes.iter().map(|(key, value)| 64 + key.len() + value.as_ref().map_or(0, |value| value.len()));
+    640 + rows.sum::<usize>()
+}
+
+impl History {
+    pub(super) fn push(&mut self, writes: Arc<WriteSet>) {
+        self.size += size_of(&writes);
+        self.revisions.push_back(writes);
+    }
+
+    pub(crate) fn trim(&mut self, size: usize) {
+        while self.size > size
+            && let Some(oldest) = self.revisions.pop_front()
+        {
+            self.size -= size_of(&oldest);
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! What a replica knows of its group.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use entente_core::NodeId;
+use serde::Serialize;
+
+/// What a replica knows of its group. It prints as one line, which says what stands in the way.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Whether the store exists. It begins once all of its first voters have started.
+    pub founded: bool,
+    /// The leader, unless it is silent. One that has lost its majority may still be named here.
+    pub leader: Option<NodeId>,
+    /// Whether this node has a vote. One that was wiped has none until it has caught up.
+    pub votes: bool,
+    /// The voters, both the old and the new during a change.
+    pub voters: BTreeSet<NodeId>,
+    /// The nodes that keep a copy and have no vote.
+    pub learners: BTreeSet<NodeId>,
+    /// The voters that this node should hear and doesn't.
+    pub silent: BTreeSet<NodeId>,
+    /// The nodes that would found the store with other voters or from another backup.
+    pub dissenting: BTreeSet<NodeId>,
+    /// The revision of this node's copy.
+    pub revision: u64,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list =
+            |nodes: &BTreeSet<NodeId>| nodes.iter().map(NodeId::to_string).collect::<Vec<_>>().join(", ");
+        match self.leader {
+            _ if !self.founded => f.write_str("it begins once all of its voters have started")?,
+            Some(leader) => write!(f, "revision {}, led by node {leader}", self.revision)?,
+            None => write!(f, "revision {}, no leader until a majority hears each other", self.revision)?,
+        }
+        let sets = [
+            ("voters", &self.voters),
+            ("learners", &self.learners),
+            ("no word from", &self.silent),
+            ("other voters or another backup were given to", &self.dissenting),
+        ];
+        let mut sets = sets.into_iter().filter(|(_, nodes)| !nodes.is_empty());
+        sets.try_for_each(|(what, nodes)| write!(f, "; {what} {}", list(nodes)))
+    }
+}

@@ -1,0 +1,284 @@
+//! A transaction on the replicated store.
+
+use std::future::poll_fn;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
+
+use entente_core::wait::block_on;
+use entente_txn::bytes::Bytes;
+use entente_txn::key::{Key, Span};
+use entente_txn::writes::Writes;
+use entente_txn::{Attempt, Conflict, Error, KeyRange, Operations, Rows, TransactionId};
+use futures_util::FutureExt;
+
+use crate::Replica;
+use crate::desk::Pending;
+use crate::limits::{MAX_TRANSACTION, encoded_size};
+use crate::protocol::Ask;
+use crate::state::{Command, Data, Footprint, Reads, Verdict, first_in};
+
+type Step<T> = Poll<Result<T, Error>>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mode {
+    ReadWrite,
+    ReadOnly,
+    Stale,
+}
+
+/// A transaction on the replicated store. Reads and writes come from [`Operations`], and so a
+/// [`Table`](entente_txn::Table) works on it. Dropping it aborts it.
+///
+/// Its first read waits for a round trip to a majority, and all its reads see the revision that this
+/// found. It holds no lock, and its writes stay with it until it commits.
+#[must_use = "a transaction that is dropped aborts"]
+pub struct Transaction {
+    replica: Replica,
+    pub(crate) attempt: Attempt,
+    mode: Mode,
+    view: Option<Data>,
+    pending: Option<Pending>,
+    reads: Reads,
+    pub(crate) writes: Writes,
+    pub(crate) failure: Option<Error>,
+    /// Whether an earlier try may have left a claim, which this one must take up or release.
+    claims: bool,
+}
+
+fn check_size(size: usize) -> Result<(), Error> {
+    let too_large = Error::TooLarge { what: "the transaction's size in bytes", size, limit: MAX_TRANSACTION };
+    if size > MAX_TRANSACTION { Err(too_large) } else { Ok(()) }
+}
+
+impl Verdict {
+    pub(crate) fn into_outcome(self, id: TransactionId) -> Result<(), Error> {
+        let unknown = |cause: &str| Err(Error::Unknown { id, cause: cause.into() });
+        match self {
+            Self::Done => Ok(()),
+            Self::Aborted(why) => Err(why.unwrap_or(Conflict::Stale { key: "a key".into() }).into()),
+            Self::Prepared => unknown("it is prepared, and awaits its decision"),
+            Self::Forgotten(_) => unknown("it is too old to be remembered"),
+        }
+    }
+}
+
+impl Transaction {
+    pub(crate) fn new(replica: Replica, attempt: Attempt, mode: Mode) -> Self {
+        let (reads, writes, claims) =
+            (Reads::default(), Writes::default(), attempt.retries > Attempt::PATIENCE);
+        Self { replica, attempt, mode, view: None, pending: None, reads, writes, failure: None, claims }
+    }
+
+    /// Its id.
+    pub fn id(&self) -> TransactionId {
+        self.attempt.id
+    }
+
+    /// The revision that it reads, which is how many transactions had written by then. A
+    /// [watch](Replica::watch) from it gives every later change. It waits as a first read does.
+    pub fn revision(&mut self) -> Result<u64, Error> {
+        block_on(self.revision_async())
+    }
+
+    /// [`revision`](Self::revision) as a future.
+    pub async fn revision_async(&mut self) -> Result<u64, Error> {
+        poll_fn(|cx| self.poll_view(cx, None).map_ok(|view| view.revision)).await
+    }
+
+    /// Begins a child, which can abort alone, and commits only into this transaction.
+    pub fn nested(&mut self) -> Result<Nested<'_>, Error> {
+        self.check()?;
+        self.writes.begin_child()?;
+        Ok(Nested { parent: self, commits: false })
+    }
+
+    /// Commits, unless what it read has changed. It returns once a majority has synced the commit.
+    /// One that wrote nothing has nothing to do.
+    pub fn commit(self) -> Result<(), Error> {
+        block_on(self.commit_async())
+    }
+
+    /// [`commit`](Self::commit) as a future. The commit starts with this call, and finishes even if the
+    /// future is dropped.
+    pub fn commit_async(mut self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
+        let (attempt, writes) = (self.attempt, !self.writes.set.is_empty());
+        let sent = if writes {
+            self.seal().map(|footprint| Some(self.replica.submit(Command::Commit(attempt, footprint))))
+        } else {
+            self.check().map(|()| None)
+        };
+        let replica = self.replica.clone();
+        async move {
+            let Some(verdict) = sent? else { return Ok(()) };
+            let verdict = verdict.await?;
+            if let Verdict::Aborted(Some(Conflict::TooOld { time })) = verdict {
+                replica.skip_past(time);
+            }
+            verdict.into_outcome(attempt.id)
+        }
+    }
+
+    /// Undoes it.
+    pub fn abort(self) {}
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Takes out all that it read and wrote.
+    pub(crate) fn seal(&mut self) -> Result<Arc<Footprint>, Error> {
+        self.check()?;
+        let footprint =
+            Footprint { reads: mem::take(&mut self.reads), writes: mem::take(&mut self.writes).set.into() };
+        if !footprint.writes.is_empty() {
+            check_size(encoded_size(&footprint))?;
+            self.claims = false;
+        }
+        Ok(Arc::new(footprint))
+    }
+
+    /// The revision to read from, once no prepared transaction writes within `span`. Such a one may
+    /// have committed elsewhere already.
+    fn poll_view(&mut self, cx: &mut Context<'_>, span: Option<&dyn Fn() -> Span>) -> Step<&Data> {
+        loop {
+            self.check()?;
+            if let Some(pending) = &mut self.pending {
+                let answer = ready!(pending.poll_unpin(cx)).unwrap_or(Err(Error::Closed));
+                self.pending = None;
+                self.failure = answer.and_then(|answer| self.move_to(answer.into_data())).err();
+                continue;
+            }
+            let ask = match (&self.view, self.mode) {
+                (None, Mode::Stale) => Ask::Stale,
+                (None, _) => Ask::Fresh,
+                (Some(_), Mode::Stale) => break,
+                (Some(view), _) => {
+                    let writes =
+                        |held: &Footprint| span.is_some_and(|span| first_in(&held.writes, &span()).is_some());
+                    let Some((id, _)) = view.prepared.iter().find(|(_, held)| writes(held)) else { break };
+                    Ask::Resolved(*id)
+                }
+            };
+            self.pending = Some(self.replica.ask(ask));
+        }
+        Poll::Ready(self.view.as_ref().ok_or(Error::Closed))
+    }
+
+    /// Reads on from a later revision, if what was read so far is the same there.
+    fn move_to(&mut self, view: Data) -> Result<(), Error> {
+        let so_far = Footprint { reads: mem::take(&mut self.reads), ..Footprint::default() };
+        view.objection(&so_far).map_or(Ok(()), Err)?;
+        self.reads = Reads { revision: view.revision, ..so_far.reads };
+        self.view = Some(view);
+        Ok(())
+    }
+}
+
+impl Operations for Transaction {
+    fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Step<Option<Vec<u8>>> {
+        self.check()?;
+        let key = Key::new(table, key)?;
+        if let Some(own) = self.writes.set.get(&key) {
+            return Poll::Ready(Ok(own.as_deref().map(<[u8]>::to_vec)));
+        }
+        let view = ready!(self.poll_view(cx, Some(&|| key.clone()..key.next())))?;
+        let value = view.rows.get(&key).map(|row| row.value.to_vec());
+        self.reads.keys.insert(key, value.is_some());
+        Poll::Ready(Ok(value))
+    }
+
+    fn poll_write(&mut self, _: &mut Context<'_>, table: &str, key: &[u8], value: Option<&[u8]>) -> Step<()> {
+        self.check()?;
+        if self.mode != Mode::ReadWrite {
+            return Poll::Ready(Err(Error::Invalid("a read-only transaction can't write".into())));
+        }
+        let (key, length) = (Key::new(table, key)?, |value: Option<&[u8]>| value.map_or(0, <[u8]>::len));
+        let replaced = self.writes.set.get(&key).map_or(0, |old| key.len() + length(old.as_deref()));
+        check_size(self.writes.size - replaced + key.len() + length(value))?;
+        self.writes.write(key, value.map(Bytes::from));
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Step<Rows> {
+        let (span, limit) = (range.span(table)?, range.limit.unwrap_or(usize::MAX));
+        let view = ready!(self.poll_view(cx, Some(&|| span.clone())))?.clone();
+        let (mut stored, mut own) =
+            (view.scan(&span).peekable(), self.writes.set.range(span.clone()).peekable());
+        let (mut rows, mut passed, mut last) = (Rows::new(), 0, None);
+        let end = loop {
+            if rows.len() == limit {
+                break last.map_or(span.start.clone(), Key::next);
+            }
+            let next =
+                stored.peek().map(|row| row.0).into_iter().chain(own.peek().map(|write| write.0)).min();
+            let Some(key) = next else { break span.end.clone() };
+            let row = stored.next_if(|row| row.0 == key).map(|(_, row)| &row.value);
+            let value = own.next_if(|write| write.0 == key).map_or(row, |(_, value)| value.as_ref());
+            rows.extend(value.map(|value| (key.own().to_vec(), value.to_vec())));
+            (passed, last) = (passed + u64::from(row.is_some()), Some(key));
+        };
+        self.reads.spans.push((span.start.clone()..end, passed));
+        Poll::Ready(Ok(rows))
+    }
+
+    fn cancel(&mut self) {
+        self.pending = None;
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        if self.claims && !self.failure.as_ref().is_some_and(Error::is_conflict) {
+            drop(self.replica.submit(Command::Release(self.attempt.age)));
+        }
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transaction").field("id", &self.attempt.id).finish_non_exhaustive()
+    }
+}
+
+/// A child of a [`Transaction`], and used like one. Dropping it aborts the child alone.
+///
+/// What the child read still counts when its top-level transaction commits.
+#[derive(Debug)]
+#[must_use = "a nested transaction that is dropped aborts"]
+pub struct Nested<'a> {
+    parent: &'a mut Transaction,
+    commits: bool,
+}
+
+impl Nested<'_> {
+    /// Hands its writes to its parent. They last only if every ancestor commits.
+    pub fn commit(mut self) -> Result<(), Error> {
+        self.commits = true;
+        self.parent.check()
+    }
+
+    /// Undoes its writes.
+    pub fn abort(self) {}
+}
+
+impl Deref for Nested<'_> {
+    type Target = Transaction;
+
+    fn deref(&self) -> &Transaction {
+        self.parent
+    }
+}
+
+impl DerefMut for Nested<'_> {
+    fn deref_mut(&mut self) -> &mut Transaction {
+        self.parent
+    }
+}
+
+impl Drop for Nested<'_> {
+    fn drop(&mut self) {
+        drop(self.parent.writes.end_child(self.commits));
+    }
+}
