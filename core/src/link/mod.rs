@@ -146,7 +146,8 @@ impl Link {
 
     /// Queues a message. Returns false if it was dropped, together with all that was queued.
     pub(crate) fn send(&mut self, to: NodeId, message: &[u8]) -> bool {
-        self.addressee(to).outgoing.push(message)
+        let peer = self.addressee(to);
+        peer.outgoing.push(message, peer.met.is_some())
     }
 
     pub(crate) fn signal(&mut self, now: Time, to: NodeId, message: &[u8]) {

@@ -10,6 +10,11 @@ use crate::Time;
 
 /// The most that is kept for a peer that doesn't acknowledge.
 const MAX_BACKLOG: usize = 4 * MAX_MESSAGE;
+/// The most that is kept for one that does. A protocol may say all that it knows in one step, and if
+/// that were dropped it would only say it again.
+const MAX_BURST: usize = 32 * MAX_MESSAGE;
+/// After this many timeouts in a row, which take two seconds, a peer counts as not acknowledging.
+const SILENT_AFTER: u32 = 10;
 /// The most that is on its way at once. It bounds what can stand in front of a heartbeat.
 const MAX_WINDOW: u64 = 512 << 10;
 /// How long an acknowledgement waits for a packet to ride on.
@@ -37,7 +42,8 @@ pub(super) struct Outgoing {
     suspect: u64,
     resend: bool,
     pub(super) retry_at: Option<Time>,
-    backoff: Duration,
+    /// Timeouts since the last acknowledgement.
+    timeouts: u32,
 }
 
 impl Outgoing {
@@ -50,11 +56,19 @@ impl Outgoing {
     }
 
     /// Queues a message. If there is no room it gives up all that is queued, and returns false.
-    pub(super) fn push(&mut self, message: &[u8]) -> bool {
-        if message.len() > MAX_MESSAGE || self.bytes.len() + message.len() > MAX_BACKLOG {
+    pub(super) fn push(&mut self, message: &[u8], met: bool) -> bool {
+        let room = if met && self.timeouts < SILENT_AFTER { MAX_BURST } else { MAX_BACKLOG };
+        if message.len() > MAX_MESSAGE || self.bytes.len() + message.len() > room {
             // One past the end, so that the receiver sees a gap even if it has every byte.
             let floor = self.end() + 1;
-            *self = Self { acked: floor, sent: floor, floor, gap: true, ..Self::default() };
+            *self = Self {
+                acked: floor,
+                sent: floor,
+                floor,
+                gap: true,
+                timeouts: self.timeouts,
+                ..Self::default()
+            };
             return false;
         }
         self.bytes.extend((message.len() as u32).to_le_bytes());
@@ -70,7 +84,7 @@ impl Outgoing {
         if self.bytes.is_empty() {
             self.bytes.shrink_to(KEEP);
         }
-        (self.acked, self.gap, self.resend, self.backoff) = (ack, false, ack < self.suspect, Duration::ZERO);
+        (self.acked, self.gap, self.resend, self.timeouts) = (ack, false, ack < self.suspect, 0);
         self.retry_at = (ack < self.sent).then(|| now + FIRST_RETRY);
     }
 
@@ -79,8 +93,9 @@ impl Outgoing {
         let timed_out = self.retry_at.map_or(self.gap, |at| at <= now);
         if timed_out {
             crate::measure::count("entente_link_resends_total");
-            self.backoff = (self.backoff * 2).clamp(FIRST_RETRY, LAST_RETRY);
-            (self.retry_at, self.suspect, self.resend) = (Some(now + self.backoff), self.sent, false);
+            let backoff = LAST_RETRY.min(FIRST_RETRY * 2_u32.saturating_pow(self.timeouts));
+            self.timeouts = self.timeouts.saturating_add(1);
+            (self.retry_at, self.suspect, self.resend) = (Some(now + backoff), self.sent, false);
             // Only a little: the peer may be dead.
             return Some(self.acked..self.sent.min(self.acked + payload.min(4096) as u64));
         }

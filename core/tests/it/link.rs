@@ -93,6 +93,18 @@ fn a_silent_peer_costs_a_bounded_queue_and_a_trickle() {
     assert_eq!(two.news(), [GAP, got("after")]);
 }
 
+/// Such as the reports of a million held locks. A gap would end the view, and the next would need them too.
+#[test]
+fn a_burst_beyond_that_bound_gets_through_to_a_peer_that_answers() {
+    let [mut one, mut two] = [1, 2].map(|id| End::with(member(id, id), Settings::default(), 60_000));
+    one.signal(2, "");
+    talk(&mut one, &mut two, 100);
+    let megabyte = "x".repeat(1 << 20);
+    (0..70).for_each(|_| one.send(2, &megabyte));
+    talk(&mut one, &mut two, 2000);
+    assert_eq!(two.news().iter().filter(|news| **news == got(&megabyte)).count(), 70);
+}
+
 #[test]
 fn acknowledgements_ride_on_answers_and_an_idle_link_is_silent() {
     let (mut one, mut two) = End::pair();
