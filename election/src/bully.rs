@@ -104,6 +104,8 @@ impl Protocol for Bully {
                 self.awaiting = Some(Awaiting::Coordinator);
                 cx.set_timer((), 2 * self.electorate.patience);
             }
+            // A node that we can't rank may well outrank us, and would answer a challenge by winning again.
+            Message::Coordinator if self.electorate.get(from).is_none() => {}
             Message::Coordinator if self.me(cx) > self.electorate.get(from) => self.hold_election(cx),
             Message::Coordinator => {
                 self.stop(cx);
