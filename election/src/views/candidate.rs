@@ -259,7 +259,11 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     pub(super) fn on_willing(&mut self, from: NodeId, attempt: u64, cx: &mut Cx<'_, E, S>) {
-        if let Some(proposal) = self.count(from, attempt, false) {
+        // Things may have changed since we were willing ourselves. Members that accepted a view which its
+        // own leader has refused would see nothing wrong with it, and wait for ever.
+        if let Some(proposal) = self.count(from, attempt, false)
+            && !self.refuses(cx.id(), attempt, &proposal, cx)
+        {
             self.ask_members(proposal, true, cx);
         }
     }

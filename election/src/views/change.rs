@@ -275,7 +275,7 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Stops this node if the roster has no place for it, and says whether it did.
     pub(super) fn retire_if_due(&mut self, cx: &mut Cx<'_, E, S>) -> bool {
         if self.is_due_to_retire(cx) {
-            cx.compact(vec![self.term.clone()]);
+            self.record_term(cx);
             cx.emit(Event::Removed);
             self.standing.clone().hears.iter().for_each(|peer| self.send_charter(*peer, cx));
         } else if self.config.diskless && self.roster().is_voter(cx.id()) {

@@ -23,6 +23,10 @@ impl<E: Election, S: Service> Views<E, S> {
         if self.refresh_standing(cx) || !self.campaign.is_at_rest() {
             self.review(cx);
         }
+        if self.stopped {
+            // The review has retired this node. Its own acknowledgement must not give it a lease again.
+            return;
+        }
         if self.revision == revision {
             self.broadcast(cx);
         }
@@ -42,7 +46,7 @@ impl<E: Election, S: Service> Views<E, S> {
     /// told of a change.
     pub(super) fn refresh_standing(&mut self, cx: &Cx<'_, E, S>) -> bool {
         let fresh = Standing {
-            hears: self.heard(cx.now()),
+            hears: self.without_stalled(self.heard(cx.now()), cx),
             epoch: self.term.epoch,
             leader: self.current.as_ref().map(|current| current.view().leader()),
             broken: self.current.as_ref().is_some_and(|current| current.broken),
@@ -50,6 +54,7 @@ impl<E: Election, S: Service> Views<E, S> {
             charter: self.term.charter.epoch,
             seasoned: self.term.seasoned,
             ready: self.ready_at <= cx.now(),
+            stalled: self.is_stalled(cx.now()),
             diskless: self.config.diskless,
             rank: self.config.rank,
             ..*self.standing

@@ -112,7 +112,13 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     /// Sends the refusal, if there is one.
-    fn refuses(&mut self, from: NodeId, attempt: u64, proposal: &Proposal, cx: &mut Cx<'_, E, S>) -> bool {
+    pub(super) fn refuses(
+        &mut self,
+        from: NodeId,
+        attempt: u64,
+        proposal: &Proposal,
+        cx: &mut Cx<'_, E, S>,
+    ) -> bool {
         if self.refresh_standing(cx) {
             self.review_soon(cx);
         }
@@ -154,7 +160,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.given.accept(&proposal.view);
         self.changes.petitions.clear();
         self.term.epoch = proposal.view.epoch();
-        cx.compact(vec![self.term.clone()]);
+        self.record_term(cx);
         self.current = Some(Current { proposal, attempt, stage: Stage::Draining, broken: false });
         self.answer_if_drained(cx);
         self.review_soon(cx);
@@ -186,7 +192,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.adopt(Charter { epoch, roster }, cx);
         // We give no lease before this is durable, so that a node whose storage says that it was
         // never in a view has never given one.
-        cx.compact(vec![self.term.clone()]);
+        self.record_term(cx);
         cx.when_durable(Timer::Recorded(epoch));
     }
 

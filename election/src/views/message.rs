@@ -95,6 +95,8 @@ pub(super) struct Standing {
     pub(super) seasoned: bool,
     /// Any lease that an earlier life gave is over.
     pub(super) ready: bool,
+    /// A write to its disk is overdue.
+    pub(super) stalled: bool,
     /// It is a voter in a quorum whose members all hear each other.
     pub(super) stands: bool,
     pub(super) diskless: bool,

@@ -20,6 +20,7 @@ mod change;
 mod clique;
 mod config;
 mod directory;
+mod disk;
 mod heartbeat;
 mod lease;
 mod member;
@@ -28,7 +29,7 @@ mod peers;
 mod roster;
 mod status;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use entente_core::{Context, Effect, FencingToken, NodeId, PeerEvent, Protocol, Service, Time, View};
@@ -58,6 +59,8 @@ pub struct Views<E: Election, S: Service> {
     election: E,
     service: S,
     term: Term,
+    /// When each write of the term that is not yet durable began.
+    writes: VecDeque<Time>,
     peers: BTreeMap<NodeId, Peer>,
     standing: Arc<Standing>,
     revision: u64,
@@ -142,6 +145,8 @@ pub enum Timer<E, S> {
     Review,
     /// The leases given to those left out of the accepted view are over.
     Drained,
+    /// The oldest write that was under way is durable.
+    Written,
     /// The record that the view with this epoch is installed is durable.
     Recorded(u64),
     /// A timer of the election.
@@ -161,6 +166,7 @@ impl<E: Election, S: Service> Views<E, S> {
             election,
             service,
             term: Term { epoch: 0, seasoned: false, charter },
+            writes: VecDeque::new(),
             peers: BTreeMap::new(),
             standing: Arc::default(),
             revision: 0,
@@ -357,6 +363,7 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             Timer::Beat => self.on_beat(cx),
             Timer::Review => self.review(cx),
             Timer::Drained => self.answer_if_drained(cx),
+            Timer::Written => self.on_written(cx),
             Timer::Recorded(epoch) => self.on_recorded(epoch, cx),
             Timer::Election(timer) => self.in_election(cx, |election, cx| election.on_timer(timer, cx)),
         }

@@ -26,6 +26,8 @@ pub struct Status {
     pub has_quorum: bool,
     /// The voters, among those, that have never been in a view or have lost their storage.
     pub blank: Vec<NodeId>,
+    /// The nodes, this one perhaps among them, whose disks have stopped answering.
+    pub stalled: Vec<NodeId>,
     /// The peers that were set up with other voters, each with those voters.
     pub foreign: BTreeMap<NodeId, BTreeSet<NodeId>>,
 }
@@ -48,12 +50,14 @@ impl<E: Election, S: Service> Views<E, S> {
         });
         let voters = self.roster().voters();
         let sought = if voters.is_empty() { &self.config.contacts } else { &voters };
+        let peers = self.peers.iter().map(|(id, peer)| (*id, &peer.standing));
         Status {
             view: self.view().cloned(),
             hears: standings.iter().map(|(id, it)| (*id, it.hears.clone())).collect(),
             missing: sought.iter().copied().filter(|id| !is_linked(*id)).collect(),
             has_quorum: self.roster().is_quorum(is_linked, is_seasoned),
             blank: voters.iter().copied().filter(|id| is_linked(*id) && !is_seasoned(*id)).collect(),
+            stalled: peers.chain([(me, &self.standing)]).filter(|it| it.1.stalled).map(|it| it.0).collect(),
             foreign: foreign.collect(),
             voters,
         }
