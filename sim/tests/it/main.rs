@@ -2,3 +2,7 @@
 
 mod locks;
 mod membership;
+mod models;
+mod scripted;
+mod seeds;
+mod stored;

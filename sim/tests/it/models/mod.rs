@@ -1,0 +1,8 @@
+//! Model checking: stateright tries every schedule of the shipped code on three nodes, within bounds.
+//!
+//! The tests that are ignored have deeper bounds. `docs/testing.md` states them all.
+
+mod elections;
+mod explore;
+mod locks;
+mod views;

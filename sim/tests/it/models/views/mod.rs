@@ -1,0 +1,261 @@
+//! `Views` with each election: every sequence of a few faults, each struck between any two rounds.
+//!
+//! After the last fault the cluster is left as it is for a while, and must serve if a majority is
+//! sound. Then everything is mended, and it must serve with all its nodes.
+
+mod cluster;
+mod greeter;
+
+use std::time::Duration;
+
+use entente_core::{Input, NodeId, Time};
+use entente_election::AnyElection;
+use entente_election::views::{Change, Config, Request};
+use entente_sim::{Happening, Violation, demand};
+
+use self::cluster::Cluster;
+use super::explore::{NODES, World, explore, refute};
+
+const LEASE: Duration = Config::DEFAULT_LEASE;
+const BEAT: Duration = Duration::from_millis(250);
+/// The most time from one fault to the next.
+const WINDOW: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+struct Bounds {
+    election: &'static str,
+    configs: [Config; 3],
+    /// What node 0 asks for just before the first fault, and how many nodes that leaves at least.
+    change: Option<(Change, usize)>,
+    faults: u8,
+    /// Whether the first fault strikes as the cluster is founded, or once it is at rest.
+    from_founding: bool,
+    /// Whether all kinds of fault are tried, or only partitions and restarts.
+    all_kinds: bool,
+}
+
+impl Bounds {
+    fn new(election: &'static str, faults: u8) -> Self {
+        let config = Config::new((0..3).map(NodeId)).heartbeats_per_lease(4);
+        Self {
+            election,
+            configs: NODES.map(|_| config.clone()),
+            change: None,
+            faults,
+            from_founding: false,
+            all_kinds: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Move {
+    /// On to the next moment at which a fault can make a difference.
+    Run,
+    Hold(usize, usize),
+    Sever(usize, usize),
+    Isolate(usize),
+    Restart(usize),
+    Wipe(usize),
+    Leave(usize),
+    Pause(usize),
+    StallDisk(usize),
+    Mend,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+struct Run {
+    /// What is left of them.
+    bounds: Bounds,
+    /// `None` once it has recovered from the last fault.
+    cluster: Option<Cluster>,
+    /// The next fault comes by then, or not at all.
+    window: Time,
+    /// Nodes that have left, and start again when all is mended.
+    left: [bool; 3],
+}
+
+fn next_beat(time: Time) -> Time {
+    let beat = BEAT.as_nanos() as u64;
+    Time::from_nanos((time.as_nanos() / beat + 1) * beat)
+}
+
+impl Run {
+    fn new(bounds: Bounds) -> Self {
+        let mut cluster = Cluster::start(&bounds.configs, bounds.election).unwrap();
+        // At rest, one heartbeat is like the next.
+        while !bounds.from_founding && cluster.advance(Time::ZERO + 2 * LEASE).unwrap() {}
+        if let Some((change, _)) = &bounds.change {
+            cluster.step(0, Input::Request(Request::Change(0, Box::new(change.clone())))).unwrap();
+        }
+        let is_at_rest = !bounds.from_founding && bounds.change.is_none();
+        let window = cluster.now + if is_at_rest { Duration::ZERO } else { BEAT };
+        Self { bounds, cluster: Some(cluster), window, left: [false; 3] }
+    }
+
+    fn strike(&mut self, cluster: &mut Cluster, fault: Move) -> Result<(), Violation> {
+        let mut hold = |from: usize, to: usize| cluster.links[from][to].held = from != to;
+        match fault {
+            Move::Hold(from, to) => hold(from, to),
+            Move::Sever(a, b) => [(a, b), (b, a)].into_iter().for_each(|(from, to)| hold(from, to)),
+            Move::Isolate(node) => {
+                NODES.into_iter().try_for_each(|peer| self.strike(cluster, Move::Sever(node, peer)))?
+            }
+            Move::Restart(node) => {
+                self.left[node] = false;
+                cluster.restart(node, &self.bounds.configs[node], self.bounds.election)?;
+            }
+            Move::Wipe(node) => {
+                cluster.nodes[node].disk = None;
+                cluster.observe(node, &Happening::Wiped)?;
+                self.strike(cluster, Move::Restart(node))?;
+            }
+            Move::Leave(node) => {
+                self.left[node] = true;
+                cluster.step(node, Input::Request(Request::Leave))?;
+            }
+            Move::Pause(node) => cluster.nodes[node].paused = true,
+            Move::StallDisk(node) => cluster.nodes[node].disk_stalled = true,
+            Move::Mend => {
+                cluster.links.iter_mut().flatten().for_each(|link| link.held = false);
+                cluster.nodes.iter_mut().for_each(|node| (node.paused, node.disk_stalled) = (false, false));
+                let left = self.left;
+                let mut stopped = NODES.into_iter().filter(|node| left[*node]);
+                stopped.try_for_each(|node| self.strike(cluster, Move::Restart(node)))?;
+            }
+            Move::Run => unreachable!("that is no fault"),
+        }
+        Ok(())
+    }
+
+    /// Whether two nodes that have been in a view have nothing wrong with them or between them.
+    fn has_sound_majority(&self, cluster: &Cluster) -> bool {
+        let is_sound = |node: usize| {
+            let (it, id) = (&cluster.nodes[node], NodeId(node as u64));
+            !(it.paused || it.disk_stalled || self.left[node] || it.views().status(id).blank.contains(&id))
+        };
+        let are_linked = |a: usize, b: usize| !cluster.links[a][b].held && !cluster.links[b][a].held;
+        [(0, 1), (0, 2), (1, 2)].into_iter().any(|(a, b)| is_sound(a) && is_sound(b) && are_linked(a, b))
+    }
+
+    fn recover(&mut self, mut cluster: Cluster) -> Result<(), Violation> {
+        let serves = |cluster: &mut Cluster, members: usize| {
+            let limit = cluster.now + 4 * LEASE;
+            while cluster.serving().is_none_or(|view| view.members().len() < members) {
+                demand!(cluster.advance(limit)?, "no view of {members} serves");
+            }
+            Ok(())
+        };
+        if self.bounds.change.is_none() && self.has_sound_majority(&cluster) {
+            serves(&mut cluster, 2)?;
+        }
+        self.strike(&mut cluster, Move::Mend)?;
+        let stragglers_arrive = cluster.now + BEAT;
+        while cluster.advance(stragglers_arrive)? {}
+        serves(&mut cluster, self.bounds.change.as_ref().map_or(3, |(_, remaining)| *remaining))
+    }
+}
+
+impl World for Run {
+    type Move = Move;
+
+    fn moves(&self) -> Vec<Move> {
+        let Some(cluster) = &self.cluster else { return Vec::new() };
+        let mut moves = vec![Move::Run];
+        for node in NODES.into_iter().filter(|_| self.bounds.faults > 0) {
+            let (next, awake) = ((node + 1) % 3, !cluster.nodes[node].paused);
+            moves.extend([Move::Sever(node, next), Move::Isolate(node), Move::Restart(node)]);
+            // Only a minority may be without its storage, and a single voter has none to spare.
+            let may_wipe = self.bounds.change.is_none()
+                && cluster.checker.blank().iter().all(|blank| blank.0 == node as u64);
+            moves.extend(may_wipe.then_some(Move::Wipe(node)));
+            moves.extend((node == 0).then_some(Move::Mend));
+            if self.bounds.all_kinds {
+                moves.extend([Move::Hold(node, next), Move::Hold(next, node), Move::StallDisk(node)]);
+                moves.extend([Move::Pause(node), Move::Leave(node)].into_iter().filter(|_| awake));
+            }
+        }
+        moves
+    }
+
+    fn play(&mut self, step: &Move) -> Result<(), Violation> {
+        let mut cluster = self.cluster.take().expect("there are no moves after the end");
+        if *step != Move::Run {
+            self.strike(&mut cluster, *step)?;
+            (self.bounds.faults, self.window) = (self.bounds.faults - 1, next_beat(cluster.now) + WINDOW);
+        } else if cluster.now >= self.window {
+            self.recover(cluster)?;
+            (self.bounds.faults, self.window) = (0, Time::ZERO);
+            return Ok(());
+        } else {
+            let limit = next_beat(cluster.now);
+            while cluster.advance(limit)? && !(self.bounds.faults > 0 && cluster.is_busy()) {}
+        }
+        self.cluster = Some(cluster);
+        Ok(())
+    }
+
+    fn is_complete(&self) -> bool {
+        self.cluster.is_none()
+    }
+}
+
+fn check(bounds: Bounds) {
+    explore((bounds.election, bounds.change.clone()), Run::new(bounds)).unwrap();
+}
+
+/// From one voter to three and back, so that the old and the new majority can miss each other.
+fn check_changes(bounds: Bounds) {
+    let alone = |config: fn([NodeId; 1]) -> Config| config([NodeId(0)]).heartbeats_per_lease(4);
+    let configs = [alone(Config::new), alone(Config::joining), alone(Config::joining)];
+    check(Bounds { configs, change: Some((Change::new().promote(1).promote(2), 3)), ..bounds.clone() });
+    check(Bounds { change: Some((Change::new().remove(1).remove(2), 1)), ..bounds });
+}
+
+#[test]
+fn one_fault_from_the_founding_on_under_each_election() {
+    for election in AnyElection::NAMES {
+        check(Bounds { from_founding: true, ..Bounds::new(election, 1) });
+    }
+}
+
+#[test]
+fn one_fault_while_the_voters_change() {
+    check_changes(Bounds::new("bully", 1));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn two_faults_while_the_voters_change() {
+    check_changes(Bounds::new("bully", 2));
+}
+
+#[test]
+fn two_partitions_or_restarts() {
+    check(Bounds { all_kinds: false, ..Bounds::new("bully", 2) });
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn two_faults_under_each_election() {
+    AnyElection::NAMES.iter().for_each(|election| check(Bounds::new(election, 2)));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn two_faults_from_the_founding_on() {
+    check(Bounds { from_founding: true, ..Bounds::new("bully", 2) });
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn three_partitions_or_restarts() {
+    check(Bounds { all_kinds: false, ..Bounds::new("bully", 3) });
+}
+
+#[test]
+fn the_model_fails_when_a_node_counts_on_a_longer_lease_than_it_is_given() {
+    let mut bounds = Bounds::new("bully", 1);
+    bounds.configs[0] = bounds.configs[0].clone().lease(2 * LEASE).heartbeats_per_lease(8);
+    refute("longer lease", Run::new(bounds), "two holders at once");
+}
