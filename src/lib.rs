@@ -67,3 +67,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/deadlocks.md")]
 struct Deadlocks;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/observability.md")]
+struct Observability;

@@ -159,8 +159,9 @@ impl<P: Protocol<Message: Clone, Event: Clone> + Clone> Cluster<P> {
                 8 => drop(self.flight.pop_front()),
                 9 => {
                     let (id, other) = (script.pick(&NODES), script.pick(&NODES));
-                    match script.below(3) {
+                    match script.below(4) {
                         0 => self.restart(id),
+                        2 => self.spoil_record(id, script),
                         1 => self.step(id, Input::Peer(STRANGER, PeerEvent::Met(Incarnation(1)))),
                         _ if id != other => self.step(id, Input::Peer(other, PeerEvent::Gap)),
                         _ => {}
@@ -174,6 +175,17 @@ impl<P: Protocol<Message: Clone, Event: Clone> + Clone> Cluster<P> {
             }
         }
         self.run_for(Duration::from_millis(400));
+    }
+
+    /// Changes what a node stored last, unless its journal would refuse the result.
+    fn spoil_record(&mut self, id: NodeId, script: &mut Script) {
+        let Some(record) = self.records[place(id)].last_mut() else { return };
+        let mut spoiled = record.clone();
+        script.spoil(&mut spoiled);
+        if postcard::from_bytes::<P::Record>(&spoiled).is_ok() {
+            *record = spoiled;
+            self.restart(id);
+        }
     }
 
     /// Hands in an old message again, perhaps spoiled and perhaps between other nodes.

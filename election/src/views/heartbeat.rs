@@ -153,7 +153,9 @@ impl<E: Election, S: Service> Views<E, S> {
             return;
         };
         if charter.roster.is_foreign_to(&self.term.charter.roster) {
-            tracing::warn!(peer = %from, voters = ?charter.roster.voters, "a peer has other voters");
+            if !matches!(peer.relation, Relation::Foreign(_)) {
+                tracing::warn!(node = %cx.id(), peer = %from, voters = ?charter.roster.voters, "a peer has other voters");
+            }
             peer.relation = Relation::Foreign(charter.roster.voters());
         } else {
             peer.relation = Relation::Colleague;
@@ -174,6 +176,8 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     pub(super) fn publish_roster(&mut self, cx: &mut Cx<'_, E, S>) {
+        let voters = || self.roster().voters().iter().map(|id| id.0).collect::<Vec<_>>();
+        tracing::info!(node = %cx.id(), voters = ?voters(), "these are the voters");
         self.learn_from_roster(cx);
         cx.emit_now(Event::Roster(self.roster().clone()));
     }
