@@ -115,6 +115,7 @@ impl Builder {
 
     /// Starts no thread. Futures and polls then wait for [`Store::pump`] to write the log, and dropping
     /// the store is like a crash. [`Branch`](crate::Branch)es on such a store are deterministic.
+    #[doc(hidden)]
     pub fn pump_by_hand(mut self) -> Self {
         self.settings.by_hand = true;
         self

@@ -69,7 +69,7 @@ pub use scheduler::Concurrency;
 pub use store::Store;
 pub use transaction::{Nested, Transaction};
 pub use typed::{OrderedKey, Table};
-pub use waits::{Wait, WaitEvent, WaitWatcher};
+pub use waits::Wait;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/transactions.md")]

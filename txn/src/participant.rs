@@ -59,7 +59,8 @@ impl Store {
     }
 }
 
-/// Driving a store that was built with [`pump_by_hand`](crate::Builder::pump_by_hand).
+/// Driving a store that was built with `pump_by_hand`. It is for this project's tests, and may change.
+#[doc(hidden)]
 impl Store {
     /// Whether a poll waits for the log, or a checkpoint is running.
     pub fn needs_pump(&self) -> bool {

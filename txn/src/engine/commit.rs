@@ -51,8 +51,6 @@ impl Engine {
             changes: Vec::new(),
             waiting: BTreeMap::new(),
             last_wait: 0,
-            wait_changes: 0,
-            watchers: Vec::new(),
             wakers: Vec::new(),
         };
         for (id, promise) in recovered.prepared {

@@ -4,6 +4,7 @@
 //! returns `Pending`. Wakers are only collected, for the caller to wake once it has let go.
 
 mod commit;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::task::{Poll, Waker, ready};
@@ -17,7 +18,7 @@ use crate::lock::Level;
 use crate::log::{Checkpointer, Position, Promise};
 use crate::scheduler::{Blocked, Scheduler, Signals, Slot, Slots, Verdict};
 use crate::tables::{Change, Tables};
-use crate::{Attempt, Concurrency, Conflict, Error, TransactionId, Wait};
+use crate::{Attempt, Concurrency, Conflict, Error, TransactionId};
 
 /// No clock gets here by counting, and one that is told of it could overflow.
 pub(crate) const END_OF_TIME: u64 = 1 << 62;
@@ -45,9 +46,6 @@ pub(crate) struct Engine {
     /// The waits that are going on, by number.
     waiting: BTreeMap<u64, Slot>,
     last_wait: u64,
-    /// Counts the steps that may have changed who waits for whom.
-    pub(crate) wait_changes: u64,
-    pub(crate) watchers: Vec<Waker>,
     /// To be woken outside the mutex.
     pub(crate) wakers: Vec<Waker>,
 }
@@ -179,63 +177,6 @@ impl Engine {
         })
     }
 
-    pub(crate) fn cancel(&mut self, slot: Slot) {
-        if self.txns[slot].wait.is_some() {
-            self.stop_waiting(slot);
-            self.scheduler.cancel(slot, &mut self.signals);
-            self.settle();
-        }
-    }
-
-    /// Swaps `waker` with the one that is woken when the wait ends. Returns `false` if it has ended.
-    pub(crate) fn park(&mut self, slot: Slot, waker: &mut Option<Waker>) -> bool {
-        let txn = &mut self.txns[slot];
-        txn.wait.is_some() && {
-            std::mem::swap(&mut txn.waker, waker);
-            true
-        }
-    }
-
-    fn start_waiting(&mut self, slot: Slot, blocked: Blocked) {
-        if self.txns[slot].wait.as_ref().is_some_and(|(_, old)| *old == blocked) {
-            return;
-        }
-        self.stop_waiting(slot);
-        self.last_wait += 1;
-        if let Some(other) = blocked.behind {
-            let followers = &mut self.txns[other].followers;
-            if followers.len() == followers.capacity() {
-                followers.retain(|number| self.waiting.contains_key(number));
-            }
-            followers.push(self.last_wait);
-        }
-        self.txns[slot].wait = Some((self.last_wait, blocked));
-        self.waiting.insert(self.last_wait, slot);
-        self.waits_changed();
-    }
-
-    #[inline]
-    fn stop_waiting(&mut self, slot: Slot) {
-        if let Some((number, _)) = self.txns[slot].wait.take() {
-            self.waiting.remove(&number);
-            self.wakers.extend(self.txns[slot].waker.take());
-            self.waits_changed();
-        }
-    }
-
-    fn waits_changed(&mut self) {
-        self.wait_changes += 1;
-        self.wakers.append(&mut self.watchers);
-    }
-
-    fn wake_followers(&mut self, slot: Slot) {
-        if !self.waiting.is_empty() {
-            self.waits_changed();
-            let followers = self.txns[slot].followers.drain(..);
-            self.signals.woken.extend(followers.filter_map(|number| self.waiting.get(&number)));
-        }
-    }
-
     /// Acts on the scheduler's signals, and on those that this causes in turn.
     #[inline]
     fn settle(&mut self) {
@@ -271,13 +212,6 @@ impl Engine {
         self.txns.remove(slot).seen
     }
 
-    pub(crate) fn abort_waiter(&mut self, number: u64, why: Error) -> bool {
-        let Some(&slot) = self.waiting.get(&number) else { return false };
-        self.abort(slot, why);
-        self.settle();
-        true
-    }
-
     /// Aborts all that isn't prepared, and refuses what comes later.
     pub(crate) fn close(&mut self) {
         self.closed = true;
@@ -289,22 +223,6 @@ impl Engine {
             self.abort(slot, Error::Closed);
         }
         self.settle();
-    }
-
-    pub(crate) fn waits(&self) -> Vec<Wait> {
-        let wait = |&slot: &Slot| {
-            let Txn { attempt, wait, .. } = &self.txns[slot];
-            let (number, blocked) = wait.as_ref()?;
-            let blockers = blocked.behind.map_or_else(|| self.scheduler.blockers(slot), |other| vec![other]);
-            Some(Wait {
-                number: *number,
-                waiter: *attempt,
-                work: self.scheduler.work(slot),
-                resource: blocked.on.to_string(),
-                blockers: blockers.into_iter().map(|other| self.txns[other].attempt).collect(),
-            })
-        };
-        self.waiting.values().filter_map(wait).collect()
     }
 }
 

@@ -5,7 +5,7 @@ use std::task::Poll;
 use entente_io::MemoryStorage;
 use entente_txn::{
     Attempt, Branch, Concurrency, Conflict, Error, KeyRange, Operations, Policy, Reason, Store,
-    TransactionId, Vote, WaitEvent,
+    TransactionId, Vote,
 };
 
 use crate::support::{Flag, SCHEDULERS, builder, contents, member, once, pumped, put};
@@ -198,12 +198,10 @@ fn the_scheduler_can_change_only_when_nothing_is_in_doubt() {
 #[test]
 fn a_wait_is_reported_and_can_be_aborted_only_while_it_lasts() {
     let store = Store::builder().in_memory();
-    let (flag, mut watcher) = (Flag::new(), store.watch_waits());
     let [mut holder, mut first, mut second] = [1, 2, 3].map(|time| store.branch(remote(time)));
     holder.put("t", "x", "1").unwrap();
-    assert!(flag.poll(|cx| watcher.poll_next(cx)).is_pending());
-    assert!(once(|cx| first.poll_get(cx, "t", b"x")).is_pending() && flag.is_woken());
-    let Poll::Ready(WaitEvent::Began(wait)) = flag.poll(|cx| watcher.poll_next(cx)) else { panic!() };
+    assert!(store.waits().is_empty() && once(|cx| first.poll_get(cx, "t", b"x")).is_pending());
+    let wait = store.waits().remove(0);
     assert_eq!(
         (wait.waiter, &wait.blockers[..], &*wait.resource),
         (remote(2), &[remote(1)][..], r#"t["x"]"#)
@@ -212,7 +210,7 @@ fn a_wait_is_reported_and_can_be_aborted_only_while_it_lasts() {
     let reason = || Reason::Busy { behind: "1".into(), resource: "x".into() };
     assert!(store.abort_waiter(wait.number, reason()));
     assert!(first.get("t", "y").unwrap_err().is_conflict());
-    assert_eq!(flag.poll(|cx| watcher.poll_next(cx)), Poll::Ready(WaitEvent::Ended(wait)));
+    assert!(store.waits().is_empty());
 
     assert!(once(|cx| second.poll_scan(cx, "t", &KeyRange::default())).is_pending());
     let number = store.waits()[0].number;

@@ -5,14 +5,11 @@
 mod client;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::task::Poll;
 
 use entente_io::MemoryStorage;
 use entente_sim::history::{Anomaly, AnomalyKind, History, Outcome};
-use entente_txn::{
-    Concurrency, Conflict, Error, Operations, Policy, Reason, Store, Wait, WaitEvent, WaitWatcher,
-};
+use entente_txn::{Concurrency, Conflict, Error, Operations, Policy, Reason, Store};
 use fastrand::Rng;
 
 use self::client::{Client, Part};
@@ -36,8 +33,6 @@ enum Weakness {
 struct Site {
     storage: MemoryStorage,
     store: Store,
-    watcher: (Arc<Flag>, WaitWatcher),
-    waits: BTreeMap<u64, Wait>,
 }
 
 struct World {
@@ -63,7 +58,7 @@ impl World {
             builder(self.setup.0).deadlock_policy(self.setup.1).origin(member(node as u64, self.rng.u64(..)));
         let store =
             builder.escalate_after(5).checkpoint_slack(200).pump_by_hand().open(storage.clone()).unwrap();
-        Site { storage, watcher: (Flag::new(), store.watch_waits()), store, waits: BTreeMap::new() }
+        Site { storage, store }
     }
 
     fn end(&mut self, client: Client, outcome: Outcome) {
@@ -120,20 +115,11 @@ impl World {
         in_doubt.into_iter().for_each(|id| drop(store.abort_prepared(id)));
     }
 
-    /// Nobody can move. Only locking with detection can come to that, and the watchers must show why.
+    /// Nobody can move. Only locking with detection can come to that, and the waits must show why.
     fn break_deadlock(&mut self) {
         let mut waits = BTreeMap::new();
-        for (at, site) in self.sites.iter_mut().enumerate() {
-            while site.watcher.0.is_woken()
-                && let Poll::Ready(event) = site.watcher.0.poll(|cx| site.watcher.1.poll_next(cx))
-            {
-                match event {
-                    WaitEvent::Began(wait) => site.waits.insert(wait.number, wait),
-                    WaitEvent::Ended(wait) => site.waits.remove(&wait.number),
-                    _ => None,
-                };
-            }
-            waits.extend(site.waits.values().map(|wait| (wait.waiter, (at, wait.clone()))));
+        for (at, site) in self.sites.iter().enumerate() {
+            waits.extend(site.store.waits().into_iter().map(|wait| (wait.waiter, (at, wait))));
         }
         assert!(
             matches!(self.setup, (Concurrency::Locking, Policy::Detect(_))) && self.sites.len() > 1,
