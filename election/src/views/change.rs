@@ -101,8 +101,8 @@ pub enum Declined {
     /// There was never a working view in which to ask.
     #[error("the cluster has no leader to make the change")]
     NoLeader,
-    /// The leader was asked, but the time ran out.
-    #[error("the change was not confirmed in time, and may yet be made; it is safe to repeat")]
+    /// The leader was asked, but the time ran out or another change came in between.
+    #[error("the change was not confirmed, and may or may not be made; it is safe to repeat")]
     Unconfirmed,
 }
 
@@ -124,7 +124,7 @@ impl<E: Election, S: Service> Views<E, S> {
             return cx.emit_now(Event::Changed(number, Err(Declined::InProgress)));
         }
         let deadline = cx.now() + LEAST_PATIENCE.max(10 * self.config.lease);
-        self.changes.wanted = Some((Petition { epoch: 0, number, change, again: false }, deadline));
+        self.changes.wanted = Some((Petition { epoch: 0, number, change, again: false, steps: 0 }, deadline));
         self.pursue_change(cx);
     }
 
@@ -132,6 +132,7 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(super) fn pursue_change(&mut self, cx: &mut Cx<'_, E, S>) {
         self.conclude_change(cx);
         let view = self.view().filter(|_| self.standing.working).map(|it| (it.epoch(), it.leader()));
+        let steps = self.roster().steps;
         let Some((petition, deadline)) = &mut self.changes.wanted else { return };
         if *deadline <= cx.now() {
             let (number, why) =
@@ -139,6 +140,9 @@ impl<E: Election, S: Service> Views<E, S> {
             self.end_change(number, Err(why), cx);
         } else if let Some((epoch, leader)) = view.filter(|(epoch, _)| *epoch > petition.epoch) {
             petition.epoch = epoch;
+            if !petition.again {
+                petition.steps = steps;
+            }
             cx.send_now(leader, Message::Petition(Box::new(petition.clone())));
             petition.again = true;
         }
@@ -206,7 +210,13 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         let (from, petition) = self.changes.petitions.first_key_value()?;
         if !petition.change.holds_in(self.roster()) {
-            match self.begin(&petition.change, roster, view, cx) {
+            // If the roster has moved on since it first asked, the change may have been made and then
+            // undone by another. Making it again, or saying that it wasn't made, would both be wrong.
+            let begun = match petition.again && self.roster().steps > petition.steps {
+                true => Err(Declined::Unconfirmed),
+                false => self.begin(&petition.change, roster, view, cx),
+            };
+            match begun {
                 Ok(roster) => return Some(roster),
                 Err(why) => cx.send_now(*from, petition.decline(why)),
             }

@@ -53,6 +53,8 @@ pub struct Petition {
     pub(super) change: Change,
     /// It was sent before, so a change that is under way may be this very one.
     pub(super) again: bool,
+    /// The steps of the sender's roster when it first asked.
+    pub(super) steps: u64,
 }
 
 impl Petition {

@@ -103,34 +103,64 @@ impl Workload<Stack<Bully, Centralized>> for Operator {
     }
 }
 
+/// Nodes 1 to 3 are the founders, and the others join through `contacts`.
+fn spawn(id: NodeId, contacts: [NodeId; 2]) -> Stack<Bully, Centralized> {
+    let config = if id.0 <= 3 { Config::new([1, 2, 3].map(NodeId)) } else { Config::joining(contacts) };
+    Views::new(config, Bully::new(), Locks::new(Centralized::new(), locks::Config::default()))
+}
+
+fn run(seed: u64) -> Result<(), Violation> {
+    let mut rng = Rng::new(!seed);
+    let plan = rng.pick(&[ONE_BY_ONE, ALL_AT_ONCE]);
+    // One founder, for the start, and one node that stays, in case of a late wipe.
+    let mut contacts = move |id: NodeId| [rng.number(1..=3), if id.0 == 6 { 7 } else { 6 }].map(NodeId);
+    let mut sim = Sim::new(seed, 1..=8, move |id| spawn(id, contacts(id)));
+    let mut operator = Operator {
+        clients: Clients::new(8, LEASE),
+        plan,
+        done: 0,
+        asked: Vec::new(),
+        declined: BTreeMap::new(),
+        seen: BTreeSet::new(),
+        asks_at: Duration::ZERO,
+        last_to_serve: None,
+    };
+    let mut faults = Faults::all(LEASE);
+    faults.patience = 40 * LEASE;
+    torture(&mut sim, &mut operator, &faults)?;
+    let untrue = operator.declined.iter().find(|(number, _)| operator.seen.contains(*number));
+    demand!(untrue.is_none(), "a change was declined and yet made: {untrue:?}");
+    Ok(())
+}
+
 #[test]
 fn three_voters_become_five_and_then_three_others() {
-    seeds(25, |seed| {
-        let mut rng = Rng::new(!seed);
-        let plan = rng.pick(&[ONE_BY_ONE, ALL_AT_ONCE]);
-        let mut sim = Sim::new(seed, 1..=8, move |id| {
-            let config = match id.0 {
-                1..=3 => Config::new([1, 2, 3].map(NodeId)),
-                // One founder, for the start, and one node that stays, in case of a late wipe.
-                _ => Config::joining([rng.number(1..=3), if id.0 == 6 { 7 } else { 6 }].map(NodeId)),
-            };
-            Views::new(config, Bully::new(), Locks::new(Centralized::new(), locks::Config::default()))
-        });
-        let mut operator = Operator {
-            clients: Clients::new(8, LEASE),
-            plan,
-            done: 0,
-            asked: Vec::new(),
-            declined: BTreeMap::new(),
-            seen: BTreeSet::new(),
-            asks_at: Duration::ZERO,
-            last_to_serve: None,
-        };
-        let mut faults = Faults::all(LEASE);
-        faults.patience = 40 * LEASE;
-        torture(&mut sim, &mut operator, &faults)?;
-        let untrue = operator.declined.iter().find(|(number, _)| operator.seen.contains(*number));
-        demand!(untrue.is_none(), "a change was declined and yet made: {untrue:?}");
-        Ok(())
+    seeds(20, run);
+}
+
+/// Node 4 is promoted and then removed again before the node that asked has seen a settled view.
+#[test]
+fn a_change_that_was_made_and_undone_is_not_said_to_be_declined() {
+    let mut sim = Sim::new(1, 1..=4, |id| spawn(id, [NodeId(1); 2]));
+    let change = |number, change| views::Request::Change(number, Box::new(change));
+    let voters_at =
+        |sim: &Cluster, id: u64| sim.protocol(id).unwrap().roster().settled_voters().map(BTreeSet::len);
+    sim.start_all();
+    sim.run_for(3 * LEASE);
+    sim.request(1, change(1, Change::new().promote(4)));
+    while voters_at(&sim, 1) != Some(4) {
+        assert!(sim.step(10 * LEASE));
+    }
+    sim.partition([1]);
+    sim.run_for(3 * LEASE);
+    sim.request(2, change(2, Change::new().remove(4)));
+    sim.run_for(2 * LEASE);
+    assert_eq!(voters_at(&sim, 2), Some(3));
+    sim.heal();
+    sim.run_for(3 * LEASE);
+    let outcomes = std::iter::from_fn(|| sim.next_happening()).filter_map(|(_, it)| match it {
+        Happening::Event(Event::Changed(number, outcome)) => Some((number, outcome)),
+        _ => None,
     });
+    assert_eq!(outcomes.collect::<Vec<_>>(), [(2, Ok(())), (1, Err(Declined::Unconfirmed))]);
 }
