@@ -1,5 +1,7 @@
 //! The link, the machine, the journal and the runner, through their public interfaces.
 
+#![cfg(not(entente_loom))]
+
 mod disk;
 mod journal;
 mod link;
