@@ -28,6 +28,7 @@
 
 mod backup;
 mod builder;
+mod commit;
 mod desk;
 mod limits;
 mod planted;

@@ -1,5 +1,6 @@
 //! One node's copy of the store, and running transactions on it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,6 +11,7 @@ use entente_core::{Member, NodeId, Storage};
 use entente_txn::{Attempt, Error, KeyRange, Operations, TransactionId};
 use parking_lot::Mutex;
 
+use crate::commit::Branches;
 use crate::desk::{Pending, Port};
 use crate::protocol::{Answer, Ask};
 use crate::state::{Command, Data, Roster, Verdict};
@@ -28,6 +30,7 @@ struct Shared {
     me: Member,
     transactions: AtomicU64,
     port: Box<dyn Port>,
+    branches: Branches,
     /// Kept open, and so locked, until the replica stops.
     storage: Mutex<Option<Box<dyn Storage>>>,
 }
@@ -50,8 +53,12 @@ impl Replica {
     }
 
     pub(crate) fn new(me: Member, port: Box<dyn Port>, storage: Option<Box<dyn Storage>>) -> Self {
-        Self(Arc::new(Shared { me, transactions: AtomicU64::new(1), port, storage: Mutex::new(storage) }))
+        Self(Arc::new(Shared { me, transactions: AtomicU64::new(1), port, branches: Branches::default(), storage: Mutex::new(storage) }))
     }
+
+    pub(crate) fn branches(&self) -> &Branches {
+&self.0.branches
+}
 
     pub(crate) fn ask(&self, ask: Ask) -> Pending {
         self.0.port.ask(ask)
@@ -239,10 +246,22 @@ impl Replica {
     pub fn follow(
         &self,
         version: u64,
-        voters: &mut dyn Iterator<Item = NodeId>,
+        voters: BTreeSet<NodeId>,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
-        let pending = self.ask(Ask::Follow(Roster { version, voters: voters.collect() }));
+        let pending = self.ask(Ask::Follow(Roster { version, voters }));
         async { answer(pending).await.map(drop) }
+    }
+
+    /// Waits until a node is a voter or a learner.
+    #[doc(hidden)]
+    pub async fn until_member(&self, node: NodeId) -> Result<(), Error> {
+        answer(self.ask(Ask::Member(node))).await.map(drop)
+    }
+
+    /// Stops serving, and gives every caller the reason.
+    #[doc(hidden)]
+    pub fn retire(&self, reason: String) {
+        drop(self.ask(Ask::Retire(reason)));
     }
 
     /// Hands over the lead if this node has it, stops, and lets go of the transport and the storage.
@@ -257,6 +276,7 @@ impl Replica {
     #[doc(hidden)]
     pub fn crash(&self) {
         self.0.port.stop();
+        self.0.branches.clear();
         let _closed_once_unlocked = self.0.storage.lock().take();
     }
 }

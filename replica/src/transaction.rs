@@ -35,7 +35,7 @@ pub(crate) enum Mode {
 /// found. It holds no lock, and its writes stay with it until it commits.
 #[must_use = "a transaction that is dropped aborts"]
 pub struct Transaction {
-    replica: Replica,
+    pub(crate) replica: Replica,
     pub(crate) attempt: Attempt,
     mode: Mode,
     view: Option<Data>,
@@ -58,6 +58,7 @@ impl Verdict {
         match self {
             Self::Done => Ok(()),
             Self::Aborted(why) => Err(why.unwrap_or(Conflict::Stale { key: "a key".into() }).into()),
+            Self::Recalled => Err(Conflict::Outside("its outcome was asked for before it had one".into()).into()),
             Self::Prepared => unknown("it is prepared, and awaits its decision"),
             Self::Forgotten(_) => unknown("it is too old to be remembered"),
         }

@@ -48,7 +48,7 @@ fn answer(cx: Cx<'_, '_>, ticket: Ticket, answer: Answer) {
 /// A commit that is too old to be remembered has aborted, if this was the only time that it was sent.
 fn sharpen(verdict: Verdict, item: &Item<Arc<Command>>) -> Verdict {
     match (verdict, &*item.load) {
-        (Verdict::Forgotten(time), Command::Commit(..) | Command::Prepare(..)) if !item.doubt => {
+        (Verdict::Forgotten(time), Command::Commit(..) | Command::Prepare(..) | Command::Decide { commit: true, .. }) if !item.doubt => {
             Verdict::Aborted(Some(Conflict::TooOld { time }))
         }
         (verdict, _) => verdict,
@@ -69,6 +69,8 @@ impl Running {
             Ask::Resolved(id) => (deadline, Until::Resolved(id)),
             Ask::Changes { after, span, watcher } => (Time::MAX, Until::Changes { after, span, watcher }),
             Ask::Follow(roster) => (deadline, Until::Followed(self.learn(roster, cx))),
+            Ask::Member(node) => (deadline, Until::Member(node)),
+            Ask::Retire(reason) => return self.retired = Some(reason),
             Ask::Resign => match self.resign() {
                 Some(term) => (cx.now() + self.tuning.heartbeat(), Until::Succeeded(term)),
                 None => return answer(cx, ticket, Answer::Done),

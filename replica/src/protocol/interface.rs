@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use entente_core::NodeId;
 use entente_txn::key::Span;
 use entente_txn::writes::WriteSet;
 use entente_txn::{Error, TransactionId};
@@ -32,6 +33,10 @@ pub(crate) enum Ask {
     },
     /// Takes note of a roster, and answers once the voters are those of it or of a later one.
     Follow(Roster),
+    /// Answers once the group has taken this node in.
+    Member(NodeId),
+    /// Stops for good, for this reason.
+    Retire(String),
     /// Hands the lead to another node, if this one has it.
     Resign,
     Pause(Duration),

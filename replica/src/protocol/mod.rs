@@ -63,6 +63,8 @@ pub(crate) struct Running {
     group: Group,
     /// As leader: the term, and the time up to which the state's clock has been moved on.
     stamped: (u64, Time),
+    /// Why it is to stop.
+    retired: Option<String>,
 }
 
 impl Replication {
@@ -116,11 +118,13 @@ impl Running {
             client: Client::new(),
             group: Group::new(plan, cx.now()),
             stamped: (0, Time::ZERO),
+ retired: None,
         })
     }
 
     /// Does all that follows from an input.
     fn settle(&mut self, cx: Cx<'_, '_>) -> Result<(), String> {
+        self.retired.take().map_or(Ok(()), Err)?;
         self.executor.run(cx.now())?;
         if let Err(fatal) = &self.raft.metrics().borrow_watched().running_state {
             return Err(fatal.to_string());

@@ -30,6 +30,7 @@ pub(super) enum Until {
     },
     /// The voters are those of a roster of this version or a later one.
     Followed(u64),
+    Member(NodeId),
     /// An entry of a term later than this one has been applied.
     Succeeded(u64),
 }
@@ -45,6 +46,7 @@ impl Until {
             Self::Applied(index) => (last.index >= *index).then(|| Answer::Data(data.clone())),
             Self::Resolved(id) => (!data.prepared.contains_key(id)).then(|| Answer::Data(data.clone())),
             Self::Succeeded(term) => (last.leader_id.term > *term).then_some(Answer::Done),
+            Self::Member(node) => applied.membership.nodes().any(|(it, ())| it.node == *node).then_some(Answer::Done),
             Self::Followed(version) => {
                 let roster = data.roster.as_ref().filter(|roster| roster.version >= *version)?;
                 let [voters] = &applied.membership.get_joint_config()[..] else { return None };

@@ -35,7 +35,7 @@ pub(crate) enum Command {
     Prepare(Attempt, Arc<Footprint>),
     /// Decides a transaction, unless it has been decided. A commit with a note is kept until it is finished.
     Decide { id: TransactionId, commit: bool, note: Option<Bytes> },
-    /// Aborts a transaction, unless it has been decided or is prepared here.
+    /// Keeps a transaction from writing here, unless it has been decided or is prepared here.
     Recall(TransactionId),
     /// Every participant has been told of a commit.
     Finish(TransactionId),
@@ -71,6 +71,8 @@ pub(crate) enum Verdict {
     Prepared,
     /// It is aborted, for this reason if it was this very command that found one.
     Aborted(Option<Conflict>),
+    /// It has written nothing here, and never will. It may have committed without this store.
+    Recalled,
     /// It is so old that its outcome, if it had one, is no longer known. It can't commit now, nor can
     /// any of the same life up to this time.
     Forgotten(u64),

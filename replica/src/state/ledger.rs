@@ -16,6 +16,7 @@ pub(crate) const MEMORY: u64 = 600_000;
 pub(crate) struct Page {
     committed: u64,
     aborted: u64,
+    recalled: u64,
     touched: u64,
 }
 
@@ -48,23 +49,29 @@ impl Ledger {
             Some(Verdict::Done)
         } else if page.aborted & bit != 0 {
             Some(Verdict::Aborted(None))
+        } else if page.recalled & bit != 0 {
+            Some(Verdict::Recalled)
         } else {
             self.life(id.origin).forgotten.filter(|time| *time >= id.time).map(Verdict::Forgotten)
         }
     }
 
-    pub(super) fn record(&mut self, id: TransactionId, committed: bool, now: u64) {
+    pub(super) fn record(&mut self, id: TransactionId, verdict: Verdict, now: u64) -> Verdict {
         let (key, bit) = place(id);
         let mut page = Page { touched: now, ..self.pages.get(&key).copied().unwrap_or_default() };
-        *(if committed { &mut page.committed } else { &mut page.aborted }) |= bit;
+        match verdict {
+            Verdict::Done => page.committed |= bit,
+            Verdict::Aborted(_) => page.aborted |= bit,
+            _ => page.recalled |= bit,
+        }
         self.pages.insert_mut(key, page);
+        verdict
     }
 
     fn life(&self, life: Member) -> Life {
         self.lives.get(&life).copied().unwrap_or_default()
     }
 
-    #[expect(dead_code)]
     pub(crate) fn is_enrolled(&self, life: Member) -> bool {
         self.life(life).enrolled
     }
@@ -82,7 +89,7 @@ impl Ledger {
                 next = Some((life, u64::MAX)).filter(|after| *after > (life, number));
                 continue;
             }
-            let last = (page.committed | page.aborted).checked_ilog2().unwrap_or(0);
+            let last = (page.committed | page.aborted | page.recalled).checked_ilog2().unwrap_or(0);
             let last = number.saturating_mul(64) | u64::from(last);
             let was = self.life(life);
             self.lives.insert_mut(life, Life { forgotten: was.forgotten.max(Some(last)), ..was });

@@ -100,8 +100,7 @@ impl Data {
             let until = self.clock.saturating_add(100 << excess.min(7));
             self.claims.insert_mut(attempt.age, Claim { reads: footprint.reads.clone(), until });
         }
-        self.ledger.record(attempt.id, false, self.clock);
-        Err(Verdict::Aborted(Some(conflict)))
+        Err(self.ledger.record(attempt.id, Verdict::Aborted(Some(conflict)), self.clock))
     }
 
     /// A prepared transaction is undecided however old it is.
@@ -133,7 +132,7 @@ impl State {
             Command::Commit(attempt, footprint) => {
                 data.verdict(attempt.id).filter(|_| !Bug::AppliesTwice.is_planted()).map_or(Ok(()), Err)?;
                 data.admit(*attempt, footprint)?;
-                data.ledger.record(attempt.id, true, data.clock);
+                data.ledger.record(attempt.id, Verdict::Done, data.clock);
                 self.write(&footprint.writes);
             }
             Command::Prepare(attempt, footprint) => {
@@ -143,23 +142,23 @@ impl State {
                 return Ok(Verdict::Prepared);
             }
             Command::Decide { id, commit, note } => {
-                data.verdict(*id).filter(|verdict| *verdict != Verdict::Prepared).map_or(Ok(()), Err)?;
-                data.ledger.record(*id, *commit, data.clock);
+                let is_final = |verdict: &Verdict| !matches!(verdict, Verdict::Prepared | Verdict::Recalled);
+                data.verdict(*id).filter(is_final).map_or(Ok(()), Err)?;
                 let held = data.prepared.get(id).cloned();
                 data.prepared.remove_mut(id);
                 if !commit {
-                    return Ok(Verdict::Aborted(None));
+                    return Ok(data.ledger.record(*id, Verdict::Aborted(None), data.clock));
                 }
+                data.ledger.record(*id, Verdict::Done, data.clock);
                 note.iter().for_each(|note| data.ledger.unfinished.insert_mut(*id, note.clone()));
                 held.iter().for_each(|held| self.write(&held.writes));
             }
             Command::Recall(id) => {
                 data.verdict(*id).map_or(Ok(()), Err)?;
-                data.ledger.record(*id, false, data.clock);
-                return Ok(Verdict::Aborted(None));
+                return Ok(data.ledger.record(*id, Verdict::Recalled, data.clock));
             }
             Command::Finish(id) if data.ledger.unfinished.remove_mut(id) => {
-                data.ledger.record(*id, true, data.clock);
+                data.ledger.record(*id, Verdict::Done, data.clock);
             }
             Command::Enrol(life) => data.ledger.enrol(*life),
             Command::Release(age) => drop(data.claims.remove_mut(age)),

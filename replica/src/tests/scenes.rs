@@ -150,7 +150,7 @@ fn a_snapshot_installed_across_a_membership_change_brings_its_own_membership() {
     assert!(world.status(leader).voters.contains(&NodeId(4)));
 
     let voters = [leader, one, two, 5].map(NodeId);
-    world.run(one, async move |replica| replica.follow(1, &mut voters.into_iter()).await).unwrap();
+    world.run(one, async move |replica| replica.follow(1, voters.into()).await).unwrap();
     world.churn(one);
     let snapshots = std::rc::Rc::new(std::cell::Cell::new(0));
     let count = snapshots.clone();

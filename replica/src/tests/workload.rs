@@ -148,7 +148,7 @@ impl Load {
     fn operate(&mut self, sim: &mut Net, id: NodeId) {
         let (followed, done) = (self.followed.clone(), self.followed.get());
         let Some(voters) = self.rosters.get(done) else { return };
-        let change = self.users.replica(id).follow(done as u64 + 1, &mut voters.clone().map(NodeId));
+        let change = self.users.replica(id).follow(done as u64 + 1, voters.clone().map(NodeId).collect());
         self.users.spawn(sim, id, async move {
             change.await.into_iter().for_each(|()| followed.set(followed.get().max(done + 1)));
         });

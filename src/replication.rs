@@ -1,0 +1,242 @@
+//! The replicated store, in a node.
+//!
+//! It has a channel, a runner and a log of its own. The views' roster says who its voters are to be.
+
+use std::collections::BTreeSet;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use entente_core::wait::{After, block_for, block_on};
+use entente_core::{Clock, FencingToken, Multiplexer, NodeId, StartError, Storage, Transport};
+use entente_election::views::{Declined, Roster};
+use entente_replica::{Backup, Replica};
+use entente_txn::commit::Coordinator;
+
+use crate::membership::Registry;
+use crate::watch::{Watch, Watcher};
+use crate::{Builder, Error, Node};
+
+const CHANNEL: u8 = 2;
+/// How many views a cluster may go through after a backup, and a restored one still outrank it.
+const EPOCH_MARGIN: u64 = 1 << 20;
+/// The lock whose token shows a backup how far the tokens have come.
+const BACKUP_LOCK: &str = "\0backup";
+
+type Configure = Box<dyn FnOnce(entente_replica::Builder) -> entente_replica::Builder + Send>;
+
+/// Settings for the replicated store.
+impl Builder {
+    /// Keeps a copy of the [replicated store](Node::replica) on this node, and the decisions of its
+    /// two-phase commits in that store, so that others can finish them. Set it on every voter. A node
+    /// with no vote that sets it keeps a copy too, in memory if it has no disk.
+    pub fn replicated(self) -> Self {
+        self.replica(|replica| replica)
+    }
+
+    /// Like [`replicated`](Self::replicated), with settings. Its failover time is the lease unless set
+    /// here, but from a quarter of a second to 4 seconds.
+    pub fn replica(
+        mut self,
+        configure: impl FnOnce(entente_replica::Builder) -> entente_replica::Builder + Send + 'static,
+    ) -> Self {
+        self.replication.steps.push(Box::new(configure));
+        self
+    }
+
+    /// Makes a new cluster begin with the data of a [backup](Node::backup), and with tokens above those
+    /// of the cluster that it came from. Give it to every voter. The store of an old cluster ignores it.
+    pub fn restore(mut self, backup: Backup) -> Self {
+        self.replication.token_floor = Some(backup.token_floor());
+        self.replica(|replica| replica.restore(backup))
+    }
+}
+
+/// What the builder has been told.
+#[derive(Default)]
+pub(crate) struct Plan {
+    steps: Vec<Configure>,
+    token_floor: Option<u64>,
+}
+
+/// What the node starts its parts on.
+pub(crate) struct Ground<'a> {
+    pub(crate) id: NodeId,
+    pub(crate) cluster: &'a str,
+    pub(crate) lease: Duration,
+    pub(crate) bootstrap: bool,
+    pub(crate) multiplexer: &'a Multiplexer,
+    pub(crate) clock: Arc<dyn Clock>,
+    pub(crate) storage: Arc<dyn Storage>,
+}
+
+impl Plan {
+    /// The floor for tokens, given the one that the user set.
+    pub(crate) fn token_floor(&self, given: u64) -> Result<u64, Error> {
+        match self.token_floor {
+            Some(0) if given == 0 => Err(Error::Invalid(
+                "the backup says nothing of tokens: take it with `Node::backup`, or set `token_floor`".into(),
+            )),
+            floor => Ok(given.max(floor.unwrap_or(0))),
+        }
+    }
+
+    pub(crate) fn start(self, on: Ground<'_>, roster: Option<Roster>) -> Result<Option<Replica>, Error> {
+        if self.steps.is_empty() {
+            return Ok(None);
+        }
+        let failover = on.lease.clamp(Duration::from_millis(250), Duration::from_secs(4));
+        let (version, voters) = roster.as_ref().and_then(settled).unwrap_or_default();
+        let builder = Replica::builder().failover(failover).timeout(Duration::from_secs(5).max(4 * failover));
+        let builder = self.steps.into_iter().fold(builder.bootstrap(on.bootstrap), |builder, step| step(builder));
+        let builder = builder.cluster_name(on.cluster).roster(version, voters);
+        Ok(Some(builder.start(on.id, on.multiplexer.channel(CHANNEL), on.clock, on.storage)?))
+    }
+}
+
+fn settled(roster: &Roster) -> Option<(u64, BTreeSet<NodeId>)> {
+    Some((roster.steps(), roster.settled_voters()?.clone()))
+}
+
+/// Has the store's voters become the roster's.
+async fn follow(replica: &Replica, roster: Option<Roster>) -> bool {
+    let Some((version, voters)) = roster.as_ref().and_then(settled) else { return false };
+    replica.follow(version, voters).await.is_ok()
+}
+
+/// The running store.
+pub(crate) struct Replication {
+    replica: Replica,
+    stopped: Arc<Watch<bool>>,
+}
+
+/// A thread that does, about once a lease, what falls between the store and the rest of the node.
+struct Steward {
+    replica: Replica,
+    coordinator: Coordinator,
+    roster: Arc<Watch<Option<Roster>>>,
+    departed: Arc<parking_lot::Mutex<BTreeSet<NodeId>>>,
+    transport: Arc<dyn Transport>,
+}
+
+impl Replication {
+    pub(crate) fn start(
+        replica: Replica,
+        coordinator: Coordinator,
+        registry: &mut Registry,
+        lease: Duration,
+    ) -> Result<Self, Error> {
+        let (roster, transport) = (registry.roster.clone(), registry.transport.clone());
+        let departed = registry.departed.get_or_insert_default().clone();
+        let steward = Steward { replica: replica.clone(), coordinator, roster, departed, transport };
+        let stopped = Arc::new(Watch::new(false));
+        let (watcher, pace) = (Watcher::new(stopped.clone()), crate::transactions::patience(lease) / 2);
+        let thread = std::thread::Builder::new().name("replica-steward".into());
+        let spawned = thread.spawn(move || steward.run(&watcher, pace));
+        spawned.map_err(|error| StartError::Thread(error.to_string()))?;
+        Ok(Self { replica, stopped })
+    }
+
+    pub(crate) fn stop(&self, gracefully: bool) {
+        self.stopped.set(true, &mut After::new());
+        if gracefully { self.replica.close() } else { self.replica.crash() }
+    }
+}
+
+impl Steward {
+    fn run(&self, stopped: &Watcher<bool>, pace: Duration) {
+        let (news, mut unfinished) = (Watcher::new(self.roster.clone()), BTreeSet::new());
+        let mut followed = None;
+        loop {
+            let roster = self.roster.get();
+            if let Some(removed) = roster.as_ref().map(Roster::removed) {
+                if followed == roster {
+                    self.part_with(removed);
+                }
+                drop(self.replica.adopt(&self.coordinator, removed, &mut unfinished));
+            }
+            if followed != roster && block_for(follow(&self.replica, roster.clone()), pace) == Some(true) {
+                followed.clone_from(&roster);
+            }
+            let woken = poll_fn(|cx| match stopped.poll(cx, |stopped| stopped.then_some(true)) {
+                Poll::Pending => news.poll(cx, |now| (*now != roster).then_some(false)),
+                stopped => stopped,
+            });
+            if block_for(woken, pace) == Some(true) {
+                return;
+            }
+        }
+    }
+
+    /// Lets go of nodes that have left. Until the store's voters have changed, it may need their votes.
+    fn part_with(&self, removed: &BTreeSet<NodeId>) {
+        if removed.contains(&self.coordinator.id()) {
+            self.replica.retire(Error::Removed.to_string());
+        }
+        let departed = std::mem::take(&mut *self.departed.lock());
+        departed.into_iter().for_each(|id| self.transport.set_address(id, None));
+    }
+}
+
+/// The replicated store.
+impl Node {
+    /// This node's copy of the replicated store, if it was built with [`replicated`](Builder::replicated).
+    ///
+    /// ```
+    /// use entente::{Builder, Node, Operations};
+    ///
+    /// let cluster = Node::local_cluster_with(3, Builder::replicated)?;
+    /// cluster[0].replica()?.transact(|txn| txn.put("config", "colour", "green"))?;
+    /// cluster.crash(1);
+    /// assert!(cluster[1].replica()?.read(|txn| txn.get("config", "colour"))?.is_some());
+    /// # Ok::<(), entente::Error>(())
+    /// ```
+    pub fn replica(&self) -> Result<&Replica, entente_txn::Error> {
+        let off = || entente_txn::Error::Invalid("this node was started without the replicated store".into());
+        self.0.replication.as_ref().map(|replication| &replication.replica).ok_or_else(off)
+    }
+
+    /// Takes a backup of the replicated store, with a floor for the tokens of a cluster that is
+    /// [restored](Builder::restore) from it. Nodes' own stores aren't in it.
+    ///
+    /// The floor is a million views above the present one, so the restored cluster's tokens also outrank
+    /// those that this one grants after the backup.
+    pub fn backup(&self) -> Result<Backup, Error> {
+        block_on(self.backup_async())
+    }
+
+    /// [`backup`](Self::backup) as a future.
+    pub async fn backup_async(&self) -> Result<Backup, Error> {
+        let backup = self.replica()?.backup_async().await?;
+        let patience = Duration::from_secs(10).max(10 * self.lease());
+        let epoch = self.lock_timeout_async(BACKUP_LOCK, patience).await?.token().epoch();
+        let floor = FencingToken::new(epoch + EPOCH_MARGIN, 0).map_or(u64::MAX, FencingToken::get);
+        Ok(backup.with_token_floor(floor))
+    }
+
+    fn roster(&self) -> Option<Roster> {
+        self.runner().turn(|turn| turn.host().registry.roster.get())
+    }
+
+    /// Refuses a new voter while the store is still making the last change, or has no copy there. A
+    /// removal is let through, since it may be the only way to end a change whose new voter has died.
+    pub(crate) async fn check_replica_of(&self, new: NodeId) -> Result<(), Error> {
+        let (Ok(replica), Some(roster)) = (self.replica(), self.roster()) else { return Ok(()) };
+        if settled(&roster).is_none() || roster.is_voter(new) || roster.removed().contains(&new) {
+            return Ok(());
+        }
+        if !follow(replica, Some(roster)).await {
+            return Err(Error::Change(Declined::InProgress));
+        }
+        replica.until_member(new).await.map_err(|error| {
+            Error::Invalid(format!("node {new} must have joined, with the replicated store on; {error}"))
+        })
+    }
+
+    /// Waits until the store's voters are the roster's too.
+    pub(crate) async fn replicate_change(&self) -> Result<(), Error> {
+        let Ok(replica) = self.replica() else { return Ok(()) };
+        follow(replica, self.roster()).await.then_some(()).ok_or(Error::Change(Declined::Unconfirmed))
+    }
+}
