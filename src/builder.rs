@@ -22,6 +22,8 @@ use crate::desk::Desk;
 use crate::detector::{self, Detector};
 use crate::membership::Registry;
 use crate::node::Inner;
+#[cfg(feature = "replica")]
+use crate::replication::{self, Ground, Replication};
 use crate::status::list;
 use crate::{Error, Node, transactions};
 
@@ -66,6 +68,8 @@ pub struct Builder {
     token_floor: u64,
     locks: locks::Config,
     pub(crate) coordinator: entente_txn::commit::Builder,
+    #[cfg(feature = "replica")]
+    pub(crate) replication: replication::Plan,
     victim: Victim,
     detect_deadlocks: bool,
 }
@@ -94,6 +98,8 @@ impl Builder {
             token_floor: 0,
             locks: locks::Config::default(),
             coordinator: Default::default(),
+            #[cfg(feature = "replica")]
+            replication: replication::Plan::default(),
             victim: Victim::default(),
             detect_deadlocks: true,
         }
@@ -249,6 +255,10 @@ impl Builder {
         let id = self.id;
         let transport =
             self.transport.take().unwrap_or_else(|| Arc::new(LocalNetwork::new([id]).transport(id)));
+        #[cfg(feature = "replica")]
+        {
+            self.token_floor = self.replication.token_floor(self.token_floor)?;
+        }
         let voters = self.check(&*transport).map_err(Error::Invalid)?;
         let storage: Arc<dyn Storage> = match self.place.take() {
             Some(Place::Directory(directory)) => Arc::new(FileStorage::open(directory)?),
@@ -304,17 +314,35 @@ impl Builder {
         if runner.turn(|turn| turn.driver().protocol().roster().removed().contains(&id)) {
             return Err(Error::Removed);
         }
-        let coordinator = (self.coordinator.for_node(
-            &self.cluster,
-            transactions::patience(lease),
-            self.diskless,
-        ))
-        .start(id, multiplexer.channel(transactions::CHANNEL), clock, storage.clone())?;
+        let coordinator =
+            self.coordinator.for_node(&self.cluster, transactions::patience(lease), self.diskless);
+        #[cfg(feature = "replica")]
+        let replica = self.replication.start(
+            Ground {
+                id,
+                cluster: &self.cluster,
+                lease,
+                bootstrap: self.bootstrap,
+                multiplexer: &multiplexer,
+                clock: &clock,
+                storage: &storage,
+            },
+            runner.turn(|turn| turn.host().registry.roster.get()),
+        )?;
+        #[cfg(feature = "replica")]
+        let coordinator =
+            replica.iter().fold(coordinator, |coordinator, replica| replica.attach(coordinator));
+        let coordinator =
+            coordinator.start(id, multiplexer.channel(transactions::CHANNEL), clock, storage.clone())?;
         Ok(Node::new(Inner {
             id,
             lease,
-            runner,
+            #[cfg(feature = "replica")]
+            replication: replica
+                .map(|it| Replication::start(it, &coordinator, &runner, lease))
+                .transpose()?,
             coordinator,
+            runner,
             multiplexer,
             storage: Some(storage).into(),
             owners: 1.into(),

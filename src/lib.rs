@@ -31,6 +31,8 @@ mod lock_all;
 mod membership;
 mod node;
 mod owner;
+#[cfg(feature = "replica")]
+mod replication;
 mod status;
 mod transactions;
 mod watch;
@@ -41,6 +43,8 @@ pub use entente_election::views::Declined;
 pub use entente_io::Tcp;
 #[cfg(feature = "tls")]
 pub use entente_io::Tls;
+#[cfg(feature = "replica")]
+pub use entente_replica::{self as replica, Backup, Replica};
 pub use entente_txn::commit::{Outcome, Transaction};
 pub use entente_txn::{Concurrency, Operations, Table, TransactionId};
 pub use {

@@ -27,7 +27,9 @@ pub struct Members {
 
 /// The desk's side of the roster.
 pub(crate) struct Registry {
-    transport: Arc<dyn Transport>,
+    pub(crate) transport: Arc<dyn Transport>,
+    /// With the replicated store: removed nodes that the transport is to forget once the store can spare them.
+    pub(crate) departed: Option<Arc<parking_lot::Mutex<BTreeSet<NodeId>>>>,
     /// Set as the node starts.
     pub(crate) roster: Arc<Watch<Option<Roster>>>,
     /// The voters in the storage, if they aren't those that the node was set up with.
@@ -39,13 +41,19 @@ pub(crate) struct Registry {
 impl Registry {
     pub(crate) fn new(transport: Arc<dyn Transport>) -> Self {
         let roster = Arc::new(Watch::new(None));
-        Self { transport, roster, other_voters: None, numbers: 0, changes: BTreeMap::new() }
+        Self { transport, departed: None, roster, other_voters: None, numbers: 0, changes: BTreeMap::new() }
     }
 
     pub(crate) fn on_event<E>(&mut self, event: Event<E>, after: &mut After) {
         match event {
             Event::OtherVoters(voters) => self.other_voters = Some(voters),
             Event::Roster(roster) => self.roster.set(Some(roster), after),
+            Event::Address(id, None)
+                if let Some(departed) = &self.departed
+                    && self.roster.get().is_some_and(|roster| roster.removed().contains(&id)) =>
+            {
+                departed.lock().insert(id);
+            }
             Event::Address(id, address) => {
                 let transport = self.transport.clone();
                 after.run(move || transport.set_address(id, address.as_deref()));
@@ -119,7 +127,7 @@ impl Node {
 
     /// [`add_voter`](Self::add_voter) as a future.
     pub async fn add_voter_async(&self, id: impl Into<NodeId>) -> Result<(), Error> {
-        self.change(Change::new().promote(id)).await
+        self.promote(id.into(), Change::new()).await
     }
 
     /// [`remove_node`](Self::remove_node) as a future.
@@ -133,7 +141,7 @@ impl Node {
         old: impl Into<NodeId>,
         new: impl Into<NodeId>,
     ) -> Result<(), Error> {
-        self.change(Change::new().remove(old).promote(new)).await
+        self.promote(new.into(), Change::new().remove(old)).await
     }
 
     /// [`set_address`](Self::set_address) as a future.
@@ -141,6 +149,12 @@ impl Node {
         let transport = self.runner().turn(|turn| turn.host().registry.transport.clone());
         transport.check_address(address)?;
         self.change(Change::new().address(id, address)).await
+    }
+
+    async fn promote(&self, new: NodeId, change: Change) -> Result<(), Error> {
+        #[cfg(feature = "replica")]
+        self.check_replica_of(new).await?;
+        self.change(change.promote(new)).await
     }
 
     async fn change(&self, change: Change) -> Result<(), Error> {
@@ -157,6 +171,9 @@ impl Node {
             Ok(())
         })?;
         match answer.await {
+            #[cfg(feature = "replica")]
+            Some(Ok(())) => self.replicate_change().await,
+            #[cfg(not(feature = "replica"))]
             Some(Ok(())) => Ok(()),
             Some(Err(Declined::NoLeader)) | None => Err(self.why_no_view()),
             Some(Err(why)) => Err(Error::Change(why)),

@@ -33,6 +33,8 @@ pub(crate) struct Inner {
     pub(crate) lease: Duration,
     pub(crate) runner: Runner<Stack, Desk>,
     pub(crate) coordinator: entente_txn::commit::Coordinator,
+    #[cfg(feature = "replica")]
+    pub(crate) replication: Option<crate::replication::Replication>,
     pub(crate) multiplexer: Multiplexer,
     /// Kept open, and so locked, until the node stops.
     pub(crate) storage: parking_lot::Mutex<Option<Arc<dyn Storage>>>,
@@ -43,6 +45,8 @@ impl Inner {
     fn stop(&self) {
         self.runner.stop();
         self.coordinator.crash();
+        #[cfg(feature = "replica")]
+        self.replication.iter().for_each(|replication| replication.stop(false));
         self.multiplexer.stop();
         let _closed_once_unlocked = self.storage.lock().take();
     }
@@ -50,6 +54,8 @@ impl Inner {
     fn shut_down(&self) {
         self.runner.request(ViewRequest::Leave);
         self.coordinator.close();
+        #[cfg(feature = "replica")]
+        self.replication.iter().for_each(|replication| replication.stop(true));
         self.stop();
     }
 }

@@ -9,11 +9,12 @@ use std::task::Poll;
 use std::time::Duration;
 
 use entente_core::wait::{After, block_for, block_on};
-use entente_core::{Clock, FencingToken, Multiplexer, NodeId, StartError, Storage, Transport};
+use entente_core::{Clock, FencingToken, Multiplexer, NodeId, Runner, StartError, Storage, Transport};
 use entente_election::views::{Declined, Roster};
 use entente_replica::{Backup, Replica};
 use entente_txn::commit::Coordinator;
 
+use crate::desk::{Desk, Stack};
 use crate::membership::Registry;
 use crate::watch::{Watch, Watcher};
 use crate::{Builder, Error, Node};
@@ -67,8 +68,8 @@ pub(crate) struct Ground<'a> {
     pub(crate) lease: Duration,
     pub(crate) bootstrap: bool,
     pub(crate) multiplexer: &'a Multiplexer,
-    pub(crate) clock: Arc<dyn Clock>,
-    pub(crate) storage: Arc<dyn Storage>,
+    pub(crate) clock: &'a Arc<dyn Clock>,
+    pub(crate) storage: &'a Arc<dyn Storage>,
 }
 
 impl Plan {
@@ -89,9 +90,15 @@ impl Plan {
         let failover = on.lease.clamp(Duration::from_millis(250), Duration::from_secs(4));
         let (version, voters) = roster.as_ref().and_then(settled).unwrap_or_default();
         let builder = Replica::builder().failover(failover).timeout(Duration::from_secs(5).max(4 * failover));
-        let builder = self.steps.into_iter().fold(builder.bootstrap(on.bootstrap), |builder, step| step(builder));
+        let builder =
+            self.steps.into_iter().fold(builder.bootstrap(on.bootstrap), |builder, step| step(builder));
         let builder = builder.cluster_name(on.cluster).roster(version, voters);
-        Ok(Some(builder.start(on.id, on.multiplexer.channel(CHANNEL), on.clock, on.storage)?))
+        Ok(Some(builder.start(
+            on.id,
+            on.multiplexer.channel(CHANNEL),
+            on.clock.clone(),
+            on.storage.clone(),
+        )?))
     }
 }
 
@@ -123,13 +130,20 @@ struct Steward {
 impl Replication {
     pub(crate) fn start(
         replica: Replica,
-        coordinator: Coordinator,
-        registry: &mut Registry,
+        coordinator: &Coordinator,
+        views: &Runner<Stack, Desk>,
         lease: Duration,
     ) -> Result<Self, Error> {
-        let (roster, transport) = (registry.roster.clone(), registry.transport.clone());
-        let departed = registry.departed.get_or_insert_default().clone();
-        let steward = Steward { replica: replica.clone(), coordinator, roster, departed, transport };
+        let steward = views.turn(|turn| {
+            let Registry { roster, transport, departed, .. } = &mut turn.host().registry;
+            Steward {
+                replica: replica.clone(),
+                coordinator: coordinator.clone(),
+                roster: roster.clone(),
+                departed: departed.get_or_insert_default().clone(),
+                transport: transport.clone(),
+            }
+        });
         let stopped = Arc::new(Watch::new(false));
         let (watcher, pace) = (Watcher::new(stopped.clone()), crate::transactions::patience(lease) / 2);
         let thread = std::thread::Builder::new().name("replica-steward".into());

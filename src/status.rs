@@ -40,6 +40,9 @@ pub struct Status {
     pub waiters: Vec<Claim>,
     /// The branches of transactions that are overdue for a decision: the first 1,000.
     pub in_doubt: Vec<InDoubt>,
+    /// What its copy of the replicated store knows, if it has one that is running.
+    #[cfg(feature = "replica")]
+    pub replica: Option<entente_replica::Status>,
     /// What it displays as.
     pub summary: String,
 }
@@ -179,6 +182,13 @@ impl Node {
             [first, others @ ..] => summary += &format!("; {first}; {} more are in doubt", others.len()),
         }
         in_doubt.truncate(MAX_LISTED);
+        #[cfg(feature = "replica")]
+        let replica = self.replica().ok().and_then(|replica| {
+            let status = replica.status();
+            let line = status.as_ref().map_or_else(ToString::to_string, ToString::to_string);
+            summary += &format!("; the replicated store: {line}");
+            status.ok()
+        });
         let views::Status { view, voters, missing, hears, .. } = views;
         let voters = voters.into_iter().collect();
         Status {
@@ -192,6 +202,8 @@ impl Node {
             holders,
             waiters,
             in_doubt,
+            #[cfg(feature = "replica")]
+            replica,
             summary,
         }
     }

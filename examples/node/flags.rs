@@ -33,6 +33,14 @@ pub(crate) struct Flags {
     /// locking, optimistic or timestamp
     #[arg(long, default_value = "locking")]
     concurrency: Concurrency,
+    /// Also serve the replicated store, whose PLACE is `*`
+    #[cfg(feature = "replica")]
+    #[arg(long)]
+    replicated: bool,
+    /// Begin a new cluster with the data of this backup
+    #[cfg(feature = "replica")]
+    #[arg(long, value_name = "FILE")]
+    restore: Option<PathBuf>,
     /// How long a silent node keeps its locks
     #[arg(long, default_value_t = 1000)]
     lease_ms: u64,
@@ -78,6 +86,16 @@ impl Flags {
         };
         let tcp = self.advertise.iter().fold(tcp, Tcp::advertise);
         let builder = Node::builder(self.id);
+        #[cfg(feature = "replica")]
+        let builder = match &self.restore {
+            Some(path) => builder.restore(entente::Backup::open(path)?),
+            None => builder,
+        };
+        #[cfg(feature = "replica")]
+        let builder = match self.replicated || self.restore.is_some() {
+            true => builder.replica(|replica| replica.timeout(crate::transactions::TIMEOUT)),
+            false => builder,
+        };
         (if self.join { builder.join() } else { builder })
             .tcp(if self.allow_plaintext { tcp.allow_plaintext() } else { tcp })
             .data_dir(self.data)

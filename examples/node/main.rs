@@ -18,11 +18,16 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 fn main() -> ExitCode {
     let flags = flags::Flags::parse();
     let stderr = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(flags.log);
-    stderr.with_ansi(std::io::stderr().is_terminal()).init();
+    // openraft tells of every vote and every failed call, which is for debugging.
+    let raft = if flags.log >= LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
+    let targets = Targets::new().with_default(flags.log).with_target("openraft", raft);
+    stderr.with_ansi(std::io::stderr().is_terminal()).finish().with(targets).init();
     match flags.start() {
         Ok(node) => {
             input::say("ready");

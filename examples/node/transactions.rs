@@ -8,13 +8,17 @@ use entente::{Node, NodeId, Operations, Outcome, Transaction};
 
 const TABLE: &str = "keys";
 /// The longest that a command waits for other transactions, or for one that is in doubt.
-const TIMEOUT: Duration = Duration::from_secs(4);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub(crate) struct Session {
     open: Option<Transaction>,
     /// The places that have been found to be nodes of the cluster.
     known: HashSet<NodeId>,
+}
+
+fn found(value: Option<Vec<u8>>) -> String {
+    value.map_or("none".into(), |it| format!("ok {}", String::from_utf8_lossy(&it)))
 }
 
 impl Session {
@@ -32,12 +36,26 @@ impl Session {
                 self.open.insert(node.begin()).set_timeout(Some(TIMEOUT));
                 Ok("ok".into())
             }
+            #[cfg(feature = "replica")]
+            ("get", ["*", key]) if let Ok(replica) = node.replica() => {
+                replica.on(self.open.as_mut().ok_or(none_open)?).and_then(|it| it.get(TABLE, key)).map(found)
+            }
+            #[cfg(feature = "replica")]
+            ("put", ["*", key, value]) if let Ok(replica) = node.replica() => {
+                let part = replica.on(self.open.as_mut().ok_or(none_open)?);
+                part.and_then(|it| it.put(TABLE, key, value)).map(|()| "ok".into())
+            }
+            #[cfg(feature = "replica")]
+            ("backup", [path]) => {
+                let saved = node.backup().and_then(|backup| Ok(backup.save(path)?));
+                Ok(saved.map(|()| "ok".into()).map_err(|error| error.to_string())?)
+            }
+            ("get" | "put", ["*", ..]) if arguments.len() == 2 + usize::from(verb == "put") => {
+                return Err("the place `*` needs --replicated, and the feature `replica`".into());
+            }
             ("get", [place, key]) => {
                 let place = self.place(node, place)?;
-                let value = self.open.as_mut().ok_or(none_open)?.on(place).get(TABLE, key);
-                value.map(|value| {
-                    value.map_or("none".into(), |it| format!("ok {}", String::from_utf8_lossy(&it)))
-                })
+                self.open.as_mut().ok_or(none_open)?.on(place).get(TABLE, key).map(found)
             }
             ("put", [place, key, value]) => {
                 let place = self.place(node, place)?;

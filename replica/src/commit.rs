@@ -134,7 +134,8 @@ impl Participant for Attached {
         let footprint = txn.seal().map_err(|error| self.refuse(id, error))?;
         if footprint.writes.is_empty() {
             // The writers have prepared, so this moment will do as the transaction's place in the order.
-            let checked = self.0.fresh().await.and_then(|data| Ok(data.objection(&footprint).map_or(Ok(()), Err)?));
+            let checked =
+                self.0.fresh().await.and_then(|data| Ok(data.objection(&footprint).map_or(Ok(()), Err)?));
             return checked.map(|()| Vote::ReadOnly).map_err(|error| self.refuse(id, error));
         }
         match self.0.submit(Command::Prepare(txn.attempt, footprint)).await? {

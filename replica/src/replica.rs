@@ -53,12 +53,18 @@ impl Replica {
     }
 
     pub(crate) fn new(me: Member, port: Box<dyn Port>, storage: Option<Box<dyn Storage>>) -> Self {
-        Self(Arc::new(Shared { me, transactions: AtomicU64::new(1), port, branches: Branches::default(), storage: Mutex::new(storage) }))
+        Self(Arc::new(Shared {
+            me,
+            transactions: AtomicU64::new(1),
+            port,
+            branches: Branches::default(),
+            storage: Mutex::new(storage),
+        }))
     }
 
     pub(crate) fn branches(&self) -> &Branches {
-&self.0.branches
-}
+        &self.0.branches
+    }
 
     pub(crate) fn ask(&self, ask: Ask) -> Pending {
         self.0.port.ask(ask)

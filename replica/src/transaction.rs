@@ -58,7 +58,9 @@ impl Verdict {
         match self {
             Self::Done => Ok(()),
             Self::Aborted(why) => Err(why.unwrap_or(Conflict::Stale { key: "a key".into() }).into()),
-            Self::Recalled => Err(Conflict::Outside("its outcome was asked for before it had one".into()).into()),
+            Self::Recalled => {
+                Err(Conflict::Outside("its outcome was asked for before it had one".into()).into())
+            }
             Self::Prepared => unknown("it is prepared, and awaits its decision"),
             Self::Forgotten(_) => unknown("it is too old to be remembered"),
         }

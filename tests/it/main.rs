@@ -11,4 +11,6 @@ mod membership;
 mod processes;
 mod prompt;
 mod real_faults;
+#[cfg(feature = "replica")]
+mod replication;
 mod support;

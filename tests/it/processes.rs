@@ -49,6 +49,12 @@ impl Process {
         self.replies.recv_timeout(PATIENCE).expect("the node gave no reply")
     }
 
+    /// The next reply, if it has come.
+    #[cfg(feature = "replica")]
+    pub(crate) fn try_reply(&self) -> Option<String> {
+        self.replies.try_recv().ok()
+    }
+
     #[track_caller]
     pub(crate) fn ask(&self, line: &str) -> String {
         self.tell(line);

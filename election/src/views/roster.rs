@@ -51,6 +51,11 @@ impl Roster {
         (self.next.is_none() && !self.voters.is_empty()).then_some(&self.voters)
     }
 
+    /// How many steps it is from the founding roster. Of two sets of settled voters, the later has more.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
     /// Whether the voters are being changed, so that there are two sets of them.
     pub fn is_joint(&self) -> bool {
         self.next.is_some()

@@ -48,9 +48,10 @@ fn answer(cx: Cx<'_, '_>, ticket: Ticket, answer: Answer) {
 /// A commit that is too old to be remembered has aborted, if this was the only time that it was sent.
 fn sharpen(verdict: Verdict, item: &Item<Arc<Command>>) -> Verdict {
     match (verdict, &*item.load) {
-        (Verdict::Forgotten(time), Command::Commit(..) | Command::Prepare(..) | Command::Decide { commit: true, .. }) if !item.doubt => {
-            Verdict::Aborted(Some(Conflict::TooOld { time }))
-        }
+        (
+            Verdict::Forgotten(time),
+            Command::Commit(..) | Command::Prepare(..) | Command::Decide { commit: true, .. },
+        ) if !item.doubt => Verdict::Aborted(Some(Conflict::TooOld { time })),
         (verdict, _) => verdict,
     }
 }

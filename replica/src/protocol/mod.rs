@@ -118,7 +118,7 @@ impl Running {
             client: Client::new(),
             group: Group::new(plan, cx.now()),
             stamped: (0, Time::ZERO),
- retired: None,
+            retired: None,
         })
     }
 

@@ -46,7 +46,9 @@ impl Until {
             Self::Applied(index) => (last.index >= *index).then(|| Answer::Data(data.clone())),
             Self::Resolved(id) => (!data.prepared.contains_key(id)).then(|| Answer::Data(data.clone())),
             Self::Succeeded(term) => (last.leader_id.term > *term).then_some(Answer::Done),
-            Self::Member(node) => applied.membership.nodes().any(|(it, ())| it.node == *node).then_some(Answer::Done),
+            Self::Member(node) => {
+                applied.membership.nodes().any(|(it, ())| it.node == *node).then_some(Answer::Done)
+            }
             Self::Followed(version) => {
                 let roster = data.roster.as_ref().filter(|roster| roster.version >= *version)?;
                 let [voters] = &applied.membership.get_joint_config()[..] else { return None };

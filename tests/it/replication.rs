@@ -1,0 +1,273 @@
+//! The replicated store in a node: with other sites, through changes of members, and restored.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use entente::io::{LocalNetwork, MemoryStorage};
+use entente::txn::Vote;
+use entente::txn::commit::{Fault, Participant};
+use entente::{Backup, Builder, Error, LocalCluster, Node, NodeId, Operations, Outcome, TransactionId};
+
+use crate::processes::Processes;
+use crate::support::{PATIENCE, eventually, together, until};
+
+fn patient(builder: Builder) -> Builder {
+    builder.replica(|replica| replica.timeout(PATIENCE))
+}
+
+fn replicated(size: usize) -> LocalCluster {
+    Node::local_cluster_with(size, patient).unwrap()
+}
+
+fn get(node: &Node, key: &str) -> Option<String> {
+    let value = node.replica().unwrap().read(|txn| txn.get("t", key)).unwrap();
+    value.map(|value| String::from_utf8(value).unwrap())
+}
+
+fn put(node: &Node, key: &str, value: &str) {
+    node.replica().unwrap().transact(|txn| txn.put("t", key, value)).unwrap();
+}
+
+/// Repeats a change for as long as a busy machine keeps it from being made.
+fn insist(mut change: impl FnMut() -> Result<(), Error>) {
+    eventually("the change is made", || change().ok());
+}
+
+#[test]
+fn transfers_between_the_replicated_store_and_nodes_own_conserve_money() {
+    let cluster = replicated(3);
+    let number = |value: Option<Vec<u8>>| value.map_or(0, |it| i64::from_le_bytes(it.try_into().unwrap()));
+    let transfer = |node: &Node, amount: i64| {
+        node.transact(|txn| {
+            let shared = number(node.replica()?.on(txn)?.get("t", "k")?);
+            let own = number(txn.on(2).get("t", "k")?);
+            if amount != 0 {
+                node.replica()?.on(txn)?.put("t", "k", (shared - amount).to_le_bytes())?;
+                txn.on(2).put("t", "k", (own + amount).to_le_bytes())?;
+            }
+            Ok::<_, entente::txn::Error>((shared, own))
+        })
+    };
+    let moved = Mutex::new(0);
+    std::thread::scope(|scope| {
+        for node in cluster.iter() {
+            scope.spawn(|| {
+                for amount in [1, 0, 2, 0, 3, 0, 4, 0] {
+                    let (shared, own) = eventually("it commits", || transfer(node, amount).ok());
+                    assert_eq!(shared + own, 0);
+                    *moved.lock().unwrap() += amount;
+                }
+            });
+        }
+    });
+    assert_eq!(eventually("it is read", || transfer(&cluster[0], 0).ok()), (-30, *moved.lock().unwrap()));
+}
+
+#[test]
+fn a_child_that_aborts_takes_its_replicated_writes_with_it() {
+    let cluster = replicated(1);
+    let (mut txn, replica) = (cluster[0].begin(), cluster[0].replica().unwrap());
+    replica.on(&mut txn.nested().unwrap()).unwrap().put("t", "child", "v").unwrap();
+    replica.on(&mut txn).unwrap().put("t", "parent", "v").unwrap();
+    let id = txn.id();
+    txn.commit().unwrap();
+    assert_eq!((get(&cluster[0], "child"), get(&cluster[0], "parent")), (None, Some("v".into())));
+    assert_eq!(cluster[0].outcome(id), Outcome::Committed);
+}
+
+/// Where a coordinator is held up for good.
+#[derive(Clone, Copy, PartialEq)]
+enum Hang {
+    AfterPrepare,
+    BeforeCommit,
+}
+
+/// One node's connection to an outside database: what is prepared, and how each such transaction ended.
+#[derive(Clone)]
+struct Database {
+    branches: Arc<Mutex<BTreeMap<TransactionId, Option<bool>>>>,
+    hang: Option<(Hang, mpsc::Sender<()>)>,
+}
+
+impl Database {
+    async fn pass(&self, point: Hang) {
+        if let Some((_, reached)) = self.hang.as_ref().filter(|(at, _)| *at == point) {
+            let _ = reached.send(());
+            std::future::pending().await
+        }
+    }
+
+    fn end(&self, id: TransactionId, commit: bool) -> Result<(), Fault> {
+        self.branches.lock().unwrap().entry(id).and_modify(|ended| _ = ended.get_or_insert(commit));
+        Ok(())
+    }
+}
+
+impl Participant for Database {
+    fn name(&self) -> &str {
+        "database"
+    }
+
+    async fn prepare(&self, id: TransactionId) -> Result<Vote, Fault> {
+        self.branches.lock().unwrap().insert(id, None);
+        self.pass(Hang::AfterPrepare).await;
+        Ok(Vote::Prepared)
+    }
+
+    async fn commit(&self, id: TransactionId) -> Result<(), Fault> {
+        self.pass(Hang::BeforeCommit).await;
+        self.end(id, true)
+    }
+
+    async fn abort(&self, id: TransactionId) -> Result<(), Fault> {
+        self.end(id, false)
+    }
+
+    async fn prepared(&self) -> Result<Vec<TransactionId>, Fault> {
+        Ok(self.branches.lock().unwrap().iter().filter(|(_, it)| it.is_none()).map(|(id, _)| *id).collect())
+    }
+}
+
+fn kill_the_coordinator_for_good(hang: Hang, expected: Outcome) {
+    let (branches, (reached, hanging)) = (Arc::<Mutex<BTreeMap<_, _>>>::default(), mpsc::channel());
+    let shared = branches.clone();
+    let cluster = Node::local_cluster_with(3, move |builder| {
+        let hang = (builder.id() == NodeId(1)).then(|| (hang, reached.clone()));
+        patient(builder).participant(Database { branches: shared.clone(), hang })
+    })
+    .unwrap();
+    put(&cluster[0], "founded", "v");
+
+    let mut txn = cluster[0].begin();
+    let id = txn.id();
+    txn.on(2).put("t", "k", "v").unwrap();
+    txn.on(3).put("t", "k", "v").unwrap();
+    cluster[0].replica().unwrap().on(&mut txn).unwrap().put("t", "k", "v").unwrap();
+    txn.enlist("database").unwrap();
+    drop(txn.commit_async());
+    hanging.recv_timeout(PATIENCE).unwrap();
+    if hang == Hang::AfterPrepare {
+        until("the stores have prepared", || cluster[1..].iter().all(|it| !it.store().prepared().is_empty()));
+    }
+    cluster.crash(1);
+
+    let committed = expected == Outcome::Committed;
+    assert_eq!(eventually("the database is resolved", || branches.lock().unwrap()[&id]), committed);
+    for node in &cluster[1..] {
+        until("the store is resolved", || {
+            node.store().prepared().is_empty() && node.status().in_doubt.is_empty()
+        });
+        assert_eq!(node.store().read(|txn| txn.get("t", "k")).unwrap().is_some(), committed);
+        assert_eq!(get(node, "k").is_some(), committed);
+        assert_eq!(node.outcome(id), expected);
+    }
+    put(&cluster[1], "k", "free");
+}
+
+#[test]
+fn a_coordinator_that_dies_for_good_before_its_decision_is_aborted_everywhere() {
+    kill_the_coordinator_for_good(Hang::AfterPrepare, Outcome::Aborted);
+}
+
+#[test]
+fn a_coordinator_that_dies_for_good_after_its_decision_is_committed_everywhere() {
+    kill_the_coordinator_for_good(Hang::BeforeCommit, Outcome::Committed);
+}
+
+#[test]
+fn a_change_returns_once_the_store_has_made_it_too() {
+    let mut cluster = replicated(2);
+    put(&cluster[0], "k", "v");
+    cluster.join(3).unwrap();
+    together(cluster.iter());
+    insist(|| cluster[0].replace_voter(2, 3));
+    assert_eq!(cluster[0].replica().unwrap().status().unwrap().voters, [1, 3].map(NodeId).into());
+    let refusal = eventually("the removed node stops", || cluster[1].replica().unwrap().status().err());
+    assert!(refusal.to_string().contains("has been removed"), "{refusal}");
+
+    insist(|| cluster[2].remove_node(1));
+    cluster.crash(1);
+    assert_eq!(get(&cluster[2], "k").unwrap(), "v");
+}
+
+#[test]
+fn a_node_without_the_store_is_refused_a_vote() {
+    let mut cluster = Node::local_cluster_with(1, |builder| match builder.id().0 {
+        1 => builder.replica(|replica| replica.timeout(Duration::from_secs(1))),
+        _ => builder,
+    })
+    .unwrap();
+    assert!(cluster.join(2).unwrap().replica().is_err());
+    let is_clear = |error: Error| error.to_string().contains("with the replicated store on");
+    until("it is refused", || is_clear(cluster[0].add_voter(2).unwrap_err()));
+    assert_eq!(cluster[0].members().voters, [NodeId(1)]);
+}
+
+#[test]
+fn a_worker_with_no_disk_and_no_vote_uses_the_store_and_commits_across_sites() {
+    let network = LocalNetwork::new([1]);
+    let voter = patient(Node::builder(1)).transport(network.transport(1)).storage(MemoryStorage::new());
+    let voter = voter.start().unwrap();
+    put(&voter, "k", "v");
+    let worker = patient(Node::builder(2)).transport(network.transport(2).with_peers([1])).join();
+    let worker = worker.start().unwrap();
+    assert_eq!(get(&worker, "k").unwrap(), "v");
+    let both = |txn: &mut entente::Transaction| {
+        worker.replica()?.on(txn)?.put("t", "k", "w").and(txn.on(1).put("t", "k", "w"))
+    };
+    eventually("it commits", || worker.transact(both).ok());
+    assert_eq!(get(&voter, "k").unwrap(), "w");
+    assert!(!worker.replica().unwrap().status().unwrap().votes);
+}
+
+#[test]
+fn a_restored_cluster_has_the_data_and_tokens_above_even_those_after_the_backup() {
+    let (mut old, mut file) = (replicated(3), Vec::new());
+    put(&old[0], "k", "v");
+    old[1].backup().unwrap().write_to(&mut file).unwrap();
+    let last = old.restart(3).unwrap().lock("ledger").unwrap().token();
+
+    let backup = Backup::read_from(&file[..]).unwrap();
+    let new = Node::local_cluster_with(2, move |builder| patient(builder).restore(backup.clone())).unwrap();
+    assert_eq!(get(&new[1], "k").unwrap(), "v");
+    assert!(new[0].lock("ledger").unwrap().token() > last);
+
+    let tokenless = old[0].replica().unwrap().backup().unwrap();
+    let refusal = Node::builder(1).storage(MemoryStorage::new()).restore(tokenless).start().unwrap_err();
+    assert!(refusal.to_string().contains("says nothing of tokens"), "{refusal}");
+}
+
+#[test]
+fn three_processes_become_five_and_then_three_others_under_load_and_kills_with_no_lost_commit() {
+    let mut cluster = Processes::start(3, &["--replicated"]);
+    (4..=8).for_each(|id| cluster.restart(id));
+    let mut outcomes = Vec::new();
+    let steps = [("add 4", 2), ("add 5", 3), ("replace 1 6", 4), ("replace 2 7", 6), ("replace 3 8", 5)];
+    for (command, victim) in steps.into_iter().chain([("remove 4", 7), ("remove 5", 6)]) {
+        // Node 8 is the operator's, and 6 and 7 take the load while it makes each change.
+        let (mut victim, mut asked) = (Some(victim), false);
+        until(command, || {
+            if !std::mem::replace(&mut asked, true) {
+                cluster[8].tell(command);
+            }
+            for client in [6, 7] {
+                cluster[client].ask("begin");
+                assert_eq!(cluster[client].ask(&format!("put * k{} v", outcomes.len())), "ok");
+                outcomes.push(cluster[client].ask("commit"));
+            }
+            victim.take().into_iter().for_each(|victim| cluster.restart(victim));
+            cluster[8].try_reply().inspect(|_| asked = false).is_some_and(|reply| reply == "ok")
+        });
+    }
+    (1..=6).for_each(|id| cluster.kill(id));
+
+    assert!(outcomes.iter().filter(|outcome| *outcome == "committed").count() >= 7, "{outcomes:?}");
+    for (nth, outcome) in outcomes.iter().enumerate() {
+        let found = eventually("it is read", || {
+            let replies = ["begin", &format!("get * k{nth}"), "abort"].map(|line| cluster[7].ask(line));
+            (!replies[1].starts_with("aborted")).then(|| replies[1] == "ok v")
+        });
+        assert!(outcome.starts_with("unknown") || found == (outcome == "committed"), "k{nth}: {outcome}");
+    }
+}
