@@ -26,6 +26,9 @@ pub struct Bully {
 enum Awaiting {
     Answer,
     Coordinator,
+    /// That node has just won, and `Election`s from before that may still arrive. If each began the
+    /// election again, they would multiply.
+    Stragglers(NodeId),
 }
 
 /// What bullies send each other.
@@ -62,12 +65,28 @@ impl Bully {
     }
 
     fn win(&mut self, cx: &mut Context<'_, Self>) {
-        self.stop(cx);
-        let Some(me) = self.me(cx) else { return };
+        let Some(me) = self.me(cx) else { return self.stop(cx) };
         for node in self.electorate.nodes.iter().filter(|node| **node < me || !node.stands) {
             cx.send(node.id, Message::Coordinator);
         }
-        cx.emit(Elected(me.id));
+        self.acclaim(me.id, cx);
+    }
+
+    fn acclaim(&mut self, winner: NodeId, cx: &mut Context<'_, Self>) {
+        self.awaiting = Some(Awaiting::Stragglers(winner));
+        cx.set_timer((), self.electorate.patience);
+        cx.emit(Elected(winner));
+    }
+
+    fn on_election(&mut self, from: NodeId, cx: &mut Context<'_, Self>) {
+        cx.send(from, Message::Ok);
+        let stands = |id| self.electorate.get(id).is_some_and(|node| node.stands);
+        match self.awaiting {
+            Some(Awaiting::Answer | Awaiting::Coordinator) => {}
+            Some(Awaiting::Stragglers(winner)) if winner == cx.id() => cx.send(from, Message::Coordinator),
+            Some(Awaiting::Stragglers(winner)) if stands(winner) => {}
+            _ => self.hold_election(cx),
+        }
     }
 
     fn stop(&mut self, cx: &mut Context<'_, Self>) {
@@ -93,12 +112,7 @@ impl Protocol for Bully {
 
     fn on_message(&mut self, from: NodeId, message: Message, cx: &mut Context<'_, Self>) {
         match message {
-            Message::Election if self.me(cx).is_some() => {
-                cx.send(from, Message::Ok);
-                if self.awaiting.is_none() {
-                    self.hold_election(cx);
-                }
-            }
+            Message::Election if self.me(cx).is_some() => self.on_election(from, cx),
             Message::Ok if self.awaiting == Some(Awaiting::Answer) => {
                 // The node that answered may have to wait for answers itself.
                 self.awaiting = Some(Awaiting::Coordinator);
@@ -107,10 +121,7 @@ impl Protocol for Bully {
             // A node that we can't rank may well outrank us, and would answer a challenge by winning again.
             Message::Coordinator if self.electorate.get(from).is_none() => {}
             Message::Coordinator if self.me(cx) > self.electorate.get(from) => self.hold_election(cx),
-            Message::Coordinator => {
-                self.stop(cx);
-                cx.emit(Elected(from));
-            }
+            Message::Coordinator => self.acclaim(from, cx),
             Message::Election | Message::Ok => {}
         }
     }
@@ -119,7 +130,7 @@ impl Protocol for Bully {
         match self.awaiting {
             Some(Awaiting::Answer) => self.win(cx),
             Some(Awaiting::Coordinator) => self.hold_election(cx),
-            None => {}
+            Some(Awaiting::Stragglers(_)) | None => self.stop(cx),
         }
     }
 }

@@ -67,11 +67,12 @@ pub struct Electorate {
 }
 
 impl Electorate {
-    /// An electorate of `nodes`, of which more than half are a majority.
+    /// An electorate of `nodes`, of which more than half are a majority. A `patience` of less than a
+    /// millisecond counts as one.
     pub fn new(nodes: impl IntoIterator<Item = Candidate>, patience: Duration) -> Self {
         let mut nodes: Vec<Candidate> = nodes.into_iter().collect();
         nodes.sort_by_key(|node| node.id);
-        Self { majority: nodes.len() / 2 + 1, nodes, patience }
+        Self { majority: nodes.len() / 2 + 1, nodes, patience: patience.max(Duration::from_millis(1)) }
     }
 
     /// The node with this id, if it takes part.

@@ -54,6 +54,11 @@ impl Ring {
         Self::default()
     }
 
+    fn hold_election(&mut self, cx: &mut Context<'_, Self>) {
+        self.started = self.electorate.get(cx.id()).is_some();
+        self.on_election(Vec::new(), cx);
+    }
+
     fn on_election(&mut self, mut gathered: Vec<Candidate>, cx: &mut Context<'_, Self>) {
         let Some(me) = self.electorate.get(cx.id()) else { return };
         let Some(own) = gathered.iter().position(|node| node.id == me.id) else {
@@ -111,10 +116,7 @@ impl Protocol for Ring {
     fn on_request(&mut self, call: Call, cx: &mut Context<'_, Self>) {
         match call {
             Call::Electorate(electorate) => self.electorate = electorate,
-            Call::Start => {
-                self.started = true;
-                self.on_election(Vec::new(), cx);
-            }
+            Call::Start => self.hold_election(cx),
             Call::Stop => self.started = false,
         }
     }
@@ -147,7 +149,7 @@ impl Protocol for Ring {
             self.unacknowledged = rest;
             lost.into_iter().for_each(|(_, message)| self.pass_on(dead, message, cx));
         } else if self.started {
-            self.on_election(Vec::new(), cx);
+            self.hold_election(cx);
         }
         self.set_timer(cx);
     }
