@@ -69,6 +69,10 @@ pub use self::status::{Claim, Status};
 struct Readme;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/algorithms.md")]
+struct Algorithms;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/deadlocks.md")]
 struct Deadlocks;
 

@@ -158,6 +158,9 @@ impl<E: Election, A: Algorithm> Workload<Stack<E, A>> for Clients {
             Happening::Event(ViewEvent::Service(LockEvent::Granted(ticket, token))) => {
                 if let Some(client) = self.clients.get_mut(&(node, ticket)) {
                     client.leaves_at = Some(sim.now() + client.holds_for);
+                    let is_ahead = |it: &(_, _, &Name)| it.0 == node && it.1 < ticket && *it.2 == client.name;
+                    let overtaken = self.checker.waiting().find(is_ahead);
+                    demand!(overtaken.is_none(), "{ticket:?} overtook {overtaken:?} at its own node");
                     // If the view ended in the same step, the next one's recovery shows it.
                     let running = sim.protocol(node).map(|it| it.service()).filter(|it| it.is_running());
                     let shown = running.map(|it| it.announcement(&client.name).map(|it| it.token));

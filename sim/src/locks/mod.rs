@@ -2,12 +2,16 @@
 
 mod checker;
 mod clients;
+mod scenes;
+mod stage;
+mod suite;
 
 use entente_election::views::{self, Views};
 use entente_mutex_algos::{Locks, locks};
 
 pub use self::checker::{Checker, Tally};
 pub use self::clients::Clients;
+pub use self::suite::{Order, Passed, Suite};
 
 /// Locks granted by the algorithm `A`, in views whose leader the election `E` picks.
 pub type Stack<E, A> = Views<E, Locks<A>>;

@@ -1,8 +1,10 @@
 //! The shipped protocols in the simulator.
 
-mod locks;
+mod algorithms;
 mod membership;
 mod models;
 mod scripted;
 mod seeds;
 mod stored;
+mod planted;
+mod suite;
