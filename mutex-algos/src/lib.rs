@@ -17,3 +17,7 @@ pub use algorithms::{Algorithm, AnyAlgorithm};
 pub use locks::Locks;
 pub use mode::Mode;
 pub use name::{Name, NameError};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/in-process.md")]
+struct Manual;
