@@ -3,8 +3,8 @@
 mod algorithms;
 mod membership;
 mod models;
+mod planted;
 mod scripted;
 mod seeds;
 mod stored;
-mod planted;
 mod suite;

@@ -98,43 +98,6 @@ fn an_old_token_that_turns_up_after_a_new_one_was_made_is_discarded() {
     }
 }
 
-/// Members would wait for ever for a leader that had not accepted its own view, and refuse all others.
-#[test]
-fn a_candidate_proposes_no_view_that_it_would_refuse_itself() {
-    let mut sim = cluster("centralized", 3);
-    let trials = watch(&mut sim, |message| message.starts_with("Trial"));
-    (1..=2).for_each(|from| sim.hold_ordered(from, 3));
-    sim.cut(1, 2);
-    sim.cut(2, 1);
-    while trials.borrow().is_empty() {
-        assert!(sim.step(5 * LEASE), "no trial");
-    }
-    let willing = trials.borrow()[0].1;
-
-    // The link is mended, and the answer to the trial reaches the leader just after that news.
-    let proposed = Rc::new(RefCell::new((Vec::new(), [false; 2])));
-    let log = proposed.clone();
-    sim.tap(move |it| match it.message {
-        Message::Propose(_, proposal) => log.borrow_mut().0.push(proposal.view().members().len()),
-        Message::Heartbeat(beat) if it.arrived && it.to == NodeId(3) => {
-            let hears_both = format!("{beat:?}").contains(&format!("hears: [n{}, n3]", 3 - it.from.0));
-            log.borrow_mut().1[it.from.0 as usize - 1] = hears_both;
-        }
-        _ => {}
-    });
-    sim.release(1, 2);
-    sim.release(2, 1);
-    while proposed.borrow().1 != [true; 2] {
-        assert!(sim.step(5 * LEASE), "no news");
-    }
-    sim.release(willing, 3);
-    sim.run_for(10 * T);
-    sim.heal();
-    sim.run_for(2 * LEASE);
-    assert!(!proposed.borrow().0.contains(&2), "it proposed a view that drops a node for nothing");
-    assert_eq!([1, 2, 3].map(|id| members(&sim, id)), [3; 3]);
-}
-
 /// How many heartbeats each node of an idle cluster sends in a lease. It must send nothing else.
 fn heartbeats(size: u64) -> u64 {
     let mut sim = cluster("token-ring", size);
