@@ -79,3 +79,7 @@ struct Deadlocks;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/observability.md")]
 struct Observability;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/getting-started.md")]
+struct GettingStarted;

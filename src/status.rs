@@ -119,6 +119,9 @@ impl Cluster {
             [one] => line += &format!("; node {one} is missing"),
             _ => line += &format!("; nodes {} are missing", list(&views.missing)),
         }
+        for id in &views.stalled {
+            line += &format!("; the disk of node {id} doesn't answer");
+        }
         let (voters, strangers) =
             self.refused.iter().partition::<Vec<_>, _>(|it| views.voters.contains(it.0));
         for (peer, reason) in voters.into_iter().chain(strangers).take(MAX_EXPLAINED) {

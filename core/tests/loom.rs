@@ -240,14 +240,17 @@ fn a_caller_that_leaves_its_packet_to_another_is_not_let_down() {
                 let answers = peer.urgent().unwrap_or_default();
                 answers.iter().for_each(|(_, answer)| world.0.0.get().unwrap().deliver(NodeId(2), answer));
             }
-            arrived.sort_unstable();
             arrived
         };
         node.request(Ask::Send(0));
-        let first = exchange();
+        let mut arrived = exchange();
         twice(node, |node, ticket| node.request(Ask::Send(ticket)));
-        // Stopped, so that the timer thread isn't the one still out sending.
-        node.stop();
-        assert_eq!([first, exchange()].concat(), [0, 1, 2]);
+        // The timer thread may still be out sending. If nobody is, loom gives up on this loop.
+        while arrived.len() < 3 {
+            thread::yield_now();
+            arrived.extend(exchange());
+        }
+        arrived[1..].sort_unstable();
+        assert_eq!(arrived, [0, 1, 2]);
     });
 }

@@ -8,6 +8,7 @@ mod elections;
 mod futures;
 mod locks;
 mod membership;
+mod operating;
 mod processes;
 mod prompt;
 mod real_faults;

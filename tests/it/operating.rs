@@ -1,0 +1,53 @@
+//! The procedures that the manual gives to operators.
+
+use std::path::Path;
+use std::time::Duration;
+
+use entente::{Builder, Node, Operations, Tcp};
+
+use crate::support::{free_address, together};
+
+/// Starts three nodes, each on its own directory within `data`.
+fn start(data: &Path, addresses: &[String; 3], configure: impl Fn(Builder) -> Builder) -> [Node; 3] {
+    let nodes = [1, 2, 3].map(|id| {
+        let peers = (1..).zip(addresses).filter(|(peer, _)| *peer != id);
+        let tcp = peers.fold(Tcp::listen(&addresses[id as usize - 1]), |tcp, (peer, at)| tcp.peer(peer, at));
+        configure(Node::builder(id).tcp(tcp).data_dir(data.join(id.to_string()))).start().unwrap()
+    });
+    together(&nodes);
+    nodes
+}
+
+#[test]
+fn a_cluster_whose_majority_was_wiped_goes_on_above_the_token_floor() {
+    let (data, addresses) = (tempfile::tempdir().unwrap(), [(); 3].map(|()| free_address()));
+    let nodes = start(data.path(), &addresses, |it| it);
+    // The survivor misses the newest view.
+    nodes[0].shutdown();
+    together(&nodes[1..]);
+    let seen = nodes[1].lock("ledger").unwrap().token();
+    nodes.iter().for_each(Node::shutdown);
+    ["2", "3"].iter().for_each(|lost| std::fs::remove_dir_all(data.path().join(lost)).unwrap());
+
+    let nodes = start(data.path(), &addresses, |it| it.token_floor(seen.get()));
+    assert!(nodes[0].lock("ledger").unwrap().token() > seen);
+}
+
+#[test]
+fn stored_settings_can_be_changed_with_the_stores_kept() {
+    let (data, addresses) = (tempfile::tempdir().unwrap(), [(); 3].map(|()| free_address()));
+    let nodes = start(data.path(), &addresses, |it| it);
+    nodes[0].transact(|txn| (1..=2).try_for_each(|id| txn.on(id).put("kept", "key", "value"))).unwrap();
+    let seen = nodes[1].lock("ledger").unwrap().token();
+    nodes.iter().for_each(Node::shutdown);
+    for file in data.path().read_dir().unwrap().flat_map(|node| node.unwrap().path().read_dir().unwrap()) {
+        let file = file.unwrap();
+        if file.file_name().to_string_lossy().starts_with("log-views.") {
+            std::fs::remove_file(file.path()).unwrap();
+        }
+    }
+
+    let nodes = start(data.path(), &addresses, |it| it.lease(Duration::from_secs(2)).token_floor(seen.get()));
+    assert!(nodes[0].lock("ledger").unwrap().token() > seen);
+    assert_eq!(nodes[0].transact(|txn| txn.on(2).get("kept", "key")).unwrap().unwrap(), b"value");
+}
