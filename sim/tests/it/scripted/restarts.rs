@@ -50,16 +50,14 @@ fn the_lease_of_a_members_last_life_is_waited_out() {
 #[test]
 fn a_starting_node_assumes_that_it_gave_everyone_a_lease() {
     let mut scene = Scene::running(3);
-    scene.sever(1, 3);
     scene.partition([1]);
     scene.await_view(&[2, 3]);
-    scene.heal();
-    scene.sever(1, 3);
     let (held, _) = scene.lock(3, "x");
 
     // Node 3's lease rests on node 2 alone, which forgets that and now hears only node 1.
     let waiting = scene.ask(1, "x");
-    scene.sever(2, 3);
+    scene.heal();
+    scene.partition([3]);
     scene.bounce(2);
     scene.wait(0.5);
     assert!(scene.holds(&held));

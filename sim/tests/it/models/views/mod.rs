@@ -8,9 +8,9 @@ mod greeter;
 
 use std::time::Duration;
 
-use entente_core::{Input, NodeId, Time};
+use entente_core::{Input, NodeId, Time, View};
 use entente_election::AnyElection;
-use entente_election::views::{Change, Config, Request};
+use entente_election::views::{Change, Config, Message, Request};
 use entente_sim::{Happening, Violation, demand};
 
 use self::cluster::Cluster;
@@ -258,4 +258,16 @@ fn the_model_fails_when_a_node_counts_on_a_longer_lease_than_it_is_given() {
     let mut bounds = Bounds::new("bully", 1);
     bounds.configs[0] = bounds.configs[0].clone().lease(2 * LEASE).heartbeats_per_lease(8);
     refute("longer lease", Run::new(bounds), "two holders at once");
+}
+
+#[test]
+fn too_many_messages_before_a_view_starts_end_it_and_are_not_kept() {
+    let bounds = Bounds::new("bully", 0);
+    let (mut cluster, limit) = (Cluster::start(&bounds.configs, "bully").unwrap(), Time::ZERO + LEASE);
+    while cluster.nodes[0].disk.is_none() && cluster.advance(limit).unwrap() {}
+    for _ in 0..20_000 {
+        cluster.step(0, Input::Message(NodeId(1), Message::Service(1, 1))).unwrap();
+    }
+    while cluster.advance(limit).unwrap() {}
+    assert_eq!(cluster.serving().map(View::epoch), Some(2));
 }
