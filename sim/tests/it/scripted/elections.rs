@@ -1,11 +1,10 @@
-//! Situations in which other elections have gone wrong, each under every election.
+//! Situations in which other elections have gone wrong.
 
 use entente_election::AnyElection;
 use entente_election::views::{Config, Views};
 use entente_mutex_algos::{AnyAlgorithm, Locks, locks};
 
-use super::scene::Scene;
-use super::scene::voters;
+use super::scene::{Scene, voters};
 
 /// A running cluster for each election.
 pub(super) fn clusters(nodes: u64, config: Config) -> impl Iterator<Item = Scene> {

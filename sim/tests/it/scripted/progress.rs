@@ -11,10 +11,12 @@ fn a_sound_majority_settles_on_a_view_whatever_stays_wrong_with_the_rest() {
     seeds(40, |seed| {
         let mut rng = Rng::new(seed);
         let nodes = rng.pick(&[3, 4, 5, 5, 7]);
-        for mut scene in clusters(nodes, voters(nodes).preempt(rng.chance(0.2))) {
+        let without_vote = rng.pick(&[0, 0, 1, 2]);
+        for mut scene in clusters(nodes + without_vote, voters(nodes).preempt(rng.chance(0.2))) {
             let mut ids: Vec<u64> = (1..=nodes).collect();
             rng.shuffle(&mut ids);
-            for &unsound in &ids[..(ids.len() - 1) / 2] {
+            ids.splice(..0, (1..=without_vote).map(|nth| nodes + nth));
+            for &unsound in &ids[..(without_vote + (nodes - 1) / 2) as usize] {
                 match rng.number(0..=9) {
                     0 => scene.crash(unsound),
                     1 | 2 => scene.stall_disk(unsound, leases(1000.0)),
