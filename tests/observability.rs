@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use entente::io::LocalNetwork;
-use entente::{LocalCluster, Node, NodeId, Tcp, Transport};
+use entente::{LocalCluster, Node, NodeId, Operations, Tcp, Transport};
 use metrics::{Counter, CounterFn, Gauge, GaugeFn, Histogram, HistogramFn, Key, KeyName, Metadata};
 use metrics::{Recorder, SharedString, Unit};
 use parking_lot::Mutex;
@@ -133,6 +133,26 @@ fn a_lapse_and_the_next_view_show(cluster: &LocalCluster, log: Log<'_>) {
     assert!(log(&["INFO", "a view starts", "node=2", "members=[2, 3]"]) > 0);
 }
 
+fn commits_are_timed_and_doubts_are_reported(cluster: &LocalCluster, log: Log<'_>) {
+    cluster[1].transact(|txn| txn.on(2).put("t", "a", "1").and(txn.on(3).put("t", "a", "1"))).unwrap();
+    cluster[1].store().transact(|txn| txn.put("t", "b", "1")).unwrap();
+    assert_eq!((value("commit_seconds committed"), value("store_commit_seconds committed")), (1.0, 1.0));
+
+    // Node 3 is asked for its vote, and hears no more.
+    let mut txn = cluster[1].begin();
+    txn.on(2).put("t", "a", "2").and(txn.on(3).put("t", "a", "2")).unwrap();
+    cluster.network().cut(3, 2);
+    let committing = txn.commit_async();
+    until("it has voted", || !cluster[2].store().prepared().is_empty());
+    cluster.network().cut(2, 3);
+    until("it is in doubt", || log(&["WARN", "transactions are in doubt", "node=3"]) == 1);
+    assert!(value("transactions_in_doubt") >= 1.0);
+    assert!(entente::block_on(committing).is_err() && value("commit_seconds aborted") == 1.0);
+    cluster.heal();
+    until("it is resolved", || log(&["INFO", "no transaction is in doubt", "node=3"]) == 1);
+    until("nothing is in doubt", || value("transactions_in_doubt") == 0.0);
+}
+
 struct Deaf;
 
 impl entente::protocol::Receiver for Deaf {
@@ -174,11 +194,15 @@ fn what_happens_shows_in_metrics_and_logs() {
         text.lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
     };
 
-    let cluster = Node::local_cluster_with(3, |node| node.lease(Duration::from_secs(3))).unwrap();
+    let patience = Duration::from_secs(3);
+    let cluster =
+        Node::local_cluster_with(3, move |node| node.lease(patience).coordinator(|it| it.patience(patience)))
+            .unwrap();
     together(cluster.iter());
     waits_are_timed_by_outcome(&cluster);
     a_deadlock_is_logged_on_one_line(&cluster, log);
     a_lapse_and_the_next_view_show(&cluster, log);
+    commits_are_timed_and_doubts_are_reported(&cluster, log);
     strangers_are_counted_but_fill_neither_log_nor_status(cluster.network(), &cluster[1], log);
     drop(cluster);
     connections_and_syncs_are_counted();

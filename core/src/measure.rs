@@ -48,3 +48,29 @@ impl Stopwatch {
         metrics::histogram!(name, "outcome" => outcome).record(self.0.elapsed());
     }
 }
+
+/// One node's share of a gauge, which is taken back when it is dropped.
+#[derive(Debug)]
+pub struct Share {
+    name: &'static str,
+    value: i32,
+}
+
+impl Share {
+    /// A share of nothing.
+    pub fn of(name: &'static str) -> Self {
+        Self { name, value: 0 }
+    }
+
+    /// Sets it, and returns what it was.
+    pub fn set(&mut self, value: i32) -> i32 {
+        shift(self.name, value - self.value);
+        std::mem::replace(&mut self.value, value)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

@@ -1,4 +1,5 @@
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::Duration;
 
 use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, PeerEvent, Protocol, Time};
@@ -22,9 +23,8 @@ struct Letter {
 ///
 /// Peers that lie can break any promise, so all that is demanded is no panic, no hang and no great
 /// allocation, and that a node can read back what it wrote.
-#[derive(Clone)]
-pub struct Cluster<P: Protocol<Message: Clone, Event: Clone>> {
-    fresh: Vec<P>,
+pub struct Cluster<P: Protocol> {
+    make: Rc<dyn Fn(NodeId) -> P>,
     machines: Vec<Machine<P>>,
     records: [Vec<Vec<u8>>; 3],
     flight: VecDeque<Letter>,
@@ -38,11 +38,25 @@ fn place(id: NodeId) -> usize {
     id.0 as usize - 1
 }
 
-impl<P: Protocol<Message: Clone, Event: Clone> + Clone> Cluster<P> {
-    pub fn new(make: impl Fn(NodeId) -> P) -> Self {
+impl<P: Protocol<Message: Clone, Event: Clone> + Clone> Clone for Cluster<P> {
+    fn clone(&self) -> Self {
+        Self {
+            make: self.make.clone(),
+            machines: self.machines.clone(),
+            records: self.records.clone(),
+            flight: self.flight.clone(),
+            seen: self.seen.clone(),
+            ..*self
+        }
+    }
+}
+
+impl<P: Protocol> Cluster<P> {
+    /// `make` is called for each life of each node.
+    pub fn new(make: impl Fn(NodeId) -> P + 'static) -> Self {
         let (machines, records, flight, seen) = Default::default();
-        let fresh = NODES.map(make).into();
-        let mut cluster = Self { fresh, machines, records, flight, seen, lives: 0, now: Time::ZERO };
+        let make = Rc::new(make);
+        let mut cluster = Self { make, machines, records, flight, seen, lives: 0, now: Time::ZERO };
         cluster.machines = NODES.map(|id| cluster.recover(id)).into();
         NODES.into_iter().for_each(|id| cluster.step(id, Input::Start));
         NODES.into_iter().for_each(|id| cluster.meet_others(id));
@@ -50,7 +64,7 @@ impl<P: Protocol<Message: Clone, Event: Clone> + Clone> Cluster<P> {
     }
 
     fn recover(&mut self, id: NodeId) -> Machine<P> {
-        let mut protocol = self.fresh[place(id)].clone();
+        let mut protocol = (self.make)(id);
         for record in &self.records[place(id)] {
             protocol.recover(postcard::from_bytes(record).expect("a node can read what it wrote"));
         }

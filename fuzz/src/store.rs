@@ -8,7 +8,8 @@ use entente_txn::{Concurrency, Error, Operations, Store, print_log};
 
 use crate::Script;
 
-const SCHEDULERS: [Concurrency; 3] = [Concurrency::Locking, Concurrency::Optimistic, Concurrency::Timestamp];
+pub const SCHEDULERS: [Concurrency; 3] =
+    [Concurrency::Locking, Concurrency::Optimistic, Concurrency::Timestamp];
 
 /// A log's records, and the index of the first.
 #[derive(Clone)]

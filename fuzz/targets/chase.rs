@@ -46,8 +46,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let script = &mut Script(input);
     let wants = [(); _].map(|()| [(); 2].map(|()| script.below(OWNERS as usize + 2) as u64));
     let either = script.flag();
-    let mut cluster =
-        Cluster::new(|node| EdgeChasing::new(Probes::new(Victim::Youngest), Table { node, wants, either }));
+    let mut cluster = Cluster::new(move |node| {
+        EdgeChasing::new(Probes::new(Victim::Youngest), Table { node, wants, either })
+    });
     NODES.into_iter().for_each(|id| cluster.request(id, Request::Members(NODES.into())));
     cluster.play(script, |cluster, id, script| match script.below(OWNERS as usize + 2) as u64 {
         owner @ ..OWNERS => cluster.request(node_of(owner), Request::Blocked(owner)),

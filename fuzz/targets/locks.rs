@@ -21,8 +21,8 @@ thread_local! {
 }
 
 /// If node 3 `joins`, it has no vote, and no locks are cached.
-fn stages(election: &str, mutex: &str, joins: bool) -> [Cluster<Stack>; 2] {
-    let mut cluster = Cluster::new(|id| {
+fn stages(election: &'static str, mutex: &'static str, joins: bool) -> [Cluster<Stack>; 2] {
+    let mut cluster = Cluster::new(move |id| {
         let voters = NODES.into_iter().take(if joins { 2 } else { 3 });
         let config =
             if joins && id == NODES[2] { views::Config::joining(voters) } else { views::Config::new(voters) };

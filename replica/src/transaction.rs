@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::{fmt, mem};
 
+use entente_core::measure::Stopwatch;
 use entente_core::wait::block_on;
 use entente_txn::bytes::Bytes;
 use entente_txn::key::{Key, Span};
@@ -106,6 +107,7 @@ impl Transaction {
     /// [`commit`](Self::commit) as a future. The commit starts with this call, and finishes even if the
     /// future is dropped.
     pub fn commit_async(mut self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
+        let stopwatch = Stopwatch::start();
         let (attempt, writes) = (self.attempt, !self.writes.set.is_empty());
         let sent = if writes {
             self.seal().map(|footprint| Some(self.replica.submit(Command::Commit(attempt, footprint))))
@@ -113,14 +115,15 @@ impl Transaction {
             self.check().map(|()| None)
         };
         let replica = self.replica.clone();
-        async move {
+        let outcome = async move {
             let Some(verdict) = sent? else { return Ok(()) };
             let verdict = verdict.await?;
             if let Verdict::Aborted(Some(Conflict::TooOld { time })) = verdict {
                 replica.skip_past(time);
             }
             verdict.into_outcome(attempt.id)
-        }
+        };
+        async move { Error::timed("entente_replica_commit_seconds", stopwatch, outcome.await) }
     }
 
     /// Undoes it.

@@ -1,6 +1,7 @@
 //! Why a call failed.
 
 use entente_core::StorageError;
+use entente_core::measure::Stopwatch;
 use entente_deadlock::Reason;
 use serde::{Deserialize, Serialize};
 
@@ -73,6 +74,20 @@ impl Error {
     /// Whether running the transaction again may succeed.
     pub fn is_conflict(&self) -> bool {
         matches!(self, Self::Conflict(_))
+    }
+
+    /// Records how long a commit took, under its outcome.
+    #[doc(hidden)]
+    #[inline]
+    pub fn timed<T>(metric: &'static str, since: Stopwatch, result: Result<T, Self>) -> Result<T, Self> {
+        let outcome = match &result {
+            Ok(_) => "committed",
+            Err(Self::Conflict(_)) => "conflict",
+            Err(Self::Unknown { .. }) => "unknown",
+            Err(_) => "aborted",
+        };
+        since.record_as(metric, outcome);
+        result
     }
 
     pub(crate) fn invalid(rule: &str) -> Self {

@@ -106,7 +106,7 @@ impl Store {
             match body(&mut txn).await {
                 Ok(value) => {
                     let committed = match driver {
-                        Driver::Caller => poll_fn(|cx| txn.poll_commit(cx, driver)).await,
+                        Driver::Caller => txn.commit_as_caller().await,
                         Driver::Other => txn.commit_async().await,
                     };
                     match committed {

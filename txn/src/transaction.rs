@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use entente_core::measure::Stopwatch;
 use entente_core::wait::block_on;
 
 use crate::engine::Step;
@@ -12,6 +13,8 @@ use crate::lock::Resource;
 use crate::log::Driver;
 use crate::timer::Timeout;
 use crate::{Branch, Error, KeyRange, Operations, Rows, TransactionId};
+
+const COMMITS: &str = "entente_store_commit_seconds";
 
 /// A transaction on one store. Reads and writes come from [`Operations`]. Dropping it aborts it.
 ///
@@ -66,22 +69,27 @@ impl Transaction {
 
     /// Checks the constraints and commits. It returns once the commit, and all that it read, is durable.
     pub fn commit(mut self) -> Result<(), Error> {
-        block_on(poll_fn(|cx| self.poll_commit(cx, Driver::Caller)))
+        block_on(self.commit_as_caller())
+    }
+
+    #[inline]
+    pub(crate) async fn commit_as_caller(&mut self) -> Result<(), Error> {
+        Error::timed(COMMITS, Stopwatch::start(), poll_fn(|cx| self.poll_commit(cx, Driver::Caller)).await)
     }
 
     /// [`commit`](Self::commit) as a future, which never touches the disk on the executor's thread.
     ///
     /// The commit starts with this call, and finishes even if the future is dropped.
     pub fn commit_async(self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
-        let mut committing = Committing(Some(self));
+        let (mut committing, stopwatch) = (Committing(Some(self)), Stopwatch::start());
         let _ = committing.poll(&mut Context::from_waker(Waker::noop()));
-        poll_fn(move |cx| committing.poll(cx))
+        poll_fn(move |cx| committing.poll(cx).map(|result| Error::timed(COMMITS, stopwatch, result)))
     }
 
     /// Undoes it.
     pub fn abort(self) {}
 
-    pub(crate) fn poll_commit(&mut self, cx: &mut Context<'_>, driver: Driver) -> Step<()> {
+    fn poll_commit(&mut self, cx: &mut Context<'_>, driver: Driver) -> Step<()> {
         self.timed(cx, |branch, cx| branch.drive_commit(cx, driver))
     }
 

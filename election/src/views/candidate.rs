@@ -225,7 +225,7 @@ impl<E: Election, S: Service> Views<E, S> {
     fn try_view(&mut self, members: &[NodeId], roster: Roster, cx: &mut Cx<'_, E, S>) {
         let graph = self.graph(cx);
         let standings = || members.iter().filter_map(|id| graph.standing(*id));
-        let epoch = standings().map(|it| it.epoch).fold(self.term.charter.epoch, u64::max) + 1;
+        let epoch = standings().map(|it| it.epoch).fold(self.term.charter.epoch, u64::max).saturating_add(1);
         let proposal = Proposal {
             view: View::new(epoch, cx.id(), members.iter().filter_map(|id| graph.member(*id))),
             roster,

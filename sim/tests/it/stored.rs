@@ -9,12 +9,17 @@ use entente_io::MemoryStorage;
 use entente_mutex_algos::{AnyAlgorithm, Locks, locks};
 use entente_sim::locks::Event;
 
+const SAMPLE: &str = include_str!("../samples/views-1.hex");
+
 /// What node 1 tells its user in two seconds, started on the first `records` of the sample.
 fn events_after(records: usize) -> Vec<Event> {
+    events_from(SAMPLE, records)
+}
+
+fn events_from(sample: &str, records: usize) -> Vec<Event> {
     let storage = MemoryStorage::new();
     let mut log = storage.open("views", &mut |_, _| Ok(())).unwrap();
-    for record in include_str!("../samples/views-1.hex").replace('\r', "").split("\n\n").skip(1).take(records)
-    {
+    for record in sample.replace('\r', "").split("\n\n").skip(1).take(records) {
         let hex = record.lines().flat_map(|line| line.split_whitespace().take_while(|word| *word != "#"));
         log.append(&hex.map(|byte| u8::from_str_radix(byte, 16).unwrap()).collect::<Vec<_>>()).unwrap();
     }
@@ -60,4 +65,10 @@ fn a_node_goes_on_from_the_epoch_in_its_log() {
         _ => None,
     });
     assert_eq!(started, Some((301, ids(&[1]))));
+}
+
+#[test]
+fn a_log_with_an_impossible_epoch_starts_no_view_and_panics_nothing() {
+    let events = events_from(&SAMPLE.replacen("ac 02", "ff ff ff ff ff ff ff ff ff 01", 1), 2);
+    assert!(matches!(events[..], [Event::Roster(_)]), "{events:?}");
 }

@@ -7,12 +7,13 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use entente_core::measure::Share;
 use entente_core::{Context, NodeId, PeerEvent, Protocol};
 use entente_deadlock::chase::{self, Blocker, EdgeChasing, Probes, Waiter};
 use serde::{Deserialize, Serialize};
 
-use super::message;
 use super::protocol::{self, Event, Job, Record, Report, Request, TwoPhase};
+use super::{Doubt, message};
 use crate::{Attempt, Reason, Store, Victim, Wait};
 
 /// The pause between looks at the store's waits doubles from the one to the other, while nothing new blocks.
@@ -41,6 +42,7 @@ pub(super) struct Transactions {
     probed: BTreeMap<u64, Vec<Attempt>>,
     /// The pause before the next look, if one is due.
     pause: Option<Duration>,
+    in_doubt: Share,
 }
 
 /// What edge chasing sees during one step.
@@ -86,7 +88,8 @@ impl Transactions {
     pub(super) fn new(config: protocol::Config, store: Store) -> Self {
         let probes = Probes::new(Victim::default()).period(config.patience / 4).open();
         let two_phase = TwoPhase::new(config, super::agent::recovered(&store));
-        Self { two_phase, probes, store, probed: BTreeMap::new(), pause: None }
+        let in_doubt = Share::of("entente_transactions_in_doubt");
+        Self { two_phase, probes, store, probed: BTreeMap::new(), pause: None, in_doubt }
     }
 
     fn commit(
@@ -137,6 +140,19 @@ impl Transactions {
             cx.set_timer(Timer::Look, pause);
         }
     }
+
+    /// Tells the operator of what is in doubt, but for what a running coordinator will decide.
+    fn report_doubts(&mut self, node: NodeId) {
+        let stuck = || self.two_phase.in_doubt(node).filter(|it| it.why != Doubt::Undecided);
+        let count = stuck().count() as i32;
+        match (self.in_doubt.set(count), stuck().last()) {
+            (before, Some(it)) if before < count => {
+                tracing::warn!(%node, count, id = %it.id, site = ?it.site, why = ?it.why, "transactions are in doubt");
+            }
+            (1.., None) => tracing::info!(%node, "no transaction is in doubt any more"),
+            _ => {}
+        }
+    }
 }
 
 impl Protocol for Transactions {
@@ -171,7 +187,13 @@ impl Protocol for Transactions {
 
     fn on_timer(&mut self, timer: Timer, cx: &mut Context<'_, Self>) {
         match timer {
-            Timer::Commit(timer) => self.commit(cx, |commit, cx| commit.on_timer(timer, cx)),
+            Timer::Commit(timer) => {
+                let periodic = matches!(timer, protocol::Timer::Tick | protocol::Timer::Sweep);
+                self.commit(cx, |commit, cx| commit.on_timer(timer, cx));
+                if periodic {
+                    self.report_doubts(cx.id());
+                }
+            }
             Timer::Chase(tick) => self.chase(cx, |chase, _, cx| chase.on_timer(tick, cx)),
             Timer::Look => self.look(cx),
         }

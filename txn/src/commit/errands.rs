@@ -103,7 +103,12 @@ impl Errands {
             && !failing.swap(result.is_err(), Ordering::Relaxed)
             && let Err(fault) = &result
         {
-            tracing::warn!(participant = name, ?call, %fault, "a participant failed, and will be tried again");
+            tracing::warn!(
+                participant = name,
+                ?call,
+                fault = fault.to_string(),
+                "a participant failed, and will be tried again"
+            );
         }
         result
     }
@@ -118,7 +123,11 @@ impl Errands {
                         return;
                     }
                     Err(fault) => {
-                        tracing::debug!(?proposal, %fault, "the log of decisions will be tried again")
+                        tracing::debug!(
+                            ?proposal,
+                            fault = fault.to_string(),
+                            "the log of decisions will be tried again"
+                        )
                     }
                 }
                 std::thread::sleep(PAUSE);

@@ -23,6 +23,9 @@ mod coordinator;
 mod deadlocks;
 mod desk;
 mod errands;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod message;
 mod outcome;
 mod participant;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{fmt, mem};
 
 use entente_core::NodeId;
+use entente_core::measure::Stopwatch;
 use entente_core::wait::block_on;
 
 use super::errands::Errands;
@@ -115,7 +116,7 @@ impl Transaction {
     /// [`commit`](Self::commit) as a future. The commit starts with this call, and finishes even if the
     /// future is dropped.
     pub fn commit_async(mut self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
-        let (id, coordinator) = (self.id(), self.coordinator.clone());
+        let (id, coordinator, stopwatch) = (self.id(), self.coordinator.clone(), Stopwatch::start());
         let unfinished = || (self.depth > 0).then(|| Error::invalid("a nested transaction is still open"));
         let answer = match self.failure().or_else(unfinished) {
             Some(error) => Err(error),
@@ -136,7 +137,7 @@ impl Transaction {
                 answer.inspect_err(|_| names.into_iter().for_each(abort))
             }
         };
-        async move {
+        let outcome = async move {
             let Some((reply, time)) = answer?.await else {
                 return Err(Error::Unknown { id, cause: coordinator.stopped().to_string() });
             };
@@ -147,7 +148,8 @@ impl Transaction {
                 Reply::Unknown(cause) => Err(Error::Unknown { id, cause }),
                 other => Err(Error::Unknown { id, cause: format!("the answer was {other:?}") }),
             }
-        }
+        };
+        async move { Error::timed("entente_commit_seconds", stopwatch, outcome.await) }
     }
 
     /// Undoes it.
