@@ -91,7 +91,7 @@ fn an_old_token_that_turns_up_after_a_new_one_was_made_is_discarded() {
 
         let tokens = watch(&mut sim, |message| message.contains("Token"));
         sim.heal();
-        assert_eq!(granted_within(&mut sim, 3 * LEASE), [], "{algorithm}: node 3 holds the lock");
+        assert_eq!(granted_within(&mut sim, 3 * LEASE), [0_u64; 0], "{algorithm}: node 3 holds the lock");
         assert_eq!(tokens.take(), [(1, 2)], "{algorithm}: the old token arrived, and went no further");
         release(&mut sim, 3, 3);
         assert_eq!(granted_within(&mut sim, 100 * T), [4], "{algorithm}");
