@@ -10,7 +10,7 @@ use std::io::{BufRead, BufReader, Write, stdin};
 use std::net::TcpListener;
 use std::pin::Pin;
 use std::process::{Command, Stdio};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -78,10 +78,10 @@ fn main() -> Outcome {
             drop(held);
             assert_eq!(line()?, "granted");
         } else {
-            let _ = Pin::new(&mut wanted).poll(&mut Context::from_waker(Waker::noop()));
+            let early = Pin::new(&mut wanted).poll(&mut Context::from_waker(Waker::noop()));
             assert_eq!(line()?, "victim");
             times[1].push(closed.elapsed());
-            drop(block_on(wanted)?);
+            drop(if let Poll::Ready(granted) = early { granted } else { block_on(wanted) }?);
         }
     }
     drop(rounds);

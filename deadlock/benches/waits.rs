@@ -14,15 +14,15 @@ fn age(owner: &u64) -> Standing {
     Standing::new(*owner)
 }
 
-/// Nanoseconds per call, in the best of several batches.
+/// Nanoseconds per call, in the best of many batches, each shorter than a time slice.
 fn time(mut call: impl FnMut(u64)) -> f64 {
-    const CALLS: u64 = 20_000;
+    const CALLS: u64 = 1000;
     let batch = |batch: u64| {
         let start = Instant::now();
         (batch * CALLS..(batch + 1) * CALLS).for_each(&mut call);
         start.elapsed().as_nanos() as f64 / CALLS as f64
     };
-    (0..9).map(batch).fold(f64::INFINITY, f64::min)
+    (0..200).map(batch).fold(f64::INFINITY, f64::min)
 }
 
 /// Owners 3n, 3n+1 and 3n+2 are strangers to all others. The first waits for the second, and the wait

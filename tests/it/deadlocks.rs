@@ -159,7 +159,7 @@ fn lock_all_gives_way_by_itself_to_an_owner_that_takes_another_order() {
 
 #[test]
 fn lock_all_takes_again_what_it_lost_while_it_waited() {
-    let cluster = Node::local_cluster_with(3, |it| it.lease(Duration::from_millis(500))).unwrap();
+    let cluster = Node::local_cluster_with(3, |it| it.lease(Duration::from_secs(2))).unwrap();
     together(cluster.iter());
     let busy = cluster[1].lock("b").unwrap();
     let mut all = cluster[0].request_all(["a", "b"]).into_future();
