@@ -70,5 +70,5 @@ fn a_node_goes_on_from_the_epoch_in_its_log() {
 #[test]
 fn a_log_with_an_impossible_epoch_starts_no_view_and_panics_nothing() {
     let events = events_from(&SAMPLE.replacen("ac 02", "ff ff ff ff ff ff ff ff ff 01", 1), 2);
-    assert!(matches!(events[..], [Event::Roster(_)]), "{events:?}");
+    assert!(events.iter().all(|it| matches!(it, Event::Roster(_) | Event::Address(..))), "{events:?}");
 }

@@ -201,7 +201,8 @@ impl World for Run {
 }
 
 fn check(bounds: Bounds) {
-    explore((bounds.election, bounds.change.clone()), Run::new(bounds)).unwrap();
+    let name = (bounds.election, bounds.faults, bounds.from_founding, bounds.change.clone());
+    explore(name, Run::new(bounds)).unwrap();
 }
 
 /// From one voter to three and back, so that the old and the new majority can miss each other.
@@ -231,8 +232,8 @@ fn two_faults_while_the_voters_change() {
 }
 
 #[test]
-fn two_partitions_or_restarts() {
-    check(Bounds { all_kinds: false, ..Bounds::new("bully", 2) });
+fn two_faults() {
+    check(Bounds::new("bully", 2));
 }
 
 #[test]
