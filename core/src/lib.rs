@@ -43,6 +43,6 @@ pub use runner::{Environment, Host, Runner, Turn, WeakRunner};
 pub use service::Service;
 pub use settings::Settings;
 pub use storage::{Log, MAX_RECORD, Storage, StorageError, Visitor};
-pub use token::FencingToken;
+pub use token::{FencingToken, InvalidToken};
 pub use transport::{Inbox, MIN_PACKET, Receiver, Transport, TransportError};
 pub use view::View;

@@ -58,13 +58,17 @@ impl From<FencingToken> for u64 {
 }
 
 impl TryFrom<u64> for FencingToken {
-    type Error = &'static str;
+    type Error = InvalidToken;
 
     fn try_from(number: u64) -> Result<Self, Self::Error> {
-        Self::new(number >> Self::TIME_BITS, number & Self::MAX_TIME)
-            .ok_or("a fencing token lies between 2^36 and 2^63")
+        Self::new(number >> Self::TIME_BITS, number & Self::MAX_TIME).ok_or(InvalidToken(number))
     }
 }
+
+/// A number that can't be a [`FencingToken`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0} is not a fencing token, which lies between 2^36 and 2^63")]
+pub struct InvalidToken(u64);
 
 impl fmt::Display for FencingToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
