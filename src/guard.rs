@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -48,11 +48,28 @@ pub(crate) struct Grant {
     lease: Arc<Lease>,
     /// A renewal that was in time may be stored just after a check has found the lease over.
     seen_lost: AtomicBool,
+    /// Tells of an end that the lease doesn't share. Made by the first `lost`, as most guards have none.
+    ended: OnceLock<Arc<Watch<bool>>>,
 }
 
 impl Grant {
     pub(crate) fn new(token: FencingToken, lease: Arc<Lease>) -> Self {
-        Self { token, lease, seen_lost: AtomicBool::new(false) }
+        Self { token, lease, seen_lost: AtomicBool::new(false), ended: OnceLock::new() }
+    }
+
+    #[inline]
+    fn announce_end(&self) {
+        if let Some(ended) = self.ended.get() {
+            ended.set(true, &mut After::new());
+        }
+    }
+
+    fn lost(&self) -> Lost {
+        let own = self.ended.get_or_init(|| Arc::new(Watch::new(false)));
+        if self.remaining().is_zero() {
+            self.announce_end();
+        }
+        Lost([own, &self.lease.ended].map(|ended| Watcher::new(ended.clone())))
     }
 
     fn remaining(&self) -> Duration {
@@ -61,6 +78,7 @@ impl Grant {
         let remaining = until - self.lease.clock.now();
         if remaining.is_zero() {
             self.seen_lost.store(true, Ordering::Relaxed);
+            self.announce_end();
         }
         if self.seen_lost.load(Ordering::Relaxed) { Duration::ZERO } else { remaining }
     }
@@ -89,9 +107,10 @@ macro_rules! guard_methods {
             self.grant.remaining()
         }
 
-        /// A future that is ready once it is no longer valid. It doesn't borrow the guard.
+        /// A future that is ready once it is no longer held, whether it was lost or given up. It doesn't
+        /// borrow the guard, so another task can wait for it.
         pub fn lost(&self) -> Lost {
-            Lost { already: !self.is_valid(), ended: Watcher::new(self.grant.lease.ended.clone()) }
+            self.grant.lost()
         }
     };
 }
@@ -128,6 +147,8 @@ impl Drop for Guard {
     #[inline]
     fn drop(&mut self) {
         if let Some((node, name, ticket)) = self.hold.take() {
+            // First, so that it is ready before anyone else can have the lock.
+            self.grant.announce_end();
             node.release(name, ticket);
             self.held.record("entente_lock_hold_seconds");
         }
@@ -162,12 +183,9 @@ impl fmt::Debug for Leadership {
     }
 }
 
-/// A future that is ready once the lease behind a guard has ended. Releasing the guard doesn't end it.
+/// A future that is ready once a [`Guard`] has been lost or released, or a [`Leadership`] has ended.
 #[must_use = "a future does nothing unless it is awaited"]
-pub struct Lost {
-    already: bool,
-    ended: Watcher<bool>,
-}
+pub struct Lost([Watcher<bool>; 2]);
 
 impl Lost {
     /// Blocks until then.
@@ -180,7 +198,8 @@ impl Future for Lost {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        self.ended.poll(cx, |ended| (*ended || self.already).then_some(()))
+        let over = self.0.iter().any(|ended| ended.poll(cx, |ended| ended.then_some(())).is_ready());
+        if over { Poll::Ready(()) } else { Poll::Pending }
     }
 }
 
