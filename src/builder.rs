@@ -251,6 +251,8 @@ impl Builder {
     }
 
     /// Starts the node. It doesn't wait for peers, which may start in any order; locks do.
+    ///
+    /// It blocks while it reads the node's storage, which takes long only if its stores hold much.
     pub fn start(mut self) -> Result<Node, Error> {
         let id = self.id;
         let transport =

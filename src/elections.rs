@@ -69,6 +69,16 @@ impl Election {
         async move { request.await.map(Term) }
     }
 
+    /// [`campaign_timeout`](Self::campaign_timeout) as a future.
+    pub fn campaign_timeout_async(
+        &self,
+        value: &str,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<Term, Error>> + Send + use<> {
+        let request = self.request(value).timeout(timeout);
+        async move { request.await.map(Term) }
+    }
+
     /// Who holds the post, as far as this node has heard.
     pub fn leader(&self) -> Result<Option<Leader>, Error> {
         self.post()?.get()

@@ -5,7 +5,7 @@ use entente_election::views::Declined;
 use entente_mutex_algos::NameError;
 use entente_mutex_algos::locks::MAX_WAITERS;
 
-/// Why a node could not start, or a lock was not granted.
+/// Why a node could not start, or a call on it failed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -99,7 +99,15 @@ impl Node {
         self.request_all(names).wait()
     }
 
-    /// [`lock_all`](Self::lock_all) as a request, to give a timeout to or to await.
+    /// [`lock_all`](Self::lock_all) as a future.
+    pub fn lock_all_async(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Pin<Box<dyn Future<Output = Result<Vec<Guard>, Error>> + Send>> {
+        self.request_all(names).into_future()
+    }
+
+    /// [`lock_all`](Self::lock_all) as a request, to give a timeout to.
     pub fn request_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> LockAll {
         LockAll::new(self.owner().named("lock_all"), true, names)
     }
@@ -111,7 +119,15 @@ impl Owner {
         self.request_all(names).wait()
     }
 
-    /// [`lock_all`](Self::lock_all) as a request, to give a timeout to or to await.
+    /// [`lock_all`](Self::lock_all) as a future.
+    pub fn lock_all_async(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Pin<Box<dyn Future<Output = Result<Vec<Guard>, Error>> + Send>> {
+        self.request_all(names).into_future()
+    }
+
+    /// [`lock_all`](Self::lock_all) as a request, to give a timeout to.
     pub fn request_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> LockAll {
         LockAll::new(self.clone(), false, names)
     }

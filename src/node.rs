@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use entente_core::wait::block_on;
+use entente_core::wait::{block_on, oneshot};
 use entente_core::{Multiplexer, NodeId, Runner, Storage};
 use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::Name;
@@ -24,7 +24,8 @@ use crate::{
 /// This process's member of a cluster.
 ///
 /// Clones are cheap and are the same node. It runs until [`shutdown`](Self::shutdown), or until its
-/// last clone and its last guard have been dropped, which shuts it down in the same way.
+/// last clone and its last guard have been dropped, which shuts it down in the same way. Dropping
+/// the last clone blocks while it does, so async code should call [`shutdown_async`](Self::shutdown_async).
 #[derive(Clone)]
 pub struct Node(pub(crate) Arc<Inner>);
 
@@ -184,9 +185,22 @@ impl Node {
     ///
     /// Every guard of this node ends first, and the others are then told, so they go on at once rather
     /// than after a lease. Waits end with [`Error::ShutDown`]. Finish the work that guards cover before
-    /// calling it.
+    /// calling it. It blocks for the disk, and for up to two seconds for transactions that are ending.
     pub fn shutdown(&self) {
         self.0.shut_down();
+    }
+
+    /// [`shutdown`](Self::shutdown) as a future. Once it has been polled, dropping it doesn't stop that.
+    pub async fn shutdown_async(&self) {
+        let (node, (done, ended)) = (self.clone(), oneshot::<()>());
+        let started = in_background(move || {
+            node.shutdown();
+            drop((node, done));
+        });
+        if !started {
+            self.shutdown();
+        }
+        ended.await;
     }
 
     /// Stops without a word to the others.
@@ -212,9 +226,14 @@ impl Node {
         });
         if let Some(last) = Arc::into_inner(self.0) {
             // If there is no thread to be had, the closure is dropped and so shuts it down here.
-            drop(std::thread::Builder::new().name("entente-shutdown".into()).spawn(move || drop(last)));
+            in_background(move || drop(last));
         }
     }
+}
+
+/// Whether there was a thread for it.
+fn in_background(shut_down: impl FnOnce() + Send + 'static) -> bool {
+    std::thread::Builder::new().name("entente-shutdown".into()).spawn(shut_down).is_ok()
 }
 
 impl fmt::Debug for Node {

@@ -102,6 +102,11 @@ impl Owner {
     pub fn lock_async(&self, name: &str) -> Acquiring {
         self.request(name).into_future()
     }
+
+    /// Like [`Node::lock_timeout_async`], for this owner.
+    pub fn lock_timeout_async(&self, name: &str, timeout: Duration) -> Acquiring {
+        self.request(name).timeout(timeout).into_future()
+    }
 }
 
 /// A counting semaphore across the cluster. It needs the centralized algorithm.

@@ -3,8 +3,9 @@
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
+use std::time::Duration;
 
-use entente::{Guard, Progress, block_on};
+use entente::{Error, Guard, Node, Progress, block_on};
 
 use crate::support::{PATIENCE, poll_once, steady_cluster, until};
 
@@ -75,4 +76,46 @@ fn a_waker_may_call_the_node_when_it_is_woken() {
     assert!(Pin::new(&mut waiter).poll(&mut Context::from_waker(&waker)).is_pending());
     drop(held);
     assert!(cluster[0].lock_timeout("b", PATIENCE).is_ok());
+}
+
+#[test]
+fn a_release_is_a_loss_for_that_guard_alone() {
+    let cluster = steady_cluster(1);
+    let [released, kept] = ["a", "b"].map(|name| cluster[0].lock(name).unwrap());
+    let (mut lost, mut other) = (released.lost(), kept.lost());
+    let task = Arc::new(Task(Mutex::new(cluster[0].lock("c").ok())));
+    assert!(Pin::new(&mut lost).poll(&mut Context::from_waker(&task.clone().into())).is_pending());
+    drop(released);
+    assert!(task.0.lock().unwrap().is_none(), "it was not woken");
+    assert!(poll_once(&mut lost).is_ready() && poll_once(&mut other).is_pending());
+}
+
+#[test]
+fn an_awaited_shutdown_ends_guards_and_frees_the_directory() {
+    let directory = tempfile::tempdir().unwrap();
+    let start = || Node::builder(1).data_dir(directory.path()).start();
+    let node = start().unwrap();
+    drop(node.shutdown_async());
+    let guard = node.lock("a").unwrap();
+    assert!(start().is_err());
+
+    block_on(node.shutdown_async());
+    assert!(!guard.is_valid() && matches!(node.lock("a"), Err(Error::ShutDown)));
+    start().unwrap();
+    block_on(node.shutdown_async());
+}
+
+#[test]
+fn futures_wait_and_time_out_like_their_blocking_twins() {
+    let (cluster, brief) = (steady_cluster(1), Duration::from_millis(10));
+    let (owner, election) = (cluster[0].owner(), cluster[0].election("e"));
+    let held = block_on(cluster[0].lock_all_async(["b", "a"])).unwrap();
+    assert!(matches!(block_on(owner.lock_timeout_async("a", brief)), Err(Error::Timeout { .. })));
+    let mut both = owner.lock_all_async(["a", "b"]);
+    assert!(poll_once(&mut both).is_pending());
+    drop(held);
+    assert_eq!(block_on(both).unwrap().len(), 2);
+
+    let _term = block_on(election.campaign_timeout_async("", PATIENCE)).unwrap();
+    assert!(matches!(block_on(election.campaign_timeout_async("", brief)), Err(Error::Timeout { .. })));
 }
