@@ -287,7 +287,9 @@ impl<E: Election, S: Service> Views<E, S> {
         if self.is_due_to_retire(cx) {
             self.record_term(cx);
             cx.emit(Event::Removed);
-            self.standing.clone().hears.iter().for_each(|peer| self.send_charter(*peer, cx));
+            // Heard or not: a voter that has just restarted may have nobody else to learn the roster from.
+            let met: Vec<NodeId> = self.peers.keys().copied().collect();
+            met.into_iter().for_each(|peer| self.send_charter(peer, cx));
         } else if self.config.diskless && self.roster().is_voter(cx.id()) {
             cx.emit_now(Event::NeedsStorage);
         } else {

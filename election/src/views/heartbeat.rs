@@ -149,17 +149,18 @@ impl<E: Election, S: Service> Views<E, S> {
         address: Option<Arc<str>>,
         cx: &mut Cx<'_, E, S>,
     ) {
-        let Some(peer) = self.peers.get_mut(&from).filter(|peer| peer.relation != Relation::Left) else {
-            return;
-        };
+        let Some(peer) = self.peers.get_mut(&from) else { return };
         if charter.roster.is_foreign_to(&self.term.charter.roster) {
             if !matches!(peer.relation, Relation::Foreign(_)) {
                 tracing::warn!(node = %cx.id(), peer = %from, voters = ?charter.roster.voters, "a peer has other voters");
             }
             peer.relation = Relation::Foreign(charter.roster.voters());
         } else {
-            peer.relation = Relation::Colleague;
-            self.on_own_address(from, address, cx);
+            // The farewell of a removed node overtakes its last charter, which still counts.
+            if peer.relation != Relation::Left {
+                peer.relation = Relation::Colleague;
+                self.on_own_address(from, address, cx);
+            }
             self.adopt(charter, cx);
         }
         self.review_soon(cx);

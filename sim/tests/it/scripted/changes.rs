@@ -5,9 +5,10 @@ use std::cell::Cell;
 use entente_core::NodeId;
 use entente_election::views::{Change, Request};
 use entente_mutex_algos::locks;
+use entente_sim::Weather;
 use entente_sim::locks::Event;
 
-use super::scene::{Scene, stack, voters};
+use super::scene::{Scene, leases, stack, voters};
 
 /// Voters 1 to 3, and nodes 4 and 5 in their view without a vote.
 fn with_two_newcomers() -> Scene {
@@ -106,6 +107,29 @@ fn a_proposal_made_under_an_older_roster_is_refused() {
     scene.await_message(1, 3, "OldCharter");
     scene.wait(0.2);
     assert_eq!(scene.protocol(3).unwrap().roster().voters(), (1..=5).map(NodeId).collect());
+}
+
+#[test]
+fn removed_nodes_pass_on_the_roster_to_a_voter_that_they_do_not_hear_yet() {
+    let mut scene = Scene::running(3);
+    ask_for(&mut scene, 3, Change::new().remove(2).remove(3));
+    assert!(scene.within(0.1, |scene| is_joint(scene, 3)));
+    scene.await_message(3, 2, "Propose");
+    scene.hold_ordered(2, 3);
+    scene.await_message(1, 3, "Accepted");
+
+    // Node 1 restarts with the joint roster. The others meet it, install the last step, and stop.
+    scene.bounce(1);
+    scene.hold_ordered(1, 2);
+    scene.hold_ordered(1, 3);
+    scene.await_message(3, 1, "Charter");
+    scene.set_weather(Weather::steady(leases(0.0001)));
+    scene.release(2, 3);
+    scene.wait(0.1);
+    assert!([2, 3].iter().all(|node| scene.has_told(*node, |event| *event == Event::Removed)));
+
+    scene.heal();
+    scene.await_view(&[1]);
 }
 
 #[test]
