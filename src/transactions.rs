@@ -68,9 +68,24 @@ impl Node {
     }
 
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
+    ///
+    /// Each try runs a clone of `body`, so it may borrow, but not mutably. That lets the future be `Send`.
+    ///
+    /// ```
+    /// use entente::{Error, Node, Operations};
+    ///
+    /// async fn greet(node: &Node, name: &str) -> Result<(), Error> {
+    ///     node.transact_async(async |txn| Ok(txn.on(1).put_async("guests", name, "hello").await?)).await
+    /// }
+    /// # fn spawn<T>(task: impl Future<Output = T> + Send + 'static) -> T { entente::block_on(task) }
+    /// # let cluster = Node::local_cluster(1)?;
+    /// # let node = cluster[0].clone();
+    /// spawn(async move { greet(&node, "ann").await })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub async fn transact_async<T, E: From<Error>>(
         &self,
-        body: impl AsyncFnMut(&mut Transaction) -> Result<T, E>,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
         self.coordinator().transact_async(body).await
     }

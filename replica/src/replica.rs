@@ -1,5 +1,6 @@
 //! One node's copy of the store, and running transactions on it.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
@@ -120,36 +121,48 @@ impl Replica {
     /// If `body` returns an error of its own, the transaction aborts and the error is returned.
     pub fn transact<T, E: From<Error>>(
         &self,
-        mut body: impl FnMut(&mut Transaction) -> Result<T, E>,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        block_on(self.retry(Mode::ReadWrite, async |txn| body(txn)))
+        let body = RefCell::new(body);
+        block_on(self.retry(Mode::ReadWrite, async |txn| body.borrow_mut()(txn)))
     }
 
     /// [`transact`](Self::transact) with a [read-only](Self::begin_read_only) transaction.
     pub fn read<T, E: From<Error>>(
         &self,
-        mut body: impl FnMut(&mut Transaction) -> Result<T, E>,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        block_on(self.retry(Mode::ReadOnly, async |txn| body(txn)))
+        let body = RefCell::new(body);
+        block_on(self.retry(Mode::ReadOnly, async |txn| body.borrow_mut()(txn)))
     }
 
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
+    ///
+    /// Each try runs a clone of `body`, so it may borrow, but not mutably. That lets the future be `Send`.
     pub async fn transact_async<T, E: From<Error>>(
         &self,
-        body: impl AsyncFnMut(&mut Transaction) -> Result<T, E>,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
         self.retry(Mode::ReadWrite, body).await
+    }
+
+    /// [`read`](Self::read) as a future, like [`transact_async`](Self::transact_async).
+    pub async fn read_async<T, E: From<Error>>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
+    ) -> Result<T, E> {
+        self.retry(Mode::ReadOnly, body).await
     }
 
     async fn retry<T, E: From<Error>>(
         &self,
         mode: Mode,
-        mut body: impl AsyncFnMut(&mut Transaction) -> Result<T, E>,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
         let mut txn = self.begin_after(None, mode);
         loop {
             let attempt = txn.attempt;
-            match body(&mut txn).await {
+            match body.clone()(&mut txn).await {
                 Ok(value) => match txn.commit_async().await {
                     Err(Error::Conflict(_)) => {}
                     committed => return Ok(committed.map(|()| value)?),

@@ -1,5 +1,6 @@
 //! The store, and running transactions on it.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::future::poll_fn;
 use std::hash::BuildHasher;
@@ -71,39 +72,51 @@ impl Store {
     /// `body` read was a consistent and durable state even then.
     pub fn transact<T, E: From<Error>>(
         &self,
-        mut body: impl FnMut(&mut Transaction) -> Result<T, E>,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        block_on(self.retry(false, Driver::Caller, async |txn| body(txn)))
+        let body = RefCell::new(body);
+        block_on(self.retry(false, Driver::Caller, async |txn| body.borrow_mut()(txn)))
     }
 
     /// [`transact`](Self::transact) with a [read-only](Self::begin_read_only) transaction.
     pub fn read<T, E: From<Error>>(
         &self,
-        mut body: impl FnMut(&mut Transaction) -> Result<T, E>,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        block_on(self.retry(true, Driver::Caller, async |txn| body(txn)))
+        let body = RefCell::new(body);
+        block_on(self.retry(true, Driver::Caller, async |txn| body.borrow_mut()(txn)))
     }
 
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
+    ///
+    /// Each try runs a clone of `body`, so it may borrow, but not mutably. That lets the future be `Send`.
     pub async fn transact_async<T, E: From<Error>>(
         &self,
-        body: impl AsyncFnMut(&mut Transaction) -> Result<T, E>,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
         self.retry(false, Driver::Other, body).await
+    }
+
+    /// [`read`](Self::read) as a future, like [`transact_async`](Self::transact_async).
+    pub async fn read_async<T, E: From<Error>>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
+    ) -> Result<T, E> {
+        self.retry(true, Driver::Other, body).await
     }
 
     async fn retry<T, E: From<Error>>(
         &self,
         read_only: bool,
         driver: Driver,
-        mut body: impl AsyncFnMut(&mut Transaction) -> Result<T, E>,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
         let mut last = None;
         loop {
             let mut txn = self.begin_after(last, read_only);
             let attempt = *last.insert(txn.branch.attempt());
             let may_retry = self.0.settings.retry_limit.is_none_or(|limit| attempt.retries < limit);
-            match body(&mut txn).await {
+            match body.clone()(&mut txn).await {
                 Ok(value) => {
                     let committed = match driver {
                         Driver::Caller => txn.commit_as_caller().await,

@@ -126,7 +126,7 @@ fn a_commit_finishes_though_its_future_is_dropped_and_futures_can_change_threads
     drop(txn.commit_async());
     assert_eq!(block_on(is_send(replica.watch("t", .., 0).unwrap().wait_async())).unwrap().revision, 1);
     assert!(block_on(is_send(replica.compare_and_set_async("t", "k", Some(b"v"), None))).unwrap());
-    let read = replica.transact_async(async |txn| txn.get_async("t", "k").await);
+    let read = replica.read_async(async |txn| txn.get_async("t", "k").await);
     assert_eq!(block_on(is_send(read)).unwrap(), None);
 }
 

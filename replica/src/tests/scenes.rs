@@ -205,14 +205,14 @@ fn a_long_transaction_finishes_among_short_ones() {
         }
     });
     let tries = world.run(2, async |replica| {
-        let mut tries = 0;
+        let tries = std::cell::Cell::new(0);
         let long = replica.transact_async(async |txn| {
-            tries += 1;
+            tries.set(tries.get() + 1);
             txn.get_async("t", "hot").await?;
             replica.ask(Ask::Pause(SECOND / 4)).await;
             txn.put("t", "result", "v")
         });
-        long.await.map(|()| tries)
+        long.await.map(|()| tries.get())
     });
     assert!((5..=10).contains(&tries.unwrap()));
     world.put(3, "hot", "free").unwrap();

@@ -1,5 +1,6 @@
 //! The handle through which transactions are begun, asked about and resolved.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -92,15 +93,18 @@ impl Coordinator {
     /// optimistic control, reads at different nodes are known to agree only once they have committed.
     pub fn transact<T, E: From<Error>>(
         &self,
-        mut body: impl FnMut(&mut Transaction) -> Result<T, E>,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        block_on(self.retry(Driver::Caller, async |txn| body(txn)))
+        let body = RefCell::new(body);
+        block_on(self.retry(Driver::Caller, async |txn| body.borrow_mut()(txn)))
     }
 
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
+    ///
+    /// Each try runs a clone of `body`, so it may borrow, but not mutably. That lets the future be `Send`.
     pub async fn transact_async<T, E: From<Error>>(
         &self,
-        body: impl AsyncFnMut(&mut Transaction) -> Result<T, E>,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
         self.retry(Driver::Other, body).await
     }
@@ -108,14 +112,14 @@ impl Coordinator {
     async fn retry<T, E: From<Error>>(
         &self,
         driver: Driver,
-        mut body: impl AsyncFnMut(&mut Transaction) -> Result<T, E>,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
         let mut last = None;
         loop {
             let mut txn = self.begin_after(last);
             let attempt = *last.insert(txn.attempt);
             let may_retry = self.0.store.settings().retry_limit.is_none_or(|limit| attempt.retries < limit);
-            match body(&mut txn).await {
+            match body.clone()(&mut txn).await {
                 Ok(value) => match txn.commit_async().await {
                     Err(Error::Conflict(_)) if may_retry => {}
                     committed => return Ok(committed.map(|()| value)?),

@@ -42,7 +42,12 @@ fn concurrent_histories_are_serializable_and_durable() {
                 match rng.bool() {
                     true => store.transact(|txn| block_on(shuffle(txn, &mut record, &mut rng))),
                     false => {
-                        block_on(store.transact_async(async |txn| shuffle(txn, &mut record, &mut rng).await))
+                        let seed = rng.u64(..);
+                        let tried = store.transact_async(async |txn| {
+                            let mut record = Record::new("");
+                            shuffle(txn, &mut record, &mut Rng::with_seed(seed)).await.map(|()| record)
+                        });
+                        block_on(tried).map(|last| record = last)
                     }
                 }
                 .map(|()| record)
@@ -164,7 +169,8 @@ fn futures_can_be_sent_to_another_thread() {
     let task = async move {
         let key = 7;
         store.transact_async(async move |txn| CELLS.put_async(txn, &key, &1).await).await?;
-        store.transact_async(async |txn| txn.scan_async("cells", ..).await).await
+        let table = String::from("cells");
+        store.read_async(async |txn| txn.scan_async(&table, ..).await).await
     };
     assert_eq!(thread::spawn(move || block_on(task)).join().unwrap().unwrap(), [(vec![7], vec![1])]);
 }
