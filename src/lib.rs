@@ -65,6 +65,10 @@ pub use self::owner::{Owner, Semaphore};
 pub use self::status::{Claim, Status};
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/distributed-transactions.md")]
+struct DistributedTransactions;
+
+#[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
 

@@ -76,6 +76,12 @@ impl LocalNetwork {
         self.wires.write().cut.insert(link);
     }
 
+    /// Undoes a [`cut`](Self::cut).
+    pub fn mend(&self, from: impl Into<NodeId>, to: impl Into<NodeId>) {
+        let link = (from.into(), to.into());
+        self.wires.write().cut.remove(&link);
+    }
+
     /// Mends every link.
     pub fn heal(&self) {
         self.wires.write().cut.clear();

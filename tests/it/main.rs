@@ -15,3 +15,4 @@ mod real_faults;
 #[cfg(feature = "replica")]
 mod replication;
 mod support;
+mod transactions;

@@ -53,3 +53,25 @@ fn a_node_that_cannot_start_says_why() {
     assert!(!output.status.success() && output.stdout.is_empty());
     assert!(String::from_utf8_lossy(&output.stderr).contains("id 1 is used twice"));
 }
+
+#[test]
+fn transactions_span_processes_and_their_mistakes_are_explained() {
+    let cluster = Processes::start(2, &["--concurrency", "Optimistic"]);
+    for (line, why) in
+        [("commit", "no transaction"), ("get 1 a", "no transaction"), ("outcome 7", "not a transaction id")]
+    {
+        let reply = cluster[1].ask(line);
+        assert!(reply.starts_with("error ") && reply.contains(why), "{line}: {reply}");
+    }
+    crate::support::until("it commits", || {
+        assert_eq!(["abort", "BEGIN", "put 1 a 1", "put 2 b 2"].map(|line| cluster[1].ask(line)), ["ok"; 4]);
+        assert!(
+            ["begin", "put 9 a 1", "put 1 a"].iter().all(|line| cluster[1].ask(line).starts_with("error "))
+        );
+        cluster[1].ask("commit") == "committed"
+    });
+    let read = || ["begin", "get 1 a", "get 2 b", "get 2 a", "commit"].map(|line| cluster[2].ask(line));
+    crate::support::until("the other node reads it", || {
+        read() == ["ok", "ok 1", "ok 2", "none", "committed"]
+    });
+}

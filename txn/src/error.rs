@@ -141,6 +141,9 @@ pub enum Conflict {
         /// The store's logical time, for the coordinator to [observe](crate::Store::observe).
         time: u64,
     },
+    /// A node that it used has restarted, or lost touch with the coordinator and is back.
+    #[error("{0}")]
+    Interrupted(String),
     /// An outside [participant](crate::commit::Participant) met a conflict of its own.
     #[error("{0}")]
     Outside(String),

@@ -1,8 +1,10 @@
-//! One call that tells whether your own [`Transport`], [`Clock`] or [`Storage`] keeps its contract.
+//! One call that tells whether your own [`Transport`], [`Clock`], [`Storage`] or [`Participant`] keeps its
+//! contract.
 //!
 //! Each suite runs the real thing on real threads, and returns the first rule that it finds broken.
 //! A hang or a panic counts as a broken rule too. Nothing in them depends on how fast the machine is.
 //!
+//! [`Participant`]: entente_txn::commit::Participant
 //! [`Transport`]: entente_core::Transport
 //! [`Clock`]: entente_core::Clock
 //! [`Storage`]: entente_core::Storage
@@ -10,6 +12,7 @@
 #![expect(clippy::disallowed_methods, reason = "these suites drive real threads in real time")]
 
 mod clock;
+mod participant;
 mod storage;
 mod transport;
 
@@ -20,6 +23,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use clock::check_clock;
+pub use participant::check_participant;
 pub use storage::{check_storage, check_storage_with_power_cuts};
 pub use transport::check_transport;
 
@@ -134,3 +138,5 @@ fn noise(seed: u64) -> impl Iterator<Item = u8> {
 
 #[cfg(test)]
 mod planted;
+#[cfg(test)]
+mod planted_participants;

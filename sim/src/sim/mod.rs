@@ -165,6 +165,11 @@ impl<P: Protocol> Sim<P> {
         Some(self.nodes.get(&id.into())?.process.as_ref()?.driver.protocol())
     }
 
+    /// A node in its present life, unless it is down.
+    pub fn member(&self, id: impl Into<NodeId>) -> Option<entente_core::Member> {
+        Some(self.nodes.get(&id.into())?.process.as_ref()?.driver.me())
+    }
+
     /// Whether a node is up and not paused, and so takes requests.
     pub fn is_awake(&self, id: impl Into<NodeId>) -> bool {
         self.nodes[&id.into()].process.as_ref().is_some_and(|process| process.paused.is_none())

@@ -139,6 +139,7 @@ impl Builder {
             diskless: self.diskless,
             retention: self.retention,
             shared: self.log.is_some(),
+            peers: transport.peers(),
             outside,
             #[cfg(test)]
             flaw: None,

@@ -54,7 +54,7 @@ impl<L: DecisionLog> Shared for L {
         Ok(Some(match proposal {
             Proposal::Enrol(life) => block_on(self.enrol(*life)).map(|()| Request::Enrolled)?,
             Proposal::Commit(id, sites) => match block_on(self.commit(*id, sites))? {
-                Outcome::Unknown => return Err("it gave no decision".into()),
+                Outcome::Unknown => Request::Forgotten(*id),
                 outcome => Request::Stands(*id, outcome),
             },
             Proposal::Abort(id) => Request::Stands(*id, block_on(self.abort(*id))?),

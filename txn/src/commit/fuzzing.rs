@@ -36,6 +36,7 @@ pub fn site(id: NodeId, concurrency: Concurrency, storage: impl Storage) -> impl
         retention,
         shared: false,
         diskless: false,
+        peers: Vec::new(),
         outside: BTreeMap::new(),
         #[cfg(test)]
         flaw: None,

@@ -94,6 +94,11 @@ pub(super) enum Failure {
 }
 
 impl Failure {
+    /// The node is there, so another try may well succeed.
+    pub(super) fn interrupted(node: NodeId, reason: &str) -> Self {
+        Self::Conflict(Conflict::Interrupted(format!("node {node} has lost its part: {reason}")).into())
+    }
+
     pub(super) fn at(site: impl Into<Site>, reason: &str) -> Self {
         Self::Unavailable(format!("{} can't take part in the transaction: {reason}", site.into()))
     }

@@ -31,7 +31,11 @@ mod outcome;
 mod participant;
 mod place;
 mod pool;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 mod protocol;
+#[cfg(all(test, not(entente_loom)))]
+mod tests;
 mod transaction;
 
 pub use builder::Builder;

@@ -100,7 +100,8 @@ pub trait DecisionLog: Send + Sync + 'static {
     /// write nothing and answer `Unknown`.
     fn enrol(&self, life: Member) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Proposes to commit. `sites` have prepared.
+    /// Proposes to commit. `sites` have prepared. `Unknown` says that an earlier call for the id may have
+    /// stood, and has been forgotten.
     fn commit(
         &self,
         id: TransactionId,

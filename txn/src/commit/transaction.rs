@@ -59,8 +59,8 @@ impl Transaction {
     /// Makes the [participant](super::Participant) called `name` take part, with whatever work you do there
     /// under this transaction's [id](Self::id).
     pub fn enlist(&mut self, name: &str) -> Result<(), Error> {
-        let errands = Some(self.coordinator.errands().clone());
-        self.part(name, |attempt| Enlisted { errands, name: name.to_owned(), id: attempt.id }).map(drop)
+        let coordinator = self.coordinator.clone();
+        self.part(name, |attempt| Enlisted::new(&coordinator, name, attempt.id)).map(drop)
     }
 
     /// Like [`enlist`](Self::enlist), for a participant whose work is kept in the transaction until it
@@ -171,15 +171,26 @@ impl fmt::Debug for Transaction {
 }
 
 /// The part of a participant that keeps its own work, and so must be told of an abort.
-struct Enlisted {
+pub(super) struct Enlisted {
     errands: Option<Arc<Errands>>,
     name: String,
     id: TransactionId,
 }
 
+impl Enlisted {
+    pub(super) fn new(coordinator: &Coordinator, name: &str, id: TransactionId) -> Self {
+        Self { errands: Some(coordinator.errands().clone()), name: name.to_owned(), id }
+    }
+
+    /// Leaves the abort, if there is one, to the protocol.
+    pub(super) fn disarm(&mut self) {
+        self.errands = None;
+    }
+}
+
 impl Part for Enlisted {
     fn seal(mut self: Box<Self>) {
-        self.errands = None;
+        self.disarm();
     }
 }
 

@@ -4,11 +4,13 @@
 
 mod anomalies;
 mod branches;
+mod coordinator;
 mod crashes;
 mod format;
 mod histories;
 mod locks;
 mod model;
+mod postgres;
 mod support;
 mod threads;
 mod transactions;

@@ -22,7 +22,7 @@ const FLUSH_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Cohort {
-    branches: BTreeMap<TransactionId, Held>,
+    pub(super) branches: BTreeMap<TransactionId, Held>,
     /// Recent outcomes, for other participants that ask.
     pub(super) committed: Ledger,
     aborted: Ledger,
@@ -30,7 +30,7 @@ pub(super) struct Cohort {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Held {
+pub(super) enum Held {
     Open,
     /// With the stores that take part.
     Voting(Vec<NodeId>),
@@ -66,7 +66,7 @@ impl TwoPhase {
             Some(Held::Open) => None,
             Some(_) => return,
             None if work.call > 0 || self.cohort.aborted.has(id) => {
-                Some(Failure::at(me, "it has given up or lost its part of the transaction"))
+                Some(Failure::interrupted(me, "it has given up on the transaction, or restarted"))
             }
             None if ours != theirs => Some(Failure::Invalid(format!(
                 "the concurrency control is {ours:?} on node {me} but {theirs:?} on node {from}"
@@ -164,7 +164,7 @@ impl TwoPhase {
         match self.cohort.branches.get(&id) {
             Some(Held::Open | Held::Voting(_)) => {
                 self.learn(id, false, None, cx);
-                refuse(id, Failure::at(cx.id(), reason), cx);
+                refuse(id, Failure::interrupted(cx.id(), reason), cx);
             }
             Some(Held::Prepared { .. }) if flawed!(self, DoubtIsGuessed) => self.learn(id, false, None, cx),
             Some(Held::Prepared { .. } | Held::Alone) | None => {}

@@ -229,9 +229,9 @@ impl TwoPhase {
     }
 
     /// Ends what waits for a node that won't answer.
-    pub(super) fn lose(&mut self, peer: NodeId, reason: &str, cx: &mut Cx<'_>) {
+    pub(super) fn lose(&mut self, peer: NodeId, reason: &str, failure: &Failure, cx: &mut Cx<'_>) {
         let needs = |txn: &Txn| txn.needs().any(|node| node == peer);
-        self.abort_open(|txn| needs(txn).then(|| Failure::at(peer, reason)), cx);
+        self.abort_open(|txn| needs(txn).then(|| failure.clone()), cx);
         for id in self.txns.iter().filter(|(_, txn)| needs(txn)).map(|(id, _)| *id).collect::<Vec<_>>() {
             self.lose_alone(id, format!("node {peer} was deciding, and {reason}"), cx);
         }
@@ -259,7 +259,8 @@ impl TwoPhase {
         let needed: BTreeSet<_> = self.txns.values().flat_map(Txn::needs).collect();
         for peer in needed {
             if self.is_silent(peer) {
-                self.lose(peer, "it doesn't answer", cx);
+                let reason = "it doesn't answer";
+                self.lose(peer, reason, &Failure::at(peer, reason), cx);
             } else {
                 peers.insert(peer);
             }

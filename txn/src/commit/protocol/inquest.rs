@@ -48,6 +48,7 @@ impl TwoPhase {
             Some(Stage::Telling(reply, _)) => Ruling::Decided(*reply == Reply::Committed),
             Some(_) if !flawed!(self, RunningIsPresumedAborted) => Ruling::Running,
             _ if self.deliveries.contains_key(&id) || self.memory.has_committed(id) => Ruling::Decided(true),
+            _ if self.forgotten.contains(&id) => Ruling::NoRecord,
             _ if flawed!(self, EmptyLogPresumesAbort) => Ruling::Decided(false),
             _ => match self.life_of(id, cx.id()) {
                 Some(life) if !life.shared || id.origin == cx.me() => Ruling::Decided(false),
@@ -89,7 +90,7 @@ impl TwoPhase {
                 sure(Finding::Is(Some(commit).into()))
             }
             (Ruling::Running, _) | (_, None) => sure(UNKNOWN),
-            _ if self.memory.committed.recall(id).is_none() => sure(UNKNOWN),
+            _ if self.memory.committed.recall(id).is_none() || self.forgotten.contains(&id) => sure(UNKNOWN),
             _ if flawed!(self, DelegatesNotAsked) => sure(Finding::Is(Outcome::Aborted)),
             _ if id.origin == cx.me() && id.time > self.begun => sure(UNKNOWN),
             _ if id.origin == cx.me() => {

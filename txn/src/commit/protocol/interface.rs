@@ -41,6 +41,8 @@ pub(in crate::commit) enum Request {
     Enrolled,
     /// The decision that stands in the shared log.
     Stands(TransactionId, Outcome),
+    /// The shared log no longer knows what came of our proposal to commit.
+    Forgotten(TransactionId),
 }
 
 /// One site's share in a commit.

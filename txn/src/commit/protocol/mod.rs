@@ -6,6 +6,7 @@
 //! tie each transaction to the syncs of all others; the two things that must wait use a [`Timer`].
 
 mod cohort;
+mod config;
 mod coordinator;
 mod delivery;
 mod inquest;
@@ -15,11 +16,14 @@ mod outside;
 mod voting;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use entente_core::{Context, NodeId, PeerEvent, Protocol};
 
 use self::cohort::Cohort;
+pub(super) use self::config::Config;
+#[cfg(test)]
+pub(super) use self::config::Flaw;
+use self::config::flawed;
 use self::coordinator::Txn;
 use self::delivery::Delivery;
 use self::inquest::Inquest;
@@ -29,8 +33,8 @@ pub(super) use self::memory::Record;
 use self::outside::Sweep;
 use super::message::{Failure, Finding, Message};
 use super::{InDoubt, Outcome, Site};
+use crate::TransactionId;
 use crate::ledger::Ledger;
-use crate::{Concurrency, TransactionId};
 
 /// A peer that leaves this many pings in a row unanswered is silent. Counting pings rather than time means
 /// that a pause of our own makes nobody seem so.
@@ -39,48 +43,6 @@ const SILENT: u8 = 8;
 const OVERDUE: u8 = 2;
 
 type Cx<'a> = Context<'a, TwoPhase>;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Config {
-    pub(super) concurrency: Concurrency,
-    /// How long a peer may be silent.
-    pub(super) patience: Duration,
-    /// How long outcomes are remembered.
-    pub(super) retention: Duration,
-    /// Whether there is a shared log of decisions.
-    pub(super) shared: bool,
-    /// Whether this node's logs are gone when it stops.
-    pub(super) diskless: bool,
-    /// The outside participants, and whether each commits in one phase.
-    pub(super) outside: BTreeMap<String, bool>,
-    #[cfg(test)]
-    pub(super) flaw: Option<Flaw>,
-}
-
-/// A rule left out on purpose, to show that the tests would notice.
-#[cfg(test)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Flaw {
-    DecisionNotForced,
-    EmptyLogPresumesAbort,
-    RunningIsPresumedAborted,
-    DoubtIsGuessed,
-    ForgottenMeansAborted,
-    ReadersLetGoEarly,
-    DelegatesNotAsked,
-    NoInquiry,
-}
-
-macro_rules! flawed {
-    ($protocol:expr, $flaw:ident) => {{
-        #[cfg(test)]
-        let flawed = $protocol.config.flaw == Some($crate::commit::protocol::Flaw::$flaw);
-        #[cfg(not(test))]
-        let flawed = false;
-        flawed
-    }};
-}
-use flawed;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Timer {
@@ -117,10 +79,14 @@ pub(super) struct TwoPhase {
     sweeps: BTreeMap<String, Sweep>,
     /// What the shared log is being asked to abort.
     settling: BTreeSet<TransactionId>,
+    /// Our transactions whose decisions it forgot before we had heard them.
+    forgotten: BTreeSet<TransactionId>,
     cohort: Cohort,
     /// Unanswered pings, for each peer that we have dealings with.
     misses: BTreeMap<NodeId, u8>,
     met: BTreeSet<NodeId>,
+    /// How many more ticks will greet the peers that haven't been met.
+    greetings: u8,
     ticking: bool,
     leaving: bool,
 }
@@ -132,6 +98,7 @@ impl TwoPhase {
         prepared: impl IntoIterator<Item = (TransactionId, Vec<NodeId>)>,
     ) -> Self {
         Self {
+            greetings: if config.peers.is_empty() { 0 } else { SILENT },
             sweeps: config.outside.keys().map(|name| (name.clone(), Sweep::default())).collect(),
             config,
             memory: Memory::default(),
@@ -144,6 +111,7 @@ impl TwoPhase {
             inquests: BTreeMap::new(),
             questions: BTreeMap::new(),
             settling: BTreeSet::new(),
+            forgotten: BTreeSet::new(),
             cohort: Cohort::new(prepared),
             misses: BTreeMap::new(),
             met: BTreeSet::new(),
@@ -160,6 +128,15 @@ impl TwoPhase {
     pub(super) fn in_doubt(&self, me: NodeId) -> impl Iterator<Item = InDoubt> {
         let all = self.doubts(me).chain(self.strays(me)).chain(self.unconfirmed());
         all.map(|(id, site, why)| InDoubt { id, site, why })
+    }
+
+    /// Whether it has nothing unfinished.
+    #[cfg(test)]
+    pub(super) fn is_idle(&self) -> bool {
+        self.txns.is_empty()
+            && self.deliveries.is_empty()
+            && self.memory.unfinished.is_empty()
+            && self.cohort.branches.is_empty()
     }
 
     fn is_silent(&self, peer: NodeId) -> bool {
@@ -187,8 +164,13 @@ impl TwoPhase {
             *misses = SILENT.min(*misses + 1);
             cx.signal(peer, Message::Ping);
         }
+        if self.greetings > 0 {
+            self.greetings -= 1;
+            let strangers = self.config.peers.iter().filter(|peer| !self.met.contains(peer));
+            strangers.for_each(|peer| cx.signal(*peer, Message::Ping));
+        }
         let busy = self.txns.len() + self.deliveries.len() + self.inquests.len() + self.questions.len();
-        if busy > 0 || !peers.is_empty() {
+        if busy > 0 || self.greetings > 0 || !peers.is_empty() {
             self.keep_ticking(cx);
         }
         self.leave_if_done(cx);
@@ -239,7 +221,7 @@ impl Protocol for TwoPhase {
         for (id, sites) in self.memory.unfinished.clone() {
             self.deliver(id, sites, false, cx);
         }
-        self.keep_ticking(cx);
+        self.tick(cx);
         self.sweep(cx);
         cx.set_timer(Timer::Forget, self.config.retention);
     }
@@ -266,6 +248,7 @@ impl Protocol for TwoPhase {
             Request::Store(report) => self.on_report(report, cx),
             Request::Outside(name, returned) => self.on_returned(name, returned, cx),
             Request::Enrolled => self.on_recorded(None, cx),
+            Request::Forgotten(id) => self.lose_decision(id, cx),
             Request::Stands(id, outcome) => self.on_stands(id, outcome, cx),
         }
         self.leave_if_done(cx);
@@ -322,7 +305,7 @@ impl Protocol for TwoPhase {
         let first = matches!(event, PeerEvent::Met(_)) && self.met.insert(peer);
         if !first {
             let reason = if event == PeerEvent::Gap { "messages were lost" } else { "it has restarted" };
-            self.lose(peer, reason, cx);
+            self.lose(peer, reason, &Failure::interrupted(peer, reason), cx);
             self.abandon(peer, cx);
         }
         self.hear(peer, cx);

@@ -171,6 +171,11 @@ impl TwoPhase {
         }
     }
 
+    pub(super) fn lose_decision(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        self.forgotten.insert(id);
+        self.end(id, Reply::Unknown("the shared log has forgotten the decision".into()), cx);
+    }
+
     /// Tells the caller, once the outside participants have been tried.
     pub(super) fn tell(&mut self, id: TransactionId, reply: Reply, cx: &mut Cx<'_>) {
         let Some(txn) = self.txns.get_mut(&id) else { return };

@@ -1,0 +1,171 @@
+//! The rules of a [`Participant`].
+
+use entente_core::wait::block_on;
+use entente_io::MemoryStorage;
+use entente_txn::commit::{Coordinator, Fault, Outcome, Participant, Transaction};
+use entente_txn::{TransactionId, Vote};
+
+use super::{Broken, Run, Step, supervise};
+
+/// Checks a [`Participant`], by calling it as a coordinator would through commits, aborts and restarts.
+///
+/// - `open` makes an instance, on the same data each time. The last one has been dropped, as in a restart.
+/// - `work` makes it take part in the transaction, and writes the number there. No number comes twice.
+/// - `has` says whether that number has been committed. It must not wait for work that hasn't.
+pub fn check_participant<P: Participant>(
+    open: impl Fn() -> Result<P, Fault> + Send + 'static,
+    work: impl Fn(&P, &mut Transaction, u64) -> Result<(), Fault> + Send + 'static,
+    has: impl Fn(&P, u64) -> Result<bool, Fault> + Send + 'static,
+) -> Result<(), Broken> {
+    supervise("", move |run| {
+        let participant = run.ok(open())?;
+        let name = participant.name().to_owned();
+        let coordinator =
+            Coordinator::builder().participant(StandIn(name.clone())).open(MemoryStorage::new());
+        let mut suite =
+            Suite { coordinator: run.ok(coordinator)?, participant, work: &work, has: &has, numbers: 0 };
+        suite.decisions(run)?;
+        suite.one_phase(run)?;
+
+        run.rule("prepared work survives a restart, under the same name, and other work doesn't commit");
+        let (kept, undone, open_work) = (suite.prepared(run)?, suite.prepared(run)?, suite.worked(run)?);
+        let Suite { coordinator, participant, numbers, .. } = suite;
+        drop(participant);
+        let suite = Suite { coordinator, participant: run.ok(open())?, work: &work, has: &has, numbers };
+        run.ensure(
+            suite.participant.name() == name,
+            format!("{name:?} is now {:?}", suite.participant.name()),
+        )?;
+        [kept, undone].iter().try_for_each(|&job| suite.expect(run, job, State::Prepared))?;
+        suite.decide(run, kept, true, State::Committed)?;
+        suite.decide(run, undone, false, State::Absent)?;
+        suite.decide(run, open_work, false, State::Absent)
+    })
+}
+
+/// Takes the participant's place at the coordinator, which so hands it work and leaves the rest to the suite.
+struct StandIn(String);
+
+impl Participant for StandIn {
+    fn name(&self) -> &str {
+        &self.0
+    }
+
+    async fn prepare(&self, _: TransactionId) -> Result<Vote, Fault> {
+        Ok(Vote::ReadOnly)
+    }
+
+    async fn commit(&self, _: TransactionId) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn abort(&self, _: TransactionId) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn prepared(&self) -> Result<Vec<TransactionId>, Fault> {
+        Ok(Vec::new())
+    }
+}
+
+type Job = (TransactionId, u64);
+type Work<'a, P> = &'a dyn Fn(&P, &mut Transaction, u64) -> Result<(), Fault>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Absent,
+    Prepared,
+    Committed,
+    CommittedYetListed,
+}
+
+struct Suite<'a, P> {
+    coordinator: Coordinator,
+    participant: P,
+    work: Work<'a, P>,
+    has: &'a dyn Fn(&P, u64) -> Result<bool, Fault>,
+    numbers: u64,
+}
+
+impl<P: Participant> Suite<'_, P> {
+    fn worked(&mut self, run: &Run) -> Step<Job> {
+        self.numbers += 1;
+        let mut txn = self.coordinator.begin();
+        let job = (txn.id(), self.numbers);
+        run.ok((self.work)(&self.participant, &mut txn, self.numbers))?;
+        run.ok(txn.commit())?;
+        self.expect(run, job, State::Absent).map(|()| job)
+    }
+
+    fn prepared(&mut self, run: &Run) -> Step<Job> {
+        let job = self.worked(run)?;
+        let vote = run.ok(block_on(self.participant.prepare(job.0)))?;
+        run.ensure(vote == Vote::Prepared, "it voted read-only for work that writes")?;
+        self.expect(run, job, State::Prepared).map(|()| job)
+    }
+
+    fn expect(&self, run: &Run, (id, number): Job, expected: State) -> Step {
+        let listed = run.ok(block_on(self.participant.prepared()))?.contains(&id);
+        let state = match (run.ok((self.has)(&self.participant, number))?, listed) {
+            (false, false) => State::Absent,
+            (false, true) => State::Prepared,
+            (true, false) => State::Committed,
+            (true, true) => State::CommittedYetListed,
+        };
+        run.ensure(state == expected, format!("the work is {state:?}, and should be {expected:?}"))
+    }
+
+    fn decide(&self, run: &Run, job: Job, commit: bool, expected: State) -> Step {
+        let participant = &self.participant;
+        run.ok(if commit {
+            block_on(participant.commit(job.0))
+        } else {
+            block_on(participant.abort(job.0))
+        })?;
+        self.expect(run, job, expected)
+    }
+
+    fn decisions(&mut self, run: &mut Run) -> Step {
+        run.rule("prepared work is listed, and can't be seen");
+        let (first, second) = (self.prepared(run)?, self.prepared(run)?);
+        run.rule("a decision takes effect on its own transaction, and on no other");
+        self.decide(run, second, true, State::Committed)?;
+        self.expect(run, first, State::Prepared)?;
+        self.decide(run, first, false, State::Absent)?;
+
+        run.rule("a decision for what isn't prepared succeeds, and changes nothing");
+        let unknown = (self.coordinator.begin().id(), 0);
+        for commit in [true, false] {
+            self.decide(run, second, commit, State::Committed)?;
+            self.decide(run, first, commit, State::Absent)?;
+            self.decide(run, unknown, commit, State::Absent)?;
+        }
+
+        run.rule("work that was aborted can't be prepared");
+        let overtaken = self.worked(run)?;
+        self.decide(run, overtaken, false, State::Absent)?;
+        let vote = block_on(self.participant.prepare(overtaken.0));
+        run.ensure(vote.is_err(), format!("it answered {vote:?}"))?;
+        self.expect(run, overtaken, State::Absent)
+    }
+
+    fn one_phase(&mut self, run: &mut Run) -> Step {
+        if !self.participant.commits_alone() {
+            return Ok(());
+        }
+        run.rule("a commit in one phase is recalled, and can't follow a recall that denied it");
+        let (done, denied) = (self.worked(run)?, self.worked(run)?);
+        run.ok(block_on(self.participant.commit_alone(done.0)))?;
+        self.expect(run, done, State::Committed)?;
+        let [one, other] = [done, denied].map(|job| block_on(self.participant.recall(job.0)));
+        let recalled = (run.ok(one)?, run.ok(other)?);
+        run.ensure(
+            recalled.0 == Outcome::Committed && recalled.1 != Outcome::Committed,
+            format!("{recalled:?}"),
+        )?;
+        if recalled.1 == Outcome::Aborted {
+            run.ensure(block_on(self.participant.commit_alone(denied.0)).is_err(), "it committed after all")?;
+        }
+        self.decide(run, denied, false, State::Absent)
+    }
+}

@@ -1,0 +1,182 @@
+//! What the manual says of `PREPARE TRANSACTION`, and what users do around it.
+
+use std::time::Duration;
+
+use entente_io::MemoryStorage;
+use entente_sim::conformance::check_participant;
+use entente_txn::commit::postgres::driver::{Client, NoTls};
+use entente_txn::commit::postgres::{AsyncPostgres, Postgres, async_driver};
+use entente_txn::commit::{Coordinator, Doubt, Fault, Outcome, Participant};
+use entente_txn::{Error, Operations};
+
+use super::servers::{MOVES, Servers, address, connect, databases, transfer, until};
+
+fn coordinator<P: Participant + Clone>(databases: &[P]) -> Coordinator {
+    let builder =
+        databases.iter().cloned().fold(Coordinator::builder(), |builder, it| builder.participant(it));
+    builder.open(MemoryStorage::new()).unwrap()
+}
+
+#[test]
+fn it_passes_the_conformance_suite_under_the_longest_name() {
+    let Some(_servers) = Servers::get() else { return };
+    let checked = check_participant(
+        || Ok(Postgres::pooled(&"n".repeat(64), || Client::connect(&address(0), NoTls).map(Box::new))?),
+        |database, txn, number| {
+            Ok(database.on(txn)?.batch_execute(&format!("INSERT INTO mark VALUES ({number})"))?)
+        },
+        |_, number| {
+            Ok(connect(0).query_opt("SELECT FROM mark WHERE number = $1", &[&(number as i64)])?.is_some())
+        },
+    );
+    checked.unwrap();
+}
+
+#[test]
+fn a_name_that_could_be_more_than_text_is_refused() {
+    for name in ["", "a'; DROP TABLE account; --", "a:b", "ü", &"n".repeat(65)] {
+        let refused = Postgres::new(name, || Err("it is never called"));
+        assert!(matches!(refused, Err(Error::Invalid(why)) if why.contains("1 to 64 letters")), "{name}");
+    }
+}
+
+#[test]
+fn two_databases_and_a_store_commit_together_or_not_at_all() {
+    let Some(servers) = Servers::get() else { return };
+    let (databases, mut done) = (databases(), 0);
+    let coordinator = coordinator(&databases);
+    let mut once_more = || {
+        coordinator.transact(|txn| {
+            txn.on(0).put("log", [done], "moved")?;
+            transfer(&databases, txn)
+        })?;
+        done += 1;
+        Ok::<_, Fault>(())
+    };
+    // The eleventh would overdraw the account.
+    while once_more().is_ok() {}
+    servers.until_nothing_is_prepared();
+    assert_eq!((servers.money(), coordinator.store().begin().scan("log", ..).unwrap().len()), ([0, 200], 10));
+}
+
+#[test]
+fn a_transaction_that_has_failed_or_ended_on_its_connection_votes_against() {
+    let Some(servers) = Servers::get() else { return };
+    let databases = databases();
+    let coordinator = coordinator(&databases);
+    for (sql, why) in
+        [("SELECT 1 / 0", "statements failed"), ("ROLLBACK", "was ended"), ("ROLLBACK; BEGIN", "was ended")]
+    {
+        let mut txn = coordinator.begin();
+        transfer(&databases, &mut txn).unwrap();
+        let _swallowed = databases[1].on(&mut txn).unwrap().batch_execute(sql);
+        let refusal = txn.commit().unwrap_err().to_string();
+        assert!(refusal.contains("south") && refusal.contains(why), "{refusal}");
+        servers.until_nothing_is_prepared();
+        assert_eq!(servers.money(), [100, 100]);
+    }
+}
+
+#[test]
+fn a_nested_transaction_is_a_savepoint() {
+    let Some(servers) = Servers::get() else { return };
+    let databases = databases();
+    let coordinator = coordinator(&databases);
+    let mut txn = coordinator.begin();
+    for keep in [false, true, false] {
+        let mut child = txn.nested().unwrap();
+        transfer(&databases, &mut child).unwrap();
+        if keep {
+            child.commit().unwrap();
+        } else {
+            databases[0].on(&mut child).unwrap().batch_execute("SELECT 1 / 0").unwrap_err();
+        }
+    }
+    txn.commit().unwrap();
+    servers.until_nothing_is_prepared();
+    assert_eq!(servers.money(), [90, 110]);
+}
+
+#[test]
+fn a_serialization_failure_at_prepare_is_retried() {
+    let Some(_servers) = Servers::get() else { return };
+    let (databases, mut rival, mut tries) = (databases(), connect(0), 0);
+    let skew = "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; INSERT INTO mark SELECT count(*) FROM mark";
+    let committed = coordinator(&databases).transact(|txn| {
+        tries += 1;
+        databases[0].on(txn)?.batch_execute(skew)?;
+        Ok::<_, Fault>(if tries == 1 {
+            rival.batch_execute(&format!("BEGIN; {skew}; COMMIT"))?
+        })
+    });
+    assert_eq!((committed.ok(), tries), (Some(()), 2));
+}
+
+#[test]
+fn a_server_without_prepared_transactions_is_named_with_the_setting() {
+    let Some(servers) = Servers::get() else { return };
+    servers.control("restart", 1, Some("max_prepared_transactions=0"));
+    let databases = databases();
+    let coordinator = coordinator(&databases);
+    let refusal = coordinator.transact(|txn| transfer(&databases, txn)).map_err(|error| error.to_string());
+    servers.control("restart", 1, None);
+    let says = |it: &String| it.contains("south") && it.contains("max_prepared_transactions");
+    assert!(refusal.as_ref().is_err_and(says), "{refusal:?}");
+    // Its idle connections have died with the server.
+    coordinator.transact(|txn| transfer(&databases, txn)).unwrap();
+    servers.until_nothing_is_prepared();
+    assert_eq!(servers.money(), [90, 110]);
+}
+
+#[test]
+fn recovery_touches_nobody_elses_prepared_transactions() {
+    let Some(servers) = Servers::get() else { return };
+    let theirs = ["entente:05.0.ab:north", "entente:5.0.ab:north", "entente:5.0.ab:other", "payroll"];
+    for gid in theirs {
+        connect(0)
+            .batch_execute(&format!("BEGIN; INSERT INTO mark VALUES (1); PREPARE TRANSACTION '{gid}'"))
+            .unwrap();
+    }
+    let builder =
+        Coordinator::builder().patience(Duration::from_millis(20)).participant(databases()[0].clone());
+    let (coordinator, id) = (builder.open(MemoryStorage::new()).unwrap(), "5.0.ab".parse().unwrap());
+    until(|| !coordinator.in_doubt().is_empty());
+    assert_eq!(
+        coordinator.in_doubt().iter().map(|it| (it.id, it.why)).collect::<Vec<_>>(),
+        [(id, Doubt::NoRecord)]
+    );
+    assert_eq!(servers.prepared(0), theirs);
+    coordinator.force_outcome_dangerously(id, Outcome::Aborted).unwrap();
+    until(|| servers.prepared(0) == [theirs[0], theirs[2], theirs[3]]);
+}
+
+#[test]
+fn it_works_inside_a_tokio_service() {
+    let Some(servers) = Servers::get() else { return };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let databases = [0, 1].map(|at| {
+        let _inside = runtime.enter();
+        let connect = move || async move {
+            let (client, connection) = async_driver::connect(&address(at), NoTls).await?;
+            tokio::spawn(connection);
+            Ok::<_, Fault>(client)
+        };
+        AsyncPostgres::new(["north", "south"][at], connect).unwrap()
+    });
+    let coordinator = coordinator(&databases);
+    let tasks = [true, false, true, true].map(|goes_through| {
+        let (coordinator, [north, south]) = (coordinator.clone(), databases.clone());
+        runtime.spawn(async move {
+            coordinator
+                .transact_async(async move |txn| {
+                    north.on(txn).await?.batch_execute(MOVES[0]).await?;
+                    south.on(txn).await?.batch_execute(MOVES[1]).await?;
+                    if goes_through { Ok(()) } else { Err(Fault::from("on second thoughts")) }
+                })
+                .await
+        })
+    });
+    assert_eq!(tasks.map(|task| runtime.block_on(task).unwrap().is_ok()), [true, false, true, true]);
+    assert_eq!(servers.money(), [70, 130]);
+    runtime.block_on(async { drop((coordinator, databases)) });
+}
