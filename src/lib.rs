@@ -87,3 +87,7 @@ struct Observability;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/getting-started.md")]
 struct GettingStarted;
+
+#[cfg(all(doctest, feature = "replica"))]
+#[doc = include_str!("../docs/replication.md")]
+struct Replication;

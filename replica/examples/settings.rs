@@ -13,7 +13,8 @@ use entente_txn::Operations;
 fn main() -> Result<(), Box<dyn Error>> {
     // Between processes, these would be `Tcp` and `FileStorage`.
     let network = LocalNetwork::new(1..=3);
-    let start = |id: u64| Replica::builder().start(id, network.transport(id), SystemClock, MemoryStorage::new());
+    let start =
+        |id: u64| Replica::builder().start(id, network.transport(id), SystemClock, MemoryStorage::new());
     let mut replicas = vec![start(1)?, start(2)?, start(3)?];
 
     replicas[0].transact(|txn| txn.put("settings", "colour", "green"))?;

@@ -1,8 +1,7 @@
-//! Who is in the Raft group: its founding, and the changes that its leader makes.
+//! Who is there, and the founding of the Raft group.
 //!
 //! A group is founded only when every voter says that it has never had an entry, so a node that was
-//! wiped can't found it again. From then on the leader takes in whoever says [`Here`] as a learner, and
-//! makes voters of those that the roster names once they have caught up.
+//! wiped can't found it again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,18 +9,14 @@ use std::sync::Arc;
 use entente_core::{NodeId, Time};
 use futures_channel::oneshot;
 use openraft::async_runtime::WatchReceiver;
-use openraft::type_config::TypeConfigExt;
-use openraft::{ChangeMembers, RaftMetrics};
 
 use super::{Cx, Here, Message, Running};
-use crate::raft::{Identity, LogId, Membership, Snapshot, SnapshotMeta, StoredMembership, Types, Vote};
+use crate::raft::{Identity, LogId, Membership, Snapshot, SnapshotMeta, StoredMembership, Vote};
 use crate::state::{Command, Roster};
 use crate::{Backup, Status};
 
 /// A learner that is silent for this many failover times is dropped, until it is heard again.
-const GRACE: u32 = 10;
-/// A learner has caught up when it lacks no more entries than this.
-const NEAR: u64 = 32;
+pub(super) const GRACE: u32 = 10;
 
 /// How a group is to begin, if it hasn't yet.
 #[derive(Clone, Debug, Default)]
@@ -41,17 +36,17 @@ pub(super) struct Group {
     /// Whether this node's identity is durable, and so may be told.
     announced: bool,
     /// What the present life of each node last said, and when.
-    present: BTreeMap<NodeId, (Here, Time)>,
+    pub(super) present: BTreeMap<NodeId, (Here, Time)>,
     /// Whether some node has been known to have an entry.
     founded: bool,
     /// When a leader last spoke to this node.
     pub(super) led: Option<Time>,
     /// When this node was last seen not to be the leader.
-    followed: Time,
+    pub(super) followed: Time,
     /// When the roster may next be proposed.
     proposes: Time,
     /// The change that is under way.
-    change: Option<oneshot::Receiver<()>>,
+    pub(super) change: Option<oneshot::Receiver<()>>,
 }
 
 impl Group {
@@ -78,7 +73,7 @@ impl Group {
         sum.finalize()
     }
 
-    fn identity(&self, node: NodeId) -> Option<Identity> {
+    pub(super) fn identity(&self, node: NodeId) -> Option<Identity> {
         self.present.get(&node).map(|(here, _)| Identity { node, disk: here.disk })
     }
 }
@@ -197,67 +192,6 @@ impl Running {
             }
             drop(raft.trigger().elect(false).await);
         });
-    }
-
-    /// Makes the next change that is due, unless one is under way.
-    fn change_members(&mut self, metrics: &RaftMetrics<Types>, now: Time) {
-        let busy = self.group.change.as_mut().is_some_and(|change| change.try_recv() == Ok(None));
-        if busy || metrics.membership_config != metrics.committed_membership_config {
-            return;
-        }
-        let Some(change) = self.next_change(metrics, now) else { return };
-        tracing::info!(%change, "changing the members of the replicated store");
-        let (raft, patience, (done, pending)) = (self.raft.clone(), self.tuning.timeout, oneshot::channel());
-        self.group.change = Some(pending);
-        self.executor.spawn(async move {
-            // A voter that is taken out stays a learner for as long as it is heard, and so learns of it.
-            drop(Types::timeout(patience, raft.change_membership(change, true)).await);
-            drop(done);
-        });
-    }
-
-    fn next_change(&self, metrics: &RaftMetrics<Types>, now: Time) -> Option<ChangeMembers<Identity, ()>> {
-        let (group, members) = (&self.group, metrics.membership_config.membership());
-        let [voters] = &members.get_joint_config()[..] else {
-            // An earlier leader left a change half made, and this ends it.
-            return Some(ChangeMembers::AddVoterIds(BTreeSet::new()));
-        };
-        let present = group.present.keys().filter_map(|node| group.identity(*node));
-        let new: BTreeMap<_, _> =
-            present.filter(|it| members.get_node(it).is_none()).map(|it| (it, ())).collect();
-        if !new.is_empty() {
-            return Some(ChangeMembers::AddNodes(new));
-        }
-
-        let has_caught_up = |member: &Identity| {
-            let matched = metrics.replication.as_ref().and_then(|all| *all.get(member)?);
-            matched >= *metrics.membership_config.log_id()
-                && matched.map(|matched| matched.index + NEAR) >= metrics.last_log_index
-                && self.network.hears(member.node)
-        };
-        let best = |node: NodeId| {
-            let sitting = || voters.iter().copied().find(|voter| voter.node == node);
-            group
-                .identity(node)
-                .filter(has_caught_up)
-                .or_else(sitting)
-                .or((node == self.me.node).then_some(self.me))
-        };
-        // Until all of a new roster are ready, wiped nodes still get their old places back.
-        let roster = self.machine.applied().state.data.roster.clone().filter(|it| !it.voters.is_empty());
-        let wanted = roster.and_then(|roster| roster.voters.iter().map(|node| best(*node)).collect());
-        let wanted = wanted.unwrap_or_else(|| voters.iter().filter_map(|voter| best(voter.node)).collect());
-        if wanted != *voters {
-            return Some(ChangeMembers::ReplaceAllVoters(wanted));
-        }
-
-        let settled = now - group.followed > GRACE * self.tuning.failover;
-        let is_gone = |learner: &Identity| match group.identity(learner.node) {
-            Some(present) => present != *learner,
-            None => settled && *learner != self.me && !self.network.hears(learner.node),
-        };
-        let gone: BTreeSet<_> = members.learner_ids().filter(is_gone).collect();
-        (!gone.is_empty()).then_some(ChangeMembers::RemoveNodes(gone))
     }
 
     /// Asks the voter with the longest log to take over, and gives the term that this ends.

@@ -4,6 +4,7 @@
 //! messages and records that they left. openraft knows best what must wait for the disk, so nothing
 //! here is held back by the driver.
 
+mod change;
 mod client;
 mod group;
 mod interface;

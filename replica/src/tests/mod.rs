@@ -1,8 +1,11 @@
 //! These are inside the crate, since they run the protocol in the simulator and plant bugs in it.
 
 mod api;
+mod branches;
 mod faults;
+mod formats;
 mod judge;
+mod nonsense;
 mod scenes;
 mod suites;
 mod workload;

@@ -25,7 +25,12 @@ async fn put(replica: &Replica, key: &str, value: &str) -> Result<TransactionId,
 }
 
 impl World {
-    fn put(&mut self, id: u64, key: &'static str, value: &'static str) -> Result<TransactionId, Error> {
+    pub(super) fn put(
+        &mut self,
+        id: u64,
+        key: &'static str,
+        value: &'static str,
+    ) -> Result<TransactionId, Error> {
         self.run(id, async move |replica| put(&replica, key, value).await)
     }
 
@@ -35,7 +40,7 @@ impl World {
     }
 
     /// Writes enough that the log is compacted several times.
-    fn churn(&mut self, id: u64) {
+    pub(super) fn churn(&mut self, id: u64) {
         for round in 0..200 {
             self.run(id, async move |replica| put(&replica, &format!("k{}", round % 20), "v").await).unwrap();
             self.pass(SECOND / 100);

@@ -1,13 +1,12 @@
 //! The replicated store in a node: with other sites, through changes of members, and restored.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, mpsc};
+mod orphans;
+
+use std::sync::Mutex;
 use std::time::Duration;
 
 use entente::io::{LocalNetwork, MemoryStorage};
-use entente::txn::Vote;
-use entente::txn::commit::{Fault, Participant};
-use entente::{Backup, Builder, Error, LocalCluster, Node, NodeId, Operations, Outcome, TransactionId};
+use entente::{Backup, Builder, Error, LocalCluster, Node, NodeId, Operations, Outcome};
 
 use crate::processes::Processes;
 use crate::support::{PATIENCE, eventually, together, until};
@@ -74,105 +73,6 @@ fn a_child_that_aborts_takes_its_replicated_writes_with_it() {
     txn.commit().unwrap();
     assert_eq!((get(&cluster[0], "child"), get(&cluster[0], "parent")), (None, Some("v".into())));
     assert_eq!(cluster[0].outcome(id), Outcome::Committed);
-}
-
-/// Where a coordinator is held up for good.
-#[derive(Clone, Copy, PartialEq)]
-enum Hang {
-    AfterPrepare,
-    BeforeCommit,
-}
-
-/// One node's connection to an outside database: what is prepared, and how each such transaction ended.
-#[derive(Clone)]
-struct Database {
-    branches: Arc<Mutex<BTreeMap<TransactionId, Option<bool>>>>,
-    hang: Option<(Hang, mpsc::Sender<()>)>,
-}
-
-impl Database {
-    async fn pass(&self, point: Hang) {
-        if let Some((_, reached)) = self.hang.as_ref().filter(|(at, _)| *at == point) {
-            let _ = reached.send(());
-            std::future::pending().await
-        }
-    }
-
-    fn end(&self, id: TransactionId, commit: bool) -> Result<(), Fault> {
-        self.branches.lock().unwrap().entry(id).and_modify(|ended| _ = ended.get_or_insert(commit));
-        Ok(())
-    }
-}
-
-impl Participant for Database {
-    fn name(&self) -> &str {
-        "database"
-    }
-
-    async fn prepare(&self, id: TransactionId) -> Result<Vote, Fault> {
-        self.branches.lock().unwrap().insert(id, None);
-        self.pass(Hang::AfterPrepare).await;
-        Ok(Vote::Prepared)
-    }
-
-    async fn commit(&self, id: TransactionId) -> Result<(), Fault> {
-        self.pass(Hang::BeforeCommit).await;
-        self.end(id, true)
-    }
-
-    async fn abort(&self, id: TransactionId) -> Result<(), Fault> {
-        self.end(id, false)
-    }
-
-    async fn prepared(&self) -> Result<Vec<TransactionId>, Fault> {
-        Ok(self.branches.lock().unwrap().iter().filter(|(_, it)| it.is_none()).map(|(id, _)| *id).collect())
-    }
-}
-
-fn kill_the_coordinator_for_good(hang: Hang, expected: Outcome) {
-    let (branches, (reached, hanging)) = (Arc::<Mutex<BTreeMap<_, _>>>::default(), mpsc::channel());
-    let shared = branches.clone();
-    let cluster = Node::local_cluster_with(3, move |builder| {
-        let hang = (builder.id() == NodeId(1)).then(|| (hang, reached.clone()));
-        patient(builder).participant(Database { branches: shared.clone(), hang })
-    })
-    .unwrap();
-    put(&cluster[0], "founded", "v");
-
-    let mut txn = cluster[0].begin();
-    let id = txn.id();
-    txn.on(2).put("t", "k", "v").unwrap();
-    txn.on(3).put("t", "k", "v").unwrap();
-    cluster[0].replica().unwrap().on(&mut txn).unwrap().put("t", "k", "v").unwrap();
-    txn.enlist("database").unwrap();
-    drop(txn.commit_async());
-    hanging.recv_timeout(PATIENCE).unwrap();
-    if hang == Hang::AfterPrepare {
-        until("the stores have prepared", || cluster[1..].iter().all(|it| !it.store().prepared().is_empty()));
-    }
-    cluster.crash(1);
-
-    let committed = expected == Outcome::Committed;
-    assert_eq!(eventually("the database is resolved", || branches.lock().unwrap()[&id]), committed);
-    for node in &cluster[1..] {
-        until("the store is resolved", || {
-            node.store().prepared().is_empty() && node.status().in_doubt.is_empty()
-        });
-        assert_eq!(node.store().read(|txn| txn.get("t", "k")).unwrap().is_some(), committed);
-        assert_eq!(get(node, "k").is_some(), committed);
-        assert_eq!(node.outcome(id), expected);
-    }
-    put(&cluster[1], "k", "free");
-}
-
-#[test]
-fn a_coordinator_that_dies_for_good_before_its_decision_is_aborted_everywhere() {
-    kill_the_coordinator_for_good(Hang::AfterPrepare, Outcome::Aborted);
-}
-
-#[test]
-fn a_coordinator_that_dies_for_good_after_its_decision_is_committed_everywhere() {
-    kill_the_coordinator_for_good(Hang::BeforeCommit, Outcome::Committed);
 }
 
 #[test]

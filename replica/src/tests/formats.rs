@@ -1,0 +1,141 @@
+//! The stored formats. `tests/samples/v1` was written by `write_the_samples`, and must open for ever.
+
+#![expect(clippy::disallowed_methods, reason = "real threads are waited for")]
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use entente_core::wait::block_on;
+use entente_core::{Incarnation, Member, NodeId, Storage, StorageError};
+use entente_io::{FileStorage, MemoryStorage};
+use entente_txn::{Attempt, Operations, TransactionId};
+
+use super::api::{alone, patient};
+use crate::state::{Command, Verdict};
+use crate::transaction::Mode;
+use crate::{Backup, Replica, Transaction};
+
+fn samples() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/v1")
+}
+
+fn id(time: u64) -> TransactionId {
+    TransactionId { time, origin: Member { id: NodeId(2), incarnation: Incarnation(0xAB) } }
+}
+
+/// One of every command, under the ids from `first` on.
+fn issue_every_command(replica: &Replica, first: u64) {
+    let submit = |command| block_on(replica.submit(command)).unwrap();
+    let footprint = |nth: u64, key: &str| {
+        let mut txn = Transaction::new(replica.clone(), Attempt::new(id(first + nth)), Mode::ReadWrite);
+        txn.get("t", "absent").and(txn.scan("u", "a".."b")).unwrap();
+        txn.put("t", format!("{key}{first}"), "v").and(txn.delete("t", format!("gone{first}{nth}"))).unwrap();
+        (txn.attempt, txn.seal().unwrap())
+    };
+    let (committed, prepared) = (footprint(0, "committed"), footprint(1, "prepared"));
+    let starving = (0..Attempt::PATIENCE).fold(prepared.0, |attempt, _| attempt.again(id(first + 2)));
+    submit(Command::Commit(committed.0, committed.1));
+    submit(Command::Prepare(prepared.0, prepared.1.clone()));
+    submit(Command::Release(starving.age));
+    assert!(matches!(submit(Command::Commit(starving, prepared.1)), Verdict::Aborted(_)));
+    for nth in [3, 4] {
+        submit(Command::Decide { id: id(first + nth), commit: true, note: Some(b"note"[..].into()) });
+    }
+    submit(Command::Finish(id(first + 4)));
+    submit(Command::Recall(id(first + 5)));
+    submit(Command::Enrol(id(0).origin));
+    block_on(replica.follow(first, [NodeId(1)].into())).unwrap();
+}
+
+/// The first round of commands is in a snapshot, and the second is in entries.
+#[test]
+#[ignore = "it is for a new version of the formats"]
+fn write_the_samples() {
+    let (mut eager, storage) = (patient(), || FileStorage::open(samples().join("data")).unwrap());
+    eager.tuning.compact_at = 0;
+    issue_every_command(&alone(patient(), storage()).unwrap(), 10);
+    let replica = alone(eager, storage()).unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    replica.close();
+    let replica = alone(patient(), storage()).unwrap();
+    issue_every_command(&replica, 20);
+    replica.backup().unwrap().with_token_floor(1 << 40).save(samples().join("backup")).unwrap();
+}
+
+fn committed_rows() -> Vec<(Vec<u8>, Vec<u8>)> {
+    ["committed10", "committed20"].map(|key| (key.into(), "v".into())).into()
+}
+
+#[test]
+fn the_sample_log_opens() {
+    let copy = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(samples().join("data")).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    let replica = alone(patient(), FileStorage::open(copy.path()).unwrap()).unwrap();
+    let data = block_on(replica.fresh()).unwrap();
+    assert_eq!(replica.begin_stale().scan("t", ..).unwrap(), committed_rows());
+    assert_eq!(replica.watch("t", .., 0).unwrap().wait().unwrap().writes.len(), 2);
+    assert!(data.ledger.is_enrolled(id(0).origin) && data.roster.as_ref().unwrap().version == 20);
+    assert!(data.ledger.unfinished.keys().eq(&[id(13), id(23)]));
+    for first in [10, 20] {
+        use Verdict::*;
+        let verdicts = [Done, Prepared, Aborted(None), Done, Done, Recalled].map(Some);
+        assert_eq!([0, 1, 2, 3, 4, 5].map(|nth| data.verdict(id(first + nth))), verdicts);
+    }
+}
+
+#[test]
+fn the_sample_backup_opens_and_is_written_the_same() {
+    let (backup, mut again) = (Backup::open(samples().join("backup")).unwrap(), Vec::new());
+    assert_eq!((backup.revision(), backup.token_floor()), (2, 1 << 40));
+    backup.write_to(&mut again).unwrap();
+    assert_eq!(again, fs::read(samples().join("backup")).unwrap());
+    let replica = alone(patient().restore(backup), MemoryStorage::new()).unwrap();
+    assert_eq!(replica.read(|txn| txn.scan("t", ..)).unwrap(), committed_rows());
+}
+
+#[test]
+fn a_backup_with_any_damage_is_refused_with_the_reason() {
+    let good = fs::read(samples().join("backup")).unwrap();
+    let refusal = |bytes: &[u8]| Backup::read_from(bytes).unwrap_err().to_string();
+    for at in 0..good.len() {
+        assert!(refusal(&good[..at]).contains("cut short"));
+        for bit in 0..8 {
+            let mut bad = good.clone();
+            bad[at] ^= 1 << bit;
+            let why = refusal(&bad);
+            assert!(
+                why.contains("damaged at offset") || (why.contains("upgrade") && (8..12).contains(&at)),
+                "{why}"
+            );
+        }
+    }
+    assert!(refusal(&[&good[..], b"\n"].concat()).contains("bytes after its end"));
+    assert!(refusal(b"not a backup").contains("doesn't begin as a backup does"));
+
+    let second_frame = 20 + usize::from(good[12]);
+    let why = refusal(&[&good[..12], &good[second_frame..]].concat());
+    assert!(why.contains("offset 12: a frame's checksum is wrong"), "{why}");
+    let missing = Backup::open("no/such/file").unwrap_err();
+    assert!(matches!(missing, StorageError::Io { .. }) && missing.to_string().contains("no/such/file"));
+}
+
+#[test]
+fn a_log_that_has_lost_entries_is_refused() {
+    let (whole, holed) = (MemoryStorage::new(), MemoryStorage::new());
+    let replica = alone(patient(), whole.clone()).unwrap();
+    for value in ["first", "second", "third"] {
+        replica.transact(|txn| txn.put("t", "k", value)).unwrap();
+    }
+    replica.close();
+    let mut log = holed.open("replica", &mut |_, _| Ok(())).unwrap();
+    let mut copy = |_, record: &[u8]| match record.windows(6).any(|text| text == b"second") {
+        true => Ok(()),
+        false => log.append(record).map(drop),
+    };
+    whole.open("replica", &mut copy).unwrap();
+    drop(log);
+    let why = alone(patient(), holed).unwrap_err().to_string();
+    assert!(why.contains("`replica`") && why.contains("is missing"), "{why}");
+}
