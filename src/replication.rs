@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -116,6 +117,7 @@ async fn follow(replica: &Replica, roster: Option<Roster>) -> bool {
 pub(crate) struct Replication {
     replica: Replica,
     stopped: Arc<Watch<bool>>,
+    removed: Arc<AtomicBool>,
 }
 
 /// A thread that does, about once a lease, what falls between the store and the rest of the node.
@@ -125,6 +127,8 @@ struct Steward {
     roster: Arc<Watch<Option<Roster>>>,
     departed: Arc<parking_lot::Mutex<BTreeSet<NodeId>>>,
     transport: Arc<dyn Transport>,
+    /// Whether this node has been removed. Its copy may still be needed to hand over.
+    removed: Arc<AtomicBool>,
 }
 
 impl Replication {
@@ -142,14 +146,15 @@ impl Replication {
                 roster: roster.clone(),
                 departed: departed.get_or_insert_default().clone(),
                 transport: transport.clone(),
+                removed: Arc::default(),
             }
         });
-        let stopped = Arc::new(Watch::new(false));
+        let (stopped, removed) = (Arc::new(Watch::new(false)), steward.removed.clone());
         let (watcher, pace) = (Watcher::new(stopped.clone()), crate::transactions::patience(lease) / 2);
         let thread = std::thread::Builder::new().name("replica-steward".into());
         let spawned = thread.spawn(move || steward.run(&watcher, pace));
         spawned.map_err(|error| StartError::Thread(error.to_string()))?;
-        Ok(Self { replica, stopped })
+        Ok(Self { replica, stopped, removed })
     }
 
     pub(crate) fn stop(&self, gracefully: bool) {
@@ -165,8 +170,9 @@ impl Steward {
         loop {
             let roster = self.roster.get();
             if let Some(removed) = roster.as_ref().map(Roster::removed) {
+                self.removed.store(removed.contains(&self.coordinator.id()), Ordering::Relaxed);
                 if followed == roster {
-                    self.part_with(removed);
+                    self.part();
                 }
                 drop(self.replica.adopt(&self.coordinator, removed, &mut unfinished));
             }
@@ -184,8 +190,8 @@ impl Steward {
     }
 
     /// Lets go of nodes that have left. Until the store's voters have changed, it may need their votes.
-    fn part_with(&self, removed: &BTreeSet<NodeId>) {
-        if removed.contains(&self.coordinator.id()) {
+    fn part(&self) {
+        if self.removed.load(Ordering::Relaxed) {
             self.replica.retire(Error::Removed.to_string());
         }
         let departed = std::mem::take(&mut *self.departed.lock());
@@ -207,8 +213,12 @@ impl Node {
     /// # Ok::<(), entente::Error>(())
     /// ```
     pub fn replica(&self) -> Result<&Replica, entente_txn::Error> {
-        let off = || entente_txn::Error::Invalid("this node was started without the replicated store".into());
-        self.0.replication.as_ref().map(|replication| &replication.replica).ok_or_else(off)
+        let why = match &self.0.replication {
+            Some(on) if !on.removed.load(Ordering::Relaxed) => return Ok(&on.replica),
+            Some(_) => Error::Removed.to_string(),
+            None => "this node was started without the replicated store".into(),
+        };
+        Err(entente_txn::Error::Invalid(why))
     }
 
     /// Takes a backup of the replicated store, with a floor for the tokens of a cluster that is
@@ -250,7 +260,7 @@ impl Node {
 
     /// Waits until the store's voters are the roster's too.
     pub(crate) async fn replicate_change(&self) -> Result<(), Error> {
-        let Ok(replica) = self.replica() else { return Ok(()) };
+        let Some(Replication { replica, .. }) = &self.0.replication else { return Ok(()) };
         follow(replica, self.roster()).await.then_some(()).ok_or(Error::Change(Declined::Unconfirmed))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use entente_core::wait::block_on;
 use entente_core::{Incarnation, Member, NodeId};
 use entente_io::MemoryStorage;
-#[cfg(any())] use entente_sim::conformance::check_participant;
+use entente_sim::conformance::check_participant;
 use entente_txn::commit::{DecisionLog, Outcome, Participant, Site};
 use entente_txn::{Operations, TransactionId};
 
@@ -15,7 +15,7 @@ use crate::Replica;
 use crate::commit::Attached;
 use crate::state::{Command, Verdict};
 
-#[cfg(any())] #[test]
+#[test]
 fn it_passes_the_participants_conformance_suite() {
     let (storage, last) = (MemoryStorage::new(), Mutex::new(None::<Replica>));
     let open = move || {

@@ -79,11 +79,13 @@ fn a_child_that_aborts_takes_its_replicated_writes_with_it() {
 fn a_change_returns_once_the_store_has_made_it_too() {
     let mut cluster = replicated(2);
     put(&cluster[0], "k", "v");
+    let departing = cluster[1].replica().unwrap().clone();
     cluster.join(3).unwrap();
     together(cluster.iter());
     insist(|| cluster[0].replace_voter(2, 3));
     assert_eq!(cluster[0].replica().unwrap().status().unwrap().voters, [1, 3].map(NodeId).into());
-    let refusal = eventually("the removed node stops", || cluster[1].replica().unwrap().status().err());
+    let refusal = eventually("the removed node stops", || departing.status().err());
+    assert!(cluster[1].replica().is_err());
     assert!(refusal.to_string().contains("has been removed"), "{refusal}");
 
     insist(|| cluster[2].remove_node(1));

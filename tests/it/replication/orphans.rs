@@ -140,6 +140,13 @@ fn every_participant_is_resolved_whether_or_not_the_decision_was_made() {
     });
 }
 
+/// Says so where the test harness can't hide it.
+#[cfg(feature = "postgres")]
+fn skip(why: &str) {
+    use std::io::Write;
+    writeln!(std::io::stderr(), "SKIPPED postgres_branches_are_resolved_too: {why}").unwrap();
+}
+
 #[cfg(feature = "postgres")]
 #[path = "../../../txn/tests/it/postgres/servers.rs"]
 mod servers;
