@@ -85,7 +85,10 @@ fn kill_the_coordinator<P: Participant + Clone>(
         until("the store is resolved", || node.store().prepared().is_empty());
         assert_eq!(node.store().read(|txn| txn.get("t", "k")).unwrap().is_some(), committed);
         assert_eq!(get(node, "k").is_some(), committed);
-        assert_eq!(eventually("it is known", || Some(node.outcome(id)).filter(|it| *it != Outcome::Unknown)), outcome);
+        assert_eq!(
+            eventually("it is known", || Some(node.outcome(id)).filter(|it| *it != Outcome::Unknown)),
+            outcome
+        );
     }
     put(&cluster[1], "k", "free");
     (cluster, id)
@@ -130,7 +133,8 @@ impl Participant for Database {
 #[test]
 fn every_participant_is_resolved_whether_or_not_the_decision_was_made() {
     let run = |outcome| {
-        let (_survivors, id) = kill_the_coordinator(outcome, || vec![Database], |_, txn| txn.enlist("database").unwrap());
+        let (_survivors, id) =
+            kill_the_coordinator(outcome, || vec![Database], |_, txn| txn.enlist("database").unwrap());
         until("the database is resolved", || BRANCHES.lock().unwrap()[&id] != Outcome::Unknown);
         assert_eq!(BRANCHES.lock().unwrap()[&id], outcome);
     };
