@@ -18,6 +18,7 @@ pub(crate) fn meaning(topic: &str, text: &str) -> Option<&'static str> {
         ("maekawa", "Request") => "You are in my row or my column: give me your vote.",
         ("maekawa", "Locked") => "You have my vote.",
         ("maekawa", "Failed") => "An earlier request is ahead of yours.",
+        ("maekawa", "Recall") => "Another is waiting for my vote.",
         ("maekawa", "Inquire") => "An earlier request has come. Can I have my vote back?",
         ("maekawa", "Relinquish") => "You can, since I have to wait anyway.",
         ("maekawa", "Release") => "I have left: your vote is free.",

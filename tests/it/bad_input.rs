@@ -6,7 +6,9 @@ use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::time::Duration;
 
+use entente::election::Ring;
 use entente::io::MemoryStorage;
+use entente::mutex_algos::algorithms::RicartAgrawala;
 use entente::{Builder, Error, Node, Tcp};
 
 use crate::support::{PATIENCE, free_address, over_tcp, steady_cluster, until};
@@ -84,7 +86,10 @@ fn an_id_that_is_missing_from_the_cluster() {
 
 #[test]
 fn a_peer_with_other_settings() {
-    let differences: [(fn(Builder) -> Builder, &str); 3] = [
+    let differences: [(fn(Builder) -> Builder, &str); 6] = [
+        (|it| it.mutex(RicartAgrawala::new().keep_permissions()), "ricart-agrawala with kept permissions"),
+        (|it| it.election(Ring::new()), "the election algorithm is `"),
+        (|it| it.lock_cache(0), "the lock cache is `"),
         (|it| it.lease(Duration::from_secs(2)), "the lease is `"),
         (|it| it.preempt(true), "the pre-emption is `"),
         (|it| it.cluster_name("staging"), "staging"),

@@ -2,6 +2,7 @@
 
 #![cfg(not(entente_loom))]
 
+mod algorithms;
 mod bad_input;
 mod deadlocks;
 mod elections;

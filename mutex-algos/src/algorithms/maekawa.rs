@@ -15,7 +15,7 @@
 //!   no node ever fails: one that is silent blocks its row and its column.
 //! - **Costs** 3K messages an entry, and about 5K under contention, for quorums of K ≤ 2⌈√N⌉ − 1. The
 //!   ones to itself don't leave the node. From a release to the next entry takes 2 message delays. A
-//!   holder that caches is sent a `Recall` by each voter at which another waits.
+//!   voter sends its vote's holder one `Recall` when another begins to wait.
 //! - **Pick it** for many nodes, if there must be neither a coordinator nor a token.
 
 use std::collections::BTreeSet;
@@ -110,7 +110,8 @@ impl Voter {
             None if request < vote => step.send(vote.node, Message::Inquire),
             None => {
                 step.send(request.node, Message::Failed);
-                if first.is_none() && step.caching() {
+                // Even a holder that doesn't cache must hear of it, or its next request may be earlier.
+                if first.is_none() {
                     step.send(vote.node, Message::Recall);
                 }
             }

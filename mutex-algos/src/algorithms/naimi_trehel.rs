@@ -44,6 +44,9 @@ struct Site {
     leaving: Option<u64>,
     /// At the home: the `Reclaim`s that wait for the token.
     leavers: BTreeMap<NodeId, u64>,
+    /// At the home, if it wants to enter after this node has queued behind its reclaiming. It has then
+    /// asked again, and only hands the token on when it first comes.
+    ahead: Option<NodeId>,
 }
 
 impl sites::Site for Site {
@@ -127,7 +130,7 @@ impl Algorithm for NaimiTrehel {
 
     fn request(&mut self, _: Ask, step: &mut Step<'_, Message>) {
         self.sites.with(step, |site, step| {
-            (site.phase, site.leaving) = (Phase::Waiting, None);
+            (site.phase, site.leaving, site.ahead) = (Phase::Waiting, None, site.next.take());
             site.fetch_token(step);
             site.handle_token(step);
         });
@@ -149,7 +152,10 @@ impl Algorithm for NaimiTrehel {
                 Message::Request(requester) if step.others().any(|node| node == requester) => {
                     site.on_request(requester, step);
                 }
-                Message::Token => site.token = true,
+                Message::Token => match site.ahead.take() {
+                    Some(ahead) => step.send(ahead, Message::Token),
+                    None => site.token = true,
+                },
                 Message::Reclaim(number) if step.me() == step.home() => {
                     site.leavers.insert(from, number);
                     site.fetch_token(step);

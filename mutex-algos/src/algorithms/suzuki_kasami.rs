@@ -18,7 +18,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use entente_core::NodeId;
+use entente_core::{NodeId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::sites::{self, Phase, Sites};
@@ -50,7 +50,8 @@ impl sites::Site for Site {
 pub struct Token {
     /// LN: for each node, a number up to which its requests have been served.
     served: BTreeMap<NodeId, u64>,
-    queue: VecDeque<NodeId>,
+    /// The requests that wait, each as its number and its node.
+    queue: VecDeque<Timestamp>,
 }
 
 /// What the nodes send each other.
@@ -77,7 +78,7 @@ impl Site {
     /// unasked. It is then passed on like any other.
     fn on_token(&mut self, mut token: Token, step: &mut Step<'_, Message>) {
         let me = step.me();
-        token.queue.retain(|node| *node != me && step.view().member(*node).is_some());
+        token.queue.retain(|request| step.others().any(|node| node == request.node));
         token.served.insert(me, self.requested.get(&me).copied().unwrap_or_else(|| step.tick().time));
         self.token = Some(token);
     }
@@ -85,9 +86,12 @@ impl Site {
     /// If the token is here: queues those who wait, and uses it, passes it on or lets it rest.
     fn handle_token(&mut self, step: &mut Step<'_, Message>) {
         let Some(token) = &mut self.token else { return };
-        for (node, number) in self.requested.iter().filter(|(node, _)| **node != step.me()) {
-            if Some(number) > token.served.get(node) && !token.queue.contains(node) {
-                token.queue.push_back(*node);
+        for (&node, &time) in self.requested.iter().filter(|(node, _)| **node != step.me()) {
+            let is_queued = || token.queue.iter().any(|queued| queued.node == node && queued.time >= time);
+            if Some(&time) > token.served.get(&node) && !is_queued() {
+                // A new request doesn't inherit the place of one that was taken for new.
+                token.queue.retain(|queued| queued.node != node);
+                token.queue.push_back(Timestamp { time, node });
             }
         }
         self.phase.advance(true, !token.queue.is_empty(), step);
@@ -95,7 +99,7 @@ impl Site {
             return;
         }
         if let Some(next) = token.queue.pop_front() {
-            self.send_token(next, step);
+            self.send_token(next.node, step);
         } else if step.me() != step.home() {
             step.linger();
         } else if self.requested.is_empty() {

@@ -23,9 +23,13 @@ pub(super) struct Bare {
 
 impl Bare {
     pub(super) fn new(algorithm: &AnyAlgorithm, config: Config, size: u64) -> Self {
+        Self::seeded(algorithm, config, size, 1)
+    }
+
+    pub(super) fn seeded(algorithm: &AnyAlgorithm, config: Config, size: u64, seed: u64) -> Self {
         let algorithm = algorithm.clone();
         let mut sim =
-            Sim::new(1, 1..=size, move |_| Locks::bare(algorithm.clone(), config, super::view(size)));
+            Sim::new(seed, 1..=size, move |_| Locks::bare(algorithm.clone(), config, super::view(size)));
         let sent = Rc::new(Cell::new(0));
         let count = sent.clone();
         sim.tap(move |traffic| count.set(count.get() + u64::from(!traffic.arrived)));

@@ -4,6 +4,7 @@ mod bare;
 mod costs;
 mod elections;
 mod memory;
+mod order;
 mod senseless;
 mod views;
 
