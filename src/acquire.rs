@@ -171,7 +171,7 @@ impl Acquiring {
     fn ask(&mut self, LockRequest { node, acquire, career }: LockRequest) -> Poll<Result<Guard, Error>> {
         let mut acquire = acquire?;
         let name = acquire.name.clone();
-        let profile = career.as_ref().map(Career::profile);
+        let profile = career.as_ref().map(|career| Box::new(career.profile()));
         let (ticket, answer) = node.runner().turn(|turn| {
             let ticket = turn.host().new_ticket();
             acquire.ticket = ticket;

@@ -47,7 +47,7 @@ impl Registry {
     pub(crate) fn on_event<E>(&mut self, event: Event<E>, after: &mut After) {
         match event {
             Event::OtherVoters(voters) => self.other_voters = Some(voters),
-            Event::Roster(roster) => self.roster.set(Some(roster), after),
+            Event::Roster(roster) => self.roster.set(Some(*roster), after),
             Event::Address(id, None)
                 if let Some(departed) = &self.departed
                     && self.roster.get().is_some_and(|roster| roster.removed().contains(&id)) =>

@@ -221,6 +221,7 @@ impl Node {
     #[inline]
     pub(crate) fn release(self, name: Name, ticket: Ticket) {
         self.runner().turn(|turn| {
+            turn.expect_more();
             turn.host().waiting.remove(&ticket);
             turn.request(ViewRequest::Service(detector::Request::Locks(Request::Release(name, ticket))));
         });

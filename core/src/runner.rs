@@ -13,6 +13,7 @@ use std::mem;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use crate::cork::{Cork, Visitor};
 use crate::sync::{Condvar, Mutex, MutexGuard, thread};
 use crate::wait::After;
 use crate::{
@@ -100,15 +101,23 @@ struct State<P: Protocol, H> {
     /// The buffer for ordered packets. While a thread is out sending with it, others leave theirs to
     /// that thread, which keeps them in order and lets them leave together.
     packets: Option<Packets>,
+    cork: Cork,
     /// When the timer thread will look again by itself.
     timer_wakes: Time,
     writing: bool,
+}
+
+impl<P: Protocol, H> State<P, H> {
+    fn deadline(&self) -> Time {
+        self.driver.deadline().unwrap_or(Time::MAX).min(self.cork.deadline().unwrap_or(Time::MAX))
+    }
 }
 
 /// A runner's protocol and host, while its lock is held.
 pub struct Turn<'a, P: Protocol, H> {
     state: &'a mut State<P, H>,
     after: &'a mut After,
+    visitor: Visitor,
 }
 
 impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
@@ -121,6 +130,12 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
     /// Fires the timers that are due, which after a pause may not have happened yet.
     pub fn tick(&mut self) {
         self.input(Input::Tick);
+    }
+
+    /// Says that the caller may well make a request next, as after a release. If callers have lately
+    /// done so within microseconds, this turn's packets wait for that request, for 0.5 ms at most.
+    pub fn expect_more(&mut self) {
+        self.visitor = Visitor::Passing;
     }
 
     /// Whether requests are still handled.
@@ -178,6 +193,7 @@ where
             now: Time::ZERO,
             transport_up: false,
             packets: Some(Packets::default()),
+            cork: Cork::new(),
             timer_wakes: Time::ZERO,
             writing: false,
         };
@@ -186,7 +202,7 @@ where
 
         // The protocol starts before a packet can reach it, and its own leave once the transport is up.
         let mut after = After::new();
-        shared.begin(&mut shared.state.lock(), &mut after).input(Input::Start);
+        shared.begin(&mut shared.state.lock(), &mut after, Visitor::Other).input(Input::Start);
         shared.transport.start(Inbox::new(id, &cluster, Arc::new(WeakRunner(Arc::downgrade(&shared)))))?;
         shared.turn(|turn| turn.state.transport_up = true);
 
@@ -214,7 +230,7 @@ impl<P: Protocol, H: Host<P>> Runner<P, H> {
 
     /// Runs `work` under the runner's lock, and then carries out what it caused.
     pub fn turn<R>(&self, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
-        self.shared.turn(work)
+        self.shared.turn_of(Visitor::Caller, work)
     }
 
     /// A handle that doesn't keep it running.
@@ -224,7 +240,7 @@ impl<P: Protocol, H: Host<P>> Runner<P, H> {
 
     /// Stops the protocol and the transport, and waits until the log is closed.
     pub fn stop(&self) {
-        self.turn(|turn| turn.stop(None));
+        self.shared.turn(|turn| turn.stop(None));
         let threads = mem::take(&mut *self.threads.lock());
         self.shared.timer_due.notify_one();
         self.shared.batch_due.notify_one();
@@ -254,33 +270,45 @@ impl<P: Protocol, H: Host<P>> WeakRunner<P, H> {
 }
 
 impl<P: Protocol, H: Host<P>> Shared<P, H> {
-    fn begin<'a>(&self, state: &'a mut State<P, H>, after: &'a mut After) -> Turn<'a, P, H> {
+    fn begin<'a>(
+        &self,
+        state: &'a mut State<P, H>,
+        after: &'a mut After,
+        visitor: Visitor,
+    ) -> Turn<'a, P, H> {
         state.now = state.now.max(self.clock.now());
-        Turn { state, after }
+        Turn { state, after, visitor }
+    }
+
+    fn turn<R>(&self, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
+        self.turn_of(Visitor::Other, work)
     }
 
     #[inline]
-    fn turn<R>(&self, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
+    fn turn_of<R>(&self, visitor: Visitor, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
         let mut after = After::new();
         let mut state = self.state.lock();
-        let result = work(&mut self.begin(&mut state, &mut after));
-        self.carry_out(state);
+        let mut turn = self.begin(&mut state, &mut after, visitor);
+        let result = work(&mut turn);
+        let State { driver, cork, now, .. } = turn.state;
+        let held = cork.holds(*now, turn.visitor, turn.after.answers, driver.has_packets());
+        self.carry_out(state, held);
         result
     }
 
-    fn carry_out(&self, mut state: MutexGuard<'_, State<P, H>>) {
+    fn carry_out(&self, mut state: MutexGuard<'_, State<P, H>>, held: bool) {
         if state.driver.has_batch() && !mem::replace(&mut state.writing, true) {
             self.batch_due.notify_one();
         }
         while state.transport_up {
-            let mut packets = if state.driver.has_packets() { state.packets.take() } else { None };
+            let mut packets = if !held && state.driver.has_packets() { state.packets.take() } else { None };
             if let Some(packets) = &mut packets {
                 let now = state.now;
                 state.driver.flush(now, packets);
             }
             let urgent = state.driver.urgent();
-            if let Some(deadline) = state.driver.deadline().filter(|deadline| *deadline < state.timer_wakes) {
-                state.timer_wakes = deadline;
+            if state.deadline() < state.timer_wakes {
+                state.timer_wakes = state.deadline();
                 self.timer_due.notify_one();
             }
             if urgent.is_some() || packets.as_ref().is_some_and(|packets| !packets.is_empty()) {
@@ -313,7 +341,7 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
                 return;
             }
             let now = self.clock.now();
-            let wakes = state.driver.deadline().unwrap_or(Time::MAX).min(now + LONGEST_SLEEP);
+            let wakes = state.deadline().min(now + LONGEST_SLEEP);
             if wakes > now {
                 state.timer_wakes = wakes;
                 self.timer_due.wait_for(&mut state, wakes - now);
@@ -348,7 +376,7 @@ where
     H: Host<P>,
 {
     fn receive(&self, from: NodeId, packets: &mut dyn Iterator<Item = &[u8]>) {
-        self.turn(|Turn { state, after }| {
+        self.turn(|Turn { state, after, .. }| {
             let State { driver, host, running: true, now, .. } = state else { return };
             for packet in packets {
                 driver.receive(*now, from, packet, &mut |event| host.on_event(event, after));

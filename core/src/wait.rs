@@ -21,6 +21,8 @@ pub struct After {
     first: Option<Waker>,
     wakers: Vec<Waker>,
     work: Vec<Box<dyn FnOnce() + Send>>,
+    /// How many callers have been answered.
+    pub(crate) answers: usize,
 }
 
 impl After {
@@ -94,6 +96,7 @@ impl<T> Reply<T> {
         if let Some(waker) = waker.take() {
             after.wake(waker);
         }
+        after.answers += 1;
         *slot = Slot::Filled(value);
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The names of locks.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt;
 use std::sync::Arc;
@@ -12,8 +13,28 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Name {
     hash: u64,
-    space: u8,
-    text: Arc<str>,
+    text: Text,
+}
+
+const INLINE: usize = 21;
+
+/// A space and a text. A name is copied at every step of a lock, so one that fits is kept inline.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Text {
+    Inline { space: u8, bytes: [u8; INLINE], len: u8 },
+    Shared { space: u8, text: Arc<str> },
+}
+
+impl Text {
+    #[inline]
+    fn new(space: u8, text: &str) -> Self {
+        let mut bytes = [0; INLINE];
+        let Some(start) = bytes.get_mut(..text.len()) else {
+            return Self::Shared { space, text: text.into() };
+        };
+        start.copy_from_slice(text.as_bytes());
+        Self::Inline { space, bytes, len: text.len() as u8 }
+    }
 }
 
 /// Why a text can't be a [`Name`].
@@ -38,6 +59,7 @@ impl Name {
     }
 
     /// A name that differs from the same text in any other space.
+    #[inline]
     pub fn in_space(space: u8, text: &str) -> Result<Self, NameError> {
         match text.len() {
             0 => Err(NameError::Empty),
@@ -45,24 +67,30 @@ impl Name {
             // FNV-1a. Nodes choose a name's home by it, so it is part of the wire format.
             _ => {
                 let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-                Ok(Self { hash: text.bytes().fold(0xcbf2_9ce4_8422_2325, mix), space, text: text.into() })
+                Ok(Self { hash: text.bytes().fold(0xcbf2_9ce4_8422_2325, mix), text: Text::new(space, text) })
             }
         }
     }
 
     /// A bound for ranges, which comes before every name.
     pub(crate) fn least() -> Self {
-        Self { hash: 0, space: 0, text: Arc::default() }
+        Self { hash: 0, text: Text::new(0, "") }
     }
 
     /// The text.
     pub fn as_str(&self) -> &str {
-        &self.text
+        match &self.text {
+            Text::Inline { bytes, len, .. } => {
+                str::from_utf8(&bytes[..usize::from(*len)]).expect("it was copied from a string")
+            }
+            Text::Shared { text, .. } => text,
+        }
     }
 
     /// The space.
     pub fn space(&self) -> u8 {
-        self.space
+        let (Text::Inline { space, .. } | Text::Shared { space, .. }) = self.text;
+        space
     }
 
     /// A number that spreads names evenly, and is the same on every node and in every release.
@@ -74,7 +102,9 @@ impl Name {
 impl Ord for Name {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        self.hash.cmp(&other.hash).then_with(|| (self.space, &self.text).cmp(&(other.space, &other.text)))
+        // Equal hashes nearly always mean equal texts, which is the quicker thing to check.
+        let texts = || if self.text == other.text { Ordering::Equal } else { self.text.cmp(&other.text) };
+        self.hash.cmp(&other.hash).then_with(texts)
     }
 }
 
@@ -86,25 +116,45 @@ impl PartialOrd for Name {
 
 impl Serialize for Name {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.space, self.as_str()).serialize(serializer)
+        (self.space(), self.as_str()).serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Name {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (space, text) = <(u8, String)>::deserialize(deserializer)?;
+        #[derive(Deserialize)]
+        struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        let (space, Borrowed(text)) = Deserialize::deserialize(deserializer)?;
         Self::in_space(space, &text).map_err(serde::de::Error::custom)
     }
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&self.text, f)
+        fmt::Display::fmt(self.as_str(), f)
     }
 }
 
 impl fmt::Debug for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.text, f)
+        fmt::Debug::fmt(self.as_str(), f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_keeps_its_text_and_space_on_either_side_of_the_inline_limit() {
+        let texts = (INLINE - 3..INLINE + 2).flat_map(|len| ["", "\0", "é"].map(|end| "a".repeat(len) + end));
+        let names = Vec::from_iter(texts.flat_map(|text| [(0, text.clone()), (1, text)]));
+        for (space, text) in &names {
+            let name = Name::in_space(*space, text).unwrap();
+            assert_eq!((name.space(), name.as_str()), (*space, &**text));
+            let same = names.iter().filter(|it| Name::in_space(it.0, &it.1).unwrap().cmp(&name).is_eq());
+            assert_eq!(same.count(), 1);
+        }
     }
 }

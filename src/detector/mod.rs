@@ -45,7 +45,7 @@ pub(crate) struct Detector {
 pub(crate) enum Request {
     Locks(locks::Request),
     /// A request of an explicit owner, which may become a victim.
-    Owned(Acquire, Profile),
+    Owned(Acquire, Box<Profile>),
 }
 
 #[derive(Debug)]
@@ -211,7 +211,7 @@ impl Protocol for Detector {
     #[inline]
     fn on_request(&mut self, request: Request, cx: &mut Cx<'_>) {
         match request {
-            Request::Owned(acquire, profile) => self.acquire(acquire, profile, cx),
+            Request::Owned(acquire, profile) => self.acquire(acquire, *profile, cx),
             Request::Locks(request) => {
                 let withdrawn = match request {
                     locks::Request::Release(_, ticket) => self.waits.remove(ticket),

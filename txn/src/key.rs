@@ -63,6 +63,12 @@ impl Key {
         Self(Bytes::join([self.table(), &[0]]))
     }
 
+    /// Whether it is in the table that has this [`table_start`](Self::table_start).
+    #[inline]
+    pub fn is_in(&self, table: &Self) -> bool {
+        self.0.starts_with(&table.0)
+    }
+
     /// Every key of this one's table.
     pub fn table_span(&self) -> Span {
         self.table_start()..Self(Bytes::join([self.table(), &[1]]))

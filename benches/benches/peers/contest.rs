@@ -18,7 +18,7 @@ pub(crate) struct Pace {
 
 impl Pace {
     pub(crate) fn wants(&self, contender: &str) -> bool {
-        contender.contains(&self.only)
+        self.only.is_empty() || self.only == contender
     }
 }
 

@@ -38,7 +38,7 @@ struct Flags {
     /// Takes a quick look, in about a fifth of the time.
     #[arg(long)]
     short: bool,
-    /// Measures only the contenders whose names contain this, as for a profile.
+    /// Measures only the contender of this name, as for a profile.
     #[arg(long, default_value = "")]
     only: String,
     #[arg(long, hide = true)]
@@ -69,7 +69,8 @@ fn main() -> Result<()> {
 
     let (rounds, slice) = if short { (3, 150) } else { (5, 600) };
     let pace = Pace { rounds, slice: Duration::from_millis(slice), only };
-    let (began, mut report) = (Instant::now(), Report::new(floor::measure()?));
+    let floor = if pace.only.is_empty() { floor::measure()? } else { Vec::new() };
+    let (began, mut report) = (Instant::now(), Report::new(floor));
     for (at, (name, run)) in workloads.iter().enumerate() {
         eprintln!("[{}/{}] {name}, at {} s", at + 1, workloads.len(), began.elapsed().as_secs());
         run(name, &pace, &mut report)?;

@@ -17,7 +17,7 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Has the term written. Every plain send from here on waits until it is durable.
     pub(super) fn record_term(&mut self, cx: &mut Cx<'_, E, S>) {
         self.writes.push_back(cx.now());
-        cx.compact(vec![self.term.clone()]);
+        cx.compact(vec![Box::new(self.term.clone())]);
         cx.when_durable(Timer::Written);
     }
 

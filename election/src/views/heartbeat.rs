@@ -180,7 +180,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let voters = || self.roster().voters().iter().map(|id| id.0).collect::<Vec<_>>();
         tracing::info!(node = %cx.id(), voters = ?voters(), "these are the voters");
         self.learn_from_roster(cx);
-        cx.emit_now(Event::Roster(self.roster().clone()));
+        cx.emit_now(Event::Roster(Box::new(self.roster().clone())));
     }
 
     pub(super) fn on_leave(&mut self, from: NodeId, cx: &mut Cx<'_, E, S>) {

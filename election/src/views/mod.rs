@@ -115,7 +115,7 @@ pub enum Event<E> {
     /// The node has stopped, since it is diskless and its id is a voter's.
     NeedsStorage,
     /// This is the roster: at the start, and whenever it has changed.
-    Roster(Roster),
+    Roster(Box<Roster>),
     /// For [`Transport::set_address`](entente_core::Transport::set_address).
     Address(NodeId, Option<Arc<str>>),
     /// The change with this number has been made, or why it hasn't.
@@ -297,11 +297,12 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
     type Message = Message<E::Message, S::Message>;
     type Request = Request<S::Request>;
     type Event = Event<S::Event>;
-    type Record = Term;
+    /// Boxed, since every effect takes the room of the largest.
+    type Record = Box<Term>;
     type Timer = Timer<E::Timer, S::Timer>;
 
-    fn recover(&mut self, term: Term) {
-        self.term = term;
+    fn recover(&mut self, term: Box<Term>) {
+        self.term = *term;
     }
 
     fn start(&mut self, cx: &mut Context<'_, Self>) {

@@ -43,7 +43,7 @@ fn ask(sim: &mut Cluster, node: NodeId, mut acquire: Acquire, owner: Option<Stan
     acquire.owner = owner.map(|standing| standing.born);
     sim.trace(format_args!("{node} is asked {acquire:?}"));
     let request = match owner {
-        Some(standing) => Request::Owned(acquire, Profile { standing, label: None }),
+        Some(standing) => Request::Owned(acquire, Box::new(Profile { standing, label: None })),
         None => Request::Locks(locks::Request::Acquire(acquire)),
     };
     sim.request(node, views::Request::Service(request));

@@ -67,8 +67,8 @@ impl Engine {
         Ok(engine)
     }
 
-    fn log(&mut self, entry: &Entry<'_>) -> Position {
-        self.log.as_mut().map_or(0, |log| log.log(entry))
+    fn log(&mut self, entry: Entry<'_>) -> Position {
+        self.log.as_mut().map_or(0, |log| log.log_with(|_| entry))
     }
 
     /// Under timestamp ordering, what a transaction read must stay protected if the stamps are lost.
@@ -76,7 +76,7 @@ impl Engine {
     fn cover_timestamp(&mut self, slot: Slot) -> Position {
         if self.concurrency == Concurrency::Timestamp && self.txns[slot].attempt.id.time > self.time_limit.0 {
             let limit = self.time + TIME_AHEAD;
-            self.time_limit = (limit, self.log(&Entry::Clock(limit)));
+            self.time_limit = (limit, self.log(Entry::Clock(limit)));
         }
         self.time_limit.1
     }
@@ -118,14 +118,18 @@ impl Engine {
 
     /// Sets the new values, fills in the old ones, and logs both.
     fn install(&mut self, changes: &mut [Change], entry: impl FnOnce(&[Change]) -> Entry<'_>) -> Position {
-        for change in &mut *changes {
-            change.old = self.tables.get(&change.key).0.cloned();
-        }
-        let position = self.log(&entry(changes));
-        for change in changes {
-            self.tables.set(&change.key, change.new.clone(), position);
-        }
-        position
+        let tables = &mut self.tables;
+        let set = move |position| {
+            for change in &mut *changes {
+                change.old = tables.set(&change.key, change.new.clone(), position);
+            }
+            entry(changes)
+        };
+        let Some(log) = &mut self.log else {
+            set(0);
+            return 0;
+        };
+        log.log_with(set)
     }
 
     pub(super) fn check_unprepared(&self, id: TransactionId) -> Result<(), Error> {
@@ -149,7 +153,7 @@ impl Engine {
         let promise = Promise { attempt, concurrency: self.concurrency, note: note.into(), reads, changes };
         check_size(promise.size())?;
         self.scheduler.prepare(slot, &promise.changes);
-        let position = self.log(&Entry::Prepare(Cow::Borrowed(&promise)));
+        let position = self.log(Entry::Prepare(Cow::Borrowed(&promise)));
         self.remember(slot, promise);
         if self.txns[slot].attempt.is_starving() {
             self.wake_followers(slot);
@@ -176,7 +180,7 @@ impl Engine {
             self.install(&mut promise.changes, |changes| Entry::CommitPrepared(id, Cow::Borrowed(changes)))
         } else {
             promise.changes.clear();
-            self.log(&Entry::AbortPrepared(id))
+            self.log(Entry::AbortPrepared(id))
         };
         self.finish(slot, &promise.changes);
         self.checkpoint_if_due();

@@ -51,8 +51,13 @@ impl Checkpointer {
         log
     }
 
-    pub(crate) fn log(&mut self, entry: &Entry<'_>) -> Position {
-        let (position, size) = self.wal.push(entry);
+    fn log(&mut self, entry: Entry<'_>) -> Position {
+        self.log_with(|_| entry)
+    }
+
+    /// Logs the entry that `make` gives when it is told its position.
+    pub(crate) fn log_with<'a>(&mut self, make: impl FnOnce(Position) -> Entry<'a>) -> Position {
+        let (position, size) = self.wal.push(make);
         self.size += size;
         if self.progress.is_some() {
             self.credit += PACE * size;
@@ -79,7 +84,7 @@ impl Checkpointer {
     pub(crate) fn begin(&mut self) {
         if self.progress.is_none() {
             let before = self.size;
-            let index = self.log(&Entry::CheckpointBegin) - 1;
+            let index = self.log(Entry::CheckpointBegin) - 1;
             self.progress = Some(Progress { index, cursor: None, before });
         }
     }
@@ -104,7 +109,7 @@ impl Checkpointer {
             }
         }
         if !rows.is_empty() {
-            self.log(&Entry::CheckpointRows(rows));
+            self.log(Entry::CheckpointRows(rows));
         }
         if progress.cursor.is_some() {
             self.credit = self.credit.saturating_sub(size);
@@ -112,15 +117,15 @@ impl Checkpointer {
             return;
         }
         for promise in prepared {
-            self.log(&Entry::Prepare(Cow::Borrowed(promise)));
+            self.log(Entry::Prepare(Cow::Borrowed(promise)));
         }
         if clock > 0 {
-            self.log(&Entry::Clock(clock));
+            self.log(Entry::Clock(clock));
         }
         if receipts.end() > 0 {
-            self.log(&Entry::Receipts(Cow::Borrowed(receipts)));
+            self.log(Entry::Receipts(Cow::Borrowed(receipts)));
         }
-        self.log(&Entry::CheckpointEnd);
+        self.log(Entry::CheckpointEnd);
         self.wal.trim(progress.index);
         self.size -= progress.before;
         self.credit = 0;

@@ -120,8 +120,8 @@ impl Wal {
         }
     }
 
-    /// Queues an entry. Returns its position and its size.
-    pub(crate) fn push(&self, entry: &Entry<'_>) -> (Position, u64) {
+    /// Queues the entry that `make` gives when it is told its position. Returns that, and the entry's size.
+    pub(crate) fn push<'a>(&self, make: impl FnOnce(Position) -> Entry<'a>) -> (Position, u64) {
         let queue = &mut *self.queue.lock();
         if queue.records.last().is_none_or(|record| record.len() >= FULL_RECORD) {
             queue.spare.push(VERSION);
@@ -130,7 +130,7 @@ impl Wal {
         }
         let record = queue.records.last_mut().expect("one was just added");
         let before = record.len();
-        entry.encode(record);
+        make(queue.end).encode(record);
         (queue.end, (record.len() - before) as u64)
     }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use entente::io::FileStorage;
-use entente_txn::{Concurrency, Durability, Operations, Store};
+use entente::txn::{Concurrency, Durability, Operations, Store};
 use fjall::{KeyspaceCreateOptions, PersistMode, Readable, SingleWriterTxDatabase, SingleWriterTxKeyspace};
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
 
@@ -24,7 +24,7 @@ pub(crate) trait Bank: Sync {
 }
 
 /// Keys are big-endian, so that they are in order.
-fn key(account: u32) -> [u8; 4] {
+pub(crate) fn key(account: u32) -> [u8; 4] {
     account.to_be_bytes()
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use entente::mutex_algos::algorithms::AnyAlgorithm;
-use entente::{Guard, Node, Owner, Tcp};
+use entente::{Error, Guard, Node, Operations, Owner, Tcp};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
@@ -15,8 +15,14 @@ use crate::deployment::Deployment;
 use crate::load::{Meter, Plan, Tally, Until, now};
 use crate::process::{address, eventually, free_ports, scratch};
 use crate::relay;
+use crate::stores::{decode, key};
+use crate::workloads::bank::{ACCOUNTS, OPENING};
 
 pub(crate) const NAME: &str = "Entente";
+
+/// The nodes that have the bank's accounts.
+const PLACES: [u64; 2] = [1, 2];
+const TABLE: &str = "bench";
 
 /// What all nodes of a cluster share.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,16 +50,17 @@ impl Cluster {
         };
         let specs = Vec::from_iter((1..).zip(ports).map(spec));
         let deployment = Deployment::new(NAME, directory, Vec::new(), specs)?;
-        put_last(&deployment, Question::Leads)?;
+        put_leader_last(&deployment)?;
         Ok(deployment)
     }
 }
 
-/// Makes the worker that says yes to `question` the last.
-pub(crate) fn put_last(deployment: &Deployment, question: Question) -> Result<()> {
+/// Waits until all nodes are members, and makes their leader the last worker.
+pub(crate) fn put_leader_last(deployment: &Deployment) -> Result<()> {
     let mut workers = deployment.workers.borrow_mut();
     eventually(|| {
-        let answers = workers.iter_mut().map(|worker| worker.ask(question)).collect::<Result<Vec<_>>>()?;
+        let answers =
+            workers.iter_mut().map(|worker| worker.ask(Question::Leads)).collect::<Result<Vec<_>>>()?;
         let Some(at) = answers.iter().position(|answer| *answer == 1) else { bail!("no node leads") };
         workers[at..].rotate_left(1);
         Ok(())
@@ -78,6 +85,8 @@ impl Member {
         if let Some(name) = self.cluster.mutex {
             builder = builder.mutex(name.parse::<AnyAlgorithm>()?);
         }
+        #[cfg(feature = "replica")]
+        let builder = if self.cluster.replicated { builder.replicated() } else { builder };
         Ok(Running { node: builder.start()?, nodes: self.cluster.nodes, held: RefCell::default() })
     }
 }
@@ -142,7 +151,22 @@ impl System for Running {
                 node.shutdown();
                 began as i64
             }
-            _ => bail!("a node can't answer {question:?}"),
+            Question::OpenAccounts => node.transact(|txn| {
+                for (place, account) in
+                    PLACES.into_iter().flat_map(|place| (0..ACCOUNTS).map(move |n| (place, n)))
+                {
+                    txn.on(place).put(TABLE, key(account), OPENING.to_le_bytes())?;
+                }
+                anyhow::Ok(0)
+            })?,
+            Question::Money => node.transact(|txn| {
+                let rows = [txn.on(PLACES[0]).scan(TABLE, ..)?, txn.on(PLACES[1]).scan(TABLE, ..)?];
+                rows.into_iter().flatten().map(|(_, value)| decode(Some(value))).sum::<Result<i64>>()
+            })?,
+            #[cfg(feature = "replica")]
+            Question::Keys => node.replica()?.read(|txn| txn.scan(TABLE, ..))?.len() as i64,
+            #[cfg(not(feature = "replica"))]
+            Question::Keys => bail!("the replicated store isn't built"),
         })
     }
 }
@@ -159,7 +183,7 @@ impl Session for Client {
             Some(owner) => owner.lock(name),
             None => self.node.lock(name),
         };
-        if guard.as_ref().is_err_and(|error| error.to_string().contains("eadlock")) {
+        if matches!(guard, Err(Error::Deadlock(_))) {
             return Ok(Verdict::Deadlock);
         }
         Ok(Verdict::Granted(Some(self.held.push_mut(guard?).token().get())))
@@ -168,5 +192,20 @@ impl Session for Client {
     fn unlock(&mut self) -> Result<()> {
         self.held.clear();
         Ok(())
+    }
+
+    fn transfer(&mut self, accounts: [u32; 2], amount: i64) -> Result<()> {
+        self.node.transact(|txn| {
+            for ((place, account), change) in PLACES.into_iter().zip(accounts).zip([-amount, amount]) {
+                let balance = decode(txn.on(place).get_for_update(TABLE, key(account))?)?;
+                txn.on(place).put(TABLE, key(account), (balance + change).to_le_bytes())?;
+            }
+            Ok(())
+        })
+    }
+
+    #[cfg(feature = "replica")]
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        Ok(self.node.replica()?.transact(|txn| txn.put(TABLE, key, value))?)
     }
 }

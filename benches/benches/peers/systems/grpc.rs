@@ -84,7 +84,7 @@ impl Message {
             let ((tag, number), after) = postcard::take_from_bytes::<(u64, u64)>(rest)?;
             let length = if tag & 7 == 2 { number as usize } else { 0 };
             let (bytes, after) = after.split_at_checked(length).context("a field is cut short")?;
-            if tag >> 3 == wanted.into() {
+            if tag >> 3 == u64::from(wanted) {
                 return Ok((number, bytes));
             }
             rest = after;

@@ -45,8 +45,6 @@ impl Spec {
 pub(crate) enum Question {
     /// 1 if this worker's node leads the cluster, else 0. It waits until every node is a member.
     Leads,
-    /// 1 if this worker's node leads the replicated store, else 0.
-    LeadsReplicas,
     /// Takes locks until it holds this many.
     Hold(usize),
     /// Leaves the cluster. The answer is the time at which it began to.

@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
+use ::entente::Concurrency;
 use anyhow::{Result, ensure};
-use entente_txn::Concurrency;
 
 use crate::contest::{Contender, Ending, Pace, Role, interleave};
 use crate::load::{self, Client};
@@ -63,6 +63,8 @@ pub(super) fn embedded(
         }
     }
 
+    banks.retain(|bank| pace.wants(&bank.0));
+
     let mut contenders = Vec::new();
     for (name, role, bank) in &banks {
         bank.fill(ACCOUNTS, OPENING)?;
@@ -77,7 +79,7 @@ pub(super) fn embedded(
         contenders.push(Contender::new(name, *role, move |plan| load::run(&mut clients, plan, || ())));
     }
     let scores = interleave(pace, Ending::Together, contenders)?;
-    for (name, _, bank) in banks.iter().filter(|bank| pace.wants(&bank.0)) {
+    for (name, _, bank) in &banks {
         let balances = (0..ACCOUNTS).map(|account| bank.balance(account)).collect::<Result<Vec<_>>>()?;
         ensure!(balances.iter().sum::<i64>() == MONEY, "{name} didn't conserve the money");
         ensure!(balances.iter().any(|balance| *balance != OPENING), "{name} moved no money");
@@ -86,10 +88,12 @@ pub(super) fn embedded(
     Ok(())
 }
 
-/// 16 threads of one process move money between two others, with two-phase commit.
+/// 16 threads move money between two processes, with two-phase commit. Ours run in one of the two.
 pub(super) fn across(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
-    let mut field = vec![Cluster::of(3).deploy()?];
-    field.extend(report.unless_missing(postgres::deploy(2))?);
+    let mut field = vec![Cluster::of(2).deploy()?];
+    if pace.wants(postgres::NAME) {
+        field.extend(report.unless_missing(postgres::deploy(2))?);
+    }
     for system in &field {
         system.workers.borrow_mut()[0].ask(Question::OpenAccounts)?;
     }
@@ -105,12 +109,14 @@ pub(super) fn across(name: &str, pace: &Pace, report: &mut Report) -> Result<()>
 
 /// 64 threads in three processes put 256 bytes under new keys, synced on a majority of three.
 pub(super) fn replicated(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
-    if !cfg!(feature = "replicated") {
-        report.note(format!("{name} was left out: it needs `--features replicated`"));
+    if !cfg!(feature = "replica") {
+        report.note(format!("{name} was left out: it needs `--features replica`"));
         return Ok(());
     }
     let mut field = vec![Cluster { replicated: true, ..Cluster::of(3) }.deploy()?];
-    field.extend(report.unless_missing(etcd::deploy())?);
+    if pace.wants(etcd::NAME) {
+        field.extend(report.unless_missing(etcd::deploy())?);
+    }
     let puts = vec![Cell::new(0); field.len()];
     let contenders = field.iter().zip(&puts).zip([Role::Ours, Role::Peer]).map(|((system, puts), role)| {
         Contender::new(system.name, role, move |plan| {

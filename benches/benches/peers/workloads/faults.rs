@@ -30,7 +30,7 @@ fn replace_our_leader(ours: &Deployment, end: impl FnOnce(&mut Worker) -> Result
     leader.process.stop();
     *leader = Worker::start(leader.spec.clone())?;
     drop(workers);
-    entente::put_last(ours, Question::Leads)?;
+    entente::put_leader_last(ours)?;
     Ok(Duration::from_nanos(granted - ended))
 }
 

@@ -12,7 +12,7 @@ use crate::process::Placement;
 use crate::report::{Report, Target};
 use crate::systems::entente::Cluster;
 use crate::systems::redis::Recipe;
-use crate::systems::{etcd, postgres, redis};
+use crate::systems::{self, etcd, postgres, redis};
 use crate::worker::Task;
 
 const ONE: &[usize] = &[1];
@@ -33,7 +33,7 @@ fn compare(
             if pace.wants(etcd::NAME) {
                 field.extend(report.unless_missing(etcd::deploy())?);
             }
-            for recipe in recipes {
+            for recipe in recipes.iter().filter(|_| pace.only != systems::entente::NAME) {
                 field.extend(report.unless_missing(redis::deploy(*recipe, Duration::ZERO))?);
             }
             if pace.wants(postgres::NAME) {

@@ -11,6 +11,7 @@ use crate::scheduler::{Signals, Slot};
 impl<N: Copy + Ord + Hash + Display> LockTable<N> {
     /// Trades many small locks for a large one. It never waits, so it can't cause a deadlock.
     pub(super) fn escalate(&mut self, slot: Slot, signals: &mut Signals) {
+        self.owners[slot].within = None;
         let mut tables = BTreeMap::<Key, [usize; 2]>::new();
         for (level, mode) in self.held(slot) {
             match level {

@@ -15,6 +15,7 @@ use entente_deadlock::{Policy, Standing};
 use super::queue::Lock;
 use super::{Level, Mode};
 use crate::Error;
+use crate::key::Key;
 use crate::scheduler::{PerSlot, Signals, Slot};
 
 pub(crate) const DEFAULT_ESCALATION: usize = 4096;
@@ -28,6 +29,9 @@ struct Owner<N> {
     /// In the order taken, so ancestors come first.
     held: Vec<Level>,
     waiting: Option<(Level, Mode)>,
+    /// The table of the last record that it locked, with the mode that it holds there, as long as it
+    /// holds mere intentions on that table and on the database. The next record is most often there too.
+    within: Option<(Key, Mode)>,
     escalate_at: usize,
     phase: Phase,
 }
@@ -45,7 +49,15 @@ enum Phase {
 impl<N> Default for Owner<N> {
     fn default() -> Self {
         let (standing, held) = (Standing::default(), Vec::new());
-        Self { name: None, standing, held, waiting: None, escalate_at: 0, phase: Phase::Growing }
+        Self {
+            name: None,
+            standing,
+            held,
+            waiting: None,
+            within: None,
+            escalate_at: 0,
+            phase: Phase::Growing,
+        }
     }
 }
 
@@ -71,7 +83,7 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
     pub(crate) fn begin(&mut self, slot: Slot, name: N, standing: Standing) {
         let owner = self.owners.reach(slot);
         (owner.name, owner.standing) = (Some(name), standing);
-        (owner.escalate_at, owner.phase) = (self.escalation, Phase::Growing);
+        (owner.within, owner.escalate_at, owner.phase) = (None, self.escalation, Phase::Growing);
     }
 
     /// Takes `target` and the intentions above it. After `Ok(false)` the owner is signalled, and then
@@ -83,26 +95,55 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         mode: Mode,
         signals: &mut Signals,
     ) -> Result<bool, Error> {
-        let table =
-            if let Level::Record(key) = target { Some(Level::Table(key.table_start())) } else { None };
-        let above = [(*target != Level::Database).then_some(&Level::Database), table.as_ref()];
-        'granted: {
-            for level in above.into_iter().flatten() {
-                match self.step(slot, level, mode.intention(), signals)? {
-                    Step::Held(held) if held.covers(mode) => break 'granted,
-                    Step::Held(_) => {}
-                    Step::Blocked => return Ok(false),
-                }
-            }
-            if let Step::Blocked = self.step(slot, target, mode, signals)? {
-                return Ok(false);
-            }
+        let step = match self.intend(slot, target, mode, signals)? {
+            Some(settled) => settled,
+            None => self.step(slot, target, mode, signals)?,
+        };
+        if let Step::Blocked = step {
+            return Ok(false);
         }
         self.cancel(slot, signals);
         if self.owners[slot].held.len() > self.owners[slot].escalate_at {
             self.escalate(slot, signals);
         }
         Ok(true)
+    }
+
+    /// Takes the intention locks above `target`. Returns the step that settles the request, if one of
+    /// them must be waited for, or is held in a mode that covers `mode`.
+    fn intend(
+        &mut self,
+        slot: Slot,
+        target: &Level,
+        mode: Mode,
+        signals: &mut Signals,
+    ) -> Result<Option<Step>, Error> {
+        let table = match (target, &self.owners[slot].within) {
+            (Level::Record(key), Some((table, held)))
+                if held.join(mode.intention()) == *held && key.is_in(table) =>
+            {
+                return Ok(None);
+            }
+            (Level::Record(key), _) => Some(Level::Table(key.table_start())),
+            _ => None,
+        };
+        self.owners[slot].within = None;
+        let above = [(*target != Level::Database).then_some(&Level::Database), table.as_ref()];
+        let mut last = None;
+        let mut mere_intentions = true;
+        for level in above.into_iter().flatten() {
+            match self.step(slot, level, mode.intention(), signals)? {
+                Step::Held(held) if !held.covers(mode) => {
+                    mere_intentions &= held == held.intention();
+                    last = Some(held);
+                }
+                settled => return Ok(Some(settled)),
+            }
+        }
+        if let (Some(Level::Table(table)), true) = (table, mere_intentions) {
+            self.owners[slot].within = last.map(|held| (table, held));
+        }
+        Ok(None)
     }
 
     fn step(&mut self, slot: Slot, level: &Level, want: Mode, signals: &mut Signals) -> Result<Step, Error> {
@@ -186,7 +227,7 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         if self.owners[slot].phase == Phase::Growing {
             self.owners[slot].phase = Phase::Shrinking;
         }
-        self.owners[slot].escalate_at = usize::MAX;
+        (self.owners[slot].within, self.owners[slot].escalate_at) = (None, usize::MAX);
         let mut held = std::mem::take(&mut self.owners[slot].held);
         held.retain(|own| {
             let within = match (level, own) {

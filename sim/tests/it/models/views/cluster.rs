@@ -63,7 +63,7 @@ fn true_time(time: Time) -> Duration {
 impl Node {
     fn new(me: Member, config: &Config, election: &str, disk: Option<Term>) -> Self {
         let mut views = Views::new(config.clone(), election.parse().unwrap(), Greeter::default());
-        disk.iter().for_each(|term| views.recover(term.clone()));
+        disk.iter().for_each(|term| views.recover(Box::new(term.clone())));
         let machine = Machine::new(me, views);
         Self { machine, met: [None; 3], writing: Vec::new(), disk, paused: false, disk_stalled: false }
     }
@@ -140,7 +140,7 @@ impl Cluster {
                 self.links[node][to as usize].packets.extend(packet);
             }
             Output::Event(event) => events.push(Happening::Event(event)),
-            Output::Compact(mut terms) => writing.extend(terms.pop()),
+            Output::Compact(mut terms) => writing.extend(terms.pop().map(|term| *term)),
             other => panic!("the model doesn't know of {other:?}"),
         });
         if let Some(complaint) = machine.protocol().service().complaint {
