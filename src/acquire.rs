@@ -174,6 +174,10 @@ impl Acquiring {
         let profile = career.as_ref().map(|career| Box::new(career.profile()));
         let (ticket, answer) = node.runner().turn(|turn| {
             let ticket = turn.host().new_ticket();
+            // The protocol of a removed node still runs, and would queue the request for ever.
+            if turn.host().stopped.is_some() {
+                return (ticket, Ok(None));
+            }
             acquire.ticket = ticket;
             turn.host().at_once = None;
             turn.request(ViewRequest::Service(match profile {
@@ -181,7 +185,7 @@ impl Acquiring {
                 None => detector::Request::Locks(Request::Acquire(acquire)),
             }));
             let at_once = turn.host().at_once.take();
-            if at_once.is_some() || turn.host().stopped.is_some() {
+            if at_once.is_some() {
                 return (ticket, Ok(at_once));
             }
             let (reply, answer) = oneshot();

@@ -7,7 +7,9 @@ use entente::io::MemoryStorage;
 use entente::{Declined, Error, Node, NodeId, Tcp, block_on};
 
 use crate::processes::Processes;
-use crate::support::{PATIENCE, eventually, free_address, over_tcp, poll_once, steady_cluster, together};
+use crate::support::{
+    PATIENCE, eventually, free_address, over_tcp, poll_once, steady_cluster, together, until,
+};
 
 #[track_caller]
 fn declined(result: Result<(), Error>) -> Declined {
@@ -84,6 +86,19 @@ fn a_removed_node_that_comes_back_is_told_so_and_disturbs_nobody() {
     assert!(matches!(cluster.restart(3), Err(Error::Removed)));
     assert_eq!(declined(cluster[0].add_voter(3)), Declined::Removed(NodeId(3)));
     assert!(guard.is_valid());
+}
+
+#[test]
+fn a_removed_node_queues_no_request_however_often_it_is_asked() {
+    let cluster = steady_cluster(3);
+    let (owner, guard) = (cluster[2].owner(), cluster[2].lock("a").unwrap());
+    cluster[0].remove_node(3).unwrap();
+    until("it has stopped", || cluster[2].status().summary.contains("has been removed"));
+    assert!(!guard.is_valid());
+    for _ in 0..2 {
+        assert!(matches!(owner.lock("b"), Err(Error::Removed)));
+    }
+    assert!(cluster[2].status().waiters.is_empty());
 }
 
 #[test]
