@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// A source of monotonic time.
 ///
 /// Leases rest on it, so it must never go back, must keep counting while the process is paused or
-/// the machine is suspended, and must run at the true rate to within the cluster's drift bound.
+/// the machine is suspended, and must run at the true rate to within 1%.
 /// A wall clock won't do. Its origin is arbitrary, and may differ between nodes and between starts.
 pub trait Clock: Send + Sync + 'static {
     /// The time now. It is called on every check of a guard, so it should be cheap.

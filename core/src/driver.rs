@@ -60,12 +60,8 @@ impl<P: Protocol, F: FnMut(P::Event)> Observer<P> for F {
     }
 }
 
-/// A [`Machine`] with its link and its journal.
-///
-/// Whoever runs it hands in requests, packets and the time. After any of those it calls
-/// [`flush`](Self::flush) and sends the packets, writes any [`batch`](Self::batch) once the last is
-/// done, and arranges an [`Input::Tick`] at the [`deadline`](Self::deadline).
-/// [`Runner`](crate::Runner) does that with threads, and the simulator without.
+/// A protocol with its timers, its link and its journal. A [`Runner`](crate::Runner) runs it with
+/// threads, and the simulator without.
 pub struct Driver<P: Protocol> {
     link: Link,
     inner: Inner<P>,
@@ -80,6 +76,7 @@ struct Inner<P: Protocol> {
 impl<P: Protocol> Driver<P> {
     /// Opens the log called `name` and shows `protocol` its records. The first input must then be
     /// [`Input::Start`].
+    #[doc(hidden)]
     pub fn open(
         me: Member,
         mut protocol: P,
@@ -104,7 +101,13 @@ impl<P: Protocol> Driver<P> {
     pub fn me(&self) -> Member {
         self.inner.machine.me()
     }
+}
 
+/// Whoever runs it hands in requests, packets and the time. After any of those it calls
+/// [`flush`](Self::flush) and sends the packets, writes any [`batch`](Self::batch) once the last is
+/// done, and arranges an [`Input::Tick`] at the [`deadline`](Self::deadline).
+#[doc(hidden)]
+impl<P: Protocol> Driver<P> {
     /// Handles an input from within this node.
     pub fn step(&mut self, now: Time, input: Input<P>, observer: &mut impl Observer<P>) {
         if matches!(input, Input::Tick) {

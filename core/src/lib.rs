@@ -32,13 +32,10 @@ mod view;
 pub mod wait;
 
 pub use clock::{Clock, Time};
-pub use driver::{Driver, Observer, StartError};
+pub use driver::{Driver, StartError};
 pub use id::{Incarnation, Member, NodeId};
-pub use journal::Batch;
 pub use lamport::{LamportClock, Timestamp};
-pub use link::{MAX_MESSAGE, Packets};
-pub use machine::{Input, Machine, Output};
-pub use multiplexer::{Channel, Multiplexer};
+pub use link::MAX_MESSAGE;
 pub use protocol::{Checkpoint, Context, Effect, Never, PeerEvent, Protocol};
 pub use runner::{Environment, Host, Runner, Turn, WeakRunner};
 pub use service::Service;
@@ -47,3 +44,13 @@ pub use storage::{Log, MAX_RECORD, Storage, StorageError, Visitor};
 pub use token::{FencingToken, InvalidToken};
 pub use transport::{Inbox, MIN_PACKET, Receiver, Transport, TransportError};
 pub use view::View;
+
+// For the simulator, the model checker and `Node`. These may change in any release.
+#[doc(hidden)]
+pub use {
+    driver::Observer,
+    journal::Batch,
+    link::Packets,
+    machine::{Input, Machine, Output},
+    multiplexer::{Channel, Multiplexer},
+};

@@ -15,6 +15,29 @@ use crate::{Incarnation, Member, NodeId, Time};
 /// same code runs under threads, in the simulator and in the model checker.
 ///
 /// A message that decodes may still be senseless. No message may cause a panic.
+///
+/// ```
+/// use entente_core::{Context, Never, NodeId, Protocol};
+///
+/// /// Tells its user when a node that it has greeted greets it back.
+/// struct Greeter;
+///
+/// impl Protocol for Greeter {
+///     type Message = bool; // whether it is the answer
+///     type Request = NodeId;
+///     type Event = NodeId;
+///     type Record = Never;
+///     type Timer = Never;
+///
+///     fn on_request(&mut self, peer: NodeId, cx: &mut Context<'_, Self>) {
+///         cx.send(peer, false);
+///     }
+///
+///     fn on_message(&mut self, from: NodeId, is_answer: bool, cx: &mut Context<'_, Self>) {
+///         if is_answer { cx.emit(from) } else { cx.send(from, true) }
+///     }
+/// }
+/// ```
 pub trait Protocol: Sized {
     /// What nodes send each other.
     type Message: Serialize + DeserializeOwned + Debug;
@@ -81,6 +104,7 @@ pub enum PeerEvent {
 
 /// One thing that a protocol asks its driver to do. [`Context`] has a method for each.
 #[expect(missing_docs, reason = "each is described at its method of `Context`")]
+#[non_exhaustive]
 pub enum Effect<P: Protocol> {
     Send(NodeId, P::Message),
     SendNow(NodeId, P::Message),

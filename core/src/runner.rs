@@ -134,6 +134,7 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
 
     /// Says that the caller may well make a request next, as after a release. If callers have lately
     /// done so within microseconds, this turn's packets wait for that request, for 0.5 ms at most.
+    #[doc(hidden)]
     pub fn expect_more(&mut self) {
         self.visitor = Visitor::Passing;
     }

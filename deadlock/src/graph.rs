@@ -108,14 +108,6 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
         self.collect(from);
     }
 
-    /// Each resource that `owner` waits on, with each owner that it waits for there.
-    pub fn waits_of(&self, owner: &O) -> impl Iterator<Item = (&R, &O)> + use<'_, O, R> {
-        let waits = self.index.get(owner).into_iter().flat_map(|&from| &self.vertices[from].waits);
-        waits.flat_map(move |(resource, edges)| {
-            edges.iter().map(move |&to| (resource, &self.vertices[to].owner))
-        })
-    }
-
     /// Whether nobody waits.
     pub fn is_empty(&self) -> bool {
         self.index.is_empty()

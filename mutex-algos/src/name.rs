@@ -94,7 +94,7 @@ impl Name {
     }
 
     /// A number that spreads names evenly, and is the same on every node and in every release.
-    pub fn spread(&self) -> u64 {
+    pub(crate) fn spread(&self) -> u64 {
         self.hash ^ (self.hash >> 32)
     }
 }

@@ -5,9 +5,8 @@
 //! - [`torture`] puts a [`Workload`] through the whole fault model, then heals everything and
 //!   demands progress.
 //! - [`seeds`] runs a test for many seeds, and names the one that fails.
-//! - [`locks`] is the workload and the checker for locks and leaders, and the conformance suite for
-//!   mutual exclusion algorithms and elections.
-//! - [`conformance`] checks a transport, clock or storage of your own.
+//! - [`locks`] is the conformance suite for mutual exclusion algorithms and elections.
+//! - [`conformance`] checks a transport, clock, storage or participant of your own.
 //! - [`history`] checks that transactions were serializable.
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]

@@ -109,6 +109,7 @@ impl Builder {
     }
 
     /// The node and life that go into transaction ids. Stores that share transactions must differ in it.
+    #[doc(hidden)]
     pub fn origin(self, origin: Member) -> Self {
         Self { origin, ..self }
     }

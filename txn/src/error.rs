@@ -138,7 +138,7 @@ pub enum Conflict {
     /// Timestamp ordering: the store no longer knows what was read and written at a branch's timestamp.
     #[error("the timestamp is older than this store remembers; retry after time {time}")]
     TooOld {
-        /// The store's logical time, for the coordinator to [observe](crate::Store::observe).
+        /// The store's logical time, which the coordinator's next try is later than.
         time: u64,
     },
     /// A node that it used has restarted, or lost touch with the coordinator and is back.

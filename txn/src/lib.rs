@@ -21,7 +21,6 @@
 //! ```
 //!
 //! - [`Operations`] are the reads and writes, on bytes. A [`Table`] is a typed view over them.
-//! - A [`Branch`] is one store's part of a larger transaction. It never blocks, and can be prepared.
 //! - [`commit`] makes one transaction of work on several stores and databases.
 //! - [`lock`] is the lock manager, which works alone too.
 
@@ -55,21 +54,24 @@ mod waits;
 #[doc(hidden)]
 pub mod writes;
 
-pub use branch::{Branch, Vote};
+pub use branch::Vote;
 pub use builder::{Builder, Durability};
 pub use constraint::{Check, Violation};
 pub use entente_deadlock::{Policy, Reason, Victim};
 pub use error::{Conflict, Error};
 pub use id::{Attempt, TransactionId};
-pub use log::{Durable, print_log};
+pub use log::print_log;
 pub use operations::{Operations, Rows};
-pub use participant::Prepared;
 pub use range::KeyRange;
 pub use scheduler::Concurrency;
 pub use store::Store;
 pub use transaction::{Nested, Transaction};
 pub use typed::{OrderedKey, Table};
 pub use waits::Wait;
+
+// A store's side of two-phase commit, which users reach through `commit`. These may change in any release.
+#[doc(hidden)]
+pub use {branch::Branch, log::Durable, participant::Prepared};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/transactions.md")]

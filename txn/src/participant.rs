@@ -15,6 +15,7 @@ pub struct Prepared {
 }
 
 /// Taking part in transactions over several stores.
+#[doc(hidden)]
 impl Store {
     /// Stamps a transaction that this node coordinates: a new one, or the retry of `last`.
     pub fn attempt(&self, last: Option<Attempt>) -> Attempt {

@@ -69,6 +69,7 @@ impl Config {
     }
 
     /// How many heartbeats go to each peer during one lease: 10 unless set, and at least 4.
+    #[doc(hidden)]
     pub fn heartbeats_per_lease(self, heartbeats: u32) -> Self {
         Self { heartbeats: heartbeats.max(4), ..self }
     }

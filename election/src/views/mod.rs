@@ -43,9 +43,12 @@ pub use self::directory::{MAX_ADDRESS, MAX_NODES};
 use self::lease::{Given, Held};
 use self::member::{Current, Stage};
 use self::message::Standing;
+#[doc(hidden)]
 pub use self::message::{Heartbeat, Message, Objection, Petition, Proposal, Term};
 use self::peers::{Graph, Peer, Relation};
-pub use self::roster::{Charter, Roster};
+#[doc(hidden)]
+pub use self::roster::Charter;
+pub use self::roster::Roster;
 pub use self::status::Status;
 use crate::{Elected, Election};
 
@@ -135,6 +138,7 @@ pub struct Leader {
 
 /// The timers of [`Views`], whose election has `E` and whose service has `S`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub enum Timer<E, S> {
     /// The lease ends.
@@ -251,10 +255,14 @@ impl<E: Election, S: Service> Views<E, S> {
             }
             Effect::Signal(to, message) => Some(Effect::Signal(to, Message::Service(epoch?, message))),
             Effect::Emit(event) | Effect::EmitNow(event) => Some(Effect::EmitNow(Event::Service(event))),
-            Effect::SetTimer(timer, at) => Some(Effect::SetTimer(Timer::Service(timer), at)),
-            Effect::CancelTimer(timer) => Some(Effect::CancelTimer(Timer::Service(timer))),
-            Effect::WhenDurable(timer) => Some(Effect::WhenDurable(Timer::Service(timer))),
             Effect::Persist(_) | Effect::PersistLazily(_) | Effect::Compact(_) => None,
+            // No view has epoch 0.
+            other => other.lift(
+                |message| Message::Service(epoch.unwrap_or(0), message),
+                |event| Some(Event::Service(event)),
+                |never| match never {},
+                Timer::Service,
+            ),
         };
         cx.nest(lift, |cx| step(&mut self.service, cx));
         if epoch.is_some() && self.service.needs_new_view() {

@@ -48,6 +48,7 @@ impl Config {
     }
 
     /// The Lamport time at which a new epoch is asked for, if that is before tokens would overflow.
+    #[doc(hidden)]
     pub fn epoch_length(self, time: u64) -> Self {
         Self { epoch_length: time.min(Self::default().epoch_length), ..self }
     }

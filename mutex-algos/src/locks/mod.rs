@@ -24,13 +24,36 @@ use entente_core::{Context, LamportClock, Never, NodeId, Protocol, Service, View
 use self::board::Board;
 use self::entry::Entry;
 pub use self::interface::{
-    Acquire, Announcement, Claim, Config, Event, Failure, Held, MAX_WAITERS, Message, Request, Ticket, Timer,
+    Acquire, Announcement, Claim, Config, Event, Failure, MAX_WAITERS, Request, Ticket,
 };
+#[doc(hidden)]
+pub use self::interface::{Held, Message, Timer};
 use self::recovery::Recovery;
 use self::table::Table;
 use crate::{Algorithm, Name};
 
 /// One node's locks, granted by the algorithm `A`.
+///
+/// It is a [`Protocol`]. Here it runs bare, on a node that is alone:
+///
+/// ```
+/// use entente_core::{Environment, Incarnation, Member, NodeId, Runner, View};
+/// use entente_io::{LocalNetwork, MemoryStorage, SystemClock};
+/// use entente_mutex_algos::algorithms::Lamport;
+/// use entente_mutex_algos::locks::{Acquire, Config, Event, Request, Ticket};
+/// use entente_mutex_algos::{Locks, Name};
+///
+/// let (id, storage, (events, inbox)) = (NodeId(1), MemoryStorage::new(), std::sync::mpsc::channel());
+/// let view = View::new(1, id, [Member { id, incarnation: Incarnation(0) }]);
+/// let environment = Environment::new(id, LocalNetwork::new([id]).transport(id), SystemClock, &storage);
+/// let node = Runner::start(Locks::bare(Lamport::new(), Config::default(), view), events, environment)?;
+///
+/// let name = Name::new("counter")?;
+/// node.request(Request::Acquire(Acquire::new(name.clone(), Ticket(1))));
+/// assert!(matches!(inbox.recv()?, Event::Granted(Ticket(1), _)));
+/// node.request(Request::Release(name, Ticket(1)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Locks<A: Algorithm> {
     /// The names that this node holds, wants or caches.
@@ -51,7 +74,8 @@ impl<A: Algorithm> Locks<A> {
         Self { entries: BTreeMap::new(), table, board: Board::default(), recovery: None, bare: None }
     }
 
-    /// Locks that run by themselves among the members of `view`, whose incarnations don't matter.
+    /// Locks that run by themselves among the members of `view`, whose incarnations don't matter. Its
+    /// epoch goes into the tokens, so it must be from 1 to [`MAX_EPOCH`](entente_core::FencingToken::MAX_EPOCH).
     ///
     /// This is the textbook's setting: if a member crashes or restarts, locks may be stuck for good,
     /// or granted twice.

@@ -34,7 +34,7 @@ pub struct Checker {
     tally: Tally,
 }
 
-/// How much a [`Checker`] has seen.
+/// How much happened in a run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Tally {

@@ -13,7 +13,7 @@ const MOST_NODES: u64 = 9;
 
 /// The conformance suite for a mutual exclusion algorithm, or for an election.
 ///
-/// Each seed puts random [`Clients`] through the whole fault model, with caching and the other
+/// Each seed puts random clients through the whole fault model, with caching and the other
 /// settings drawn from the seed. On the cluster that comes out of that, it checks that:
 ///
 /// - idle locks send nothing;

@@ -52,6 +52,31 @@ type Tap<M> = Box<dyn FnMut(Traffic<'_, M>)>;
 ///
 /// Everything that varies comes from the seed: delays, incarnations, the drift of each clock, and
 /// what a crash leaves on a disk. With `ENTENTE_TRACE=1` in the environment it prints each step.
+///
+/// A partition gives the bare bully algorithm two leaders:
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use entente_core::NodeId;
+/// use entente_election::{Bully, Call, Candidate, Elected, Electorate};
+/// use entente_sim::{Happening, Sim};
+///
+/// let mut sim = Sim::new(7, 1..=3, |_| Bully::new());
+/// sim.start_all();
+/// sim.partition([3]);
+/// for id in sim.ids() {
+///     let electorate = Electorate::new((1..=3).map(Candidate::new), Duration::from_millis(500));
+///     sim.request(id, Call::Electorate(electorate));
+///     sim.request(id, Call::Start);
+/// }
+/// sim.run_for(Duration::from_secs(10));
+///
+/// let happenings: Vec<_> = std::iter::from_fn(|| sim.next_happening()).collect();
+/// for id in [NodeId(2), NodeId(3)] {
+///     assert!(happenings.contains(&(id, Happening::Event(Elected(id)))));
+/// }
+/// ```
 pub struct Sim<P: Protocol> {
     rng: Rng,
     now: Duration,
@@ -290,7 +315,7 @@ impl<P: Protocol> Sim<P> {
     }
 
     /// Puts a packet on the network, past any cut.
-    pub fn inject(&mut self, from: NodeId, to: NodeId, packet: &[u8]) {
+    fn inject(&mut self, from: NodeId, to: NodeId, packet: &[u8]) {
         for delay in self.network.weather.delays(&mut self.rng).into_iter().flatten() {
             self.schedule(delay, to, Due::Packet(from, packet.to_vec()));
         }

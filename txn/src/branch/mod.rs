@@ -81,11 +81,10 @@ enum Outcome {
     Prepared,
 }
 
-/// A branch's consent to a commit. An error from [`Branch::poll_prepare`] is a vote against.
+/// A participant's consent to a commit. An error in its place is a vote against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Vote {
-    /// It holds what it needs, across restarts too, until [`Store::commit_prepared`] or
-    /// [`Store::abort_prepared`].
+    /// It holds what it needs, across restarts too, until it is told to commit or to abort.
     Prepared,
     /// It is over, and needs no decision.
     ReadOnly,

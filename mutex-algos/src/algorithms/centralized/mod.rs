@@ -74,6 +74,7 @@ impl Centralized {
     }
 
     /// At the coordinator: the request of another node that `node`'s own for `name` can't overtake.
+    #[doc(hidden)]
     pub fn ahead_of(&self, node: NodeId, name: &Name) -> Option<&Waiting> {
         let Lock { queue, first, .. } = self.locks.get(name)?;
         queue.get((*first)?).filter(|first| first.node() != node && queue.iter().any(|it| it.node() == node))
