@@ -38,8 +38,8 @@ const LOCKS_CHANNEL: u8 = 0;
 /// A node needs somewhere to keep its state: [`data_dir`](Self::data_dir) or
 /// [`storage`](Self::storage). With no transport it is a cluster of one.
 ///
-/// The cluster's name, founding voters, lease, algorithms, pre-emption and whether locks are cached must be
-/// the same on every node and at every start. A difference is refused, by name.
+/// The cluster's name, founding voters, lease, algorithms, pre-emption, deadlock victim and whether locks
+/// are cached must be the same on every node and at every start. A difference is refused, by name.
 ///
 /// ```no_run
 /// use entente::{Node, Tcp};
@@ -204,8 +204,7 @@ impl Builder {
         Self { locks: self.locks.pass_over(grants), ..self }
     }
 
-    /// Which owner on a cycle of locks gets [`Error::Deadlock`]: the youngest unless set. It must be the
-    /// same on every node and at every start.
+    /// Which owner on a cycle of locks gets [`Error::Deadlock`]: the youngest unless set.
     pub fn deadlock_victim(self, victim: Victim) -> Self {
         Self { victim, ..self }
     }

@@ -78,7 +78,8 @@ impl Desk {
             if self.posts.len().is_power_of_two() {
                 self.posts.retain(|_, post| post.strong_count() > 0);
             }
-            let post = Arc::new(Watch::new(self.stopped.clone().map_or(Ok(current.map(Leader::from)), Err)));
+            let post =
+                Arc::new(Watch::new(self.stopped.clone().map_or(Ok(current.map(Leader::of_post)), Err)));
             self.posts.insert(name.clone(), Arc::downgrade(&post));
             post
         })
@@ -127,7 +128,7 @@ impl Host<Stack> for Desk {
             }
             views::Event::Service(Event::Locks(locks::Event::Announced(name, announcement))) => {
                 if let Some(post) = self.posts.get(&name).and_then(Weak::upgrade) {
-                    post.set(Ok(announcement.map(Leader::from)), after);
+                    post.set(Ok(announcement.map(Leader::of_post)), after);
                 }
             }
             views::Event::Started(_) => measure::count("entente_views_total"),
@@ -146,7 +147,7 @@ impl Host<Stack> for Desk {
                 let term =
                     ours.map(|(leader, lease)| (leader.token, Lease::new(self.clock.clone(), lease.until())));
                 self.set_office(Ok(term), after);
-                self.leader.set(Ok(leader.map(Leader::from)), after);
+                self.leader.set(Ok(leader.map(Leader::of_cluster)), after);
             }
             views::Event::Removed => self.close(Error::Removed, after),
             views::Event::NeedsStorage => {

@@ -140,16 +140,12 @@ impl Leader {
     pub fn value(&self) -> &str {
         &self.value
     }
-}
 
-impl From<Announcement> for Leader {
-    fn from(Announcement { node, token, text, .. }: Announcement) -> Self {
+    pub(crate) fn of_post(Announcement { node, token, text, .. }: Announcement) -> Self {
         Self { node, token, value: text }
     }
-}
 
-impl From<views::Leader> for Leader {
-    fn from(leader: views::Leader) -> Self {
+    pub(crate) fn of_cluster(leader: views::Leader) -> Self {
         Self { node: leader.id, token: leader.token, value: "".into() }
     }
 }

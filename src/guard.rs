@@ -119,6 +119,18 @@ macro_rules! guard_methods {
 ///
 /// It is lost if its node is cut off from the majority, or paused, for most of a lease, or is shut
 /// down. It keeps its node running.
+///
+/// ```
+/// # let cluster = entente::Node::local_cluster(3)?;
+/// # let write = |_: i64| ();
+/// let guard = cluster[0].lock("ledger")?;
+/// write(guard.token().as_i64()); // the resource refuses any lower token from now on
+///
+/// cluster.isolate([1]);
+/// guard.lost().wait();
+/// assert!(!guard.is_valid());
+/// # Ok::<(), entente::Error>(())
+/// ```
 #[must_use = "the lock is released as soon as the guard is dropped"]
 pub struct Guard {
     grant: Grant,
@@ -165,6 +177,14 @@ impl fmt::Debug for Guard {
 ///
 /// Dropping it changes nothing: the node leads for as long as the others follow it. For a post that
 /// can be given up, see [`Node::election`].
+///
+/// ```
+/// let cluster = entente::Node::local_cluster(1)?;
+/// let leadership = cluster[0].lead()?;
+/// cluster[0].shutdown();
+/// assert!(!leadership.is_valid());
+/// # Ok::<(), entente::Error>(())
+/// ```
 pub struct Leadership {
     grant: Grant,
 }

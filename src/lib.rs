@@ -33,6 +33,7 @@ mod node;
 mod owner;
 #[cfg(feature = "replica")]
 mod replication;
+mod semaphore;
 mod status;
 mod transactions;
 mod watch;
@@ -58,10 +59,11 @@ pub use self::elections::{Election, Leader, Observer, Term};
 pub use self::error::Error;
 pub use self::guard::{Guard, Leadership, Lost};
 pub use self::local_cluster::LocalCluster;
-pub use self::lock_all::LockAll;
+pub use self::lock_all::LockAllRequest;
 pub use self::membership::Members;
 pub use self::node::Node;
-pub use self::owner::{Owner, Semaphore};
+pub use self::owner::Owner;
+pub use self::semaphore::Semaphore;
 pub use self::status::{Claim, Status};
 
 #[cfg(doctest)]

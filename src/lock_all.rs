@@ -27,7 +27,7 @@ use crate::{Error, Guard, Node, Owner};
 /// ```
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is waited for or awaited"]
-pub struct LockAll {
+pub struct LockAllRequest {
     owner: Owner,
     /// Nobody else has the owner, so it holds only what this request has taken.
     alone: bool,
@@ -36,7 +36,7 @@ pub struct LockAll {
     timeout: Option<Duration>,
 }
 
-impl LockAll {
+impl LockAllRequest {
     fn new(owner: Owner, alone: bool, given: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let mut names = BTreeMap::new();
         for (place, name) in given.into_iter().enumerate() {
@@ -81,7 +81,7 @@ impl LockAll {
     }
 }
 
-impl IntoFuture for LockAll {
+impl IntoFuture for LockAllRequest {
     type Output = Result<Vec<Guard>, Error>;
     type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
 
@@ -91,7 +91,7 @@ impl IntoFuture for LockAll {
 }
 
 impl Node {
-    /// Blocks until this call holds all of the locks: see [`LockAll`].
+    /// Blocks until this call holds all of the locks: see [`LockAllRequest`].
     ///
     /// It never fails with [`Error::Deadlock`]. As the victim of an owner that takes the same locks in
     /// another order, it lets go and starts again.
@@ -108,8 +108,8 @@ impl Node {
     }
 
     /// [`lock_all`](Self::lock_all) as a request, to give a timeout to.
-    pub fn request_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> LockAll {
-        LockAll::new(self.owner().named("lock_all"), true, names)
+    pub fn request_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> LockAllRequest {
+        LockAllRequest::new(self.owner().named("lock_all"), true, names)
     }
 }
 
@@ -128,7 +128,7 @@ impl Owner {
     }
 
     /// [`lock_all`](Self::lock_all) as a request, to give a timeout to.
-    pub fn request_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> LockAll {
-        LockAll::new(self.clone(), false, names)
+    pub fn request_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> LockAllRequest {
+        LockAllRequest::new(self.clone(), false, names)
     }
 }

@@ -1,13 +1,11 @@
-//! Owners, which hold several locks, and semaphores, which have several holders.
+//! Owners, which hold several locks.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use entente_deadlock::Standing;
-use entente_mutex_algos::Mode;
 use parking_lot::Mutex;
 
-use crate::acquire::Space;
 use crate::detector::Profile;
 use crate::{Acquiring, Error, Guard, LockRequest, Node};
 
@@ -93,6 +91,11 @@ impl Owner {
         self.request(name).wait()
     }
 
+    /// Like [`Node::try_lock`], for this owner.
+    pub fn try_lock(&self, name: &str) -> Result<Guard, Error> {
+        self.request(name).unless_busy().wait()
+    }
+
     /// Like [`Node::lock_timeout`], for this owner.
     pub fn lock_timeout(&self, name: &str, timeout: Duration) -> Result<Guard, Error> {
         self.request(name).timeout(timeout).wait()
@@ -103,48 +106,13 @@ impl Owner {
         self.request(name).into_future()
     }
 
+    /// Like [`Node::try_lock_async`], for this owner.
+    pub fn try_lock_async(&self, name: &str) -> Acquiring {
+        self.request(name).unless_busy().into_future()
+    }
+
     /// Like [`Node::lock_timeout_async`], for this owner.
     pub fn lock_timeout_async(&self, name: &str, timeout: Duration) -> Acquiring {
         self.request(name).timeout(timeout).into_future()
-    }
-}
-
-/// A counting semaphore across the cluster. It needs the centralized algorithm.
-///
-/// Permits are held by a [`Guard`], and come back when it is dropped or its node dies. If nodes give
-/// one name different limits, each holder's own limit is kept to.
-///
-/// ```
-/// # let cluster = entente::Node::local_cluster(2)?;
-/// let _two = cluster[0].semaphore("uploads", 3).acquire(2)?;
-/// assert!(cluster[1].semaphore("uploads", 3).request(2).unless_busy().wait().is_err());
-/// # Ok::<(), entente::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-pub struct Semaphore {
-    pub(crate) node: Node,
-    pub(crate) name: String,
-    pub(crate) limit: u32,
-}
-
-impl Semaphore {
-    /// A request for `permits`, to give options to.
-    pub fn request(&self, permits: u32) -> LockRequest {
-        let Self { node, name, limit } = self;
-        let request = LockRequest::new(node, Space::Semaphore, name);
-        match Mode::permits(permits, *limit) {
-            Some(mode) => request.with(|it| it.mode = mode),
-            None => request.refuse(format!("can't take {permits} permits of `{name}`, which has {limit}")),
-        }
-    }
-
-    /// Blocks until `permits` are free, and takes them.
-    pub fn acquire(&self, permits: u32) -> Result<Guard, Error> {
-        self.request(permits).wait()
-    }
-
-    /// [`acquire`](Self::acquire) as a future.
-    pub fn acquire_async(&self, permits: u32) -> Acquiring {
-        self.request(permits).into_future()
     }
 }

@@ -111,6 +111,10 @@ fn futures_wait_and_time_out_like_their_blocking_twins() {
     let (owner, election) = (cluster[0].owner(), cluster[0].election("e"));
     let held = block_on(cluster[0].lock_all_async(["b", "a"])).unwrap();
     assert!(matches!(block_on(owner.lock_timeout_async("a", brief)), Err(Error::Timeout { .. })));
+    assert!(matches!(block_on(cluster[0].try_lock_async("a")), Err(Error::Busy { .. })));
+    assert!(matches!(block_on(owner.try_lock_async("a")), Err(Error::Busy { .. })));
+    let _own = owner.try_lock("c").unwrap();
+    assert!(matches!(owner.try_lock("c"), Err(Error::AlreadyHeld { .. })));
     let mut both = owner.lock_all_async(["a", "b"]);
     assert!(poll_once(&mut both).is_pending());
     drop(held);

@@ -3,17 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
-use entente::{Builder, Node, Operations, Tcp};
+use entente::{Builder, Node, Operations};
 
-use crate::support::{free_address, together};
+use crate::support::{free_address, over_tcp, together};
 
 /// Starts three nodes, each on its own directory within `data`.
 fn start(data: &Path, addresses: &[String; 3], configure: impl Fn(Builder) -> Builder) -> [Node; 3] {
-    let nodes = [1, 2, 3].map(|id| {
-        let peers = (1..).zip(addresses).filter(|(peer, _)| *peer != id);
-        let tcp = peers.fold(Tcp::listen(&addresses[id as usize - 1]), |tcp, (peer, at)| tcp.peer(peer, at));
-        configure(Node::builder(id).tcp(tcp).data_dir(data.join(id.to_string()))).start().unwrap()
-    });
+    let builder = |id: u64| over_tcp(id, addresses).data_dir(data.join(id.to_string()));
+    let nodes = [1, 2, 3].map(|id| configure(builder(id)).start().unwrap());
     together(&nodes);
     nodes
 }
