@@ -166,6 +166,22 @@ fn a_later_sector_that_outlives_an_earlier_one_never_comes_back() {
 }
 
 #[test]
+fn a_file_that_was_created_or_renamed_outlasts_a_power_cut() {
+    for seed in seeds(40) {
+        // Segments this small are made every few records, and each brings a new head.
+        let disk = SimulatedDisk::new(seed).segment_size(2048);
+        let (mut log, _) = open(&disk.mount().unwrap(), "a").unwrap();
+        let count = seed % 40;
+        fill(&mut *log, 0..count);
+        disk.power_cut();
+
+        let storage = disk.mount().unwrap();
+        assert_eq!(storage.list().unwrap(), ["a"], "ENTENTE_SEED={seed}");
+        assert_eq!(open(&storage, "a").unwrap().1, 0..count, "ENTENTE_SEED={seed}");
+    }
+}
+
+#[test]
 fn crashes_during_recovery_end_in_the_same_state() {
     for seed in seeds(100) {
         let crashed = || {
