@@ -10,16 +10,18 @@ use crate::{Error, KeyRange};
 /// Keys and values, in the order of the keys.
 pub type Rows = Vec<(Vec<u8>, Vec<u8>)>;
 
-/// Reading and writing within a transaction, by blocking, by a future, or by polling.
+/// Reading and writing within a transaction, by blocking or by a future.
 ///
 /// A transaction sees its own writes. Its futures work on any executor, and hold nothing before they
 /// are polled; dropping one gives up its wait and leaves the transaction open. What a transaction has
 /// read is sure to survive a crash only once it has committed.
 ///
-/// An implementation gives the polls. One that returns `Pending` wakes the waker when it is worth
-/// repeating, with the same arguments.
+/// Only Entente's crates implement it.
+// An implementation gives the polls. One that returns `Pending` wakes the waker when it is worth
+// repeating, with the same arguments.
 pub trait Operations {
     /// Polls a read of one key.
+    #[doc(hidden)]
     fn poll_get(
         &mut self,
         cx: &mut Context<'_>,
@@ -28,6 +30,7 @@ pub trait Operations {
     ) -> Poll<Result<Option<Vec<u8>>, Error>>;
 
     /// Polls a write of one key, or its deletion if `value` is `None`.
+    #[doc(hidden)]
     fn poll_write(
         &mut self,
         cx: &mut Context<'_>,
@@ -37,13 +40,16 @@ pub trait Operations {
     ) -> Poll<Result<(), Error>>;
 
     /// Polls a read of a range.
+    #[doc(hidden)]
     fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange)
     -> Poll<Result<Rows, Error>>;
 
     /// Gives up the operation that is pending, if any.
+    #[doc(hidden)]
     fn cancel(&mut self);
 
     /// Polls a read of a key that will be written next.
+    #[doc(hidden)]
     fn poll_get_for_update(
         &mut self,
         cx: &mut Context<'_>,
