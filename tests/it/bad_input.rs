@@ -86,7 +86,8 @@ fn an_id_that_is_missing_from_the_cluster() {
 
 #[test]
 fn a_peer_with_other_settings() {
-    let differences: [(fn(Builder) -> Builder, &str); 6] = [
+    type Differ = fn(Builder) -> Builder;
+    let differences: [(Differ, &str); 6] = [
         (|it| it.mutex(RicartAgrawala::new().keep_permissions()), "ricart-agrawala with kept permissions"),
         (|it| it.election(Ring::new()), "the election algorithm is `"),
         (|it| it.lock_cache(0), "the lock cache is `"),

@@ -119,3 +119,16 @@ fn a_coordinator_that_dies_just_after_granting_leaves_the_holder_its_lock() {
     scene.unlock(&granted);
     assert!(scene.await_grant(&waiting, 0.01) > token);
 }
+
+#[test]
+fn locks_pass_from_node_to_node_with_no_disk_write() {
+    let mut scene = Scene::running(3);
+    scene.wait(1.0);
+    let writes = scene.writes();
+    for node in [1, 2, 3, 1] {
+        let (held, _) = scene.lock(node, "x");
+        scene.unlock(&held);
+    }
+    scene.wait(1.0);
+    assert_eq!(scene.writes(), writes);
+}
