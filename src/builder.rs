@@ -312,7 +312,7 @@ impl Builder {
             let (name, stored, given) = ("set of voters".into(), list(&stored), list(voters));
             return Err(StartError::SettingChanged { name, stored, given }.into());
         }
-        if runner.turn(|turn| turn.driver().protocol().roster().removed().contains(&id)) {
+        if runner.turn(|turn| turn.host().registry.removed_at_start.contains(&id)) {
             return Err(Error::Removed);
         }
         let coordinator =

@@ -34,20 +34,34 @@ pub(crate) struct Registry {
     pub(crate) roster: Arc<Watch<Option<Roster>>>,
     /// The voters in the storage, if they aren't those that the node was set up with.
     pub(crate) other_voters: Option<BTreeSet<NodeId>>,
+    /// The nodes that the storage says are removed. Peers may tell of more at any moment.
+    pub(crate) removed_at_start: BTreeSet<NodeId>,
     numbers: u64,
     changes: BTreeMap<u64, Reply<Result<(), Declined>>>,
 }
 
 impl Registry {
     pub(crate) fn new(transport: Arc<dyn Transport>) -> Self {
-        let roster = Arc::new(Watch::new(None));
-        Self { transport, departed: None, roster, other_voters: None, numbers: 0, changes: BTreeMap::new() }
+        Self {
+            transport,
+            departed: None,
+            roster: Arc::new(Watch::new(None)),
+            other_voters: None,
+            removed_at_start: BTreeSet::new(),
+            numbers: 0,
+            changes: BTreeMap::new(),
+        }
     }
 
     pub(crate) fn on_event<E>(&mut self, event: Event<E>, after: &mut After) {
         match event {
             Event::OtherVoters(voters) => self.other_voters = Some(voters),
-            Event::Roster(roster) => self.roster.set(Some(*roster), after),
+            Event::Roster(roster) => {
+                if self.roster.get().is_none() {
+                    self.removed_at_start.clone_from(roster.removed());
+                }
+                self.roster.set(Some(*roster), after);
+            }
             Event::Address(id, None)
                 if let Some(departed) = &self.departed
                     && self.roster.get().is_some_and(|roster| roster.removed().contains(&id)) =>
