@@ -98,7 +98,7 @@ mod tests {
             assert!(!cork.holds(now, Visitor::Other, callers, false));
             let turns = [(Visitor::Passing, Duration::ZERO), (Visitor::Caller, pause)].repeat(callers);
             let written = turns.into_iter().filter(|&(visitor, pause)| {
-                now = now + pause;
+                now += pause;
                 !cork.holds(now, visitor, 0, true)
             });
             let written = written.count();
