@@ -57,7 +57,8 @@ impl Transaction {
     }
 
     /// Makes the [participant](super::Participant) called `name` take part, with whatever work you do there
-    /// under this transaction's [id](Self::id).
+    /// under this transaction's [id](Self::id). Such work can't be undone in part, so within a
+    /// [nested](Self::nested) transaction this fails, and aborts the whole.
     pub fn enlist(&mut self, name: &str) -> Result<(), Error> {
         let coordinator = self.coordinator.clone();
         self.part(name, |attempt| Enlisted::new(&coordinator, name, attempt.id)).map(drop)
@@ -73,7 +74,9 @@ impl Transaction {
                 return Err(Error::Invalid(format!("no participant called {name:?} is registered")));
             }
             let mut part = begin(self.attempt);
-            (0..self.depth).try_for_each(|_| part.nest(Nesting::Begin))?;
+            // Dropping the part sends an abort, which could strike work that was done after a second try.
+            let nested = (0..self.depth).try_for_each(|_| part.nest(Nesting::Begin));
+            nested.inspect_err(|error| self.failure = Some(error.clone()))?;
             self.parts.push((name.to_owned(), Box::new(part)));
         }
         let part: &mut dyn Any = &mut *self.parts[at].1;

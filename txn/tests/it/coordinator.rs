@@ -122,6 +122,15 @@ fn a_transaction_that_is_dropped_tells_those_it_enlisted() {
 }
 
 #[test]
+fn a_participant_that_was_told_to_abort_is_not_enlisted_again() {
+    let (builder, called) = builder(&["writes"]);
+    let mut txn = builder.open(MemoryStorage::new()).unwrap().begin();
+    assert!(txn.nested().unwrap().enlist("writes").is_err());
+    assert_eq!(called.recv().unwrap(), "abort writes");
+    assert!(txn.enlist("writes").is_err() && txn.commit().is_err());
+}
+
+#[test]
 fn a_decision_whose_sync_fails_is_unknown_and_is_sent_to_nobody() {
     let (disk, (builder, called)) = (SimulatedDisk::new(1), builder(&["writes"]));
     let coordinator = builder.open(disk.mount().unwrap()).unwrap();
