@@ -146,7 +146,8 @@ impl Builder {
         };
         let (line, pool) = (Line::default(), Pool::default());
         let clerk = Clerk::new(line.clone(), pool.clone());
-        let errands = Arc::new(Errands { participants, log: self.log, line: line.clone(), pool });
+        let sealed = Default::default();
+        let errands = Arc::new(Errands { participants, sealed, log: self.log, line: line.clone(), pool });
         let environment =
             Environment::new(id, transport, clock, &*storage).log("commit").settings(self.cluster);
         let desk = Desk::new(clerk.clone(), errands.clone());

@@ -89,6 +89,8 @@ impl Host<Transactions> for Desk {
             mem::take(&mut self.askers),
             mem::take(&mut self.leavers),
         ));
+        let errands = self.errands.clone();
+        after.run(move || errands.abandon());
         // No coordinator can reach its branches any more, so they must not go on holding locks.
         if self.clerk.push(Input::Stop) {
             after.wake(self.clerk.clone().into());

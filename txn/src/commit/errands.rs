@@ -1,12 +1,13 @@
 //! Calling outside participants and the shared log, each call on a thread of the pool.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use entente_core::wait::{After, Answer, block_on, oneshot};
+use parking_lot::Mutex;
 
 use super::desk::Line;
 use super::message::{Failure, Finding, Reply};
@@ -74,6 +75,8 @@ impl<L: DecisionLog> Shared for L {
 pub(super) struct Errands {
     /// Each with whether its last call failed, so that a lasting failure is traced once.
     pub(super) participants: BTreeMap<String, (Box<dyn Outside>, AtomicBool)>,
+    /// Work that participants have been handed, and no call about it. No recovery would find it.
+    pub(super) sealed: Mutex<BTreeSet<(TransactionId, String)>>,
     pub(super) log: Option<Box<dyn Shared>>,
     pub(super) line: Line,
     pub(super) pool: Pool,
@@ -88,11 +91,36 @@ fn guarded<T>(id: TransactionId, call: impl FnOnce() -> Result<T, Fault>) -> Res
 impl Errands {
     pub(super) fn call(self: Arc<Self>, name: String, call: Call) {
         self.pool.clone().run(move || {
-            if self.line.request([]) || matches!(call, Call::Decide(..)) {
-                let returned = self.serve(&name, call).unwrap_or_else(|fault| failed(&name, call, fault));
-                self.line.request([Request::Outside(name, returned)]);
+            if !self.is_due(&name, call) {
+                return;
+            }
+            let served = self.serve(&name, call);
+            let refused = served.is_err();
+            let returned = served.unwrap_or_else(|fault| failed(&name, call, fault));
+            let heard = self.line.request([Request::Outside(name.clone(), returned)]);
+            if let (Call::Prepare(id), true, false) = (call, refused, heard) {
+                self.call(name, Call::Decide(id, false));
             }
         });
+    }
+
+    /// Once the protocol has stopped, only decisions are.
+    fn is_due(&self, name: &str, call: Call) -> bool {
+        let claim = |id| self.sealed.lock().remove(&(id, name.to_owned()));
+        match call {
+            Call::Prepare(id) | Call::CommitAlone(id) => claim(id),
+            Call::Decide(id, _) => {
+                claim(id);
+                true
+            }
+            Call::Recall(_) | Call::List => self.line.request([]),
+        }
+    }
+
+    /// The protocol has stopped, so work that it never asked about is aborted.
+    pub(super) fn abandon(self: &Arc<Self>) {
+        let sealed = std::mem::take(&mut *self.sealed.lock());
+        sealed.into_iter().for_each(|(id, name)| self.clone().call(name, Call::Decide(id, false)));
     }
 
     fn serve(&self, name: &str, call: Call) -> Result<Returned, Fault> {

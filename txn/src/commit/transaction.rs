@@ -125,19 +125,15 @@ impl Transaction {
             Some(error) => Err(error),
             None => {
                 let mut shares: Vec<_> = self.places.drain(..).filter_map(Place::into_share).collect();
-                let names: Vec<_> = self.parts.iter().map(|(name, _)| name.clone()).collect();
                 for (name, part) in mem::take(&mut self.parts) {
-                    shares.push(Share {
-                        site: Site::Outside(name),
-                        writes: part.has_writes(),
-                        steps: Vec::new(),
-                    });
+                    let site = Site::Outside(name.clone());
+                    shares.push(Share { site, writes: part.has_writes(), steps: Vec::new() });
                     part.seal();
+                    coordinator.errands().sealed.lock().insert((id, name));
                 }
                 self.committing = true;
-                let abort = |name| coordinator.errands().clone().call(name, Call::Decide(id, false));
                 let answer = coordinator.ask(id, Request::Commit { id, shares, timeout: self.timeout });
-                answer.inspect_err(|_| names.into_iter().for_each(abort))
+                answer.inspect_err(|_| coordinator.errands().abandon())
             }
         };
         let outcome = async move {

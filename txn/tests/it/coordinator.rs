@@ -142,6 +142,18 @@ fn a_decision_whose_sync_fails_is_unknown_and_is_sent_to_nobody() {
 }
 
 #[test]
+fn work_that_a_failed_log_leaves_unprepared_is_aborted() {
+    let (disk, (builder, called)) = (SimulatedDisk::new(1), builder(&["reads", "writes alone"]));
+    let coordinator = builder.open(disk.mount().unwrap()).unwrap();
+    enlist_all(&coordinator, &["reads"]).unwrap();
+    assert_eq!(called.recv().unwrap(), "prepare reads");
+    // A site's first commit in one phase waits for a record.
+    disk.fail_sync_after(0);
+    assert!(enlist_all(&coordinator, &["writes alone"]).is_err());
+    assert_eq!(called.recv_timeout(Duration::from_secs(60)).unwrap(), "abort writes alone");
+}
+
+#[test]
 fn a_name_that_is_empty_or_used_twice_is_refused() {
     for (names, why) in [(&[""][..], "1 to 64 bytes"), (&["twin", "twin"], "two participants are called")] {
         assert!(
