@@ -76,6 +76,25 @@ fn a_child_that_aborts_takes_its_replicated_writes_with_it() {
 }
 
 #[test]
+fn a_node_whose_copy_has_stopped_holds_up_neither_its_callers_nor_other_nodes() {
+    let cluster = replicated(3);
+    let write = |node: &Node, value: &str| {
+        node.transact(|txn| {
+            txn.set_timeout(Some(PATIENCE));
+            [2, 3].into_iter().try_for_each(|at| txn.on(at).put("t", "k", value))
+        })
+    };
+    eventually("it commits", || write(&cluster[0], "before").ok());
+    cluster[0].replica().unwrap().close();
+    let mut errors = std::iter::repeat_with(|| write(&cluster[0], "lost").unwrap_err()).take(100);
+    let refusal = errors.find(|error| error.to_string().starts_with("the shared log of decisions"));
+    assert!(matches!(refusal, Some(entente::txn::Error::Unavailable(_))), "{refusal:?}");
+
+    until("the stores are free", || cluster[1..].iter().all(|node| node.store().prepared().is_empty()));
+    assert_eq!(cluster[1].store().read(|txn| txn.get("t", "k")).unwrap().unwrap(), b"before");
+}
+
+#[test]
 fn a_change_returns_once_the_store_has_made_it_too() {
     let mut cluster = replicated(2);
     put(&cluster[0], "k", "v");

@@ -59,7 +59,10 @@ impl<L: DecisionLog> Shared for L {
                 outcome => Request::Stands(*id, outcome),
             },
             Proposal::Abort(id) => Request::Stands(*id, block_on(self.abort(*id))?),
-            Proposal::Finish(id) => return Ok(block_on(self.finish(*id)).ok().and(None)),
+            Proposal::Finish(id) => {
+                drop(guarded(*id, || block_on(self.finish(*id))));
+                return Ok(None);
+            }
         }))
     }
 
@@ -151,11 +154,10 @@ impl Errands {
                         return;
                     }
                     Err(fault) => {
-                        tracing::debug!(
-                            ?proposal,
-                            fault = fault.to_string(),
-                            "the log of decisions will be tried again"
-                        )
+                        let fault = fault.to_string();
+                        tracing::debug!(?proposal, fault, "the log of decisions will be tried again");
+                        let id = if let Proposal::Commit(id, _) = proposal { Some(id) } else { None };
+                        self.line.request([Request::LogFailed(id, fault)]);
                     }
                 }
                 std::thread::sleep(PAUSE);

@@ -34,6 +34,8 @@ pub(super) enum Message {
     Recalled(TransactionId, Outcome),
     Ping,
     Pong,
+    /// To one that inquired: the coordinator can't reach the shared log, so ask that.
+    Stalled(TransactionId),
 }
 
 /// Steps for a store's branch to take in order. Only the last may be a read.

@@ -245,10 +245,8 @@ impl TwoPhase {
                 *overdue = Some(0);
                 txn.needs().for_each(|node| cx.send_now(node, Message::Recall(id)));
             }
-            Stage::Logging { told } => {
-                *told = true;
-                let cause = "the time ran out while the decision was being logged".to_owned();
-                cx.emit_now(Event::Told(id, Reply::Unknown(cause), self.clock));
+            Stage::Logging { .. } => {
+                self.stall(id, "the time ran out while the decision was being logged".into(), cx);
             }
             Stage::Telling(..) => self.tell_now(id, cx),
             Stage::Failed(_) => {}

@@ -63,6 +63,10 @@ impl TwoPhase {
             Ruling::Decided(true) => cx.send_now(to, Message::Commit(id)),
             Ruling::Decided(false) => cx.send_now(to, Message::Abort(id)),
             Ruling::NoRecord => cx.send_now(to, Message::NoRecord(id)),
+            Ruling::Running if !self.config.shared => {}
+            Ruling::Running if self.txns[&id].stage == (Stage::Logging { told: true }) => {
+                cx.send_now(to, Message::Stalled(id));
+            }
             Ruling::Running => {}
         }
     }

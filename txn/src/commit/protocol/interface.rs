@@ -43,6 +43,8 @@ pub(in crate::commit) enum Request {
     Stands(TransactionId, Outcome),
     /// The shared log no longer knows what came of our proposal to commit.
     Forgotten(TransactionId),
+    /// A call to the shared log, perhaps to commit this, has failed for this reason. It is being repeated.
+    LogFailed(Option<TransactionId>, String),
 }
 
 /// One site's share in a commit.

@@ -81,6 +81,8 @@ pub(super) struct TwoPhase {
     settling: BTreeSet<TransactionId>,
     /// Our transactions whose decisions it forgot before we had heard them.
     forgotten: BTreeSet<TransactionId>,
+    /// Why its last call failed. Until one succeeds, no commit that needs it begins to take votes.
+    log_failure: Option<Failure>,
     cohort: Cohort,
     /// Unanswered pings, for each peer that we have dealings with.
     misses: BTreeMap<NodeId, u8>,
@@ -112,6 +114,7 @@ impl TwoPhase {
             questions: BTreeMap::new(),
             settling: BTreeSet::new(),
             forgotten: BTreeSet::new(),
+            log_failure: None,
             cohort: Cohort::new(prepared),
             misses: BTreeMap::new(),
             met: BTreeSet::new(),
@@ -227,6 +230,9 @@ impl Protocol for TwoPhase {
     }
 
     fn on_request(&mut self, request: Request, cx: &mut Cx<'_>) {
+        if matches!(request, Request::Enrolled | Request::Stands(..) | Request::Forgotten(_)) {
+            self.log_failure = None;
+        }
         match request {
             Request::Begin(attempt) => self.begin(attempt, cx),
             Request::Call { id, node, steps, timeout } => self.call(id, node, steps, timeout, cx),
@@ -250,6 +256,7 @@ impl Protocol for TwoPhase {
             Request::Enrolled => self.on_recorded(None, cx),
             Request::Forgotten(id) => self.lose_decision(id, cx),
             Request::Stands(id, outcome) => self.on_stands(id, outcome, cx),
+            Request::LogFailed(id, cause) => self.on_log_failure(id, &cause, cx),
         }
         self.leave_if_done(cx);
     }
@@ -278,6 +285,8 @@ impl Protocol for TwoPhase {
             Message::Recalled(id, outcome) => self.on_recalled(from.into(), id, outcome, cx),
             Message::Ping => cx.signal(from, Message::Pong),
             Message::Pong => self.hear(from, cx),
+            Message::Stalled(id) if self.cohort.branches.contains_key(&id) => self.settle(id, cx),
+            Message::Stalled(_) => {}
         }
         self.leave_if_done(cx);
     }

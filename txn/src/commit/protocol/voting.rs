@@ -44,6 +44,28 @@ impl TwoPhase {
 
     pub(super) fn on_recorded(&mut self, delegate: Option<Site>, cx: &mut Cx<'_>) {
         self.recorded.insert(delegate);
+        self.start_queued(cx);
+    }
+
+    pub(super) fn on_log_failure(&mut self, id: Option<TransactionId>, cause: &str, cx: &mut Cx<'_>) {
+        let cause = format!("the shared log of decisions is out of reach: {cause}");
+        self.log_failure = Some(Failure::Unavailable(cause.clone()));
+        self.start_queued(cx);
+        if let Some(id) = id {
+            self.stall(id, cause, cx);
+        }
+    }
+
+    /// Lets the caller go, though the decision is still on its way into the log.
+    pub(super) fn stall(&mut self, id: TransactionId, cause: String, cx: &mut Cx<'_>) {
+        if let Some(Txn { stage: Stage::Logging { told }, .. }) = self.txns.get_mut(&id)
+            && !mem::replace(told, true)
+        {
+            cx.emit_now(Event::Told(id, Reply::Unknown(cause), self.clock));
+        }
+    }
+
+    fn start_queued(&mut self, cx: &mut Cx<'_>) {
         let queued = self.txns.iter().filter(|(_, txn)| txn.stage == Stage::Queued);
         queued.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.start_commit(id, cx));
     }
@@ -68,6 +90,9 @@ impl TwoPhase {
                 cx.id()
             );
             return self.abort(id, Failure::Invalid(why), cx);
+        }
+        if let Some(failure) = self.log_failure.as_ref().filter(|_| writes && delegate.is_none()) {
+            return self.abort(id, failure.clone(), cx);
         }
         if writes && !self.recorded.contains(&delegate) {
             if let (Some(site), Some(life)) = (delegate, self.memory.life(id.origin.incarnation))

@@ -8,7 +8,7 @@ use super::clients::Op;
 use super::world::{Cluster, Row, World};
 use super::{PATIENCE, config};
 use crate::commit::message::{Failure, Message, Reply, Then, Work};
-use crate::commit::protocol::{Request, TwoPhase};
+use crate::commit::protocol::{Config, Request, TwoPhase};
 use crate::commit::{Doubt, Outcome};
 use crate::{Attempt, Concurrency, Conflict, TransactionId};
 
@@ -16,7 +16,15 @@ const TRANSFER: [Op; 2] = [Op::Update((2, 0), false), Op::Update((3, 0), false)]
 
 /// Four nodes that have met. Client 0 is on node 1, and client 1 on node 4.
 fn cluster() -> (World, Cluster) {
-    let (mut world, mut sim) = World::new(7, 4, config(Concurrency::Locking));
+    cluster_with(config(Concurrency::Locking))
+}
+
+fn cluster_with_a_shared_log() -> (World, Cluster) {
+    cluster_with(Config { shared: true, ..config(Concurrency::Locking) })
+}
+
+fn cluster_with(config: Config) -> (World, Cluster) {
+    let (mut world, mut sim) = World::new(7, 4, config);
     sim.start_all();
     for node in [1, 4] {
         let client = world.add_client(node);
@@ -202,6 +210,25 @@ fn a_wiped_coordinator_presumes_nothing_and_an_operator_can_force_the_outcome() 
     assert_eq!(world.judge.files[&id].said, Some(Outcome::Committed));
     [2, 3].into_iter().for_each(|node| sim.request(node, Request::Force(id, true)));
     assert!(settle(&mut world, &mut sim, id));
+}
+
+#[test]
+fn a_coordinator_that_cannot_reach_the_shared_log_holds_up_nobody() {
+    let (mut world, mut sim) = cluster_with_a_shared_log();
+    world.logless.insert(NodeId(1));
+    let stalled = world.begin(&mut sim, 0, &TRANSFER);
+    world.run_for(&mut sim, PATIENCE).unwrap();
+    assert!(matches!(told(&world, 0), Some(Reply::Unknown(_))), "{:?}", told(&world, 0));
+    assert!(!is_prepared(&world, 2) && !is_prepared(&world, 3));
+
+    world.begin(&mut sim, 0, &TRANSFER);
+    world.run_for(&mut sim, PATIENCE / 4).unwrap();
+    assert!(matches!(told(&world, 0), Some(Reply::Failed(Failure::Unavailable(_)))), "{:?}", told(&world, 0));
+
+    world.logless.clear();
+    assert!(!settle(&mut world, &mut sim, stalled));
+    let next = world.begin(&mut sim, 0, &TRANSFER);
+    assert!(settle(&mut world, &mut sim, next));
 }
 
 #[test]

@@ -69,6 +69,8 @@ pub(super) struct World {
     /// The longest that a call takes to reach the database, and the chance that it or its answer is lost.
     pub(super) database_delay: Duration,
     pub(super) database_loss: f64,
+    /// The nodes that can't reach the shared log.
+    pub(super) logless: BTreeSet<NodeId>,
     enrolled: BTreeSet<Member>,
     decisions: BTreeMap<TransactionId, bool>,
     /// The syncs of all stores.
@@ -106,6 +108,7 @@ impl World {
             database,
             database_delay,
             database_loss,
+            logless: BTreeSet::new(),
             enrolled,
             decisions,
             pumps: 0,
@@ -206,6 +209,14 @@ impl World {
         let alive = self.crashes[&node] == life && sim.protocol(node).is_some();
         match chore {
             Chore::Call(call) => self.call(sim, Some(node).filter(|_| alive), call),
+            Chore::Propose(proposal) if alive && self.loses(sim, node, &proposal) => {
+                if !self.logless.contains(&node) && sim.rng().chance(0.5) {
+                    self.propose(sim, None, &proposal);
+                }
+                let id = if let Proposal::Commit(id, _) = proposal { Some(id) } else { None };
+                sim.request(node, Request::LogFailed(id, "it is silent".into()));
+                self.later(sim, self.config.patience / 2, node, Chore::Propose(proposal));
+            }
             Chore::Propose(proposal) => self.propose(sim, Some(node).filter(|_| alive), &proposal),
             _ if !alive => {}
             _ if !sim.is_awake(node) => self.later(sim, Duration::from_millis(20), node, chore),
@@ -264,6 +275,13 @@ impl World {
                 Chore::Request(Request::Outside(DATABASE.into(), returned)),
             );
         }
+    }
+
+    /// Whether a call to the shared log fails. It may have taken effect all the same.
+    fn loses(&self, sim: &mut Cluster, node: NodeId, proposal: &Proposal) -> bool {
+        sim.is_awake(node)
+            && !matches!(proposal, Proposal::Finish(_))
+            && (self.logless.contains(&node) || sim.rng().chance(self.database_loss))
     }
 
     fn propose(&mut self, sim: &mut Cluster, caller: Option<NodeId>, proposal: &Proposal) {
