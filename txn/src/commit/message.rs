@@ -34,6 +34,8 @@ pub(super) enum Message {
     Recalled(TransactionId, Outcome),
     Ping,
     Pong,
+    /// To one that inquired: the coordinator is at work on it, so don't have the shared log abort it.
+    Deciding(TransactionId),
     /// To one that inquired: the coordinator can't reach the shared log, so ask that.
     Stalled(TransactionId),
 }

@@ -67,7 +67,7 @@ impl TwoPhase {
             Ruling::Running if self.txns[&id].stage == (Stage::Logging { told: true }) => {
                 cx.send_now(to, Message::Stalled(id));
             }
-            Ruling::Running => {}
+            Ruling::Running => cx.send_now(to, Message::Deciding(id)),
         }
     }
 

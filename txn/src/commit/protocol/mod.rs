@@ -285,6 +285,7 @@ impl Protocol for TwoPhase {
             Message::Recalled(id, outcome) => self.on_recalled(from.into(), id, outcome, cx),
             Message::Ping => cx.signal(from, Message::Pong),
             Message::Pong => self.hear(from, cx),
+            Message::Deciding(id) => self.on_deciding(id),
             Message::Stalled(id) if self.cohort.branches.contains_key(&id) => self.settle(id, cx),
             Message::Stalled(_) => {}
         }

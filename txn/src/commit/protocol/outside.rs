@@ -8,6 +8,7 @@ use entente_core::NodeId;
 use super::inquest::Ruling;
 use super::{Call, Cx, Event, Returned, Timer, TwoPhase};
 use crate::TransactionId;
+use crate::commit::message::Message;
 use crate::commit::{Doubt, Site};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -75,7 +76,12 @@ impl TwoPhase {
                     cx.emit_now(Event::Outside(name.to_owned(), Call::Decide(id, commit)));
                     Stray::Resolving
                 }
-                (Ruling::NoRecord, None) => Stray::New,
+                (Ruling::NoRecord, None) => {
+                    if self.config.shared && id.origin.id != cx.id() {
+                        cx.signal(id.origin.id, Message::Inquire(id));
+                    }
+                    Stray::New
+                }
                 (Ruling::NoRecord, Some(_)) => {
                     self.settle(id, cx);
                     Stray::Lingering
@@ -84,6 +90,13 @@ impl TwoPhase {
             strays.insert(id, stray);
         }
         self.sweeps.entry(name.to_owned()).or_default().strays = strays;
+    }
+
+    /// Its coordinator has vouched for it, so on the next list it is new again.
+    pub(super) fn on_deciding(&mut self, id: TransactionId) {
+        for sweep in self.sweeps.values_mut().filter(|sweep| sweep.strays.get(&id) == Some(&Stray::New)) {
+            sweep.strays.remove(&id);
+        }
     }
 
     pub(super) fn resolve_strays(&mut self, id: TransactionId, commit: bool, cx: &mut Cx<'_>) {

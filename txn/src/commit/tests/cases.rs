@@ -95,6 +95,18 @@ fn recovery_leaves_alone_a_branch_whose_coordinator_is_still_deciding() {
 }
 
 #[test]
+fn nodes_that_share_a_log_leave_alone_the_outside_branch_of_a_coordinator_that_is_still_deciding() {
+    let (mut world, mut sim) = cluster_with_a_shared_log();
+    let mut reader = world.store(2).unwrap().begin();
+    crate::Operations::get(&mut reader, "cells", [0]).unwrap();
+    let id = world.begin(&mut sim, 0, &[Op::Update((2, 0), false), Op::Database]);
+    world.run_for(&mut sim, 6 * PATIENCE).unwrap();
+    assert_eq!((world.database.get(&id), doubts(&sim, 4)), (Some(&Row::Prepared), Vec::new()));
+    drop(reader);
+    assert!(settle(&mut world, &mut sim, id));
+}
+
+#[test]
 fn a_prepare_that_lands_after_its_coordinator_gave_up_or_restarted_is_rolled_back() {
     for restarts in [false, true] {
         let (mut world, mut sim) = cluster();
