@@ -65,7 +65,7 @@ impl Replica {
     /// The whole is serializable, unless it also uses nodes' own stores and those use timestamp ordering:
     /// then it is only atomic.
     pub fn on<'a>(&self, txn: &'a mut commit::Transaction) -> Result<&'a mut Transaction, Error> {
-        let begin = |attempt| Branch(Transaction::new(self.clone(), attempt, Mode::ReadWrite));
+        let begin = |attempt| Branch(Transaction::new(self.clone(), attempt, Mode::Part));
         Ok(&mut txn.part(NAME, begin)?.0)
     }
 

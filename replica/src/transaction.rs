@@ -25,6 +25,9 @@ type Step<T> = Poll<Result<T, Error>>;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Mode {
     ReadWrite,
+    /// Part of a transaction with other sites. A prepared writer may be waiting for its locks there, where
+    /// this store can't see it, so it gives way to one that takes long.
+    Part,
     ReadOnly,
     Stale,
 }
@@ -153,7 +156,13 @@ impl Transaction {
             if let Some(pending) = &mut self.pending {
                 let answer = ready!(pending.poll_unpin(cx)).unwrap_or(Err(Error::Closed));
                 self.pending = None;
-                self.failure = answer.and_then(|answer| self.move_to(answer.into_data())).err();
+                self.failure = match answer {
+                    Ok(answer) => self.move_to(answer.into_data()).err(),
+                    Err(Error::TimedOut) if self.mode == Mode::Part => Some(
+                        Conflict::Outside("it read a key that a prepared transaction writes".into()).into(),
+                    ),
+                    Err(error) => Some(error),
+                };
                 continue;
             }
             let ask = match (&self.view, self.mode) {
@@ -164,7 +173,7 @@ impl Transaction {
                     let writes =
                         |held: &Footprint| span.is_some_and(|span| first_in(&held.writes, &span()).is_some());
                     let Some((id, _)) = view.prepared.iter().find(|(_, held)| writes(held)) else { break };
-                    Ask::Resolved(*id)
+                    Ask::Resolved { id: *id, briefly: self.mode == Mode::Part }
                 }
             };
             self.pending = Some(self.replica.ask(ask));
@@ -197,7 +206,7 @@ impl Operations for Transaction {
 
     fn poll_write(&mut self, _: &mut Context<'_>, table: &str, key: &[u8], value: Option<&[u8]>) -> Step<()> {
         self.check()?;
-        if self.mode != Mode::ReadWrite {
+        if matches!(self.mode, Mode::ReadOnly | Mode::Stale) {
             return Poll::Ready(Err(Error::Invalid("a read-only transaction can't write".into())));
         }
         let (key, length) = (Key::new(table, key)?, |value: Option<&[u8]>| value.map_or(0, <[u8]>::len));

@@ -23,7 +23,11 @@ pub(crate) enum Ask {
     /// The data as this node has it.
     Stale,
     /// The data, once this transaction is no longer prepared.
-    Resolved(TransactionId),
+    Resolved {
+        id: TransactionId,
+        /// Whether to wait for only about a heartbeat.
+        briefly: bool,
+    },
     Submit(Command),
     /// The next revisions that touch a range, for as long as the watcher exists.
     Changes {

@@ -64,6 +64,28 @@ fn transfers_between_the_replicated_store_and_nodes_own_conserve_money() {
 }
 
 #[test]
+fn a_deadlock_between_the_replicated_store_and_a_nodes_own_is_broken_and_tried_again() {
+    let (cluster, mut writer) = (replicated(1), None);
+    let (node, replica) = (&cluster[0], cluster[0].replica().unwrap());
+    let read = node.transact(|txn| {
+        let own = txn.on(1).get("t", "k")?;
+        writer.get_or_insert_with(|| {
+            let mut writer = node.begin();
+            replica.on(&mut writer).unwrap().put("t", "k", "v").and(writer.on(1).put("t", "k", "v")).unwrap();
+            let commit = writer.commit_async();
+            until("it has prepared in the one store, and waits in the other", || {
+                let mut probe = replica.begin();
+                probe.delete("t", "k").and(probe.commit()).is_err() && !node.store().waits().is_empty()
+            });
+            commit
+        });
+        Ok::<_, entente::txn::Error>([own, replica.on(txn)?.get("t", "k")?])
+    });
+    assert_eq!(read.unwrap(), [Some(b"v".to_vec()), Some(b"v".to_vec())]);
+    entente::block_on(writer.unwrap()).unwrap();
+}
+
+#[test]
 fn a_child_that_aborts_takes_its_replicated_writes_with_it() {
     let cluster = replicated(1);
     let (mut txn, replica) = (cluster[0].begin(), cluster[0].replica().unwrap());
