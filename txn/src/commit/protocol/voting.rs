@@ -3,11 +3,14 @@
 //! The sites that write are asked at once, each with the writes that it hasn't seen. Those that only read
 //! are asked when all of these have voted. A reader lets go as it votes, and by then the transaction holds
 //! everything that it will ever need, so it is two-phase as a whole.
+//!
+//! Outside readers go before the stores among them. One may only check that what it read is so at that
+//! moment, as the replicated store does, and then the stores must still hold theirs.
 
 use std::mem;
 use std::time::Duration;
 
-use super::coordinator::{Stage, State, Txn, set_deadline};
+use super::coordinator::{Part, Stage, State, Txn, set_deadline};
 use super::memory::Record;
 use super::{Call, Cx, Event, Proposal, Share, Timer, TwoPhase, flawed};
 use crate::TransactionId;
@@ -127,20 +130,22 @@ impl TwoPhase {
         if txn.parts.values().any(|part| part.state == State::Busy) {
             return;
         }
-        let writers = txn.parts.values().any(|part| part.state == State::Idle && part.writes);
-        let due = txn
-            .parts
-            .iter_mut()
-            .filter(|(_, part)| part.state == State::Idle && (part.writes == writers || all_at_once));
+        let round = |site: &Site, part: &Part| {
+            (part.state == State::Idle).then_some(match site {
+                _ if part.writes || all_at_once => 0,
+                Site::Outside(_) => 1,
+                Site::Store(_) => 2,
+            })
+        };
+        let Some(next) = txn.parts.iter().filter_map(|(site, part)| round(site, part)).min() else {
+            return self.decide(id, cx);
+        };
+        let due = txn.parts.iter_mut().filter(|(site, part)| round(site, part) == Some(next));
         let asked = due.map(|(site, part)| {
             part.state = State::Busy;
             (site.clone(), part.writes, mem::take(&mut part.steps))
         });
-        let asked: Vec<_> = asked.collect();
-        if asked.is_empty() {
-            return self.decide(id, cx);
-        }
-        for (site, writes, steps) in asked {
+        for (site, writes, steps) in asked.collect::<Vec<_>>() {
             match site {
                 Site::Outside(name) => cx.emit_now(Event::Outside(name, Call::Prepare(id))),
                 Site::Store(node) if writes => {

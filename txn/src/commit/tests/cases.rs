@@ -6,10 +6,10 @@ use entente_core::{Context, Effect, Member, NodeId, PeerEvent, Protocol, Time};
 
 use super::clients::Op;
 use super::world::{Cluster, Row, World};
-use super::{PATIENCE, config};
+use super::{DATABASE, PATIENCE, config};
 use crate::commit::message::{Failure, Message, Reply, Then, Work};
-use crate::commit::protocol::{Config, Request, TwoPhase};
-use crate::commit::{Doubt, Outcome};
+use crate::commit::protocol::{Config, Request, Returned, Share, TwoPhase};
+use crate::commit::{Doubt, Outcome, Site};
 use crate::{Attempt, Concurrency, Conflict, TransactionId};
 
 const TRANSFER: [Op; 2] = [Op::Update((2, 0), false), Op::Update((3, 0), false)];
@@ -79,6 +79,23 @@ fn a_prepare_that_its_abort_overtook_is_refused_and_takes_no_locks() {
         "{effects:?}"
     );
     assert!(participant.is_idle());
+}
+
+#[test]
+fn a_store_keeps_what_it_read_until_an_outside_reader_has_checked_its_own() {
+    let (mut coordinator, id) = (TwoPhase::new(config(Concurrency::Locking), []), "5.1.a".parse().unwrap());
+    let mut asks_the_store = |request| {
+        let mut asked = false;
+        let mut sink = |effect| asked |= matches!(effect, Effect::SendNow(_, Message::Work(_)));
+        let TransactionId { origin, .. } = id;
+        coordinator.on_request(request, &mut Context::new(origin, Time::ZERO, &mut sink));
+        asked
+    };
+    let reader = |site| Share { site, writes: false, steps: Vec::new() };
+    let shares = [NodeId(2).into(), Site::Outside(DATABASE.into())].map(reader).into();
+    assert!(!asks_the_store(Request::Begin(Attempt::new(id))));
+    assert!(!asks_the_store(Request::Commit { id, shares, timeout: None }));
+    assert!(asks_the_store(Request::Outside(DATABASE.into(), Returned::Reply(id, Reply::ReadOnly))));
 }
 
 #[test]
