@@ -335,6 +335,10 @@ impl Builder {
             replica.iter().fold(coordinator, |coordinator, replica| replica.attach(coordinator));
         let coordinator =
             coordinator.start(id, multiplexer.channel(transactions::CHANNEL), clock, storage.clone())?;
+        runner.turn(|turn| {
+            let (desk, after) = turn.host_and_after();
+            desk.registry.attach(coordinator.clone(), after);
+        });
         Ok(Node::new(Inner {
             id,
             lease,

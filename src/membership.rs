@@ -6,6 +6,7 @@ use std::sync::Arc;
 use entente_core::wait::{After, Reply, block_on, oneshot};
 use entente_core::{NodeId, Transport};
 use entente_election::views::{Change, Declined, Event, Request, Roster};
+use entente_txn::commit::Coordinator;
 use serde::Serialize;
 
 use crate::watch::Watch;
@@ -36,6 +37,8 @@ pub(crate) struct Registry {
     pub(crate) other_voters: Option<BTreeSet<NodeId>>,
     /// The nodes that the storage says are removed. Peers may tell of more at any moment.
     pub(crate) removed_at_start: BTreeSet<NodeId>,
+    /// It is told who has been removed.
+    coordinator: Option<Coordinator>,
     numbers: u64,
     changes: BTreeMap<u64, Reply<Result<(), Declined>>>,
 }
@@ -48,8 +51,21 @@ impl Registry {
             roster: Arc::new(Watch::new(None)),
             other_voters: None,
             removed_at_start: BTreeSet::new(),
+            coordinator: None,
             numbers: 0,
             changes: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn attach(&mut self, coordinator: Coordinator, after: &mut After) {
+        self.coordinator = Some(coordinator);
+        self.tell_coordinator(after);
+    }
+
+    fn tell_coordinator(&self, after: &mut After) {
+        if let (Some(coordinator), Some(roster)) = (&self.coordinator, self.roster.get()) {
+            let coordinator = coordinator.clone();
+            after.run(move || coordinator.write_off(roster.removed().iter().copied()));
         }
     }
 
@@ -61,6 +77,7 @@ impl Registry {
                     self.removed_at_start.clone_from(roster.removed());
                 }
                 self.roster.set(Some(*roster), after);
+                self.tell_coordinator(after);
             }
             Event::Address(id, None)
                 if let Some(departed) = &self.departed
@@ -80,7 +97,7 @@ impl Registry {
     }
 
     pub(crate) fn on_stop(&mut self, after: &mut After) {
-        after.discard(std::mem::take(&mut self.changes));
+        after.discard((std::mem::take(&mut self.changes), self.coordinator.take()));
     }
 }
 

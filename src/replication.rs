@@ -174,7 +174,7 @@ impl Steward {
                 if followed == roster {
                     self.part();
                 }
-                drop(self.replica.adopt(&self.coordinator, removed, &mut unfinished));
+                drop(self.replica.adopt(&self.coordinator, &mut unfinished));
             }
             if followed != roster && block_for(follow(&self.replica, roster.clone()), pace) == Some(true) {
                 followed.clone_from(&roster);

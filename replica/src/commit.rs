@@ -4,8 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use entente_core::Member;
 use entente_core::wait::block_on;
-use entente_core::{Member, NodeId};
 use entente_txn::commit::{self, Coordinator, DecisionLog, Fault, Nesting, Outcome, Part, Participant, Site};
 use entente_txn::{Error, TransactionId, Vote};
 use parking_lot::Mutex;
@@ -76,14 +76,9 @@ impl Replica {
     }
 
     /// If this node leads, has `coordinator` deliver the commits that were unfinished at the last call
-    /// and still are, to all their sites but nodes that are `gone`.
+    /// and still are.
     #[doc(hidden)]
-    pub fn adopt(
-        &self,
-        coordinator: &Coordinator,
-        gone: &BTreeSet<NodeId>,
-        seen: &mut BTreeSet<TransactionId>,
-    ) -> Result<(), Error> {
+    pub fn adopt(&self, coordinator: &Coordinator, seen: &mut BTreeSet<TransactionId>) -> Result<(), Error> {
         let before = std::mem::take(seen);
         if self.status()?.leader != Some(coordinator.id()) {
             return Ok(());
@@ -91,9 +86,8 @@ impl Replica {
         for (id, note) in &block_on(self.stale())?.ledger.unfinished {
             seen.insert(*id);
             if before.contains(id)
-                && let Ok(mut sites) = postcard::from_bytes::<Vec<Site>>(note)
+                && let Ok(sites) = postcard::from_bytes::<Vec<Site>>(note)
             {
-                sites.retain(|site| !matches!(site, Site::Store(node) if gone.contains(node)));
                 coordinator.adopt(*id, sites);
             }
         }

@@ -7,7 +7,7 @@ use entente::txn::commit::Doubt;
 use entente::{Concurrency, LocalCluster, Node, Operations, Outcome, block_on};
 
 use super::{cluster, keys, read};
-use crate::support::{eventually, until};
+use crate::support::{eventually, together, until};
 
 fn hasty_cluster() -> LocalCluster {
     cluster(|it| it.coordinator(|it| it.patience(Duration::from_millis(400))))
@@ -86,6 +86,27 @@ fn what_is_in_doubt_is_listed_with_the_reason_and_can_be_forced() {
     );
     force().unwrap();
     assert_eq!((read(&cluster[1], 2, "k").as_deref(), cluster[1].status().in_doubt.len()), (Some("v"), 0));
+}
+
+#[test]
+fn a_commit_that_a_dead_node_never_confirmed_is_finished_once_that_node_is_removed() {
+    let cluster = cluster(|it| it.coordinator(|it| it.patience(Duration::from_secs(3))));
+    together(cluster.iter());
+    let mut holder = cluster[1].store().begin();
+    holder.get("t", "k").unwrap();
+    let mut txn = cluster[0].begin();
+    [2, 3].into_iter().for_each(|at| txn.on(at).put("t", "k", "v").unwrap());
+    let commit = txn.commit_async();
+    until("node 3 has prepared", || !cluster[2].store().prepared().is_empty());
+    cluster.network().cut(1, 3);
+    drop(holder);
+    block_on(commit).unwrap();
+
+    let doubts = || cluster[0].coordinator().in_doubt();
+    until("it is overdue", || doubts().iter().any(|it| it.why == Doubt::Unconfirmed));
+    cluster.crash(3);
+    eventually("it is removed", || cluster[0].remove_node(3).ok());
+    until("the commit is finished", || doubts().is_empty());
 }
 
 #[test]

@@ -196,6 +196,12 @@ impl Coordinator {
         self.0.runner.request(Request::Adopt(id, sites));
     }
 
+    /// Takes note of nodes that have left the cluster for good, and so may never confirm a commit.
+    #[doc(hidden)]
+    pub fn write_off(&self, nodes: impl IntoIterator<Item = NodeId>) {
+        self.0.runner.request(Request::Removed(nodes.into_iter().collect()));
+    }
+
     /// Aborts open transactions, briefly waits for those that are committing, and lets go of the storage.
     /// Whatever is left in doubt is resolved after the next start.
     pub fn close(&self) {

@@ -64,6 +64,11 @@ impl TwoPhase {
     }
 
     pub(super) fn tick_deliveries(&mut self, peers: &mut BTreeSet<NodeId>, cx: &mut Cx<'_>) {
+        let gone = self.misses.keys().filter(|node| self.removed.contains(node) && self.is_silent(**node));
+        for site in gone.map(|node| Site::Store(*node)).collect::<Vec<_>>() {
+            let ids: Vec<_> = self.deliveries.keys().copied().collect();
+            ids.into_iter().for_each(|id| self.on_ack(&site, id, cx));
+        }
         for (id, delivery) in &mut self.deliveries {
             delivery.age = SILENT.min(delivery.age + 1);
             for (site, under_way) in &mut delivery.sites {

@@ -1,5 +1,6 @@
 //! What the protocol hears from its own node, and what it tells it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use entente_core::{Member, NodeId};
@@ -30,6 +31,8 @@ pub(in crate::commit) enum Request {
     Ask(TransactionId),
     /// Delivers a commit that is in the shared log.
     Adopt(TransactionId, Vec<Site>),
+    /// These nodes have left the cluster for good.
+    Removed(BTreeSet<NodeId>),
     /// Commits or aborts what is in doubt here, on an operator's word.
     Force(TransactionId, bool),
     /// Aborts what is undecided, and says [`Event::Left`] once decisions have been passed on.

@@ -87,6 +87,8 @@ pub(super) struct TwoPhase {
     /// Unanswered pings, for each peer that we have dealings with.
     misses: BTreeMap<NodeId, u8>,
     met: BTreeSet<NodeId>,
+    /// Nodes that have left for good. Once one is silent, it is owed no more commits.
+    removed: BTreeSet<NodeId>,
     /// How many more ticks will greet the peers that haven't been met.
     greetings: u8,
     ticking: bool,
@@ -118,6 +120,7 @@ impl TwoPhase {
             cohort: Cohort::new(prepared),
             misses: BTreeMap::new(),
             met: BTreeSet::new(),
+            removed: BTreeSet::new(),
             ticking: false,
             leaving: false,
         }
@@ -240,6 +243,7 @@ impl Protocol for TwoPhase {
             Request::Abort(id) => self.give_up(id, cx),
             Request::Ask(id) => self.ask(id, cx),
             Request::Adopt(id, sites) => self.deliver(id, sites, true, cx),
+            Request::Removed(nodes) => self.removed.extend(nodes),
             Request::Force(id, commit) => {
                 self.force_branch(id, commit, cx);
                 self.resolve_strays(id, commit, cx);
