@@ -51,6 +51,8 @@ pub(super) struct Database<C> {
 
 struct Session<C> {
     connection: Held<C>,
+    /// The role in which it began, if it has.
+    role: Option<String>,
     /// The savepoints to set, release or return to, before anything else is done.
     owed: String,
     prepared: bool,
@@ -61,7 +63,8 @@ struct Joined<C: Client> {
     database: Arc<Database<C>>,
     id: TransactionId,
     connection: Option<Held<C>>,
-    begun: bool,
+    /// The role in which it began, once it has.
+    role: Option<String>,
     owed: String,
     /// Has the session aborted unless it is sealed. As a field, it does so after `drop` has handed that over.
     enlisted: Enlisted,
@@ -85,7 +88,8 @@ impl<C: Client> Part for Joined<C> {
 impl<C: Client> Drop for Joined<C> {
     fn drop(&mut self) {
         if let Some(connection) = self.connection.take() {
-            let session = Session { connection, owed: mem::take(&mut self.owed), prepared: false };
+            let (role, owed) = (self.role.take(), mem::take(&mut self.owed));
+            let session = Session { connection, role, owed, prepared: false };
             self.database.sessions.lock().insert(self.id, session);
         }
     }
@@ -139,9 +143,9 @@ impl<C: Client> Database<C> {
         let (id, coordinator) = (txn.id(), txn.coordinator.clone());
         let joined = txn.part(&self.name, |_| {
             let (database, enlisted) = (self.clone(), Enlisted::new(&coordinator, &self.name, id));
-            Joined { database, id, connection: None, begun: false, owed: String::new(), enlisted }
+            Joined { database, id, connection: None, role: None, owed: String::new(), enlisted }
         })?;
-        while !joined.begun {
+        while joined.role.is_none() {
             let idle = joined.connection.take().or_else(|| self.idle.lock().pop());
             let reused = idle.is_some();
             let connection = match idle {
@@ -149,13 +153,9 @@ impl<C: Client> Database<C> {
                 None => (self.connect)().await.map_err(|fault| unavailable(explain(&*fault)))?,
             };
             // It is in the part first, so that it is rolled back even if this future is dropped.
-            match joined
-                .connection
-                .insert(connection)
-                .run(&format!("BEGIN; SET LOCAL entente.id = '{id}'"))
-                .await
-            {
-                Ok(_) => joined.begun = true,
+            let begin = format!("BEGIN; SET LOCAL entente.id = '{id}'; SHOW role");
+            match joined.connection.insert(connection).run(&begin).await {
+                Ok(role) => joined.role = Some(column(&role).collect()),
                 // The server may have restarted since.
                 Err(_) if reused => joined.connection = None,
                 Err(error) => return Err(unavailable(explain(&error))),
@@ -172,16 +172,20 @@ impl<C: Client> Database<C> {
     }
 
     /// `PREPARE TRANSACTION` reports success when it does nothing, as it does in a transaction that has failed
-    /// or ended. So the mark that `BEGIN` left is looked at first.
+    /// or ended. So the mark that `BEGIN` left is looked at first. So is the role, since it will own what is
+    /// prepared, and no other could finish that.
     pub(super) async fn prepare(&self, id: TransactionId) -> Result<(), Fault> {
         let mut session =
             self.sessions.lock().remove(&id).ok_or("it has no connection in this transaction")?;
         let vote = async {
-            let mark = session.connection.run(&format!("{}SHOW entente.id", session.owed)).await;
-            if column(&mark.map_err(vote_against)?).next() != Some(&id.to_string()) {
+            let shown = session.connection.run(&format!("{}SHOW entente.id; SHOW role", session.owed)).await;
+            let shown = shown.map_err(vote_against)?;
+            if column(&shown).next() != Some(&id.to_string()) {
                 return Err(
                     "its transaction was ended by a statement on its connection, or was cut off".into()
                 );
+            } else if column(&shown).nth(1) != session.role.as_deref() {
+                return Err("its role was changed, and must be set back before the commit".into());
             }
             session.prepared = true;
             let prepare = format!("PREPARE TRANSACTION '{}'", self.gid(id));

@@ -78,6 +78,24 @@ fn a_transaction_that_has_failed_or_ended_on_its_connection_votes_against() {
 }
 
 #[test]
+fn nothing_is_prepared_under_a_role_that_recovery_would_not_have() {
+    let Some(servers) = Servers::get() else { return };
+    let databases = databases();
+    let coordinator = coordinator(&databases);
+    let transfer_and = |sql| {
+        coordinator.transact(|txn| {
+            transfer(&databases, txn)?;
+            Ok::<_, Fault>(databases[1].on(txn)?.batch_execute(sql)?)
+        })
+    };
+    let refusal = transfer_and("SET LOCAL ROLE pg_monitor").unwrap_err().to_string();
+    assert!(refusal.contains("south") && refusal.contains("role was changed"), "{refusal}");
+    transfer_and("SET LOCAL ROLE pg_monitor; RESET ROLE").unwrap();
+    servers.until_nothing_is_prepared();
+    assert_eq!(servers.money(), [90, 110]);
+}
+
+#[test]
 fn a_nested_transaction_is_a_savepoint() {
     let Some(servers) = Servers::get() else { return };
     let databases = databases();
