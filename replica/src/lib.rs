@@ -48,5 +48,5 @@ pub use builder::Builder;
 pub use limits::MAX_TRANSACTION;
 pub use replica::Replica;
 pub use status::Status;
-pub use transaction::{Nested, Transaction};
+pub use transaction::Transaction;
 pub use watch::{Change, Watch, WatchError};

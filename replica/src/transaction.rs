@@ -1,7 +1,6 @@
 //! A transaction on the replicated store.
 
 use std::future::poll_fn;
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::{fmt, mem};
@@ -11,7 +10,7 @@ use entente_core::wait::block_on;
 use entente_txn::bytes::Bytes;
 use entente_txn::key::{Key, Span};
 use entente_txn::writes::Writes;
-use entente_txn::{Attempt, Conflict, Error, KeyRange, Operations, Rows, TransactionId};
+use entente_txn::{Attempt, Conflict, Error, KeyRange, Nested, Operations, Rows, TransactionId};
 use futures_util::FutureExt;
 
 use crate::Replica;
@@ -95,10 +94,10 @@ impl Transaction {
     }
 
     /// Begins a child, which can abort alone, and commits only into this transaction.
-    pub fn nested(&mut self) -> Result<Nested<'_>, Error> {
+    pub fn nested(&mut self) -> Result<Nested<'_, Self>, Error> {
         self.check()?;
         self.writes.begin_child()?;
-        Ok(Nested { parent: self, commits: false })
+        Ok(Nested::new(self, |txn, commit| txn.writes.end_child(commit).and_then(|()| txn.check())))
     }
 
     /// Commits, unless what it read has changed. It returns once a majority has synced the commit.
@@ -254,46 +253,5 @@ impl Drop for Transaction {
 impl fmt::Debug for Transaction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Transaction").field("id", &self.attempt.id).finish_non_exhaustive()
-    }
-}
-
-/// A child of a [`Transaction`], and used like one. Dropping it aborts the child alone.
-///
-/// What the child read still counts when its top-level transaction commits.
-#[derive(Debug)]
-#[must_use = "a nested transaction that is dropped aborts"]
-pub struct Nested<'a> {
-    parent: &'a mut Transaction,
-    commits: bool,
-}
-
-impl Nested<'_> {
-    /// Hands its writes to its parent. They last only if every ancestor commits.
-    pub fn commit(mut self) -> Result<(), Error> {
-        self.commits = true;
-        self.parent.check()
-    }
-
-    /// Undoes its writes.
-    pub fn abort(self) {}
-}
-
-impl Deref for Nested<'_> {
-    type Target = Transaction;
-
-    fn deref(&self) -> &Transaction {
-        self.parent
-    }
-}
-
-impl DerefMut for Nested<'_> {
-    fn deref_mut(&mut self) -> &mut Transaction {
-        self.parent
-    }
-}
-
-impl Drop for Nested<'_> {
-    fn drop(&mut self) {
-        drop(self.parent.writes.end_child(self.commits));
     }
 }

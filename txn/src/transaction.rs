@@ -1,7 +1,6 @@
 //! A transaction on one store, for threads and for tasks.
 
 use std::future::poll_fn;
-use std::ops::{Deref, DerefMut};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use crate::engine::Step;
 use crate::lock::Resource;
 use crate::log::Driver;
 use crate::timer::Timeout;
-use crate::{Branch, Error, KeyRange, Operations, Rows, TransactionId};
+use crate::{Branch, Error, KeyRange, Nested, Operations, Rows, TransactionId};
 
 const COMMITS: &str = "entente_store_commit_seconds";
 
@@ -56,7 +55,12 @@ impl Transaction {
     /// Begins a child, which can abort alone, and commits only into this transaction.
     pub fn nested(&mut self) -> Result<Nested<'_>, Error> {
         self.branch.begin_nested()?;
-        Ok(Nested { parent: self, commits: false })
+        Ok(Nested::new(
+            self,
+            |txn, commit| {
+                if commit { txn.branch.commit_nested() } else { txn.branch.abort_nested() }
+            },
+        ))
     }
 
     /// Basic two-phase locking: lets go of the read locks on `resource` and below it, before the end.
@@ -163,50 +167,6 @@ impl Drop for Committing {
             && let Err(error) = std::thread::Builder::new().spawn(|| txn.commit())
         {
             tracing::error!(%error, "a commit whose future was dropped is aborted, for want of a thread");
-        }
-    }
-}
-
-/// A child of a [`Transaction`], and used like one. Dropping it aborts the child alone.
-///
-/// What the child read stays protected until its top-level transaction ends. A conflict ends them both.
-#[derive(Debug)]
-#[must_use = "a nested transaction that is dropped aborts"]
-pub struct Nested<'a> {
-    parent: &'a mut Transaction,
-    commits: bool,
-}
-
-impl Nested<'_> {
-    /// Hands its writes to its parent. They last only if every ancestor commits.
-    pub fn commit(mut self) -> Result<(), Error> {
-        self.commits = true;
-        self.parent.branch.commit_nested()
-    }
-
-    /// Undoes its writes.
-    pub fn abort(self) {}
-}
-
-impl Deref for Nested<'_> {
-    type Target = Transaction;
-
-    fn deref(&self) -> &Transaction {
-        self.parent
-    }
-}
-
-impl DerefMut for Nested<'_> {
-    fn deref_mut(&mut self) -> &mut Transaction {
-        self.parent
-    }
-}
-
-impl Drop for Nested<'_> {
-    fn drop(&mut self) {
-        if !self.commits {
-            // It fails only if the whole transaction has ended, which leaves nothing to undo.
-            let _ = self.parent.branch.abort_nested();
         }
     }
 }

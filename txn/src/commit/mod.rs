@@ -43,4 +43,4 @@ pub use coordinator::Coordinator;
 pub use outcome::{Doubt, InDoubt, Outcome, Site};
 pub use participant::{DecisionLog, Fault, Nesting, Part, Participant};
 pub use place::On;
-pub use transaction::{Nested, Transaction};
+pub use transaction::Transaction;

@@ -1,7 +1,6 @@
 //! A transaction across sites, in its caller's hands.
 
 use std::any::Any;
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
@@ -16,7 +15,7 @@ use super::place::{Pending, Place};
 use super::protocol::{Call, Request, Share};
 use super::{Coordinator, Nesting, On, Part, Site};
 use crate::limits::{self, MAX_NESTING};
-use crate::{Attempt, Error, TransactionId};
+use crate::{Attempt, Error, Nested, TransactionId};
 
 /// A transaction over any nodes' stores and any outside participants. Dropping it aborts it.
 #[must_use = "a transaction that is dropped aborts"]
@@ -85,7 +84,7 @@ impl Transaction {
     }
 
     /// Begins a child, which can abort alone, and commits only into this transaction.
-    pub fn nested(&mut self) -> Result<Nested<'_>, Error> {
+    pub fn nested(&mut self) -> Result<Nested<'_, Self>, Error> {
         self.failure.clone().map_or(Ok(()), Err)?;
         limits::check("the depth of nesting", self.depth + 1, MAX_NESTING)?;
         for at in 0..self.parts.len() {
@@ -95,10 +94,11 @@ impl Transaction {
             }
         }
         self.depth += 1;
-        Ok(Nested { parent: self, open: true })
+        Ok(Nested::new(self, Self::end_nested))
     }
 
-    fn end_nested(&mut self, step: Nesting) -> Result<(), Error> {
+    fn end_nested(&mut self, commit: bool) -> Result<(), Error> {
+        let step = if commit { Nesting::Commit } else { Nesting::Abort };
         self.places.iter_mut().for_each(|place| place.end_nested(self.depth, step));
         self.depth = self.depth.saturating_sub(1);
         if let Err(error) = self.parts.iter_mut().try_for_each(|(_, part)| part.nest(step)) {
@@ -197,50 +197,6 @@ impl Drop for Enlisted {
     fn drop(&mut self) {
         if let Some(errands) = self.errands.take() {
             errands.call(mem::take(&mut self.name), Call::Decide(self.id, false));
-        }
-    }
-}
-
-/// A child of a [`Transaction`], and used like one. Dropping it aborts the child alone.
-///
-/// What the child read stays protected until its top-level transaction ends. A conflict ends them both.
-#[derive(Debug)]
-#[must_use = "a nested transaction that is dropped aborts"]
-pub struct Nested<'a> {
-    parent: &'a mut Transaction,
-    open: bool,
-}
-
-impl Nested<'_> {
-    /// Hands its writes to its parent. They last only if every ancestor commits.
-    pub fn commit(mut self) -> Result<(), Error> {
-        self.open = false;
-        self.parent.end_nested(Nesting::Commit)
-    }
-
-    /// Undoes its writes.
-    pub fn abort(self) {}
-}
-
-impl Deref for Nested<'_> {
-    type Target = Transaction;
-
-    fn deref(&self) -> &Transaction {
-        self.parent
-    }
-}
-
-impl DerefMut for Nested<'_> {
-    fn deref_mut(&mut self) -> &mut Transaction {
-        self.parent
-    }
-}
-
-impl Drop for Nested<'_> {
-    fn drop(&mut self) {
-        if self.open {
-            // It fails only if the whole transaction has ended, which its next call will say.
-            let _ = self.parent.end_nested(Nesting::Abort);
         }
     }
 }
