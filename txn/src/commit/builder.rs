@@ -70,6 +70,7 @@ impl Builder {
 
     /// Records decisions in a log that nodes share, so that the others can finish this node's
     /// transactions if it dies. A commit in two phases then needs that log.
+    #[doc(hidden)]
     pub fn decision_log(self, log: impl DecisionLog) -> Self {
         Self { log: Some(Box::new(log)), ..self }
     }

@@ -192,6 +192,7 @@ impl Coordinator {
 
     /// For a [`DecisionLog`](super::DecisionLog): delivers a commit that stands in it, in its coordinator's
     /// stead, and then tells it that the transaction is finished.
+    #[doc(hidden)]
     pub fn adopt(&self, id: TransactionId, sites: Vec<Site>) {
         self.0.runner.request(Request::Adopt(id, sites));
     }

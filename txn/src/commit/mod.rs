@@ -9,7 +9,7 @@
 //! no more.
 //!
 //! **It assumes** that logs survive. A participant that has voted keeps its locks until it reaches the
-//! coordinator, another participant that knows the outcome, or a shared [`DecisionLog`].
+//! coordinator, another participant that knows the outcome, or the replicated store's log of decisions.
 //!
 //! **It costs**, for n sites that write, 4n messages and 2n + 1 forced writes, of which the caller waits
 //! for two in a row. A site that only reads costs 2 messages and no write. A lone site decides by

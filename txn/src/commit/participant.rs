@@ -1,4 +1,4 @@
-//! What a user implements: a database that takes part, and a log of decisions that nodes share.
+//! What others implement: a database that takes part, and a log of decisions that nodes share.
 
 use std::any::Any;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Outcome, Site};
 use crate::{Error, TransactionId, Vote};
 
-/// Why a call to a [`Participant`] or a [`DecisionLog`] failed. Any error, and any string, converts into one.
+/// Why a call to a [`Participant`] failed. Any error, and any string, converts into one.
 ///
 /// An [`Error`] keeps its meaning, so a [`Conflict::Outside`](crate::Conflict::Outside) is retried.
 pub type Fault = Box<dyn std::error::Error + Send + Sync>;
@@ -94,7 +94,8 @@ pub enum Nesting {
 /// A log of decisions that all nodes share, so that a transaction can end without its coordinator.
 ///
 /// The first decision for an id stands, and every call answers with the one that stands. Calls run as a
-/// [`Participant`]'s do, and are repeated after an error.
+/// [`Participant`]'s do, and are repeated after an error. It is for the replicated store, and may change.
+#[doc(hidden)]
 pub trait DecisionLog: Send + Sync + 'static {
     /// Records that this life of a coordinator decides here. For ids of any other origin, `abort` must
     /// write nothing and answer `Unknown`.

@@ -9,7 +9,7 @@
 //! use them in one order, or set `lock_timeout`.
 //!
 //! A prepared transaction is called `entente:ID:NAME`. Recovery resolves only those whose id is from this
-//! coordinator's own log, or from its [shared one](super::DecisionLog).
+//! coordinator's own log, or from the replicated store's log of decisions.
 
 mod database;
 
