@@ -33,7 +33,8 @@ pub trait Participant: Send + Sync + 'static {
     /// succeed for an id that isn't prepared.
     fn commit(&self, id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Undoes the work, prepared or not. It must succeed for an id that it doesn't know.
+    /// Undoes the work, prepared or not. It must succeed for an id that it doesn't know. After an error it
+    /// is repeated only for work that is [prepared](Self::prepared).
     fn abort(&self, id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send;
 
     /// All that is prepared, by any coordinator. It is asked at the start and every few seconds.
