@@ -80,6 +80,16 @@ impl TwoPhase {
         self.keep_ticking(cx);
     }
 
+    /// Repeats the questions that the link to `peer` may have dropped.
+    pub(super) fn ask_again(&self, peer: NodeId, cx: &mut Cx<'_>) {
+        for id in self.questions.keys().filter(|id| id.origin.id == peer) {
+            cx.send_now(peer, Message::Ask(*id));
+        }
+        for (id, _) in self.inquests.iter().filter(|(_, inquest)| inquest.unheard.contains(&peer.into())) {
+            cx.send_now(peer, Message::Recall(*id));
+        }
+    }
+
     pub(super) fn found(&mut self, id: TransactionId, finding: Finding, cx: &mut Cx<'_>) {
         if self.questions.remove(&id).is_some() {
             cx.emit_now(Event::Found(id, finding));

@@ -321,6 +321,7 @@ impl Protocol for TwoPhase {
             let reason = if event == PeerEvent::Gap { "messages were lost" } else { "it has restarted" };
             self.lose(peer, reason, &Failure::interrupted(peer, reason), cx);
             self.abandon(peer, cx);
+            self.ask_again(peer, cx);
         }
         self.hear(peer, cx);
     }
