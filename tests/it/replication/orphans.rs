@@ -146,6 +146,7 @@ fn every_participant_is_resolved_whether_or_not_the_decision_was_made() {
 
 /// Says so where the test harness can't hide it.
 #[cfg(feature = "postgres")]
+#[expect(clippy::explicit_write, reason = "the harness captures what `eprintln!` writes")]
 fn skip(why: &str) {
     use std::io::Write;
     writeln!(std::io::stderr(), "SKIPPED postgres_branches_are_resolved_too: {why}").unwrap();

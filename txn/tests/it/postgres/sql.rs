@@ -123,9 +123,10 @@ fn a_serialization_failure_at_prepare_is_retried() {
     let committed = coordinator(&databases).transact(|txn| {
         tries += 1;
         databases[0].on(txn)?.batch_execute(skew)?;
-        Ok::<_, Fault>(if tries == 1 {
-            rival.batch_execute(&format!("BEGIN; {skew}; COMMIT"))?
-        })
+        if tries == 1 {
+            rival.batch_execute(&format!("BEGIN; {skew}; COMMIT"))?;
+        }
+        Ok::<_, Fault>(())
     });
     assert_eq!((committed.ok(), tries), (Some(()), 2));
 }
