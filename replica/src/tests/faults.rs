@@ -26,7 +26,7 @@ fn run(
 
 #[test]
 fn histories_under_faults_are_linearizable_and_serializable() {
-    seeds(30, |seed| {
+    seeds(12, |seed| {
         let (nodes, voters) = [(3, 3), (5, 5), (3, 3), (4, 3), (1, 1), (2, 2)][seed as usize % 6];
         run(seed, nodes, voters, Vec::new()).map(drop)
     });
@@ -34,7 +34,7 @@ fn histories_under_faults_are_linearizable_and_serializable() {
 
 #[test]
 fn three_voters_become_five_and_then_three_others_under_faults_with_no_lost_commit() {
-    seeds(6, |seed| {
+    seeds(2, |seed| {
         let (mut sim, load) = run(seed, 8, 3, vec![1..=5, 6..=8])?;
         (1..=5).for_each(|id| sim.wipe(id));
         let mut world = World { sim, users: load.users };

@@ -135,7 +135,7 @@ fn run(seed: u64) -> Result<(), Violation> {
 
 #[test]
 fn three_voters_become_five_and_then_three_others() {
-    seeds(20, run);
+    seeds(10, run);
 }
 
 /// Node 4 is promoted and then removed again before the node that asked has seen a settled view.

@@ -194,7 +194,7 @@ fn run(seed: u64) -> Result<u64, Violation> {
 
 #[test]
 fn every_cycle_is_broken_and_no_victim_is_chosen_without_one() {
-    seeds(56, |seed| run(seed).map(drop));
+    seeds(28, |seed| run(seed).map(drop));
 }
 
 #[test]

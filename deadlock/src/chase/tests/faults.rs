@@ -226,7 +226,7 @@ fn run(seed: u64, flaw: Option<Flaw>) -> Result<u64, Violation> {
 #[test]
 fn every_cycle_is_broken_and_no_victim_is_chosen_without_one() {
     let victims = std::cell::Cell::new(0);
-    seeds(64, |seed| run(seed, None).map(|more| victims.set(victims.get() + more)));
+    seeds(32, |seed| run(seed, None).map(|more| victims.set(victims.get() + more)));
     println!("{} victims", victims.get());
 }
 

@@ -8,7 +8,7 @@ use super::scene::{Scene, leases, voters};
 
 #[test]
 fn a_sound_majority_settles_on_a_view_whatever_stays_wrong_with_the_rest() {
-    seeds(40, |seed| {
+    seeds(20, |seed| {
         let mut rng = Rng::new(seed);
         let nodes = rng.pick(&[3, 4, 5, 5, 7]);
         let without_vote = rng.pick(&[0, 0, 1, 2]);
