@@ -11,6 +11,7 @@ use entente_election::views::{self, Views};
 use entente_mutex_algos::Name;
 use entente_mutex_algos::locks::{self, Announcement, Failure, Ticket};
 
+use crate::courtesy::Courtesy;
 use crate::detector::{Detector, Event};
 use crate::guard::{Grant, Lease};
 use crate::membership::Registry;
@@ -42,6 +43,7 @@ pub(crate) struct Desk {
     pub(crate) waiting: BTreeMap<Ticket, Reply<Outcome>>,
     /// The outcome of the request that is being made, if it needs no waiting.
     pub(crate) at_once: Option<Outcome>,
+    pub(crate) courtesy: Courtesy,
     pub(crate) leader: Arc<Watch<Post>>,
     pub(crate) office: Arc<Watch<Office>>,
     /// The named elections that are observed.
@@ -59,6 +61,7 @@ impl Desk {
             tickets: 0,
             waiting: BTreeMap::new(),
             at_once: None,
+            courtesy: Courtesy::default(),
             leader: Arc::new(Watch::new(Ok(None))),
             office: Arc::new(Watch::new(Ok(None))),
             posts: BTreeMap::new(),

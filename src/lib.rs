@@ -21,6 +21,7 @@
 
 mod acquire;
 mod builder;
+mod courtesy;
 mod desk;
 mod detector;
 mod elections;

@@ -220,11 +220,17 @@ impl Node {
     /// Ends a ticket's wait or hold, and lets go of this handle without blocking.
     #[inline]
     pub(crate) fn release(self, name: Name, ticket: Ticket) {
-        self.runner().turn(|turn| {
+        let yields = self.runner().turn(|turn| {
             turn.expect_more();
             turn.host().waiting.remove(&ticket);
-            turn.request(ViewRequest::Service(detector::Request::Locks(Request::Release(name, ticket))));
+            let release = Request::Release(name.clone(), ticket);
+            turn.request(ViewRequest::Service(detector::Request::Locks(release)));
+            let (now, passed_on) = (turn.now(), turn.driver().has_packets());
+            turn.host().courtesy.after_release(now, name, passed_on)
         });
+        if yields {
+            std::thread::yield_now();
+        }
         if let Some(last) = Arc::into_inner(self.0) {
             // If there is no thread to be had, the closure is dropped and so shuts it down here.
             in_background(move || drop(last));
