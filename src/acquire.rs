@@ -188,6 +188,11 @@ impl Acquiring {
             if at_once.is_some() {
                 return (ticket, Ok(at_once));
             }
+            if turn.host().courtesy.follows(&name)
+                && turn.driver().protocol().service().claims_on(&name).nth(1).is_none()
+            {
+                turn.host().courtesy.on_fetch();
+            }
             let (reply, answer) = oneshot();
             turn.host().waiting.insert(ticket, reply);
             (ticket, Err(answer))
