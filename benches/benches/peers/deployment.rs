@@ -8,7 +8,7 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 use crate::contest::{Contender, Role};
-use crate::load::{Plan, Tally, Until};
+use crate::load::{Plan, Tally, Until, now};
 use crate::process::Process;
 use crate::systems::Spec;
 use crate::worker::{Order, Task, Worker};
@@ -46,7 +46,9 @@ impl Deployment {
         for (worker, count) in &mut busy {
             worker.call::<()>(&Order::Load(task.clone(), **count, plan))?;
         }
-        busy.iter_mut().try_for_each(|(worker, _)| worker.send(&()))?;
+        // A time ahead, or on one core the first to be told would run alone before the next is.
+        let start = now() + 2_000_000;
+        busy.iter_mut().try_for_each(|(worker, _)| worker.send(&start))?;
         busy.iter_mut().try_fold(Tally::default(), |all, (worker, _)| Ok(all.merge(worker.receive()?)))
     }
 

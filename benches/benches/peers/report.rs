@@ -8,6 +8,9 @@ use anyhow::Result;
 use crate::contest::{Role, Score};
 use crate::process::{Missing, Placement};
 
+/// A contended lock misses its target unless this share of its grants changes owner.
+const MIN_HANDOVERS: f64 = 0.8;
+
 /// How many times better we mean to be: than the best peer, or than the contender of a given name.
 #[derive(Clone, Copy)]
 pub(crate) struct Target(pub(crate) f64, pub(crate) Option<&'static str>);
@@ -57,12 +60,13 @@ impl Heat {
             let named = |name| self.scores.iter().find(|score| score.name == name);
             let verdict = match self.ours().zip(against.map_or(self.best_peer(), named)) {
                 Some((ours, theirs)) => {
-                    let ratio = ours.over(theirs);
+                    let (ratio, shared) = (ours.over(theirs), ours.per_step >= MIN_HANDOVERS);
                     format!(
-                        "{:6} {}× {}",
-                        if ratio >= goal { "holds" } else { "MISSED" },
+                        "{:6} {}× {}{}",
+                        if ratio >= goal && shared { "holds" } else { "MISSED" },
                         digits(ratio),
-                        theirs.name
+                        theirs.name,
+                        if shared { "" } else { ", but too few grants change owner" }
                     )
                 }
                 None => "not measured".into(),

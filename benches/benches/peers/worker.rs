@@ -39,7 +39,7 @@ const COMMON: &str = "common";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
-    /// Answered with `()` once the clients are ready, and, after a `()` that starts them, with a tally.
+    /// Answered with `()` once the clients are ready, and, after the time to start at, with a tally.
     Load(Task, usize, Plan),
     /// Takes a lock as one owner, who keeps it. Answered with [`Taken`].
     Lock(String),
@@ -126,8 +126,11 @@ pub(crate) fn serve() -> Result<()> {
                     clients = (0..threads).map(|_| client(&task, &*system)).collect::<Result<_>>()?;
                     current = Some((task.clone(), count));
                 }
-                let gate =
-                    || reply(&()).and_then(|()| read(&mut io::stdin())).expect("the benchmark is there");
+                let gate = || {
+                    let start: u64 =
+                        reply(&()).and_then(|()| read(&mut io::stdin())).expect("the benchmark is there");
+                    thread::sleep(Duration::from_nanos(start.saturating_sub(now())));
+                };
                 reply(&match task {
                     Task::Multiplexed => system.multiplex(count, plan, &gate)?,
                     _ => load::run(&mut clients, plan, gate)?,
