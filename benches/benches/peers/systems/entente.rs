@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use entente::mutex_algos::algorithms::AnyAlgorithm;
-use entente::{Error, Guard, Node, Operations, Owner, Tcp};
+use entente::{Concurrency, Error, Guard, Node, Operations, Owner, Tcp};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
@@ -30,14 +30,21 @@ pub(crate) struct Cluster {
     pub(crate) nodes: usize,
     /// The name of a mutex algorithm, in place of the default.
     pub(crate) mutex: Option<String>,
+    pub(crate) concurrency: Concurrency,
     /// What each link adds, one way.
     pub(crate) delay: Duration,
     pub(crate) replicated: bool,
 }
 
 impl Cluster {
-    pub(crate) const fn of(nodes: usize) -> Self {
-        Self { nodes, mutex: None, delay: Duration::ZERO, replicated: false }
+    pub(crate) fn of(nodes: usize) -> Self {
+        Self {
+            nodes,
+            mutex: None,
+            concurrency: Concurrency::default(),
+            delay: Duration::ZERO,
+            replicated: false,
+        }
     }
 
     pub(crate) fn deploy(self) -> Result<Deployment> {
@@ -81,7 +88,8 @@ impl Member {
     pub(super) fn start(self) -> Result<Running> {
         let peers = (1..).zip(&self.dialled).filter(|(id, _)| *id != self.id);
         let tcp = peers.fold(Tcp::listen(address(self.port)), |tcp, (id, port)| tcp.peer(id, address(*port)));
-        let mut builder = Node::builder(self.id).tcp(tcp).data_dir(self.directory);
+        let mut builder =
+            Node::builder(self.id).tcp(tcp).data_dir(self.directory).concurrency(self.cluster.concurrency);
         if let Some(name) = self.cluster.mutex {
             builder = builder.mutex(name.parse::<AnyAlgorithm>()?);
         }

@@ -32,6 +32,12 @@ impl Pairs {
     }
 }
 
+/// The schedulers that are shown beside the default, each with its name as a contender.
+fn other_schedulers() -> impl Iterator<Item = (String, Concurrency)> {
+    let all = [Concurrency::Locking, Concurrency::Optimistic, Concurrency::Timestamp].into_iter();
+    all.filter(|it| *it != Concurrency::default()).map(|it| (format!("{}, {it:?}", entente::NAME), it))
+}
+
 /// Transfers in an embedded store, synced or not, by a number of threads.
 pub(super) fn embedded(
     name: &str,
@@ -52,15 +58,9 @@ pub(super) fn embedded(
     }
     banks.push(("redb".into(), Role::Peer, Box::new(Redb::open(&place("redb")?, synced)?)));
     banks.push(("fjall".into(), Role::Peer, Box::new(Fjall::open(&place("fjall")?, synced)?)));
-    for other in [Concurrency::Locking, Concurrency::Optimistic, Concurrency::Timestamp] {
-        if other != Concurrency::default() {
-            let name = format!("{}, {other:?}", entente::NAME);
-            banks.push((
-                name.clone(),
-                Role::Aside,
-                Box::new(Ours::open(&place(&name)?, synced, Some(other))?),
-            ));
-        }
+    for (name, other) in other_schedulers() {
+        let bank = Box::new(Ours::open(&place(&name)?, synced, Some(other))?);
+        banks.push((name, Role::Aside, bank));
     }
 
     banks.retain(|bank| pace.wants(&bank.0));
@@ -94,12 +94,19 @@ pub(super) fn across(name: &str, pace: &Pace, report: &mut Report) -> Result<()>
     if pace.wants(postgres::NAME) {
         field.extend(report.unless_missing(postgres::deploy(2))?);
     }
-    for system in &field {
+    let mut others = Vec::new();
+    for (name, concurrency) in other_schedulers().filter(|(name, _)| pace.wants(name)) {
+        others.push((name, Cluster { concurrency, ..Cluster::of(2) }.deploy()?));
+    }
+    let all = || field.iter().chain(others.iter().map(|(_, system)| system));
+    for system in all() {
         system.workers.borrow_mut()[0].ask(Question::OpenAccounts)?;
     }
     let contenders = field.iter().map(|system| system.contender(Task::Transfer, &[16]));
-    let scores = interleave(pace, Ending::Together, contenders.collect())?;
-    for system in &field {
+    let aside =
+        others.iter().map(|(name, system)| system.contender_as(name, Role::Aside, Task::Transfer, &[16]));
+    let scores = interleave(pace, Ending::Together, contenders.chain(aside).collect())?;
+    for system in all() {
         let money = system.workers.borrow_mut()[0].ask(Question::Money)?;
         ensure!(money == 2 * MONEY, "{} didn't conserve the money", system.name);
     }
