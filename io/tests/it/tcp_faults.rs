@@ -1,5 +1,6 @@
 //! TCP with garbage on the port, and with paths that fail.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::Arc;
@@ -29,8 +30,8 @@ enum Mode {
 struct Proxy {
     mode: Mutex<Mode>,
     accepted: AtomicUsize,
-    /// Directions that are open, two for each connection.
-    open: AtomicUsize,
+    /// The directions that are open of each connection, by the order in which they were accepted.
+    open: Mutex<BTreeMap<usize, u8>>,
 }
 
 impl Proxy {
@@ -39,20 +40,20 @@ impl Proxy {
         let ((listener, address), proxy) = (port(), self.clone());
         thread::spawn(move || {
             for near in listener.incoming().flatten() {
-                proxy.accepted.fetch_add(1, SeqCst);
+                let number = proxy.accepted.fetch_add(1, SeqCst);
                 let closing = *proxy.mode.lock() == Mode::Close;
                 if !closing && let Ok(far) = TcpStream::connect(target) {
-                    proxy.copy(near.try_clone().unwrap(), far.try_clone().unwrap());
-                    proxy.copy(far, near);
+                    proxy.copy(number, near.try_clone().unwrap(), far.try_clone().unwrap());
+                    proxy.copy(number, far, near);
                 }
             }
         });
         address
     }
 
-    fn copy(self: &Arc<Self>, mut from: TcpStream, mut to: TcpStream) {
+    fn copy(self: &Arc<Self>, number: usize, mut from: TcpStream, mut to: TcpStream) {
         let proxy = self.clone();
-        proxy.open.fetch_add(1, SeqCst);
+        *proxy.open.lock().entry(number).or_default() += 1;
         thread::spawn(move || {
             let mut bytes = [0; 1000];
             while let Ok(count @ 1..) = from.read(&mut bytes) {
@@ -63,7 +64,7 @@ impl Proxy {
             if *proxy.mode.lock() != Mode::Swallow {
                 let _ = to.shutdown(Shutdown::Write);
             }
-            proxy.open.fetch_sub(1, SeqCst);
+            proxy.open.lock().entry(number).and_modify(|directions| *directions -= 1);
         });
     }
 
@@ -88,9 +89,11 @@ fn nodes_that_dial_each_other_at_once_settle_on_one_connection() {
         let [one, two] = proxy.pair(Duration::from_secs(60));
         one.reach(&two);
         two.reach(&one);
-        until("one connection is left", || proxy.open.load(SeqCst) == 2);
+        until("one connection is left", || proxy.open.lock().values().sum::<u8>() == 2);
         one.reach(&two);
-        assert!(proxy.accepted.load(SeqCst) <= 2, "they closed both, and dialled again");
+        // There may have been a third dial, by a node that saw its own closed before it had accepted the other.
+        let kept = proxy.open.lock().range(..2).any(|(_, &directions)| directions == 2);
+        assert!(kept, "they closed both, and dialled again");
     }
 }
 
