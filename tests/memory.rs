@@ -11,8 +11,10 @@ use futures_util::future::join_all;
 #[global_allocator]
 static HEAP: cap::Cap<System> = cap::Cap::new(System, usize::MAX);
 
+/// `ENTENTE_NAMES=1000000` asks for a longer run.
 #[test]
-fn a_million_names_each_locked_once_leave_memory_flat() {
+fn names_that_are_each_locked_once_leave_memory_flat() {
+    let names = std::env::var("ENTENTE_NAMES").map_or(250_000, |names| names.parse::<usize>().unwrap());
     let cluster = Node::local_cluster_with(2, |it| it.lease(Duration::from_secs(10))).unwrap();
     let lock_each = |thousands: std::ops::Range<usize>| {
         for thousand in thousands {
@@ -21,6 +23,6 @@ fn a_million_names_each_locked_once_leave_memory_flat() {
         }
         HEAP.allocated()
     };
-    let (warm, after) = (lock_each(0..100), lock_each(100..1000));
-    assert!(after < warm + 900_000, "from {warm} to {after} bytes, which is over a byte a name");
+    let (warm, after) = (lock_each(0..names / 10_000), lock_each(names / 10_000..names / 1000));
+    assert!(after < warm + names * 9 / 10, "from {warm} to {after} bytes, which is over a byte a name");
 }

@@ -4,6 +4,8 @@
 //! cargo run -p entente-mutex-algos --example bare_locks -- maekawa
 //! ```
 //!
+//! With no name, it runs each algorithm in turn.
+//!
 //! Bare locks assume that no node ever fails. The transport may still lose, repeat and reorder.
 
 use std::error::Error;
@@ -57,15 +59,12 @@ fn take_turns(algorithm: &AnyAlgorithm) -> Result<u64, Box<dyn Error>> {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let algorithm = std::env::args().nth(1).map_or(Ok(AnyAlgorithm::default()), |name| name.parse());
-    let count = take_turns(&algorithm.map_err(|unknown| unknown.to_string())?)?;
-    println!("{count} of {} turns were counted", TURNS * NODES.len() as u64);
-    Ok(())
-}
-
-#[test]
-fn every_algorithm_counts_every_turn() {
-    for name in AnyAlgorithm::NAMES {
-        assert_eq!(take_turns(&name.parse().unwrap()).unwrap(), 9, "{name}");
+    let chosen = std::env::args().nth(1);
+    for name in chosen.as_deref().map_or(AnyAlgorithm::NAMES.to_vec(), |name| vec![name]) {
+        let algorithm = name.parse::<AnyAlgorithm>().map_err(|unknown| unknown.to_string())?;
+        let (count, turns) = (take_turns(&algorithm)?, TURNS * NODES.len() as u64);
+        println!("{name}: {count} of {turns} turns were counted");
+        assert_eq!(count, turns, "two nodes held the lock at once");
     }
+    Ok(())
 }

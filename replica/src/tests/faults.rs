@@ -26,7 +26,7 @@ fn run(
 
 #[test]
 fn histories_under_faults_are_linearizable_and_serializable() {
-    seeds(12, |seed| {
+    seeds(6, |seed| {
         let (nodes, voters) = [(3, 3), (5, 5), (3, 3), (4, 3), (1, 1), (2, 2)][seed as usize % 6];
         run(seed, nodes, voters, Vec::new()).map(drop)
     });

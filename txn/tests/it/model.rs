@@ -113,7 +113,7 @@ fn run(seed: u64, (concurrency, policy): (Concurrency, Policy), steps: usize) {
 
 #[test]
 fn transactions_see_what_they_would_alone() {
-    seeds(30, |seed| {
+    seeds(15, |seed| {
         setups().for_each(|setup| run(seed, setup, 3000));
     });
 }

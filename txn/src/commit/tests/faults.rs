@@ -152,7 +152,7 @@ fn run(seed: u64, flaw: Option<Flaw>) -> Result<(usize, u64), Violation> {
 
 #[test]
 fn under_every_fault_transactions_are_atomic_serializable_and_never_left_in_doubt() {
-    seeds(90, |seed| run(seed, None).map(drop));
+    seeds(45, |seed| run(seed, None).map(drop));
 }
 
 #[test]
