@@ -24,7 +24,7 @@ pub(crate) struct Tuning {
     pub(crate) history: usize,
     /// The size at which a message, a proposal or a piece of a snapshot is full.
     pub(crate) chunk: usize,
-    /// The log grows to this size, or to that of the last snapshot, before the next is taken.
+    /// The log takes this much memory, and as much disk as the last snapshot, before the next is taken.
     pub(crate) compact_at: usize,
     /// The entries that are kept past a snapshot, for followers that are only a little behind.
     pub(crate) spare_entries: u64,

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::forms::{self, Ballot, Label, Position};
-use super::log::Entries;
+use super::log::{Entries, Growth};
 use super::{Entry, Identity, Snapshot, SnapshotMeta, Types};
 use crate::limits::encoded_size;
 use crate::planted::Bug;
@@ -155,7 +155,8 @@ impl Recovery {
             Record::EndSnapshot => {
                 if let Some((meta, state, size)) = self.partial.take() {
                     meta.last_log_id.iter().for_each(|last| entries.purge(*last));
-                    entries.grown = entries.by_index.values().map(|(_, size)| size).sum();
+                    entries.grown = Growth::default();
+                    entries.by_index.values().for_each(|(entry, size)| entries.grown.add(entry, *size));
                     entries.snapshot_size = size;
                     self.snapshot = Some(Snapshot { meta, snapshot: Arc::new(state) });
                 }

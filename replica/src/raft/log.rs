@@ -7,7 +7,7 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use openraft::storage::{IOFlushed, RaftLogStorage};
-use openraft::{LogIdOptionExt, LogState, RaftLogReader};
+use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader};
 use parking_lot::Mutex;
 
 use super::{Entry, Identity, Journal, LogId, Record, Snapshot, Types, Vote};
@@ -22,14 +22,32 @@ pub(super) struct Entries {
     pub(super) by_index: BTreeMap<u64, (Entry, usize)>,
     pub(super) purged: Option<LogId>,
     pub(super) committed: Option<LogId>,
-    /// The bytes that were appended since the last snapshot began.
-    pub(super) grown: usize,
+    pub(super) grown: Growth,
     pub(super) snapshot_size: usize,
+}
+
+/// The bytes that were appended since the last snapshot began.
+#[derive(Default)]
+pub(super) struct Growth {
+    on_disk: usize,
+    /// An estimate. A small transaction takes ten times its size, most of it in the nodes of B-trees.
+    in_memory: usize,
+}
+
+impl Growth {
+    pub(super) fn add(&mut self, entry: &Entry, size: usize) {
+        let commands = match &entry.payload {
+            EntryPayload::Normal(proposal) => proposal.commands.len(),
+            _ => 0,
+        };
+        self.on_disk += size;
+        self.in_memory += size + 1024 * commands;
+    }
 }
 
 impl Entries {
     pub(super) fn insert(&mut self, entry: Entry, size: usize) {
-        self.grown += size;
+        self.grown.add(&entry, size);
         self.by_index.insert(entry.log_id.index, (entry, size));
     }
 
@@ -65,14 +83,14 @@ impl Log {
     /// Waiting for as many bytes as the last snapshot took keeps the cost of snapshots in proportion.
     pub(crate) fn needs_snapshot(&self) -> bool {
         let entries = self.entries.lock();
-        entries.grown > entries.snapshot_size.max(self.tuning.compact_at)
+        entries.grown.in_memory > self.tuning.compact_at && entries.grown.on_disk > entries.snapshot_size
     }
 
     /// Makes a snapshot durable, after which no earlier record is needed.
     pub(super) async fn write(&self, snapshot: &Snapshot) {
         {
             let mut entries = self.entries.lock();
-            entries.grown = 0;
+            entries.grown = Growth::default();
             let after = entries.by_index.range(snapshot.meta.last_log_id.next_index()..);
             std::iter::once(Record::BeginSnapshot((&snapshot.meta).into()))
                 .chain(entries.identity.map(Record::Identity))
@@ -174,5 +192,37 @@ impl RaftLogStorage<Types> for Log {
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         self.entries.lock().purge(last);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::{Command, Proposal, Roster};
+
+    /// How many entries of one command and `size` bytes it takes until a snapshot is due.
+    fn entries_until_due(size: usize, snapshot_size: usize) -> u64 {
+        let me = Identity::from(1);
+        let log = Log::new(Entries { snapshot_size, ..Entries::default() }, me, Tuning::default());
+        let commands = vec![Arc::new(Command::Follow(Roster::default()))];
+        let payload = EntryPayload::Normal(Arc::new(Proposal { elapsed: 0, commands }));
+        let mut count = 0;
+        while !log.needs_snapshot() {
+            let log_id = LogId::new(Vote::new(1, me).leader_id, count);
+            log.entries.lock().insert(Entry { log_id, payload: payload.clone() }, size);
+            count += 1;
+        }
+        count
+    }
+
+    #[test]
+    fn small_entries_count_for_the_memory_that_they_take() {
+        assert!((10_000..20_000).contains(&entries_until_due(64, 0)));
+        assert_eq!(entries_until_due(1 << 20, 0), 16);
+    }
+
+    #[test]
+    fn a_snapshot_waits_until_the_log_outgrows_the_last() {
+        assert_eq!(entries_until_due(64, 64 * 30_000), 30_001);
     }
 }
