@@ -11,7 +11,7 @@ use std::task::{Poll, ready};
 
 use entente_core::Member;
 
-use super::{END_OF_TIME, Engine, Step};
+use super::{Engine, Step};
 use crate::log::{Checkpointer, Entry, Position, Promise, Recovered};
 use crate::scheduler::{Scheduler, Signals, Slot, Slots};
 use crate::tables::Change;
@@ -33,7 +33,7 @@ impl Engine {
         log: Option<Checkpointer>,
     ) -> Result<Self, Error> {
         let last_prepared = recovered.prepared.last_key_value().map_or(0, |(id, _)| id.time);
-        let time = recovered.clock.max(last_prepared).max(recovered.receipts.end()).min(2 * END_OF_TIME);
+        let time = recovered.clock.max(last_prepared).max(recovered.receipts.end());
         let mut engine = Self {
             concurrency,
             scheduler: scheduler(time),

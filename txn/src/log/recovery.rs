@@ -19,6 +19,7 @@ use entente_core::{Log, Storage, StorageError};
 
 use super::{Entry, Position, Progress, Promise};
 use crate::TransactionId;
+use crate::engine::END_OF_TIME;
 use crate::ledger::Ledger;
 use crate::tables::{Change, Tables};
 
@@ -55,6 +56,7 @@ impl Recovered {
     }
 
     fn replay(&mut self, index: u64, entry: Entry<'_>, size: u64) -> Result<(), String> {
+        check_time(&entry)?;
         match entry {
             Entry::Commit(changes) => self.redo(&changes)?,
             Entry::CommitWithReceipt(id, changes) => {
@@ -109,6 +111,21 @@ impl Recovered {
         if let Some(promise) = self.prepared.remove(&id) {
             undo(&mut self.tables, &promise);
         }
+    }
+}
+
+/// The clock starts after every time in the log, and must have room left to count.
+fn check_time(entry: &Entry<'_>) -> Result<(), String> {
+    let time = match entry {
+        Entry::Clock(time) => *time,
+        Entry::Prepare(promise) => promise.attempt.id.time,
+        Entry::CommitWithReceipt(id, _) => id.time,
+        Entry::Receipts(receipts) => receipts.end(),
+        _ => 0,
+    };
+    match time < 3 * END_OF_TIME {
+        true => Ok(()),
+        false => Err(format!("no clock can have reached the time {time}")),
     }
 }
 

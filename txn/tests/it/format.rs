@@ -104,6 +104,26 @@ fn records_that_make_no_sense_are_refused_with_the_reason() {
     }
 }
 
+/// Behind a clock that started any earlier, readers would miss the commit of such a branch.
+#[test]
+fn a_time_that_no_clock_can_reach_is_refused() {
+    let last = b"\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01".as_slice();
+    let entries = |time: &[u8]| {
+        let id = [time, &[0; 9]].concat();
+        [
+            [b"\x01\x01", &*id, &id, b"\x00\x01\x00\x00\x00\x00"].concat(),
+            [b"\x01\x04", time].concat(),
+            [b"\x01\x08", &*id, b"\x00"].concat(),
+            [b"\x01\x09", time, b"\x00\x00"].concat(),
+        ]
+    };
+    for (sound, spoiled) in entries(b"\x07").iter().zip(entries(last)) {
+        assert_eq!(contents(&open_records(&[SET, sound], None).unwrap()), "x=1");
+        let error = open_records(&[SET, &spoiled], None).unwrap_err().to_string();
+        assert!(error.contains("record 1: no clock can have reached the time"), "{error}");
+    }
+}
+
 #[test]
 fn no_mangled_record_causes_a_panic() {
     let storage = MemoryStorage::new();
