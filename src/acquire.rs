@@ -76,7 +76,11 @@ impl LockRequest {
         })
     }
 
-    /// Gives up after this long.
+    /// Gives up after this long, with [`Error::Timeout`] if another holds the lock or waits for it.
+    ///
+    /// A free lock is granted however short the timeout is, so the call may take a round trip longer.
+    /// If a member is silent it takes up to a second longer, and fails with [`Error::NoLeader`] or
+    /// [`Error::NoMajority`].
     pub fn timeout(self, timeout: Duration) -> Self {
         self.with(|it| it.timeout = Some(timeout))
     }

@@ -16,7 +16,7 @@ pub enum Error {
         /// The lock.
         name: String,
     },
-    /// The time ran out while the request was queued in a working cluster.
+    /// The time ran out, and another is known to hold the lock or to wait for it.
     #[error("timed out in the queue for `{}`", .name.escape_debug())]
     #[non_exhaustive]
     Timeout {
@@ -32,9 +32,9 @@ pub enum Error {
         /// What the node knows of the cause, in one line.
         why: String,
     },
-    /// The time ran out while the cluster was starting, or replacing a node that it had lost. That
-    /// takes about one lease.
-    #[error("timed out while the cluster was choosing its members and leader")]
+    /// The time ran out while the cluster was starting, waiting for a silent node, or replacing one. That
+    /// takes about one lease. The lock may well be free.
+    #[error("timed out while the cluster was waiting for a silent node, or choosing its members and leader")]
     NoLeader,
     /// The [`Owner`](crate::Owner) already holds the lock or waits for it.
     #[error("this owner already holds `{}` or waits for it", .name.escape_debug())]

@@ -101,7 +101,7 @@ impl Node {
         self.request(name).unless_busy().wait()
     }
 
-    /// Like [`lock`](Self::lock), but gives up after `timeout` with an error that says why.
+    /// Like [`lock`](Self::lock), but gives up after a [`timeout`](LockRequest::timeout) with an error that says why.
     pub fn lock_timeout(&self, name: &str, timeout: Duration) -> Result<Guard, Error> {
         self.request(name).timeout(timeout).wait()
     }

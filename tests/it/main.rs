@@ -16,4 +16,5 @@ mod real_faults;
 #[cfg(feature = "replica")]
 mod replication;
 mod support;
+mod timeouts;
 mod transactions;

@@ -9,6 +9,10 @@ use super::interface::{Claim, Ticket};
 use crate::mode::Load;
 use crate::{Mode, Name};
 
+/// How far [`Entry::load`] looks down the queue, so that a long queue that times out all at once takes
+/// linear time. The waiters further back are counted when they have moved up.
+const WAITERS_COUNTED: usize = 64;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Entry {
     /// Grants go in order, so both are sorted by ticket.
@@ -44,7 +48,10 @@ pub(super) struct Waiter {
     pub(super) announce: Option<Arc<str>>,
     /// Its timers are set.
     pub(super) timed: bool,
-    /// For one that won't wait: its round of queries, and the use that they have turned up.
+    pub(super) unless_busy: bool,
+    /// Its timeout has passed, and it waits only to learn whether the name is free.
+    pub(super) overdue: bool,
+    /// For one that is `unless_busy` or `overdue`: its round of queries, and the use that they have found.
     pub(super) trying: Option<(u32, Load)>,
 }
 
@@ -70,10 +77,11 @@ impl Entry {
         self.holders.remove(self.holders.binary_search_by_key(&ticket, |holder| holder.ticket).ok()?)
     }
 
-    /// What stands in the way of a ticket that won't wait. Others like it don't: two that try a free
-    /// name at once must not both fail.
-    pub(super) fn load(&self) -> Load {
-        let waiting = self.waiters.iter().filter(|waiter| waiter.trying.is_none()).map(|waiter| waiter.mode);
+    /// What stands in the way of a ticket that won't wait: the holders, and the waiters before `until`.
+    /// Other tickets that won't wait don't count, since two that try a free name at once must not both fail.
+    pub(super) fn load(&self, until: Ticket) -> Load {
+        let ahead = self.waiters.iter().take(WAITERS_COUNTED).take_while(|waiter| waiter.ticket < until);
+        let waiting = ahead.filter(|waiter| waiter.trying.is_none()).map(|waiter| waiter.mode);
         let mut load = Load::NONE;
         for mode in self.holders.iter().map(|holder| holder.mode).chain(waiting) {
             load = load.with(mode, 1);
@@ -112,7 +120,7 @@ impl Holder {
 
 impl Waiter {
     fn claim<'a>(&self, name: &'a Name) -> Claim<'a> {
-        let Self { ticket, owner, mode, trying, .. } = *self;
-        Claim { name, ticket, owner, mode, token: None, unless_busy: trying.is_some() }
+        let Self { ticket, owner, mode, unless_busy, .. } = *self;
+        Claim { name, ticket, owner, mode, token: None, unless_busy }
     }
 }

@@ -77,7 +77,7 @@ pub struct Acquire {
     pub owner: Option<u64>,
     /// The higher, the sooner, where the algorithm has priorities.
     pub priority: u8,
-    /// How long to wait, or for ever.
+    /// How long to wait for other tickets, or for ever. A free name is granted however short this is.
     pub timeout: Option<Duration>,
     /// Whether to fail as soon as it is known that another holds the name or waits for it.
     pub unless_busy: bool,
@@ -130,7 +130,7 @@ pub enum Event {
 pub enum Failure {
     /// Another holds the name or waits for it.
     Busy,
-    /// The time ran out while it was queued.
+    /// The time ran out, and another holds the name or waits for it.
     TimedOut,
     /// The time ran out while this node was in no view, so there was nobody to ask.
     NoView,
@@ -140,6 +140,8 @@ pub enum Failure {
     Unsupported,
     /// [`MAX_WAITERS`] are queued already.
     TooManyWaiters,
+    /// The time ran out, and a second later there was still neither a grant nor word that the name is in use.
+    NoAnswer,
 }
 
 /// What the holder of a name shows to every member.

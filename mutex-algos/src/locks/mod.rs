@@ -207,10 +207,7 @@ impl<A: Algorithm> Protocol for Locks<A> {
 
     fn on_timer(&mut self, timer: Timer, cx: &mut Context<'_, Self>) {
         match timer {
-            Timer::Timeout(ticket, name) => self.with_entry(&name, |table, entry| {
-                let failure = if table.running { Failure::TimedOut } else { Failure::NoView };
-                table.fail(&name, ticket, failure, entry, cx);
-            }),
+            Timer::Timeout(ticket, name) => self.time_out(&name, ticket, cx),
             Timer::Query(ticket, name) => self.query(name, ticket, cx),
         }
         self.trim_cache(cx);

@@ -60,7 +60,7 @@ impl<A: Algorithm> Table<A> {
             Some(Failure::Unsupported)
         } else if owner.is_some_and(|owner| self.owned.contains_key(&(owner, name.clone()))) {
             Some(Failure::AlreadyHeld)
-        } else if unless_busy && !entry.load().with(mode, 1).fits() {
+        } else if unless_busy && self.is_in_use_here(ticket, mode, entry) {
             Some(Failure::Busy)
         } else {
             (entry.waiters.len() >= MAX_WAITERS).then_some(Failure::TooManyWaiters)
@@ -74,7 +74,9 @@ impl<A: Algorithm> Table<A> {
             entry.waiters.reserve_exact(1);
             entry.holders.reserve_exact(1);
         }
-        entry.waiters.push_back(Waiter { ticket, owner, mode, priority, announce, timed: false, trying });
+        let (timed, overdue) = (false, false);
+        let waiter = Waiter { ticket, owner, mode, priority, announce, timed, unless_busy, overdue, trying };
+        entry.waiters.push_back(waiter);
         self.advance(&name, entry, cx);
 
         // Timers are set only now, so that a grant from the cache pays for none.
@@ -86,6 +88,12 @@ impl<A: Algorithm> Table<A> {
         if let Some(timeout) = timeout {
             cx.set_timer(Timer::Timeout(ticket, name), timeout);
         }
+    }
+
+    /// Whether this node's own tickets stand in the way of `ticket`. Between views only holders do, since
+    /// everyone waits then, even for a free name.
+    pub(super) fn is_in_use_here(&self, ticket: Ticket, mode: Mode, entry: &Entry) -> bool {
+        !entry.load(if self.running { ticket } else { Ticket(0) }).with(mode, 1).fits()
     }
 
     #[inline]
