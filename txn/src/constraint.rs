@@ -32,7 +32,7 @@ pub struct Check<'a> {
 
 impl Check<'_> {
     /// The keys of the constraint's table that the transaction wrote, in order, each with its new
-    /// value, or `None` if it is deleted.
+    /// value, or `None` if it is deleted. [`Table::written`](crate::Table::written) gives them with types.
     pub fn written(&self) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
         let writes = self.branch.writes.set.range(self.table.clone());
         writes.map(|(key, value)| (key.own().to_vec(), value.as_deref().map(<[u8]>::to_vec))).collect()
@@ -42,6 +42,10 @@ impl Check<'_> {
     pub fn before(&mut self, table: &str, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>, Error> {
         let key = Key::new(table, key.as_ref())?;
         self.at_once(|branch, cx| branch.poll_committed(cx, &key, false))
+    }
+
+    pub(crate) fn is_on(&self, table: &str) -> bool {
+        self.table.start.table() == table.as_bytes()
     }
 
     fn at_once<T>(

@@ -47,7 +47,7 @@ pub enum Error {
     Encoding {
         /// The table.
         table: String,
-        /// What doesn't fit.
+        /// The key, and what doesn't fit.
         reason: String,
     },
     /// The log could not be opened, or has failed. A store whose log has failed must be opened again.

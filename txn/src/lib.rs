@@ -68,7 +68,9 @@ pub use range::KeyRange;
 pub use scheduler::Concurrency;
 pub use store::Store;
 pub use transaction::Transaction;
-pub use typed::{OrderedKey, Table};
+#[doc(hidden)]
+pub use typed::Rewrite;
+pub use typed::{AsKey, KeyBounds, OrderedKey, Table};
 pub use waits::Wait;
 
 // A store's side of two-phase commit, which users reach through `commit`. These may change in any release.

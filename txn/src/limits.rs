@@ -16,6 +16,9 @@ pub const MAX_REMOTE_VALUE: usize = 15 << 20;
 /// Each key written counts with its table's name, its new value, the value that this replaces, and
 /// 16 bytes. A prepared branch also counts its note and the keys that it read.
 pub const MAX_TRANSACTION: usize = 60 << 20;
+/// How deep a value of a [`Table`](crate::Table) may nest. Each struct, collection, variant, newtype and
+/// `Some` is one level.
+pub const MAX_VALUE_DEPTH: usize = 512;
 /// How deep transactions may nest.
 pub const MAX_NESTING: usize = 256;
 

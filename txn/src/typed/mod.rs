@@ -1,138 +1,47 @@
 //! A typed view of a table.
 
+mod borrowed;
+mod key;
+mod rewrite;
+mod row;
+
+use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::RangeBounds;
 
 use entente_core::wait::block_on;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, KeyRange, Operations};
+use self::borrowed::bytes_of;
+pub use self::borrowed::{AsKey, KeyBounds};
+pub use self::key::OrderedKey;
+pub use self::rewrite::Rewrite;
+use crate::bytes::Shown;
+use crate::{Check, Error, KeyRange, Operations};
 
-/// A key whose bytes sort as it does: an integer, a `bool`, a string, bytes, or a tuple of those.
-pub trait OrderedKey: Sized {
-    /// Appends the bytes. No key's bytes may be a prefix of another's, so that tuples sort by field.
-    fn encode(&self, out: &mut Vec<u8>);
-
-    /// Takes one key off the front of `bytes`.
-    fn decode(bytes: &mut &[u8]) -> Option<Self>;
-}
-
-/// Big-endian, with the sign bit flipped.
-macro_rules! integers {
-    ($($int:ty),*) => {$(
-        impl OrderedKey for $int {
-            fn encode(&self, out: &mut Vec<u8>) {
-                out.extend((self ^ Self::MIN).to_be_bytes());
-            }
-
-            fn decode(bytes: &mut &[u8]) -> Option<Self> {
-                Some(Self::from_be_bytes(OrderedKey::decode(bytes)?) ^ Self::MIN)
-            }
-        }
-    )*};
-}
-
-integers!(u8, u16, u32, u64, u128, i8, i16, i32, i64, i128);
-
-impl<const N: usize> OrderedKey for [u8; N] {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.extend(self);
-    }
-
-    fn decode(bytes: &mut &[u8]) -> Option<Self> {
-        bytes.split_off(..N)?.try_into().ok()
-    }
-}
-
-impl OrderedKey for bool {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.push(u8::from(*self));
-    }
-
-    fn decode(bytes: &mut &[u8]) -> Option<Self> {
-        u8::decode(bytes).filter(|&byte| byte < 2).map(|byte| byte == 1)
-    }
-}
-
-/// A zero byte is written as 0, 1, and the end as 0, 0.
-fn escape(bytes: &[u8], out: &mut Vec<u8>) {
-    for &byte in bytes {
-        out.push(byte);
-        out.extend((byte == 0).then_some(1));
-    }
-    out.extend([0, 0]);
-}
-
-impl OrderedKey for Vec<u8> {
-    fn encode(&self, out: &mut Vec<u8>) {
-        escape(self, out);
-    }
-
-    fn decode(bytes: &mut &[u8]) -> Option<Self> {
-        let mut key = Vec::new();
-        loop {
-            match u8::decode(bytes)? {
-                0 if !bool::decode(bytes)? => return Some(key),
-                byte => key.push(byte),
-            }
-        }
-    }
-}
-
-impl OrderedKey for String {
-    fn encode(&self, out: &mut Vec<u8>) {
-        escape(self.as_bytes(), out);
-    }
-
-    fn decode(bytes: &mut &[u8]) -> Option<Self> {
-        Self::from_utf8(Vec::decode(bytes)?).ok()
-    }
-}
-
-macro_rules! tuples {
-    ($(($($field:tt $part:ident),*))*) => {$(
-        impl<$($part: OrderedKey),*> OrderedKey for ($($part,)*) {
-            fn encode(&self, out: &mut Vec<u8>) {
-                $(self.$field.encode(out);)*
-            }
-
-            fn decode(bytes: &mut &[u8]) -> Option<Self> {
-                Some(($($part::decode(bytes)?,)*))
-            }
-        }
-    )*};
-}
-
-tuples!((0 A, 1 B) (0 A, 1 B, 2 C) (0 A, 1 B, 2 C, 3 D));
-
-/// A table's name with the types of its keys and values. Values are stored with serde, as postcard.
+/// A table's name with the types of its keys and values.
 ///
-/// The types aren't stored. Bytes that don't fit them give [`Error::Encoding`].
+/// Values are stored through serde as CBOR, with the names of their fields and variants. So a program's
+/// next version may add, drop and reorder those: it reads the same meaning, or gets [`Error::Encoding`].
+/// Keys are stored as bare bytes that sort as they do, so a table's key type can't change.
 ///
 /// ```
 /// use entente_txn::{Store, Table};
 ///
-/// const READINGS: Table<(u32, i64), f32> = Table::new("readings");
+/// const READINGS: Table<(String, i64), f32> = Table::new("readings");
 ///
 /// let mut txn = Store::builder().in_memory().begin();
-/// for (sensor, time) in [(1, 5), (1, -5), (2, 0)] {
+/// for (sensor, time) in [("attic", 5), ("attic", -5), ("cellar", 0)] {
 ///     READINGS.put(&mut txn, &(sensor, time), &20.5)?;
 /// }
-/// let first = READINGS.scan(&mut txn, (1, i64::MIN)..=(1, i64::MAX), None)?;
-/// assert_eq!(first, [((1, -5), 20.5), ((1, 5), 20.5)]);
+/// let attic = READINGS.scan(&mut txn, ("attic", i64::MIN)..=("attic", i64::MAX), None)?;
+/// assert_eq!(attic, [(("attic".into(), -5), 20.5), (("attic".into(), 5), 20.5)]);
 /// # Ok::<(), entente_txn::Error>(())
 /// ```
 pub struct Table<'a, K, V> {
     name: &'a str,
     types: PhantomData<fn(K) -> V>,
-}
-
-fn bytes_of(key: &impl OrderedKey) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(32);
-    key.encode(&mut bytes);
-    bytes
 }
 
 impl<'a, K: OrderedKey, V: Serialize + DeserializeOwned> Table<'a, K, V> {
@@ -141,92 +50,157 @@ impl<'a, K: OrderedKey, V: Serialize + DeserializeOwned> Table<'a, K, V> {
         Self { name, types: PhantomData }
     }
 
+    /// The table's name.
+    pub const fn name(&self) -> &'a str {
+        self.name
+    }
+
     /// Reads a key.
-    pub fn get(&self, txn: &mut impl Operations, key: &K) -> Result<Option<V>, Error> {
+    pub fn get(&self, txn: &mut impl Operations, key: &(impl AsKey<K> + ?Sized)) -> Result<Option<V>, Error> {
         block_on(self.get_async(txn, key))
     }
 
     /// Reads a key that will be written next; see [`Operations::get_for_update`].
-    pub fn get_for_update(&self, txn: &mut impl Operations, key: &K) -> Result<Option<V>, Error> {
+    pub fn get_for_update(
+        &self,
+        txn: &mut impl Operations,
+        key: &(impl AsKey<K> + ?Sized),
+    ) -> Result<Option<V>, Error> {
         block_on(self.get_for_update_async(txn, key))
     }
 
-    /// Sets a key.
-    pub fn put(&self, txn: &mut impl Operations, key: &K, value: &V) -> Result<(), Error> {
+    /// Sets a key. The value is first read back from its bytes, and one that doesn't come back as it was
+    /// is refused with [`Error::Encoding`].
+    pub fn put(
+        &self,
+        txn: &mut impl Operations,
+        key: &(impl AsKey<K> + ?Sized),
+        value: &V,
+    ) -> Result<(), Error> {
         block_on(self.put_async(txn, key, value))
     }
 
     /// Removes a key, if it is there.
-    pub fn delete(&self, txn: &mut impl Operations, key: &K) -> Result<(), Error> {
+    pub fn delete(&self, txn: &mut impl Operations, key: &(impl AsKey<K> + ?Sized)) -> Result<(), Error> {
         block_on(self.delete_async(txn, key))
     }
 
     /// Reads the rows in a range, up to `limit` of them.
-    pub fn scan(
+    pub fn scan<Q>(
         &self,
         txn: &mut impl Operations,
-        range: impl RangeBounds<K>,
+        range: impl KeyBounds<K, Q>,
         limit: Option<usize>,
     ) -> Result<Vec<(K, V)>, Error> {
         block_on(self.scan_async(txn, range, limit))
     }
 
     /// [`get`](Self::get) as a future.
-    pub async fn get_async(&self, txn: &mut impl Operations, key: &K) -> Result<Option<V>, Error> {
-        txn.get_async(self.name, bytes_of(key)).await?.map(|bytes| self.decode_value(&bytes)).transpose()
+    pub async fn get_async(
+        &self,
+        txn: &mut impl Operations,
+        key: &(impl AsKey<K> + ?Sized),
+    ) -> Result<Option<V>, Error> {
+        let key = bytes_of(key);
+        txn.get_async(self.name, &key).await?.map(|value| self.value_of(&key, &value)).transpose()
     }
 
     /// [`get_for_update`](Self::get_for_update) as a future.
-    pub async fn get_for_update_async(&self, txn: &mut impl Operations, key: &K) -> Result<Option<V>, Error> {
-        let value = txn.get_for_update_async(self.name, bytes_of(key)).await?;
-        value.map(|bytes| self.decode_value(&bytes)).transpose()
+    pub async fn get_for_update_async(
+        &self,
+        txn: &mut impl Operations,
+        key: &(impl AsKey<K> + ?Sized),
+    ) -> Result<Option<V>, Error> {
+        let key = bytes_of(key);
+        txn.get_for_update_async(self.name, &key).await?.map(|value| self.value_of(&key, &value)).transpose()
     }
 
     /// [`put`](Self::put) as a future.
-    pub async fn put_async(&self, txn: &mut impl Operations, key: &K, value: &V) -> Result<(), Error> {
-        let value = postcard::to_stdvec(value).map_err(|error| self.misfit::<V>("can't encode", error))?;
-        txn.put_async(self.name, bytes_of(key), value).await
+    pub async fn put_async(
+        &self,
+        txn: &mut impl Operations,
+        key: &(impl AsKey<K> + ?Sized),
+        value: &V,
+    ) -> Result<(), Error> {
+        let key = bytes_of(key);
+        let value = self.bytes_for(&key, value)?;
+        txn.put_async(self.name, key, value).await
     }
 
     /// [`delete`](Self::delete) as a future.
-    pub async fn delete_async(&self, txn: &mut impl Operations, key: &K) -> Result<(), Error> {
+    pub async fn delete_async(
+        &self,
+        txn: &mut impl Operations,
+        key: &(impl AsKey<K> + ?Sized),
+    ) -> Result<(), Error> {
         txn.delete_async(self.name, bytes_of(key)).await
     }
 
     /// [`scan`](Self::scan) as a future.
-    pub async fn scan_async(
+    pub async fn scan_async<Q>(
         &self,
         txn: &mut impl Operations,
-        range: impl RangeBounds<K>,
+        range: impl KeyBounds<K, Q>,
         limit: Option<usize>,
     ) -> Result<Vec<(K, V)>, Error> {
-        let range = KeyRange {
-            limit,
-            ..KeyRange::new(range.start_bound().map(bytes_of), range.end_bound().map(bytes_of))
-        };
-        let rows = txn.scan_async(self.name, range).await?;
-        rows.iter().map(|(key, value)| Ok((self.decode_key(key)?, self.decode_value(value)?))).collect()
+        let rows = txn.scan_async(self.name, KeyRange { limit, ..range.key_range() }).await?;
+        rows.iter().map(|(key, value)| Ok((self.decode_key(key)?, self.value_of(key, value)?))).collect()
     }
 
-    /// Reads a key from its bytes, as a constraint is given them.
-    pub fn decode_key(&self, mut bytes: &[u8]) -> Result<K, Error> {
-        let key = K::decode(&mut bytes).filter(|_| bytes.is_empty());
-        key.ok_or_else(|| self.misfit::<K>("a key is not a", "its bytes don't fit"))
+    /// In a constraint on this table: [`Check::written`], with types.
+    pub fn written(&self, check: &Check<'_>) -> Result<Vec<(K, Option<V>)>, Error> {
+        if !check.is_on(self.name) {
+            return Err(Error::Invalid(format!("the constraint is not on the table {:?}", self.name)));
+        }
+        self.decode_writes(&check.written())
+    }
+
+    /// In a constraint: the value of a key before the transaction.
+    pub fn before(&self, check: &mut Check<'_>, key: &(impl AsKey<K> + ?Sized)) -> Result<Option<V>, Error> {
+        let key = bytes_of(key);
+        check.before(self.name, &key)?.map(|value| self.value_of(&key, &value)).transpose()
+    }
+
+    /// Reads keys from their bytes, each with its new value, or `None` if it is deleted.
+    pub fn decode_writes(&self, writes: &[(Vec<u8>, Option<Vec<u8>>)]) -> Result<Vec<(K, Option<V>)>, Error> {
+        let typed = writes.iter().map(|(key, value)| {
+            Ok((self.decode_key(key)?, value.as_ref().map(|value| self.value_of(key, value)).transpose()?))
+        });
+        typed.collect()
+    }
+
+    /// Reads a key from its bytes.
+    pub fn decode_key(&self, bytes: &[u8]) -> Result<K, Error> {
+        whole_key(bytes).ok_or_else(|| self.error(bytes, format_args!("is not a {}", type_name::<K>())))
     }
 
     /// Reads a value from its bytes.
     pub fn decode_value(&self, bytes: &[u8]) -> Result<V, Error> {
-        match postcard::take_from_bytes(bytes) {
-            Ok((value, [])) => Ok(value),
-            Ok(_) => Err(self.misfit::<V>("a value is not a", "bytes are left over")),
-            Err(error) => Err(self.misfit::<V>("a value is not a", error)),
-        }
+        row::decode(bytes).map_err(|why| Error::Encoding {
+            table: self.name.to_owned(),
+            reason: format!("a value can't be read as {}: {why}", type_name::<V>()),
+        })
     }
 
-    fn misfit<T>(&self, what: &str, why: impl fmt::Display) -> Error {
-        let reason = format!("{what} {}: {why}", std::any::type_name::<T>());
-        Error::Encoding { table: self.name.to_owned(), reason }
+    fn value_of(&self, key: &[u8], bytes: &[u8]) -> Result<V, Error> {
+        row::decode(bytes)
+            .map_err(|why| self.error(key, format_args!("can't be read as {}: {why}", type_name::<V>())))
     }
+
+    fn bytes_for(&self, key: &[u8], value: &V) -> Result<Vec<u8>, Error> {
+        row::encode(value)
+            .map_err(|why| self.error(key, format_args!("can't take this {}: {why}", type_name::<V>())))
+    }
+
+    #[cold]
+    fn error(&self, key: &[u8], what: fmt::Arguments<'_>) -> Error {
+        let key = whole_key(key).map_or_else(|| format!("{:?}", Shown(key)), |key| K::describe(&key));
+        Error::Encoding { table: self.name.to_owned(), reason: format!("key {key} {what}") }
+    }
+}
+
+fn whole_key<K: OrderedKey>(mut bytes: &[u8]) -> Option<K> {
+    K::decode(&mut bytes).filter(|_| bytes.is_empty())
 }
 
 impl<K, V> Clone for Table<'_, K, V> {

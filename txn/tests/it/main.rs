@@ -14,3 +14,4 @@ mod postgres;
 mod support;
 mod threads;
 mod transactions;
+mod typed;

@@ -1,12 +1,11 @@
 //! One transaction at a time: nesting, constraints, limits and types.
 
-use std::fmt::Debug;
 use std::pin::pin;
 
 use entente_io::MemoryStorage;
 use entente_txn::limits::{MAX_KEY, MAX_NESTING, MAX_VALUE};
 use entente_txn::lock::Resource;
-use entente_txn::{Attempt, Concurrency, Error, KeyRange, Operations, OrderedKey, Store, Table};
+use entente_txn::{Attempt, Concurrency, Error, KeyRange, Operations, Store, Table};
 
 use crate::support::{Flag, SCHEDULERS, builder, contents, once, put, rows};
 
@@ -197,29 +196,4 @@ fn a_dropped_operation_gives_up_its_place_and_leaves_the_transaction_open() {
     assert!(flag.is_woken() && once(|cx| read.poll(cx)).is_ready());
     writer.put("t", "y", "1").and(writer.commit()).unwrap();
     assert_eq!(contents(&store), "y=1");
-}
-
-fn sorts<K: OrderedKey + Debug + PartialEq>(ascending: &[K]) {
-    let (table, mut txn) = (Table::<K, ()>::new("t"), Store::builder().in_memory().begin());
-    ascending.iter().rev().for_each(|key| table.put(&mut txn, key, &()).unwrap());
-    assert_eq!(
-        Vec::from_iter(table.scan(&mut txn, .., None).unwrap().into_iter().map(|row| row.0)),
-        ascending
-    );
-}
-
-#[test]
-fn typed_keys_sort_as_their_types_do_and_other_bytes_are_an_error() {
-    sorts(&[i64::MIN, -256, -1, 0, 1, 255, 256, i64::MAX]);
-    sorts(
-        &[("", 9_u8), ("\0", 1), ("\0\0", 0), ("\u{1}", 0), ("a", 255), ("a\0", 0), ("ab", 0)]
-            .map(|(a, b)| (a.to_owned(), b)),
-    );
-    sorts(&[(false, vec![255]), (true, vec![]), (true, vec![0])]);
-    let mut txn = Store::builder().in_memory().begin();
-    txn.put("t", [1], "too long").unwrap();
-    let error = Table::<u8, u8>::new("t").get(&mut txn, &1).unwrap_err().to_string();
-    assert_eq!(error, r#"table "t": a value is not a u8: bytes are left over"#);
-    assert!(matches!(Table::<u16, ()>::new("t").scan(&mut txn, .., None), Err(Error::Encoding { .. })));
-    assert_eq!(KeyRange::prefix([1, 255]), KeyRange::from(&[1, 255][..]..&[2][..]));
 }

@@ -1,0 +1,92 @@
+//! Bringing a table's rows of version 1 to the present version, in transactions of bounded size.
+
+use entente_core::wait::block_on;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{OrderedKey, Table, row};
+use crate::{Error, KeyRange, Operations, Store};
+
+/// About how much one transaction reads, and the most that it writes, unless one row is larger.
+const BATCH_BYTES: usize = 256 << 10;
+const BATCH_ROWS: usize = 1024;
+
+/// How far the rewriting of a table has come. Each kind of store runs its steps in its own transactions.
+#[derive(Clone, Debug)]
+pub struct Rewrite {
+    /// The rows that are yet to be looked at, with how many to read at once.
+    rest: Option<KeyRange>,
+    rewritten: u64,
+}
+
+impl Default for Rewrite {
+    fn default() -> Self {
+        Self { rest: Some(KeyRange::from(..).limit(1)), rewritten: 0 }
+    }
+}
+
+impl Rewrite {
+    /// How many rows were rewritten, once there are no more.
+    pub fn finished(&self) -> Option<u64> {
+        self.rest.is_none().then_some(self.rewritten)
+    }
+
+    /// Rewrites the next rows in `txn`, and returns how far that comes once it has committed.
+    pub async fn step<K: OrderedKey, V: Serialize + DeserializeOwned>(
+        &self,
+        table: Table<'_, K, V>,
+        txn: &mut impl Operations,
+    ) -> Result<Self, Error> {
+        let Some(rest) = &self.rest else { return Ok(self.clone()) };
+        let rows = txn.scan_async(table.name, rest.clone()).await?;
+        let (mut size, mut rewritten) = (0, self.rewritten);
+        let from = |start: Vec<u8>, rows: usize| Some(KeyRange::from(start..).limit(rows.min(BATCH_ROWS)));
+        for (done, (key, old)) in rows.iter().enumerate() {
+            // A row of the present version may have fields that this program doesn't know, so it stays.
+            let new = row::is_version_1(old).then(|| table.bytes_for(key, &table.value_of(key, old)?));
+            let new = new.transpose()?;
+            size += key.len() + new.as_ref().unwrap_or(old).len();
+            if size > BATCH_BYTES && done > 0 {
+                return Ok(Self { rest: from(key.clone(), done), rewritten });
+            }
+            if let Some(new) = new {
+                txn.put_async(table.name, key, new).await.map_err(|error| match error {
+                    Error::TooLarge { .. } => table.error(key, format_args!("can't be rewritten: {error}")),
+                    other => other,
+                })?;
+                rewritten += 1;
+            }
+        }
+        let rest = rows.last().and_then(|(last, _)| from([last, &[0][..]].concat(), 2 * rows.len()));
+        Ok(Self { rest, rewritten })
+    }
+}
+
+impl Store {
+    /// Stores each row of `table` that release 0.1 wrote in the present encoding, and returns how many
+    /// those were. Call it before the value's type changes: such rows have no names, so only the type that
+    /// wrote them reads them rightly.
+    ///
+    /// It runs many small transactions beside others. If it fails, what it has done stays, and it can be
+    /// called again.
+    pub fn rewrite<K: OrderedKey, V: Serialize + DeserializeOwned>(
+        &self,
+        table: Table<'_, K, V>,
+    ) -> Result<u64, Error> {
+        block_on(self.rewrite_async(table))
+    }
+
+    /// [`rewrite`](Self::rewrite) as a future.
+    pub async fn rewrite_async<K: OrderedKey, V: Serialize + DeserializeOwned>(
+        &self,
+        table: Table<'_, K, V>,
+    ) -> Result<u64, Error> {
+        let mut progress = Rewrite::default();
+        loop {
+            progress = self.transact_async(async |txn| progress.step(table, txn).await).await?;
+            if let Some(rows) = progress.finished() {
+                return Ok(rows);
+            }
+        }
+    }
+}
