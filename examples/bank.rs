@@ -15,8 +15,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 fn pay_bob(txn: &mut Transaction, amount: i64) -> Result {
     for ((node, name), change) in ACCOUNTS.into_iter().zip([-amount, amount]) {
-        let balance = BALANCES.get_for_update(&mut txn.on(node), &name.into())?.unwrap_or(100);
-        BALANCES.put(&mut txn.on(node), &name.into(), &(balance + change))?;
+        let balance = BALANCES.get_for_update(&mut txn.on(node), name)?.unwrap_or(100);
+        BALANCES.put(&mut txn.on(node), name, &(balance + change))?;
     }
     Ok(())
 }
@@ -25,7 +25,7 @@ fn show_balances(node: &Node, expected: [i64; 2]) -> Result {
     let balances: Vec<_> = node.transact(|txn| {
         ACCOUNTS
             .iter()
-            .map(|&(node, name)| Ok(BALANCES.get(&mut txn.on(node), &name.into())?))
+            .map(|&(node, name)| Ok(BALANCES.get(&mut txn.on(node), name)?))
             .collect::<Result<_>>()
     })?;
     assert_eq!(balances, expected.map(Some));

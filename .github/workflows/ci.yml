@@ -20,4 +20,3 @@ jobs:
           rustup toolchain install "$version" --profile minimal --component clippy,rustfmt
           rustup default "$version"
       - run: .ci/run
-      - run: .ci/package

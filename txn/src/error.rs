@@ -18,8 +18,9 @@ pub enum Error {
     /// It gave way to another transaction, and a retry may succeed.
     #[error("the transaction was aborted and may be retried: {0}")]
     Conflict(Box<Conflict>),
-    /// It waited for another transaction for longer than its timeout.
-    #[error("timed out waiting for another transaction")]
+    /// One call took longer than the timeout. On a lone store it was waiting for another transaction. In a
+    /// distributed one it may have been waiting for a node or a database instead.
+    #[error("the transaction timed out")]
     TimedOut,
     /// A constraint refused the commit.
     #[error("the transaction breaks the constraint {constraint:?}: {reason}")]

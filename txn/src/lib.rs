@@ -10,13 +10,12 @@
 //! const ACCOUNTS: Table<String, i64> = Table::new("accounts");
 //!
 //! let store = Store::builder().open(entente_io::MemoryStorage::new())?;
-//! let (ann, bob) = ("ann".to_owned(), "bob".to_owned());
 //! store.transact(|txn| {
-//!     let (from, to) = (ACCOUNTS.get(txn, &ann)?, ACCOUNTS.get(txn, &bob)?);
-//!     ACCOUNTS.put(txn, &ann, &(from.unwrap_or(0) - 10))?;
-//!     ACCOUNTS.put(txn, &bob, &(to.unwrap_or(0) + 10))
+//!     let (from, to) = (ACCOUNTS.get(txn, "ann")?, ACCOUNTS.get(txn, "bob")?);
+//!     ACCOUNTS.put(txn, "ann", &(from.unwrap_or(0) - 10))?;
+//!     ACCOUNTS.put(txn, "bob", &(to.unwrap_or(0) + 10))
 //! })?;
-//! assert_eq!(store.read(|txn| ACCOUNTS.get(txn, &bob))?, Some(10));
+//! assert_eq!(store.read(|txn| ACCOUNTS.get(txn, "bob"))?, Some(10));
 //! # Ok::<(), Error>(())
 //! ```
 //!
@@ -80,3 +79,7 @@ pub use {branch::Branch, log::Durable, participant::Prepared};
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/transactions.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/tables.md")]
+struct Tables;
