@@ -23,10 +23,7 @@ fn pay_bob(txn: &mut Transaction, amount: i64) -> Result {
 
 fn show_balances(node: &Node, expected: [i64; 2]) -> Result {
     let balances: Vec<_> = node.transact(|txn| {
-        ACCOUNTS
-            .iter()
-            .map(|&(node, name)| Ok(BALANCES.get(&mut txn.on(node), name)?))
-            .collect::<Result<_>>()
+        ACCOUNTS.iter().map(|&(node, name)| Ok(BALANCES.get(&mut txn.on(node), name)?)).collect::<Result<_>>()
     })?;
     assert_eq!(balances, expected.map(Some));
     println!("   Ann has {} and Bob has {}.\n", expected[0], expected[1]);

@@ -225,16 +225,12 @@ fn finish(node: Node, name: Name, ticket: Ticket, outcome: Option<Outcome>) -> R
 fn explain(node: &Node, name: String, failure: Failure) -> Error {
     match failure {
         Failure::Busy => Error::Busy { name },
+        Failure::TimedOut => Error::Timeout { name },
         Failure::AlreadyHeld => Error::AlreadyHeld { name },
         Failure::TooManyWaiters => Error::TooManyWaiters { name },
         Failure::Unsupported => {
             let algorithm = node.runner().turn(|turn| turn.driver().protocol().service().algorithm().name());
             Error::Unsupported { algorithm: algorithm.into() }
-        }
-        _ if failure == Failure::TimedOut
-            && node.runner().turn(|turn| turn.driver().protocol().is_whole()) =>
-        {
-            Error::Timeout { name }
         }
         _ => node.why_no_view(),
     }

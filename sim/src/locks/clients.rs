@@ -16,7 +16,8 @@ use crate::{Happening, Sim, Violation, Workload, demand};
 ///
 /// Once all is healed it demands, in turn: one view of all the nodes; that everyone who waits is
 /// served although others keep asking; and, when all have let go, that nothing is left over. From
-/// the first of those on, no lease may lapse.
+/// the first of those on, no lease may lapse and no request may go unanswered. At no time may a request be
+/// told that a name is in use when nobody else wanted it.
 #[derive(Debug)]
 pub struct Clients {
     checker: Checker,
@@ -36,6 +37,8 @@ struct Client {
     /// When it releases, or stops waiting.
     leaves_at: Option<Duration>,
     announces: bool,
+    /// Another client has held its name, or waited for it, while it was there.
+    has_rival: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -89,7 +92,10 @@ impl Clients {
         acquire.timeout =
             rng.chance(0.3).then(|| rng.pick(&[Duration::ZERO, lease / 500, lease / 20, lease]));
         acquire.announce = (acquire.mode.is_exclusive() && rng.chance(0.2)).then(|| "here".into());
+        let rivals = self.clients.values_mut().filter(|other| other.name == acquire.name);
+        let has_rival = rivals.map(|rival| rival.has_rival = true).count() > 0;
         let client = Client {
+            has_rival,
             name: acquire.name.clone(),
             holds_for: rng.span(Duration::ZERO..=longest),
             leaves_at: rng.chance(0.1).then(|| now + rng.span(Duration::ZERO..=lease / 10)),
@@ -171,11 +177,13 @@ impl<E: Election, A: Algorithm> Workload<Stack<E, A>> for Clients {
                 }
             }
             Happening::Event(ViewEvent::Service(LockEvent::Failed(ticket, why))) => {
-                self.clients.remove(&(node, ticket));
-                demand!(
-                    matches!(why, Failure::Busy | Failure::TimedOut | Failure::NoView),
-                    "{ticket:?}: {why:?}"
-                );
+                let client = self.clients.remove(&(node, ticket));
+                let is_true = match why {
+                    Failure::Busy | Failure::TimedOut => client.as_ref().is_none_or(|it| it.has_rival),
+                    Failure::NoAnswer => !matches!(self.phase, Phase::Serving(_) | Phase::Draining),
+                    other => other == Failure::NoView,
+                };
+                demand!(is_true, "{ticket:?} failed with {why:?}, though it was {client:?}");
             }
             _ => {}
         }
