@@ -25,7 +25,8 @@ const PATIENCE: Duration = Duration::from_secs(90);
 pub(crate) async fn main() -> Fallible {
     let database = std::env::var("ENTENTE_POSTGRES_1").map_err(|_| NO_DATABASE)?;
     let mut client = service::connect(&database).await?;
-    let schema = "DROP SCHEMA IF EXISTS entente_example CASCADE; CREATE SCHEMA entente_example;";
+    let schema = "DROP SCHEMA IF EXISTS entente_example CASCADE; CREATE SCHEMA entente_example;
+                  SET search_path = entente_example;";
     client.batch_execute(&format!("{schema}{}", service::TABLES)).await?;
 
     let paid = timeout(PATIENCE, direct(&database, &client)).await.map_err(|_| "the run hangs")??;

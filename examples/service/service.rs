@@ -90,9 +90,6 @@ async fn work(database: &str, token: FencingToken) -> Fallible {
 pub(crate) async fn connect(database: &str) -> Fallible<Client> {
     let (client, connection) = tokio_postgres::connect(database, NoTls).await?;
     tokio::spawn(connection); // If it fails, so does the client's next call.
-    // Without the timeout, a leader that hangs in a transaction would keep the fence's row from the next.
-    let settings = "SET idle_in_transaction_session_timeout = '2s'; SET search_path = entente_example";
-    client.batch_execute(settings).await?;
     Ok(client)
 }
 
@@ -100,6 +97,12 @@ pub(crate) async fn connect(database: &str) -> Fallible<Client> {
 /// two at once would lose payments.
 pub(crate) async fn book(client: &mut Client, token: FencingToken) -> Fallible<bool> {
     let (txn, token) = (client.transaction().await?, token.as_i64());
+    // Without the timeout, a leader that hangs in a transaction would keep the fence's row from the next.
+    // The settings are local, since a pooler such as PgBouncer may run each transaction in another session.
+    txn.batch_execute(
+        "SET LOCAL idle_in_transaction_session_timeout = '2s'; SET LOCAL search_path = entente_example",
+    )
+    .await?;
     let raise_fence = "INSERT INTO fences (name, token) VALUES ($1, $2)
         ON CONFLICT (name) DO UPDATE SET token = EXCLUDED.token WHERE fences.token <= EXCLUDED.token";
     if txn.execute(raise_fence, &[&JOB, &token]).await? == 0 {
