@@ -5,7 +5,7 @@ use std::fmt;
 
 use entente_core::{FencingToken, NodeId, View};
 use entente_election::views;
-use entente_txn::commit::InDoubt;
+use entente_txn::commit::{HeuristicOutcome, InDoubt};
 use serde::Serialize;
 
 use crate::acquire::Space;
@@ -40,6 +40,8 @@ pub struct Status {
     pub waiters: Vec<Claim>,
     /// The branches of transactions that are overdue for a decision: the first 1,000.
     pub in_doubt: Vec<InDoubt>,
+    /// The transactions that it has found to be half done, and that need repair: the first 1,000.
+    pub heuristic_outcomes: Vec<HeuristicOutcome>,
     /// What its copy of the replicated store knows, if it has one that is running.
     #[cfg(feature = "replica")]
     pub replica: Option<entente_replica::Status>,
@@ -178,6 +180,13 @@ impl Node {
             })
         });
         let (mut summary, Cluster { id, views, refused, .. }) = (cluster.summary(), cluster);
+        let mut heuristic_outcomes = self.coordinator().heuristic_outcomes();
+        match &heuristic_outcomes[..] {
+            [] => {}
+            [one] => summary += &format!("; {one}"),
+            [first, others @ ..] => summary += &format!("; {first}; {} more need repair", others.len()),
+        }
+        heuristic_outcomes.truncate(MAX_LISTED);
         let mut in_doubt = self.coordinator().in_doubt();
         match &in_doubt[..] {
             [] => {}
@@ -205,6 +214,7 @@ impl Node {
             holders,
             waiters,
             in_doubt,
+            heuristic_outcomes,
             #[cfg(feature = "replica")]
             replica,
             summary,

@@ -110,7 +110,7 @@ impl Node {
         self.coordinator().store()
     }
 
-    /// This node's end of two-phase commit, which lists what is in doubt and can force a decision.
+    /// This node's end of two-phase commit, which lists what is in doubt or half done, and can force a decision.
     pub fn coordinator(&self) -> &Coordinator {
         &self.0.coordinator
     }

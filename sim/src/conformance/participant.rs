@@ -2,7 +2,7 @@
 
 use entente_core::wait::block_on;
 use entente_io::MemoryStorage;
-use entente_txn::commit::{Coordinator, Fault, Outcome, Participant, Transaction};
+use entente_txn::commit::{Coordinator, Fault, Heuristic, Outcome, Participant, Transaction};
 use entente_txn::{TransactionId, Vote};
 
 use super::{Broken, Run, Step, supervise};
@@ -26,6 +26,7 @@ pub fn check_participant<P: Participant>(
             Suite { coordinator: run.ok(coordinator)?, participant, work: &work, has: &has, numbers: 0 };
         suite.decisions(run)?;
         suite.one_phase(run)?;
+        let ended = [suite.ended(run, true)?, suite.ended(run, false)?];
 
         run.rule("prepared work survives a restart, under the same name, and other work doesn't commit");
         let (kept, undone, open_work) = (suite.prepared(run)?, suite.prepared(run)?, suite.worked(run)?);
@@ -39,7 +40,12 @@ pub fn check_participant<P: Participant>(
         [kept, undone].iter().try_for_each(|&job| suite.expect(run, job, State::Prepared))?;
         suite.decide(run, kept, true, State::Committed)?;
         suite.decide(run, undone, false, State::Absent)?;
-        suite.decide(run, open_work, false, State::Absent)
+        suite.decide(run, open_work, false, State::Absent)?;
+
+        run.rule(
+            "after a restart, a local id still tells work that committed from work that was rolled back",
+        );
+        ended.into_iter().flatten().try_for_each(|ended| suite.commit_checked(run, ended))
     })
 }
 
@@ -69,6 +75,8 @@ impl Participant for StandIn {
 }
 
 type Job = (TransactionId, u64);
+/// Work that has ended, with its local id and whether it committed.
+type Ended = (Job, String, bool);
 type Work<'a, P> = &'a dyn Fn(&P, &mut Transaction, u64) -> Result<(), Fault>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -117,12 +125,35 @@ impl<P: Participant> Suite<'_, P> {
 
     fn decide(&self, run: &Run, job: Job, commit: bool, expected: State) -> Step {
         let participant = &self.participant;
-        run.ok(if commit {
-            block_on(participant.commit(job.0))
-        } else {
-            block_on(participant.abort(job.0))
-        })?;
+        let result =
+            if commit { block_on(participant.commit(job.0)) } else { block_on(participant.abort(job.0)) };
+        // It may say that the work has ended the other way, if that is true of work that it had.
+        let truth = if expected == State::Committed { Heuristic::Committed } else { Heuristic::RolledBack };
+        let is_true = |fault: &Fault| job.1 > 0 && fault.downcast_ref() == Some(&truth);
+        run.ok(result.or_else(|fault| if is_true(&fault) { Ok(()) } else { Err(fault) }))?;
         self.expect(run, job, expected)
+    }
+
+    /// Prepares work and ends it. Returns `None` if the participant gives no local ids.
+    fn ended(&mut self, run: &mut Run, commit: bool) -> Step<Option<Ended>> {
+        run.rule("prepared work with a local id is committed under that id");
+        let job = self.prepared(run)?;
+        let ended = self.participant.local_id(job.0).map(|local_id| (job, local_id, commit));
+        match &ended {
+            Some(ended) if commit => self.commit_checked(run, ended.clone())?,
+            _ => self.decide(run, job, false, State::Absent)?,
+        }
+        Ok(ended)
+    }
+
+    fn commit_checked(&self, run: &Run, (job, local_id, commits): Ended) -> Step {
+        let result = block_on(self.participant.commit_checked(job.0, &local_id));
+        let found = result
+            .as_ref()
+            .map_or_else(|fault| fault.downcast_ref().copied(), |()| Some(Heuristic::Committed));
+        let truth = if commits { Heuristic::Committed } else { Heuristic::RolledBack };
+        run.ensure(found == Some(truth), format!("it answered {result:?} for work that is {truth:?}"))?;
+        self.expect(run, job, if commits { State::Committed } else { State::Absent })
     }
 
     fn decisions(&mut self, run: &mut Run) -> Step {

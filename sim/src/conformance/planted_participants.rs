@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use entente_txn::commit::{Fault, Outcome, Participant};
+use entente_txn::commit::{Fault, Heuristic, Outcome, Participant};
 use entente_txn::{TransactionId, Vote};
 
 use super::check_participant;
@@ -18,6 +18,8 @@ enum Bug {
     PreparesAnything,
     PreparesInMemory,
     RecallDoesNotFence,
+    HidesARollback,
+    ReportsARepeat,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,6 +67,20 @@ impl Participant for Database {
         Ok(self.1.lock().unwrap().iter().filter_map(listed).collect())
     }
 
+    fn local_id(&self, id: TransactionId) -> Option<String> {
+        Some(id.time.to_string())
+    }
+
+    async fn commit_checked(&self, id: TransactionId, _: &str) -> Result<(), Fault> {
+        let first = self.advance(id, Row::Prepared, Row::Committed);
+        let committed = match self.0 {
+            Bug::HidesARollback => true,
+            Bug::ReportsARepeat => first,
+            _ => self.1.lock().unwrap().contains_key(&id),
+        };
+        if committed { Ok(()) } else { Err(Heuristic::RolledBack.into()) }
+    }
+
     fn commits_alone(&self) -> bool {
         true
     }
@@ -91,6 +107,8 @@ fn participants() {
         (Bug::PreparesAnything, Some("can't be prepared")),
         (Bug::PreparesInMemory, Some("survives a restart")),
         (Bug::RecallDoesNotFence, Some("can't follow a recall")),
+        (Bug::HidesARollback, Some("a local id still tells")),
+        (Bug::ReportsARepeat, Some("a local id still tells")),
     ] {
         let database = Database(bug, Arc::default());
         let open = move || {

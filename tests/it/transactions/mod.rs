@@ -1,6 +1,10 @@
 //! Transactions across nodes.
 
+mod database;
 mod faults;
+mod forcing;
+mod heuristics;
+mod sharing;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Barrier, mpsc};

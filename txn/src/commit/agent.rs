@@ -48,7 +48,7 @@ pub(super) struct Agent {
     tasks: BTreeMap<TransactionId, Task>,
     /// Those that wait for the log, in its order. One sync serves many, and their votes leave together.
     syncing: VecDeque<TransactionId>,
-    /// Commits that aren't durable yet, and who is owed the news.
+    /// Decisions that aren't durable yet, and who is owed the news.
     unsynced: VecDeque<(TransactionId, Option<NodeId>, Durable)>,
     /// The large branches, prepared or not.
     large: BTreeSet<TransactionId>,
@@ -115,7 +115,7 @@ impl Agent {
             Input::Job(Job::Abort(id)) => {
                 self.large.remove(&id);
                 if self.tasks.remove(&id).is_none() {
-                    drop(self.store.abort_prepared(id));
+                    self.unsynced.push_back((id, None, self.store.abort_prepared(id)));
                 }
             }
             Input::Job(Job::Recall(id)) => self.recall(id, out),

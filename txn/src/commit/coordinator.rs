@@ -12,8 +12,8 @@ use super::deadlocks::Transactions;
 use super::desk::Desk;
 use super::errands::Errands;
 use super::message::{Finding, Reply};
-use super::protocol::Request;
-use super::{Builder, Doubt, InDoubt, Outcome, Site, Transaction};
+use super::protocol::{Decision, Request, TwoPhase};
+use super::{Builder, Doubt, HeuristicOutcome, InDoubt, Outcome, Transaction};
 use crate::log::Driver;
 use crate::store::back_off;
 use crate::{Attempt, Error, Store, TransactionId};
@@ -135,7 +135,8 @@ impl Coordinator {
     /// Asks how a transaction ended, whichever node began it. It answers within about the
     /// [patience](Builder::patience), and knows for [a stated time](Builder::remember_outcomes).
     ///
-    /// A commit that wrote nothing isn't synced, so after its coordinator's crash it may count as aborted.
+    /// A commit that wrote nothing isn't synced, so after its coordinator's crash it may count as aborted. For a
+    /// transaction with a [heuristic outcome](Self::heuristic_outcomes), the answer is what was decided.
     pub fn outcome(&self, id: TransactionId) -> Outcome {
         block_on(self.outcome_async(id))
     }
@@ -156,8 +157,8 @@ impl Coordinator {
         }
     }
 
-    /// The branches that are overdue for a decision: on this node's store, at its outside participants, and
-    /// wherever it has a commit to deliver. They resolve themselves once whoever knows is back.
+    /// This cluster's branches that are overdue for a decision: on this node's store, at its outside
+    /// participants, and wherever it has a commit to deliver. They resolve themselves once whoever knows is back.
     pub fn in_doubt(&self) -> Vec<InDoubt> {
         self.0.runner.turn(|turn| turn.driver().protocol().two_phase.in_doubt(self.id()).collect())
     }
@@ -167,34 +168,102 @@ impl Coordinator {
     ///
     /// It is for when the coordinator's storage is lost for good, and must be called on each node that lists
     /// the id. For a commit that a site never confirmed, `Committed` gives up on telling that site.
+    ///
+    /// It blocks until the outcome is in this node's log. From there it is carried out, after a crash too, and
+    /// at a database that is down once that is back.
     pub fn force_outcome_dangerously(&self, id: TransactionId, outcome: Outcome) -> Result<(), Error> {
-        let refuse = |why: &str| Err(Error::Invalid(format!("transaction {id} can't be forced: {why}")));
-        self.0.runner.turn(|turn| {
-            turn.host().stopped.clone().map_or(Ok(()), Err)?;
-            let doubts = turn.driver().protocol().two_phase.in_doubt(self.id());
-            let doubts: Vec<_> = doubts.filter(|it| it.id == id).map(|it| it.why).collect();
-            match outcome {
-                _ if doubts.is_empty() => refuse("it isn't in doubt at this node"),
-                _ if doubts.contains(&Doubt::Undecided) => {
-                    refuse("its coordinator is running, and will decide")
-                }
-                Outcome::Aborted if doubts.contains(&Doubt::Unconfirmed) => refuse("it has committed"),
-                Outcome::Unknown => refuse("it must be either committed or aborted"),
-                _ => {
-                    turn.request(Request::Force(id, outcome == Outcome::Committed));
-                    Ok(())
-                }
+        self.force(id, outcome, |protocol| {
+            let doubts: Vec<_> = protocol.in_doubt(self.id()).filter(|it| it.id == id).map(|it| it.why).collect();
+            if doubts.is_empty() && protocol.unclaimed(self.id()).any(|it| it.id == id) {
+                Err("it may be another cluster's; if it is sure not to be, call `force_unclaimed_dangerously`")
+            } else if doubts.is_empty() {
+                Err("it isn't in doubt at this node")
+            } else if doubts.contains(&Doubt::Undecided) {
+                Err("its coordinator is running, and will decide")
+            } else if outcome == Outcome::Aborted && doubts.contains(&Doubt::Unconfirmed) {
+                Err("it has committed")
+            } else {
+                Ok(())
             }
+        })
+    }
+
+    /// The branches that linger at its outside participants, and that it doesn't know to be this cluster's. Each
+    /// belongs to another cluster that shares the database, or to a coordinator whose storage was wiped. They
+    /// are left alone, and aren't [in doubt](Self::in_doubt) here.
+    pub fn unclaimed(&self) -> Vec<InDoubt> {
+        self.0.runner.turn(|turn| turn.driver().protocol().two_phase.unclaimed(self.id()).collect())
+    }
+
+    /// Like [`force_outcome_dangerously`](Self::force_outcome_dangerously), for a transaction that is
+    /// [unclaimed](Self::unclaimed). **First make sure that it is no other cluster's.**
+    pub fn force_unclaimed_dangerously(&self, id: TransactionId, outcome: Outcome) -> Result<(), Error> {
+        self.force(id, outcome, |protocol| {
+            let listed = protocol.unclaimed(self.id()).any(|it| it.id == id);
+            listed.then_some(()).ok_or("it isn't listed as unclaimed at this node")
+        })
+    }
+
+    fn force(
+        &self,
+        id: TransactionId,
+        outcome: Outcome,
+        check: impl FnOnce(&TwoPhase) -> Result<(), &'static str>,
+    ) -> Result<(), Error> {
+        self.record(Request::Force(id, outcome == Outcome::Committed), |protocol| {
+            let checked = match outcome {
+                Outcome::Unknown => Err("it must be either committed or aborted"),
+                _ => check(protocol),
+            };
+            checked.map_err(|why| format!("transaction {id} can't be forced: {why}"))
         })?;
         tracing::warn!(%id, ?outcome, "a transaction in doubt was decided by force");
         Ok(())
     }
 
+    /// The transactions that this node has found to be half done, oldest first. Each stays listed, across
+    /// restarts too, until it is [forgotten](Self::forget_heuristic_outcome).
+    pub fn heuristic_outcomes(&self) -> Vec<HeuristicOutcome> {
+        self.0.runner.turn(|turn| turn.driver().protocol().two_phase.heuristic_outcomes().to_vec())
+    }
+
+    /// Takes a transaction off the list of [heuristic outcomes](Self::heuristic_outcomes), once you have
+    /// repaired its data. Call it on each node that lists the id. It blocks until that is durable.
+    pub fn forget_heuristic_outcome(&self, id: TransactionId) -> Result<(), Error> {
+        self.record(Request::Repaired(id), |protocol| {
+            let listed = protocol.heuristic_outcomes().iter().any(|it| it.id == id);
+            listed
+                .then_some(())
+                .ok_or_else(|| format!("transaction {id} has no heuristic outcome at this node"))
+        })?;
+        tracing::info!(%id, "a heuristic outcome was forgotten");
+        Ok(())
+    }
+
+    /// Makes an operator's request unless `check` objects, and waits until it is in the log.
+    fn record(
+        &self,
+        request: Request,
+        check: impl FnOnce(&TwoPhase) -> Result<(), String>,
+    ) -> Result<(), Error> {
+        let (reply, synced) = oneshot();
+        self.0.runner.turn(|turn| {
+            turn.host().stopped.clone().map_or(Ok(()), Err)?;
+            check(&turn.driver().protocol().two_phase).map_err(Error::Invalid)?;
+            turn.host().operators.push_back(reply);
+            turn.request(request);
+            Ok::<_, Error>(())
+        })?;
+        synced.wait().ok_or_else(|| self.stopped())
+    }
+
     /// For a [`DecisionLog`](super::DecisionLog): delivers a commit that stands in it, in its coordinator's
     /// stead, and then tells it that the transaction is finished.
     #[doc(hidden)]
-    pub fn adopt(&self, id: TransactionId, sites: Vec<Site>) {
-        self.0.runner.request(Request::Adopt(id, sites));
+    pub fn adopt(&self, id: TransactionId, note: &[u8]) {
+        if let Some(decision) = Decision::from_note(note) {
+            self.0.runner.request(Request::Adopt(id, decision));
+        }
     }
 
     /// Takes note of nodes that have left the cluster for good, and so may never confirm a commit.

@@ -13,7 +13,7 @@ use entente_deadlock::chase::{self, Blocker, EdgeChasing, Probes, Waiter};
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{self, Event, Job, Record, Report, Request, TwoPhase};
-use super::{Doubt, message};
+use super::{Doubt, HeuristicOutcome, message};
 use crate::{Attempt, Reason, Store, Victim, Wait};
 
 /// The pause between looks at the store's waits doubles from the one to the other, while nothing new blocks.
@@ -43,6 +43,8 @@ pub(super) struct Transactions {
     /// The pause before the next look, if one is due.
     pause: Option<Duration>,
     in_doubt: Share,
+    /// The heuristic outcomes that have been traced in this life, and their gauge.
+    heuristics: (Vec<HeuristicOutcome>, Share),
 }
 
 /// What edge chasing sees during one step.
@@ -89,7 +91,8 @@ impl Transactions {
         let probes = Probes::new(Victim::default()).period(config.patience / 4).open();
         let two_phase = TwoPhase::new(config, super::agent::recovered(&store));
         let in_doubt = Share::of("entente_transactions_in_doubt");
-        Self { two_phase, probes, store, probed: BTreeMap::new(), pause: None, in_doubt }
+        let heuristics = (Vec::new(), Share::of("entente_heuristic_outcomes"));
+        Self { two_phase, probes, store, probed: BTreeMap::new(), pause: None, in_doubt, heuristics }
     }
 
     fn commit(
@@ -103,6 +106,7 @@ impl Transactions {
                 step(&mut self.two_phase, cx);
             },
         );
+        self.report_heuristics(cx.id());
     }
 
     fn chase(
@@ -138,6 +142,19 @@ impl Transactions {
         self.probed = probed;
         if let Some(pause) = self.pause {
             cx.set_timer(Timer::Look, pause);
+        }
+    }
+
+    /// Tells the operator of each heuristic outcome when it is found, and again at every start.
+    fn report_heuristics(&mut self, node: NodeId) {
+        let (all, (traced, gauge)) = (self.two_phase.heuristic_outcomes(), &mut self.heuristics);
+        if all.len() != traced.len() {
+            for HeuristicOutcome { id, decision, site, found } in all.iter().filter(|it| !traced.contains(it))
+            {
+                tracing::error!(%node, %id, ?decision, ?site, ?found, "a transaction is half done, and needs repair");
+            }
+            gauge.set(all.len() as i32);
+            *traced = all.to_vec();
         }
     }
 

@@ -1,6 +1,6 @@
 //! Where the protocol's events go: to the callers who wait, to the store, and to outside participants.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
@@ -40,6 +40,8 @@ pub(super) struct Desk {
     /// Each transaction's caller, who is given the reply and a Lamport time.
     pub(super) callers: BTreeMap<TransactionId, wait::Reply<(Reply, u64)>>,
     pub(super) askers: BTreeMap<TransactionId, Vec<wait::Reply<Finding>>>,
+    /// Operators' calls that wait for the log, in its order.
+    pub(super) operators: VecDeque<wait::Reply<()>>,
     pub(super) leavers: Vec<wait::Reply<()>>,
     /// Why it has stopped.
     pub(super) stopped: Option<Error>,
@@ -49,8 +51,8 @@ pub(super) struct Desk {
 
 impl Desk {
     pub(super) fn new(clerk: Arc<Clerk>, errands: Arc<Errands>) -> Self {
-        let (callers, askers, leavers, stopped) = Default::default();
-        Self { callers, askers, leavers, stopped, clerk, errands }
+        let (callers, askers, operators, leavers, stopped) = Default::default();
+        Self { callers, askers, operators, leavers, stopped, clerk, errands }
     }
 }
 
@@ -65,6 +67,7 @@ impl Host<Transactions> for Desk {
                     let _ = asker.send(finding, after);
                 }
             }
+            Event::Synced => drop(self.operators.pop_front().map(|operator| operator.send((), after))),
             Event::Left => after.discard(mem::take(&mut self.leavers)),
             Event::Store(job) => {
                 if self.clerk.push(Input::Job(job)) {
@@ -87,6 +90,7 @@ impl Host<Transactions> for Desk {
         after.discard((
             mem::take(&mut self.callers),
             mem::take(&mut self.askers),
+            mem::take(&mut self.operators),
             mem::take(&mut self.leavers),
         ));
         let errands = self.errands.clone();

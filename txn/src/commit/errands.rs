@@ -13,34 +13,52 @@ use super::desk::Line;
 use super::message::{Failure, Finding, Reply};
 use super::pool::Pool;
 use super::protocol::{Call, Proposal, Request, Returned};
-use super::{DecisionLog, Fault, Outcome, Participant, Site};
+use super::{DecisionLog, Fault, Heuristic, Outcome, Participant, Site};
 use crate::{Error, TransactionId, Vote};
 
 /// The pause before a call to the shared log is repeated.
 const PAUSE: Duration = Duration::from_millis(50);
 
+/// The most bytes in a participant's local id.
+const MAX_LOCAL_ID: usize = 256;
+
 /// A [`Participant`] of any type.
 pub(super) trait Outside: Send + Sync {
-    fn serve(&self, call: Call) -> Result<Returned, Fault>;
+    fn serve(&self, call: &Call) -> Result<Returned, Fault>;
 }
 
 impl<P: Participant> Outside for P {
-    fn serve(&self, call: Call) -> Result<Returned, Fault> {
-        Ok(match call {
+    fn serve(&self, call: &Call) -> Result<Returned, Fault> {
+        Ok(match *call {
             Call::Prepare(id) => match block_on(self.prepare(id))? {
-                Vote::Prepared => Returned::Reply(id, Reply::Prepared),
+                Vote::Prepared => match self.local_id(id) {
+                    None => Returned::Reply(id, Reply::Prepared),
+                    Some(local_id) if local_id.len() <= MAX_LOCAL_ID => Returned::Prepared(id, local_id),
+                    Some(_) => return Err(format!("its local id has more than {MAX_LOCAL_ID} bytes").into()),
+                },
                 Vote::ReadOnly => Returned::Reply(id, Reply::ReadOnly),
             },
             Call::CommitAlone(id) => {
                 block_on(self.commit_alone(id)).map(|()| Returned::Reply(id, Reply::Committed))?
             }
-            Call::Decide(id, commit) => {
-                if commit { block_on(self.commit(id)) } else { block_on(self.abort(id)) }?;
-                Returned::Decided { id, commit, done: true }
+            Call::Decide(id, true) => decided(id, true, block_on(self.commit(id)))?,
+            Call::Decide(id, false) => decided(id, false, block_on(self.abort(id)))?,
+            Call::CommitChecked(id, ref local_id) => {
+                decided(id, true, block_on(self.commit_checked(id, local_id)))?
             }
             Call::Recall(id) => Returned::Recalled(id, block_on(self.recall(id))?),
             Call::List => Returned::Listed(Some(block_on(self.prepared())?)),
         })
+    }
+}
+
+/// Reads the result of a commit or an abort. A [`Heuristic`] is an answer, and no reason to repeat the call.
+fn decided(id: TransactionId, commit: bool, result: Result<(), Fault>) -> Result<Returned, Fault> {
+    match result.err().map(|fault| fault.downcast::<Heuristic>()).transpose()? {
+        Some(found) if *found != Heuristic::of(commit) => {
+            Ok(Returned::Heuristic { id, commit, found: *found })
+        }
+        _ => Ok(Returned::Decided { id, commit, done: true }),
     }
 }
 
@@ -54,7 +72,7 @@ impl<L: DecisionLog> Shared for L {
     fn propose(&self, proposal: &Proposal) -> Result<Option<Request>, Fault> {
         Ok(Some(match proposal {
             Proposal::Enrol(life) => block_on(self.enrol(*life)).map(|()| Request::Enrolled)?,
-            Proposal::Commit(id, sites) => match block_on(self.commit(*id, sites))? {
+            Proposal::Commit(id, decision) => match block_on(self.commit(*id, &decision.to_note()))? {
                 Outcome::Unknown => Request::Forgotten(*id),
                 outcome => Request::Stands(*id, outcome),
             },
@@ -94,12 +112,12 @@ fn guarded<T>(id: TransactionId, call: impl FnOnce() -> Result<T, Fault>) -> Res
 impl Errands {
     pub(super) fn call(self: Arc<Self>, name: String, call: Call) {
         self.pool.clone().run(move || {
-            if !self.is_due(&name, call) {
+            if !self.is_due(&name, &call) {
                 return;
             }
-            let served = self.serve(&name, call);
+            let served = self.serve(&name, &call);
             let refused = served.is_err();
-            let returned = served.unwrap_or_else(|fault| failed(&name, call, fault));
+            let returned = served.unwrap_or_else(|fault| failed(&name, &call, fault));
             let heard = self.line.request([Request::Outside(name.clone(), returned)]);
             if let (Call::Prepare(id), true, false) = (call, refused, heard) {
                 self.call(name, Call::Decide(id, false));
@@ -107,12 +125,12 @@ impl Errands {
         });
     }
 
-    /// Once the protocol has stopped, only decisions are.
-    fn is_due(&self, name: &str, call: Call) -> bool {
+    /// Whether a call is still to be made. Once the protocol has stopped, only decisions are carried out.
+    fn is_due(&self, name: &str, call: &Call) -> bool {
         let claim = |id| self.sealed.lock().remove(&(id, name.to_owned()));
-        match call {
+        match *call {
             Call::Prepare(id) | Call::CommitAlone(id) => claim(id),
-            Call::Decide(id, _) => {
+            Call::Decide(id, _) | Call::CommitChecked(id, _) => {
                 claim(id);
                 true
             }
@@ -126,11 +144,11 @@ impl Errands {
         sealed.into_iter().for_each(|(id, name)| self.clone().call(name, Call::Decide(id, false)));
     }
 
-    fn serve(&self, name: &str, call: Call) -> Result<Returned, Fault> {
+    fn serve(&self, name: &str, call: &Call) -> Result<Returned, Fault> {
         let (participant, failing) = self.participants.get(name).ok_or("it isn't registered")?;
-        let id = if let Call::CommitAlone(id) = call { id } else { TransactionId::ZERO };
+        let id = if let Call::CommitAlone(id) = *call { id } else { TransactionId::ZERO };
         let result = guarded(id, || participant.serve(call));
-        if matches!(call, Call::Decide(..) | Call::List)
+        if matches!(call, Call::Decide(..) | Call::CommitChecked(..) | Call::List)
             && !failing.swap(result.is_err(), Ordering::Relaxed)
             && let Err(fault) = &result
         {
@@ -180,8 +198,8 @@ impl Errands {
     }
 }
 
-fn failed(name: &str, call: Call, fault: Fault) -> Returned {
-    match call {
+fn failed(name: &str, call: &Call, fault: Fault) -> Returned {
+    match *call {
         Call::Prepare(id) | Call::CommitAlone(id) => {
             let site = Site::Outside(name.to_owned());
             let reply = match fault.downcast::<Error>() {
@@ -191,6 +209,7 @@ fn failed(name: &str, call: Call, fault: Fault) -> Returned {
             Returned::Reply(id, reply)
         }
         Call::Decide(id, commit) => Returned::Decided { id, commit, done: false },
+        Call::CommitChecked(id, _) => Returned::Decided { id, commit: true, done: false },
         Call::Recall(id) => Returned::Recalled(id, Outcome::Unknown),
         Call::List => Returned::Listed(None),
     }

@@ -10,6 +10,7 @@
 //!
 //! **It assumes** that logs survive. A participant that has voted keeps its locks until it reaches the
 //! coordinator, another participant that knows the outcome, or the replicated store's log of decisions.
+//! If it ends its branch otherwise all the same, that is recorded as a [`HeuristicOutcome`].
 //!
 //! **It costs**, for n sites that write, 4n messages and 2n + 1 forced writes, of which the caller waits
 //! for two in a row. A site that only reads costs 2 messages and no write. A lone site decides by
@@ -26,6 +27,7 @@ mod errands;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod heuristic;
 mod message;
 mod outcome;
 mod participant;
@@ -40,6 +42,7 @@ mod transaction;
 
 pub use builder::Builder;
 pub use coordinator::Coordinator;
+pub use heuristic::{Heuristic, HeuristicOutcome};
 pub use outcome::{Doubt, InDoubt, Outcome, Site};
 pub use participant::{DecisionLog, Fault, Nesting, Part, Participant};
 pub use place::On;

@@ -38,7 +38,8 @@ impl fmt::Display for Site {
     }
 }
 
-/// How a transaction ended. The first two are true for ever.
+/// How a transaction was decided. The first two never change, and every site follows them unless a
+/// [`HeuristicOutcome`](super::HeuristicOutcome) says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Outcome {
     /// It takes effect everywhere.
@@ -77,7 +78,7 @@ pub enum Doubt {
     CoordinatorSilent,
     /// The coordinator's log has no trace of the transaction: it was wiped or replaced.
     NoRecord,
-    /// The branch is at an outside participant, and another coordinator has to finish it.
+    /// The branch is at an outside participant, and another node of this cluster has to finish it.
     OtherCoordinator,
     /// This node committed it, and the site has yet to confirm that it knows.
     Unconfirmed,

@@ -5,7 +5,7 @@ use std::any::Any;
 use entente_core::Member;
 use serde::{Deserialize, Serialize};
 
-use super::{Outcome, Site};
+use super::Outcome;
 use crate::{Error, TransactionId, Vote};
 
 /// Why a call to a [`Participant`] failed. Any error, and any string, converts into one.
@@ -30,15 +30,34 @@ pub trait Participant: Send + Sync + 'static {
     fn prepare(&self, id: TransactionId) -> impl Future<Output = Result<Vote, Fault>> + Send;
 
     /// Commits prepared work for good. It is repeated until it succeeds, and perhaps after that, so it must
-    /// succeed for an id that isn't prepared.
+    /// succeed for an id that isn't prepared. But if it knows that the work was rolled back or lost, it returns
+    /// that [`Heuristic`](super::Heuristic) as its error, each time that it is asked.
     fn commit(&self, id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send;
 
     /// Undoes the work, prepared or not. It must succeed for an id that it doesn't know. After an error it
-    /// is repeated only for work that is [prepared](Self::prepared).
+    /// is repeated only for work that is [prepared](Self::prepared). If it knows that the work was
+    /// committed, it returns that [`Heuristic`](super::Heuristic) as its error.
     fn abort(&self, id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send;
 
     /// All that is prepared, by any coordinator. It is asked at the start and every few seconds.
     fn prepared(&self) -> impl Future<Output = Result<Vec<TransactionId>, Fault>> + Send;
+
+    /// Its own id for the work that it has just prepared, in at most 256 bytes, if it needs one to find out
+    /// later what became of that work. The id is logged with a decision to commit.
+    fn local_id(&self, _id: TransactionId) -> Option<String> {
+        None
+    }
+
+    /// It is called in place of [`commit`](Self::commit) for work that has a [local id](Self::local_id), on
+    /// whichever node delivers the decision, and after a restart too. If the work is no longer prepared, it
+    /// succeeds only if that committed, and otherwise returns a [`Heuristic`](super::Heuristic) as its error.
+    fn commit_checked(
+        &self,
+        id: TransactionId,
+        _local_id: &str,
+    ) -> impl Future<Output = Result<(), Fault>> + Send {
+        self.commit(id)
+    }
 
     /// Whether it has [`commit_alone`](Self::commit_alone) and [`recall`](Self::recall).
     fn commits_alone(&self) -> bool {
@@ -102,13 +121,9 @@ pub trait DecisionLog: Send + Sync + 'static {
     /// write nothing and answer `Unknown`.
     fn enrol(&self, life: Member) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Proposes to commit. `sites` have prepared. `Unknown` says that an earlier call for the id may have
-    /// stood, and has been forgotten.
-    fn commit(
-        &self,
-        id: TransactionId,
-        sites: &[Site],
-    ) -> impl Future<Output = Result<Outcome, Fault>> + Send;
+    /// Proposes to commit. `note` is kept for whoever [adopts](super::Coordinator::adopt) the commit.
+    /// `Unknown` says that an earlier call for the id may have stood, and has been forgotten.
+    fn commit(&self, id: TransactionId, note: &[u8]) -> impl Future<Output = Result<Outcome, Fault>> + Send;
 
     /// Proposes to abort. Once that has stood, no later `commit` may, however late.
     fn abort(&self, id: TransactionId) -> impl Future<Output = Result<Outcome, Fault>> + Send;

@@ -127,6 +127,7 @@ impl TwoPhase {
 
     /// Applies a decision. A commit for a branch that is gone is a repeat, and is acknowledged again.
     pub(super) fn learn(&mut self, id: TransactionId, commit: bool, ack: Option<NodeId>, cx: &mut Cx<'_>) {
+        self.check_forced(id, commit, cx);
         match (commit, self.cohort.branches.get(&id)) {
             (_, Some(Held::Alone)) | (true, Some(Held::Open | Held::Voting(_))) => {}
             (true, _) => {
@@ -151,13 +152,15 @@ impl TwoPhase {
         cx.emit_now(Event::Store(Job::Flush));
     }
 
-    /// An operator's word is a guess, so it is not passed on to others.
-    pub(super) fn force_branch(&mut self, id: TransactionId, commit: bool, cx: &mut Cx<'_>) {
-        if let Some(Held::Prepared { .. }) = self.cohort.branches.get(&id) {
+    /// An operator's word is a guess, so it is not passed on to others. Returns whether there was a branch.
+    pub(super) fn force_branch(&mut self, id: TransactionId, commit: bool, cx: &mut Cx<'_>) -> bool {
+        let prepared = matches!(self.cohort.branches.get(&id), Some(Held::Prepared { .. }));
+        if prepared {
             self.cohort.branches.remove(&id);
             cx.emit_now(Event::Store(if commit { Job::Commit(id, None) } else { Job::Abort(id) }));
             cx.emit_now(Event::Store(Job::Flush));
         }
+        prepared
     }
 
     fn abort_unvoted(&mut self, id: TransactionId, reason: &str, cx: &mut Cx<'_>) {

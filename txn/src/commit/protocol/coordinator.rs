@@ -45,6 +45,8 @@ pub(super) struct Part {
     pub(super) writes: bool,
     /// To go with the request for its vote.
     pub(super) steps: Vec<Step>,
+    /// An outside participant's own id for the work that it has prepared.
+    pub(super) local_id: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use entente_core::NodeId;
 
 use super::memory::Record;
-use super::{Call, Cx, Event, OVERDUE, Proposal, SILENT, TwoPhase};
+use super::{Call, Cx, Decision, Event, OVERDUE, Proposal, SILENT, TwoPhase};
 use crate::TransactionId;
 use crate::commit::message::Message;
 use crate::commit::{Doubt, Site};
@@ -14,27 +14,35 @@ use crate::commit::{Doubt, Site};
 pub(super) struct Delivery {
     /// Those that have yet to confirm. For an outside participant, whether a call is under way.
     pub(super) sites: BTreeMap<Site, bool>,
-    /// Whether the decision is in the shared log.
-    shared: bool,
+    local_ids: BTreeMap<String, String>,
+    /// Whether the shared log is to be told when all have confirmed.
+    pub(super) shared: bool,
     age: u8,
 }
 
-fn send(site: &Site, id: TransactionId, cx: &mut Cx<'_>) {
+fn send(site: &Site, id: TransactionId, local_ids: &BTreeMap<String, String>, cx: &mut Cx<'_>) {
     match site {
         Site::Store(node) => cx.send_now(*node, Message::Commit(id)),
-        Site::Outside(name) => cx.emit_now(Event::Outside(name.clone(), Call::Decide(id, true))),
+        Site::Outside(name) => {
+            let checked = local_ids.get(name).map(|local_id| Call::CommitChecked(id, local_id.clone()));
+            cx.emit_now(Event::Outside(name.clone(), checked.unwrap_or(Call::Decide(id, true))));
+        }
     }
 }
 
 impl TwoPhase {
-    pub(super) fn deliver(&mut self, id: TransactionId, sites: Vec<Site>, shared: bool, cx: &mut Cx<'_>) {
+    pub(super) fn deliver(&mut self, id: TransactionId, decision: Decision, shared: bool, cx: &mut Cx<'_>) {
         if self.deliveries.contains_key(&id) {
             return;
         }
-        sites.iter().for_each(|site| send(site, id, cx));
+        let Decision { mut sites, local_ids } = decision;
+        if self.memory.has_given_up_delivering(id) {
+            sites.clear();
+        }
+        sites.iter().for_each(|site| send(site, id, &local_ids, cx));
         let sites: BTreeMap<_, _> = sites.into_iter().map(|site| (site, true)).collect();
         let nobody = sites.is_empty();
-        self.deliveries.insert(id, Delivery { sites, shared, age: 0 });
+        self.deliveries.insert(id, Delivery { sites, local_ids, shared, age: 0 });
         if nobody { self.finish(id, cx) } else { self.keep_ticking(cx) }
     }
 
@@ -60,7 +68,7 @@ impl TwoPhase {
         let site = peer.into();
         let overdue =
             self.deliveries.iter().filter(|(_, it)| it.age >= OVERDUE && it.sites.contains_key(&site));
-        overdue.for_each(|(id, _)| send(&site, *id, cx));
+        overdue.for_each(|(id, it)| send(&site, *id, &it.local_ids, cx));
     }
 
     pub(super) fn tick_deliveries(&mut self, peers: &mut BTreeSet<NodeId>, cx: &mut Cx<'_>) {
@@ -74,7 +82,7 @@ impl TwoPhase {
             for (site, under_way) in &mut delivery.sites {
                 peers.extend(site.node());
                 if !std::mem::replace(under_way, true) {
-                    send(site, *id, cx);
+                    send(site, *id, &delivery.local_ids, cx);
                 }
             }
         }

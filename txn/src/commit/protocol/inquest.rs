@@ -38,7 +38,7 @@ pub(super) enum Ruling {
 }
 
 impl TwoPhase {
-    fn life_of(&self, id: TransactionId, me: NodeId) -> Option<&Life> {
+    pub(super) fn life_of(&self, id: TransactionId, me: NodeId) -> Option<&Life> {
         self.memory.life(id.origin.incarnation).filter(|_| id.origin.id == me)
     }
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use entente_core::{Member, NodeId};
 
+use super::Decision;
 use crate::commit::message::{Failure, Finding, Reply, Step, Work};
-use crate::commit::{Outcome, Site};
+use crate::commit::{Heuristic, Outcome, Site};
 use crate::{Attempt, Reason, TransactionId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -30,11 +31,13 @@ pub(in crate::commit) enum Request {
     /// Answered by an [`Event::Found`].
     Ask(TransactionId),
     /// Delivers a commit that is in the shared log.
-    Adopt(TransactionId, Vec<Site>),
+    Adopt(TransactionId, Decision),
     /// These nodes have left the cluster for good.
     Removed(BTreeSet<NodeId>),
-    /// Commits or aborts what is in doubt here, on an operator's word.
+    /// Commits or aborts what is in doubt here, on an operator's word. Answered by an [`Event::Synced`].
     Force(TransactionId, bool),
+    /// Forgets a transaction's heuristic outcomes. Answered by an [`Event::Synced`].
+    Repaired(TransactionId),
     /// Aborts what is undecided, and says [`Event::Left`] once decisions have been passed on.
     Leave,
     Store(Report),
@@ -64,6 +67,8 @@ pub(in crate::commit) enum Event {
     /// The end of a call or a commit, and the latest Lamport time that any store has shown.
     Told(TransactionId, Reply, u64),
     Found(TransactionId, Finding),
+    /// The oldest of an operator's requests that hasn't been answered is durable.
+    Synced,
     Left,
     Store(Job),
     Outside(String, Call),
@@ -81,7 +86,7 @@ pub(in crate::commit) enum Job {
     Recall(TransactionId),
     /// Aborts the transaction whose wait has this number, to end a deadlock.
     Victim(u64, Reason),
-    /// Forces the commits that have been waiting for another write to ride on.
+    /// Forces the decisions that have been waiting for another write to ride on.
     Flush,
     /// Ages the receipts.
     Forget,
@@ -103,11 +108,13 @@ pub(in crate::commit) enum Report {
 }
 
 /// A method of a [`Participant`](crate::commit::Participant).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Call {
     Prepare(TransactionId),
     CommitAlone(TransactionId),
     Decide(TransactionId, bool),
+    /// Commits the work that has this local id.
+    CommitChecked(TransactionId, String),
     Recall(TransactionId),
     List,
 }
@@ -115,6 +122,14 @@ pub(in crate::commit) enum Call {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Returned {
     Reply(TransactionId, Reply),
+    /// A vote to commit, with the participant's local id for the work.
+    Prepared(TransactionId, String),
+    /// The work had ended otherwise when the commit, or the abort, came.
+    Heuristic {
+        id: TransactionId,
+        commit: bool,
+        found: Heuristic,
+    },
     /// Whether the commit, or the abort, was carried out.
     Decided {
         id: TransactionId,
@@ -129,7 +144,7 @@ pub(in crate::commit) enum Returned {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Proposal {
     Enrol(Member),
-    Commit(TransactionId, Vec<Site>),
+    Commit(TransactionId, Decision),
     Abort(TransactionId),
     Finish(TransactionId),
 }

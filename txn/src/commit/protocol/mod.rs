@@ -3,21 +3,23 @@
 //!
 //! It touches no store. It hands out [`Job`]s and [`Call`]s and is told what came of them, so it is a
 //! plain value that a model checker can copy. Nothing here waits for the disk by default, since that would
-//! tie each transaction to the syncs of all others; the two things that must wait use a [`Timer`].
+//! tie each transaction to the syncs of all others; the few things that must wait use a [`Timer`].
 
 mod cohort;
 mod config;
 mod coordinator;
+mod decision;
 mod delivery;
 mod inquest;
 mod interface;
 mod memory;
+mod operator;
 mod outside;
 mod voting;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use entente_core::{Context, NodeId, PeerEvent, Protocol};
+use entente_core::{Context, Member, NodeId, PeerEvent, Protocol};
 
 use self::cohort::Cohort;
 pub(super) use self::config::Config;
@@ -25,6 +27,7 @@ pub(super) use self::config::Config;
 pub(super) use self::config::Flaw;
 use self::config::flawed;
 use self::coordinator::Txn;
+pub(super) use self::decision::Decision;
 use self::delivery::Delivery;
 use self::inquest::Inquest;
 pub(super) use self::interface::{Call, Event, Job, Proposal, Report, Request, Returned, Share};
@@ -53,6 +56,8 @@ pub(super) enum Timer {
     Recorded(Option<Site>),
     /// The decision is durable.
     Logged(TransactionId),
+    /// The heuristic outcome of this commit, or abort, at this outside participant is durable.
+    Reported(TransactionId, bool, String),
     Flush,
     Sweep,
     Forget,
@@ -224,8 +229,9 @@ impl Protocol for TwoPhase {
     }
 
     fn start(&mut self, cx: &mut Cx<'_>) {
-        for (id, sites) in self.memory.unfinished.clone() {
-            self.deliver(id, sites, false, cx);
+        self.force_again(cx);
+        for (id, decision) in self.memory.unfinished.clone() {
+            self.deliver(id, decision, false, cx);
         }
         self.tick(cx);
         self.sweep(cx);
@@ -242,15 +248,10 @@ impl Protocol for TwoPhase {
             Request::Commit { id, shares, timeout } => self.commit(id, shares, timeout, cx),
             Request::Abort(id) => self.give_up(id, cx),
             Request::Ask(id) => self.ask(id, cx),
-            Request::Adopt(id, sites) => self.deliver(id, sites, true, cx),
+            Request::Adopt(id, decision) => self.deliver(id, decision, true, cx),
             Request::Removed(nodes) => self.removed.extend(nodes),
-            Request::Force(id, commit) => {
-                self.force_branch(id, commit, cx);
-                self.resolve_strays(id, commit, cx);
-                if commit {
-                    self.finish(id, cx);
-                }
-            }
+            Request::Force(id, commit) => self.force(id, commit, cx),
+            Request::Repaired(id) => self.forget_heuristic(id, cx),
             Request::Leave => {
                 self.leaving = true;
                 self.abort_open(|_| Some(Failure::Closed), cx);
@@ -281,7 +282,10 @@ impl Protocol for TwoPhase {
                 self.answer_as_coordinator(from, id, cx);
                 self.answer_as_participant(from, id, cx);
             }
-            Message::NoRecord(id) => self.on_no_record(from, id),
+            Message::NoRecord(id) => {
+                self.on_no_record(from, id);
+                self.on_stray_without_record(from, id);
+            }
             Message::Ask(id) => self.on_ask(from, id, cx),
             Message::Tell(id, finding) => self.found(id, finding, cx),
             Message::Recall(id) if from == id.origin.id => cx.emit_now(Event::Store(Job::Recall(id))),
@@ -303,6 +307,7 @@ impl Protocol for TwoPhase {
             Timer::Recorded(None) if self.config.shared => cx.emit_now(Event::Log(Proposal::Enrol(cx.me()))),
             Timer::Recorded(delegate) => self.on_recorded(delegate, cx),
             Timer::Logged(id) => self.decided(id, true, cx),
+            Timer::Reported(id, commit, name) => self.on_decided(name, id, commit, true, cx),
             Timer::Flush => self.flush(cx),
             Timer::Sweep => self.sweep(cx),
             Timer::Forget => {
@@ -316,6 +321,9 @@ impl Protocol for TwoPhase {
     }
 
     fn on_peer(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Cx<'_>) {
+        if let PeerEvent::Met(incarnation) = event {
+            self.remember_peer(Member { id: peer, incarnation }, cx);
+        }
         let first = matches!(event, PeerEvent::Met(_)) && self.met.insert(peer);
         if !first {
             let reason = if event == PeerEvent::Gap { "messages were lost" } else { "it has restarted" };

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::coordinator::{Part, Stage, State, Txn, set_deadline};
 use super::memory::Record;
-use super::{Call, Cx, Event, Proposal, Share, Timer, TwoPhase, flawed};
+use super::{Call, Cx, Decision, Event, Proposal, Share, Timer, TwoPhase, flawed};
 use crate::TransactionId;
 use crate::commit::Site;
 use crate::commit::message::{Failure, Reply, Then};
@@ -159,15 +159,15 @@ impl TwoPhase {
 
     fn decide(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
         let Some(txn) = self.txns.get_mut(&id) else { return };
-        let sites = txn.prepared();
-        if sites.is_empty() {
+        let decision = txn.decision();
+        if decision.sites.is_empty() {
             return self.commit_unlogged(id, cx);
         }
         txn.stage = Stage::Logging { told: false };
         if self.config.shared {
-            cx.emit_now(Event::Log(Proposal::Commit(id, sites)));
+            cx.emit_now(Event::Log(Proposal::Commit(id, decision)));
         } else {
-            self.memory.write(Record::Commit(id, sites), !flawed!(self, DecisionNotForced), cx);
+            self.memory.write(Record::commit(id, decision), !flawed!(self, DecisionNotForced), cx);
             cx.when_durable(Timer::Logged(id));
         }
     }
@@ -177,7 +177,7 @@ impl TwoPhase {
         let Some(txn) = self.txns.get(&id) else { return };
         match txn.stage {
             Stage::Logging { .. } if commit => {
-                self.deliver(id, txn.prepared(), self.config.shared, cx);
+                self.deliver(id, txn.decision(), self.config.shared, cx);
                 self.tell(id, Reply::Committed, cx);
             }
             Stage::Logging { .. } | Stage::Voting if !commit => {
@@ -229,7 +229,8 @@ impl TwoPhase {
 
     pub(super) fn tell_now(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
         if let Some(Txn { stage: Stage::Telling(reply, _), .. }) = self.txns.get(&id) {
-            self.end(id, reply.clone(), cx);
+            let reply = self.heuristic_cause(id).map_or_else(|| reply.clone(), Reply::Unknown);
+            self.end(id, reply, cx);
         }
     }
 
@@ -242,11 +243,14 @@ impl TwoPhase {
 }
 
 impl Txn {
-    fn prepared(&self) -> Vec<Site> {
-        self.parts
-            .iter()
-            .filter(|(_, part)| part.state == State::Prepared)
-            .map(|(site, _)| site.clone())
-            .collect()
+    fn decision(&self) -> Decision {
+        let mut decision = Decision::default();
+        for (site, part) in self.parts.iter().filter(|(_, part)| part.state == State::Prepared) {
+            decision.sites.push(site.clone());
+            if let (Site::Outside(name), Some(local_id)) = (site, &part.local_id) {
+                decision.local_ids.insert(name.clone(), local_id.clone());
+            }
+        }
+        decision
     }
 }

@@ -69,9 +69,10 @@ fn a_prepare_that_its_abort_overtook_is_refused_and_takes_no_locks() {
     let (steps, then, concurrency) = (Vec::new(), Then::Prepare(Vec::new()), Concurrency::Locking);
     let prepare = Message::Work(Work { attempt: Attempt::new(id), call: 0, concurrency, steps, then });
     let (me, mut effects) = (Member { id: NodeId(2), ..id.origin }, Vec::new());
+    let met = PeerEvent::Met(id.origin.incarnation);
+    participant.on_peer(NodeId(1), met, &mut Context::new(me, Time::ZERO, &mut drop));
     let mut sink = |effect| effects.push(effect);
     let cx = &mut Context::new(me, Time::ZERO, &mut sink);
-    participant.on_peer(NodeId(1), PeerEvent::Met(id.origin.incarnation), cx);
     participant.on_message(NodeId(1), Message::Abort(id), cx);
     participant.on_message(NodeId(1), prepare, cx);
     assert!(

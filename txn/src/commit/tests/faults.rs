@@ -43,8 +43,11 @@ impl Load {
 
     /// An operator who has found out, by other means, what a wiped coordinator had decided.
     fn force(&mut self, sim: &mut Cluster, node: NodeId) {
-        let doubts: Vec<_> =
-            sim.protocol(node).into_iter().flat_map(|it| it.two_phase.in_doubt(node)).collect();
+        let doubts: Vec<_> = sim
+            .protocol(node)
+            .into_iter()
+            .flat_map(|it| it.two_phase.in_doubt(node).chain(it.two_phase.unclaimed(node)))
+            .collect();
         for doubt in doubts.into_iter().filter(|doubt| doubt.why == Doubt::NoRecord) {
             let (id, file) = (doubt.id, &self.world.judge.files[&doubt.id]);
             let commit = file.said == Some(Outcome::Committed)

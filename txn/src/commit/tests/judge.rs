@@ -116,6 +116,10 @@ impl World {
 
     /// Checks a world that has settled, and returns the transactions that took effect.
     pub(super) fn verdict(&self, sim: &Cluster) -> Result<BTreeSet<TransactionId>, Violation> {
+        for protocol in sim.ids().into_iter().filter_map(|node| sim.protocol(node)) {
+            let alarms = protocol.two_phase.heuristic_outcomes();
+            demand!(alarms.is_empty(), "a heuristic outcome was reported: {alarms:?}");
+        }
         let mut receipts = BTreeSet::new();
         for (node, store) in sim.ids().into_iter().filter_map(|node| Some((node, self.store(node)?))) {
             let mut txn = store.begin();

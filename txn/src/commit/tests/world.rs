@@ -17,9 +17,9 @@ use super::clients::Client;
 use super::judge::Judge;
 use crate::commit::agent::{Agent, Input};
 use crate::commit::deadlocks::Transactions;
-use crate::commit::message::{Failure, Finding, Reply};
+use crate::commit::message::{Failure, Finding};
 use crate::commit::protocol::{Call, Config, Event, Job, Proposal, Request, Returned};
-use crate::commit::{Outcome, Site};
+use crate::commit::{Heuristic, Outcome, Site};
 use crate::{Store, TransactionId};
 
 pub(super) type Cluster = Sim<Transactions>;
@@ -251,7 +251,11 @@ impl World {
                 let prepares = arrives && (caller.is_none() || self.database.get(&id) == Some(&Row::Open));
                 self.database.extend(prepares.then_some((id, Row::Prepared)));
                 let lost = || Failure::at(Site::Outside(DATABASE.into()), "the connection was lost").into();
-                Returned::Reply(id, if prepares && answers { Reply::Prepared } else { lost() })
+                if prepares && answers {
+                    Returned::Prepared(id, id.time.to_string())
+                } else {
+                    Returned::Reply(id, lost())
+                }
             }
             Call::Decide(id, commit) => {
                 match self.database.get(&id).filter(|_| arrives) {
@@ -264,6 +268,16 @@ impl World {
             Call::List => {
                 let prepared = self.database.iter().filter(|(_, row)| **row == Row::Prepared);
                 Returned::Listed((arrives && answers).then(|| prepared.map(|(id, _)| *id).collect()))
+            }
+            Call::CommitChecked(id, local_id) => {
+                assert_eq!(local_id, id.time.to_string());
+                let row = self.database.get_mut(&id).filter(|_| arrives).map(|row| *row = Row::Committed);
+                match arrives && answers {
+                    true if row.is_none() => {
+                        Returned::Heuristic { id, commit: true, found: Heuristic::RolledBack }
+                    }
+                    done => Returned::Decided { id, commit: true, done },
+                }
             }
             Call::CommitAlone(_) | Call::Recall(_) => unreachable!("it has no commit in one phase"),
         };
