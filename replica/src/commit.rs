@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use entente_core::Member;
 use entente_core::wait::block_on;
-use entente_txn::commit::{self, Coordinator, DecisionLog, Fault, Nesting, Outcome, Part, Participant, Site};
+use entente_txn::commit::{self, Coordinator, DecisionLog, Fault, Nesting, Outcome, Part, Participant};
 use entente_txn::{Error, TransactionId, Vote};
 use parking_lot::Mutex;
 
@@ -85,10 +85,8 @@ impl Replica {
         }
         for (id, note) in &block_on(self.stale())?.ledger.unfinished {
             seen.insert(*id);
-            if before.contains(id)
-                && let Ok(sites) = postcard::from_bytes::<Vec<Site>>(note)
-            {
-                coordinator.adopt(*id, sites);
+            if before.contains(id) {
+                coordinator.adopt(*id, note);
             }
         }
         Ok(())
@@ -187,8 +185,8 @@ impl DecisionLog for Attached {
         Ok(())
     }
 
-    async fn commit(&self, id: TransactionId, sites: &[Site]) -> Result<Outcome, Fault> {
-        let note = Some(postcard::to_stdvec(sites)?[..].into());
+    async fn commit(&self, id: TransactionId, note: &[u8]) -> Result<Outcome, Fault> {
+        let note = Some(note.into());
         let first = self.0.branches().proposed.lock().insert(id);
         let verdict = self.0.submit(Command::Decide { id, commit: true, note }).await?;
         self.0.branches().proposed.lock().remove(&id);

@@ -6,7 +6,7 @@ use entente_core::wait::block_on;
 use entente_core::{Incarnation, Member, NodeId};
 use entente_io::MemoryStorage;
 use entente_sim::conformance::check_participant;
-use entente_txn::commit::{DecisionLog, Outcome, Participant, Site};
+use entente_txn::commit::{DecisionLog, Outcome, Participant};
 use entente_txn::{Operations, TransactionId};
 
 use super::api::{alone, patient};
@@ -39,7 +39,7 @@ fn the_first_decision_stands_and_a_recall_is_no_decision() {
     let log = Attached(alone(patient(), MemoryStorage::new()).unwrap());
     let origin = Member { id: NodeId(2), incarnation: Incarnation(7) };
     let [committed, aborted, recalled] = [1, 2, 3].map(|time| TransactionId { time, origin });
-    let commit = |id| block_on(DecisionLog::commit(&log, id, &[Site::Store(NodeId(3))])).unwrap();
+    let commit = |id| block_on(DecisionLog::commit(&log, id, b"note")).unwrap();
     let abort = |id| block_on(DecisionLog::abort(&log, id)).unwrap();
     let look_up = |id| block_on(log.look_up(id)).unwrap();
 
