@@ -1,71 +1,39 @@
-//! The SQL of two-phase commit, for either driver.
+//! One database as a participant, for either driver.
 //!
-//! Only a checked name and an id are ever written into a statement.
+//! Only a checked name, numbers and hexadecimal text are ever written into a statement.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
-use std::ops::DerefMut;
-use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::error::SqlState;
 
+use super::connection::{Client, Connection, Failure};
+use super::local_id::{LocalId, POSITION};
+use super::server::{Connect, Server, is_not_prepared};
+use super::session::{Session, field, gid};
+use super::settings;
 use crate::commit::transaction::Enlisted;
-use crate::commit::{Fault, Nesting, Part, Transaction};
-use crate::{Conflict, Error, TransactionId};
+use crate::commit::{Fault, Heuristic, Nesting, Part, Transaction};
+use crate::{Error, TransactionId};
 
-type Answer = Result<Vec<SimpleQueryMessage>, tokio_postgres::Error>;
-
-pub(super) trait Client: Send + 'static {
-    fn run(&mut self, sql: &str) -> impl Future<Output = Answer> + Send;
-}
-
-impl Client for ::postgres::Client {
-    async fn run(&mut self, sql: &str) -> Answer {
-        self.simple_query(sql)
-    }
-}
-
-impl Client for tokio_postgres::Client {
-    async fn run(&mut self, sql: &str) -> Answer {
-        self.simple_query(sql).await
-    }
-}
-
-pub(super) type Held<C> = Box<dyn DerefMut<Target = C> + Send>;
-pub(super) type Connect<C> =
-    Box<dyn Fn() -> Pin<Box<dyn Future<Output = Result<Held<C>, Fault>> + Send>> + Send + Sync>;
-
-pub(super) struct Database<C> {
+pub(super) struct Database<C: Client> {
     pub(super) name: String,
-    connect: Connect<C>,
-    idle: Mutex<Vec<Held<C>>>,
-    max_idle: usize,
-    /// Kept apart, since all the others may be waiting for the very rows that recovery would free.
-    spare: Mutex<Option<Held<C>>>,
+    pub(super) server: Server<C>,
+    /// The custom settings that are put back after each transaction.
+    pub(super) custom_settings: Mutex<BTreeSet<String>>,
+    /// Whether the server says where its write-ahead log stands. It is set once the server has been examined.
+    shows_position: OnceLock<bool>,
     /// Those that are ending. Each keeps its connection through both phases.
     sessions: Mutex<BTreeMap<TransactionId, Session<C>>>,
-}
-
-struct Session<C> {
-    connection: Held<C>,
-    /// The role in which it began, if it has.
-    role: Option<String>,
-    /// The savepoints to set, release or return to, before anything else is done.
-    owed: String,
-    prepared: bool,
 }
 
 /// A database's part in a transaction.
 struct Joined<C: Client> {
     database: Arc<Database<C>>,
     id: TransactionId,
-    connection: Option<Held<C>>,
-    /// The role in which it began, once it has.
-    role: Option<String>,
-    owed: String,
+    session: Session<C>,
     /// Has the session aborted unless it is sealed. As a field, it does so after `drop` has handed that over.
     enlisted: Enlisted,
 }
@@ -76,46 +44,14 @@ impl<C: Client> Part for Joined<C> {
     }
 
     fn nest(&mut self, step: Nesting) -> Result<(), Error> {
-        self.owed += match step {
-            Nesting::Begin => "SAVEPOINT entente;",
-            Nesting::Commit => "RELEASE entente;",
-            Nesting::Abort => "ROLLBACK TO entente; RELEASE entente;",
-        };
+        self.session.nest(step);
         Ok(())
     }
 }
 
 impl<C: Client> Drop for Joined<C> {
     fn drop(&mut self) {
-        if let Some(connection) = self.connection.take() {
-            let (role, owed) = (self.role.take(), mem::take(&mut self.owed));
-            let session = Session { connection, role, owed, prepared: false };
-            self.database.sessions.lock().insert(self.id, session);
-        }
-    }
-}
-
-/// An error with its causes, and the server's hint.
-fn explain(error: &(dyn std::error::Error + 'static)) -> String {
-    let causes: Vec<_> =
-        std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
-    causes.join(": ").replace('\n', "; ")
-}
-
-fn column(answer: &[SimpleQueryMessage]) -> impl Iterator<Item = &str> {
-    answer
-        .iter()
-        .filter_map(|message| if let SimpleQueryMessage::Row(row) = message { row.get(0) } else { None })
-}
-
-fn vote_against(error: tokio_postgres::Error) -> Fault {
-    match error.code().cloned() {
-        Some(SqlState::T_R_SERIALIZATION_FAILURE | SqlState::T_R_DEADLOCK_DETECTED) => {
-            Error::from(Conflict::Outside(explain(&error))).into()
-        }
-        Some(SqlState::IN_FAILED_SQL_TRANSACTION) => "one of its statements failed".into(),
-        // A server with no room says so, and hints at max_prepared_transactions.
-        _ => explain(&error).into(),
+        self.database.sessions.lock().insert(self.id, mem::take(&mut self.session));
     }
 }
 
@@ -128,122 +64,204 @@ impl<C: Client> Database<C> {
                 "the name {name:?} is not 1 to 64 letters, digits, `_`, `-` and `.`"
             )));
         }
-        let (idle, spare, sessions) = Default::default();
-        Ok(Arc::new(Self { name: name.to_owned(), connect, idle, max_idle, spare, sessions }))
-    }
-
-    /// At most 131 bytes, of the 199 that the server allows. It must be unique among all of a server's databases.
-    fn gid(&self, id: TransactionId) -> String {
-        format!("entente:{id}:{}", self.name)
+        let (server, (custom_settings, shows_position, sessions)) =
+            (Server::new(connect, max_idle), Default::default());
+        Ok(Arc::new(Self { name: name.to_owned(), server, custom_settings, shows_position, sessions }))
     }
 
     pub(super) async fn join<'a>(self: &Arc<Self>, txn: &'a mut Transaction) -> Result<&'a mut C, Error> {
-        let unavailable =
-            |why| Error::Unavailable(format!("the database {:?} can't be used: {why}", self.name));
         let (id, coordinator) = (txn.id(), txn.coordinator.clone());
         let joined = txn.part(&self.name, |_| {
             let (database, enlisted) = (self.clone(), Enlisted::new(&coordinator, &self.name, id));
-            Joined { database, id, connection: None, role: None, owed: String::new(), enlisted }
+            Joined { database, id, session: Session::default(), enlisted }
         })?;
-        while joined.role.is_none() {
-            let idle = joined.connection.take().or_else(|| self.idle.lock().pop());
-            let reused = idle.is_some();
-            let connection = match idle {
-                Some(connection) => connection,
-                None => (self.connect)().await.map_err(|fault| unavailable(explain(&*fault)))?,
-            };
-            // It is in the part first, so that it is rolled back even if this future is dropped.
-            let begin = format!("BEGIN; SET LOCAL entente.id = '{id}'; SHOW role");
-            match joined.connection.insert(connection).run(&begin).await {
-                Ok(role) => joined.role = Some(column(&role).collect()),
-                // The server may have restarted since.
-                Err(_) if reused => joined.connection = None,
-                Err(error) => return Err(unavailable(explain(&error))),
-            }
-        }
-        let connection = joined.connection.as_mut().expect("it has begun");
-        if !joined.owed.is_empty() {
-            // Statements that are cut off may or may not have run, and that dooms the transaction.
-            let owed = mem::replace(&mut joined.owed, "SET LOCAL entente.id = '';".to_owned());
-            connection.run(&owed).await.map_err(|error| unavailable(explain(&error)))?;
-            joined.owed.clear();
-        }
-        Ok(connection)
+        let client = self.enter(id, &mut joined.session).await;
+        client.map_err(|why| Error::Unavailable(format!("the database {:?} can't be used: {why}", self.name)))
     }
 
-    /// `PREPARE TRANSACTION` reports success when it does nothing, as it does in a transaction that has failed
-    /// or ended. So the mark that `BEGIN` left is looked at first. So is the role, since it will own what is
-    /// prepared, and no other could finish that.
+    async fn enter<'a>(&self, id: TransactionId, session: &'a mut Session<C>) -> Result<&'a mut C, Failure> {
+        while session.open.is_none() {
+            let idle = session.connection.take().or_else(|| self.server.take_idle());
+            let reused = idle.is_some();
+            // It is in the session first, so that it is rolled back even if this future is dropped.
+            session.connection = Some(match idle {
+                Some(connection) => connection,
+                None => self.server.connect().await?,
+            });
+            let begun = self.begin(id, session).await;
+            if !reused {
+                self.server.note_first(begun.as_ref().err());
+            }
+            if let Err(failure) = begun {
+                session.connection = None;
+                // The server may have restarted since an idle connection was last used.
+                if !reused {
+                    return Err(failure);
+                }
+            }
+        }
+        session.catch_up(&self.server).await?;
+        session.connection()?.client()
+    }
+
+    async fn begin(&self, id: TransactionId, session: &mut Session<C>) -> Result<(), Failure> {
+        if self.shows_position.get().is_none() {
+            self.examine(session.connection()?).await?;
+        }
+        let custom: Vec<_> = self.custom_settings.lock().iter().cloned().collect();
+        session.begin(&self.server, id, &custom).await
+    }
+
+    /// Finds out, before the first transaction, which custom settings the database reads and what it can tell.
+    async fn examine(&self, connection: &mut Connection<C>) -> Result<(), Failure> {
+        let rows = self
+            .server
+            .run(connection, &format!("SELECT pg_is_in_recovery(); {}", settings::MENTIONED))
+            .await?;
+        for row in rows.iter().skip(1) {
+            let name: String = field(Some(row), 0)?;
+            if self.allows(connection, &settings::try_reading(&name)).await? {
+                self.custom_settings.lock().insert(name);
+            }
+        }
+        // A standby shows no position, but will once it is promoted.
+        if field::<char>(rows.first(), 0)? == 'f' {
+            let shows_position = self.allows(connection, &format!("SELECT {POSITION}")).await?;
+            self.shows_position.get_or_init(|| shows_position);
+        }
+        Ok(())
+    }
+
+    async fn allows(&self, connection: &mut Connection<C>, sql: &str) -> Result<bool, Failure> {
+        match self.server.run(connection, sql).await {
+            Err(failure) if failure.refusal().is_some_and(|code| *code != SqlState::QUERY_CANCELED) => {
+                Ok(false)
+            }
+            answer => answer.map(|_| true),
+        }
+    }
+
     pub(super) async fn prepare(&self, id: TransactionId) -> Result<(), Fault> {
         let mut session =
             self.sessions.lock().remove(&id).ok_or("it has no connection in this transaction")?;
-        let vote = async {
-            let shown = session.connection.run(&format!("{}SHOW entente.id; SHOW role", session.owed)).await;
-            let shown = shown.map_err(vote_against)?;
-            if column(&shown).next() != Some(&id.to_string()) {
-                return Err(
-                    "its transaction was ended by a statement on its connection, or was cut off".into()
-                );
-            } else if column(&shown).nth(1) != session.role.as_deref() {
-                return Err("its role was changed, and must be set back before the commit".into());
-            }
-            session.prepared = true;
-            let prepare = format!("PREPARE TRANSACTION '{}'", self.gid(id));
-            session.connection.run(&prepare).await.map(drop).map_err(vote_against)
-        };
-        let vote = vote.await;
+        let shows_position = self.shows_position.get() == Some(&true);
+        let vote = session.prepare(&self.server, id, &self.name, shows_position).await;
+        if let Err(Some(Failure::Silence(_))) = vote.as_ref().map_err(|fault| fault.downcast_ref()) {
+            session.connection = None;
+        }
         self.sessions.lock().insert(id, session);
         vote
     }
 
-    pub(super) async fn decide(&self, id: TransactionId, commit: bool) -> Result<(), Fault> {
-        let sql = format!("{} PREPARED '{}'", if commit { "COMMIT" } else { "ROLLBACK" }, self.gid(id));
-        let session = self.sessions.lock().remove(&id);
-        if let Some(Session { mut connection, prepared, .. }) = session {
-            if decided(connection.run(if prepared { &sql } else { "ROLLBACK" }).await).is_ok() {
-                let mut idle = self.idle.lock();
-                if idle.len() < self.max_idle {
-                    idle.push(connection);
-                }
-                return Ok(());
-            } else if !prepared {
-                return Ok(());
-            }
-        }
-        self.recover(&sql).await.map(drop)
+    pub(super) fn local_id(&self, id: TransactionId) -> Option<String> {
+        self.sessions.lock().get(&id)?.local_id.map(|local_id| local_id.to_string())
     }
 
+    /// Commits or aborts. `logged` is the local id, if the coordinator's log has one.
+    pub(super) async fn decide(
+        &self,
+        id: TransactionId,
+        commit: bool,
+        logged: Option<&str>,
+    ) -> Result<(), Fault> {
+        let logged =
+            logged.map(str::parse).transpose().map_err(|_| "its local id in the log can't be read")?;
+        let known = self.sessions.lock().remove(&id);
+        let was_known = known.is_some();
+        let mut session = known.unwrap_or_default();
+        session.may_be_prepared |= !was_known;
+        session.local_id = session.local_id.or(logged);
+        match self.end(id, commit, &mut session).await {
+            // Unless it is known to have committed, work that is gone is as good as rolled back.
+            Ok(Heuristic::Unknown) if !commit => Ok(()),
+            Ok(found) if found == Heuristic::of(commit) => Ok(()),
+            Ok(found) => Err(found.into()),
+            Err(failure) => {
+                if was_known {
+                    session.aborting = !commit;
+                    self.sessions.lock().insert(id, session);
+                }
+                Err(failure.into())
+            }
+        }
+    }
+
+    /// Gives the server the decision, and returns how the transaction has really ended there.
+    async fn end(
+        &self,
+        id: TransactionId,
+        commit: bool,
+        session: &mut Session<C>,
+    ) -> Result<Heuristic, Failure> {
+        let sql =
+            format!("{} PREPARED '{}'", if commit { "COMMIT" } else { "ROLLBACK" }, gid(id, &self.name));
+        // It is `None` for as long as the server has neither done it nor denied having the transaction.
+        let mut found = (!session.may_be_prepared).then_some(true);
+        if let Some(mut connection) = session.connection.take() {
+            if found.is_none() {
+                found = was_found(self.server.run(&mut connection, &sql).await).ok();
+            }
+            if found.is_some() {
+                session.release(&self.server, connection).await;
+            }
+        }
+        // Its connection was given up or has broken, and the server may not have noticed.
+        if let Some(open) = &session.open {
+            match self.server.run_aside(&open.terminate()).await {
+                Err(failure) if failure.refusal() != Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                    return Err(failure);
+                }
+                _ => session.open = None,
+            }
+        }
+        let found = match found {
+            Some(found) => found,
+            None => was_found(self.server.run_aside(&sql).await)?,
+        };
+        match session.local_id.filter(|_| !found) {
+            Some(local_id) => self.fate(local_id).await,
+            None => Ok(Heuristic::of(commit)),
+        }
+    }
+
+    /// Asks what became of a transaction that was prepared, and no longer is.
+    async fn fate(&self, local_id: LocalId) -> Result<Heuristic, Failure> {
+        let position = if local_id.place.is_some() { POSITION } else { "NULL" };
+        let rows = match self
+            .server
+            .run_aside(&format!("SELECT txid_status({}), {position}", local_id.number))
+            .await
+        {
+            // The number is in the future, so this server has never had the transaction.
+            Err(failure) if failure.refusal() == Some(&SqlState::INVALID_PARAMETER_VALUE) => {
+                return Ok(Heuristic::RolledBack);
+            }
+            answer => answer?,
+        };
+        let (status, now) = (field::<String>(rows.first(), 0).ok(), field(rows.first(), 1).ok());
+        local_id.fate(status.as_deref(), now).ok_or_else(|| {
+            Failure::Other(format!(
+                "it isn't prepared there, yet the server's transaction {} hasn't ended",
+                local_id.number
+            ))
+        })
+    }
+
+    /// The list also has the transactions whose abort has failed, so that the coordinator repeats it. One of
+    /// those may still be open on the server, or may have been committed by hand meanwhile.
     pub(super) async fn prepared(&self) -> Result<Vec<TransactionId>, Fault> {
-        let gids =
-            self.recover("SELECT gid FROM pg_prepared_xacts WHERE database = current_database()").await?;
-        let ours = |gid: &str| gid.split(':').nth(1)?.parse().ok().filter(|id| self.gid(*id) == gid);
-        Ok(column(&gids).filter_map(ours).collect())
-    }
-
-    /// Runs a statement on the spare connection, or on a new one if that has broken.
-    async fn recover(&self, sql: &str) -> Result<Vec<SimpleQueryMessage>, Fault> {
-        loop {
-            let spare = self.spare.lock().take();
-            let reused = spare.is_some();
-            let mut connection = match spare {
-                Some(connection) => connection,
-                None => (self.connect)().await.map_err(|fault| explain(&*fault))?,
-            };
-            match decided(connection.run(sql).await) {
-                Ok(answer) => {
-                    let _dropped_once_unlocked = self.spare.lock().replace(connection);
-                    return Ok(answer);
-                }
-                Err(_) if reused => {}
-                Err(error) => return Err(explain(&error).into()),
-            }
-        }
+        let rows = self
+            .server
+            .run_aside("SELECT gid FROM pg_prepared_xacts WHERE database = current_database()")
+            .await?;
+        let id = |name: &str| name.split(':').nth(1)?.parse().ok().filter(|id| gid(*id, &self.name) == name);
+        let mut ids: BTreeSet<_> = rows.iter().filter_map(|row| id(row.get(0)?)).collect();
+        ids.extend(self.sessions.lock().iter().filter(|(_, session)| session.aborting).map(|(id, _)| *id));
+        Ok(ids.into_iter().collect())
     }
 }
 
-/// A decision that is sent twice finds no such transaction.
-fn decided(answer: Answer) -> Answer {
-    answer.or_else(|error| {
-        if error.code() == Some(&SqlState::UNDEFINED_OBJECT) { Ok(Vec::new()) } else { Err(error) }
-    })
+/// Whether a `COMMIT PREPARED` or a `ROLLBACK PREPARED` found its transaction.
+fn was_found<T>(answer: Result<T, Failure>) -> Result<bool, Failure> {
+    answer.map(|_| true).or_else(|failure| if is_not_prepared(&failure) { Ok(false) } else { Err(failure) })
 }

@@ -9,18 +9,32 @@
 //! use them in one order, or set `lock_timeout`.
 //!
 //! A prepared transaction is called `entente:ID:NAME`. Recovery resolves only those whose id is from this
-//! coordinator's own log, or from the replicated store's log of decisions.
+//! coordinator's own log, or from the replicated store's log of decisions. If one is gone when its
+//! decision comes, the server is asked what became of it, and the wrong ending is reported as a
+//! [`HeuristicOutcome`](super::HeuristicOutcome).
+//!
+//! What a transaction changes with `SET` ends with it, and every wait of the participant's own has a
+//! [timeout](Postgres::timeout).
 
+mod connection;
 mod database;
+mod local_id;
+mod server;
+mod session;
+mod settings;
+mod threads;
 
 use std::fmt;
 use std::ops::DerefMut;
 use std::sync::Arc;
+use std::time::Duration;
 
 use entente_core::wait::block_on;
 pub use {::postgres as driver, tokio_postgres as async_driver};
 
-use self::database::{Connect, Database, Held};
+use self::connection::Held;
+use self::database::Database;
+use self::server::Connect;
 use super::{Fault, Participant, Transaction};
 use crate::{Error, TransactionId, Vote};
 
@@ -71,8 +85,11 @@ impl Postgres {
         idle: usize,
         get: impl Fn() -> Result<C, E> + Send + Sync + 'static,
     ) -> Result<Self, Error> {
-        let connect: Connect<_> = Box::new(move || {
-            Box::pin(std::future::ready(get().map(|it| Box::new(it) as Held<_>).map_err(Into::into)))
+        let get = Arc::new(get);
+        let connect: Connect<_> = Box::new(move |threads| {
+            let get = get.clone();
+            let call = threads.run(move || get().map(|it| Box::new(it) as Held<_>).map_err(Into::into));
+            Box::pin(async { call.await.ok_or("the function that connects has panicked")? })
         });
         Database::new(name, idle, connect).map(Self)
     }
@@ -127,13 +144,17 @@ impl AsyncPostgres {
         let runtime =
             runtime.map_err(|_| Error::invalid("an AsyncPostgres must be made within a tokio runtime"))?;
         let get = Arc::new(get);
-        let connect: Connect<_> = Box::new(move || {
+        let connect: Connect<_> = Box::new(move |_| {
             let (get, home) = (get.clone(), runtime.clone());
             let task = runtime.spawn(async move {
                 let connection = get().await.map_err(Into::into)?;
                 Ok::<Held<_>, Fault>(Box::new(Homed(Some(connection), home)))
             });
-            Box::pin(async { task.await? })
+            let abort = AbortOnDrop(task.abort_handle());
+            Box::pin(async {
+                let _abort = abort;
+                task.await?
+            })
         });
         Database::new(name, idle, connect).map(Self)
     }
@@ -141,6 +162,15 @@ impl AsyncPostgres {
     /// Like [`Postgres::on`].
     pub async fn on<'a>(&self, txn: &'a mut Transaction) -> Result<&'a mut async_driver::Client, Error> {
         self.0.join(txn).await
+    }
+}
+
+/// Stops a task that nobody waits for any more.
+struct AbortOnDrop(tokio::task::AbortHandle);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
     }
 }
 
@@ -170,6 +200,31 @@ impl<C> Drop for Homed<C> {
 
 macro_rules! participants {
     ($($name:ident),*) => {$(
+        impl $name {
+            /// How long it waits for a connection, and for the answer to each statement of its own: 10 seconds
+            /// unless set, and from 10 ms to an hour. It then gives up on that connection, and recovery goes on
+            /// with another. It waits longer for a `PREPARE TRANSACTION` that the server is seen to be working on.
+            ///
+            /// Your own statements go straight to the driver, and aren't bounded by this.
+            #[must_use]
+            pub fn timeout(self, timeout: Duration) -> Self {
+                *self.0.server.timeout.lock() = timeout.clamp(Duration::from_millis(10), Duration::from_secs(3600));
+                self
+            }
+
+            /// Names a custom setting, such as `app.tenant`, that your connections make with `SET` and are to keep.
+            /// Call it before the first transaction.
+            ///
+            /// Settings are reset after each transaction, and the connection's own are then made again. But
+            /// PostgreSQL can't list custom ones. They need no naming if a function, policy, view or column
+            /// default of the database reads them, or if they come from the connection string or from `ALTER ROLE`.
+            #[must_use]
+            pub fn keep_setting(self, name: &str) -> Self {
+                self.0.custom_settings.lock().insert(name.to_owned());
+                self
+            }
+        }
+
         impl Participant for $name {
             fn name(&self) -> &str {
                 &self.0.name
@@ -180,11 +235,19 @@ macro_rules! participants {
             }
 
             async fn commit(&self, id: TransactionId) -> Result<(), Fault> {
-                self.0.decide(id, true).await
+                self.0.decide(id, true, None).await
+            }
+
+            fn local_id(&self, id: TransactionId) -> Option<String> {
+                self.0.local_id(id)
+            }
+
+            async fn commit_checked(&self, id: TransactionId, local_id: &str) -> Result<(), Fault> {
+                self.0.decide(id, true, Some(local_id)).await
             }
 
             async fn abort(&self, id: TransactionId) -> Result<(), Fault> {
-                self.0.decide(id, false).await
+                self.0.decide(id, false, None).await
             }
 
             async fn prepared(&self) -> Result<Vec<TransactionId>, Fault> {

@@ -62,6 +62,14 @@ impl Participant for Staged {
         self.staged(1, self.database.commit(id)).await
     }
 
+    fn local_id(&self, id: TransactionId) -> Option<String> {
+        self.database.local_id(id)
+    }
+
+    async fn commit_checked(&self, id: TransactionId, local_id: &str) -> Result<(), Fault> {
+        self.staged(1, self.database.commit_checked(id, local_id)).await
+    }
+
     async fn abort(&self, id: TransactionId) -> Result<(), Fault> {
         self.database.abort(id).await
     }
@@ -130,6 +138,8 @@ fn a_coordinator_killed_at_any_step_conserves_the_money_and_leaves_nothing_prepa
         moved += if step >= 3 { 10 } else { 0 };
         assert_eq!(servers.money(), [100 - moved, 100 + moved], "{name}");
         assert_eq!(coordinator.outcome(lines[0].parse().unwrap()), Outcome::from(Some(step >= 3)), "{name}");
+        coordinator.close();
+        assert_eq!(coordinator.heuristic_outcomes(), [], "{name}");
     }
 }
 
@@ -156,5 +166,6 @@ fn a_server_killed_at_any_step_conserves_the_money_and_leaves_nothing_prepared()
         servers.until_nothing_is_prepared();
         moved += if committed.is_ok() { 10 } else { 0 };
         assert_eq!(servers.money(), [100 - moved, 100 + moved], "server {victim} when {}", STEPS[last]);
+        assert_eq!(coordinator.heuristic_outcomes(), [], "server {victim} when {}", STEPS[last]);
     }
 }

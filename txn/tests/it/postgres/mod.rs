@@ -16,8 +16,18 @@ fn needs_the_feature() {
 }
 
 #[cfg(feature = "postgres")]
+mod heuristics;
+#[cfg(feature = "postgres")]
 mod kills;
+#[cfg(feature = "postgres")]
+mod proxy;
 #[cfg(feature = "postgres")]
 mod servers;
 #[cfg(feature = "postgres")]
+mod settings;
+#[cfg(feature = "postgres")]
+mod silence;
+#[cfg(feature = "postgres")]
 mod sql;
+#[cfg(feature = "postgres")]
+mod support;

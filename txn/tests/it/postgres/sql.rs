@@ -1,21 +1,17 @@
 //! What the manual says of `PREPARE TRANSACTION`, and what users do around it.
 
+use std::fs;
 use std::time::Duration;
 
-use entente_io::MemoryStorage;
+use entente_io::{FileStorage, LocalNetwork, MemoryStorage, SystemClock};
 use entente_sim::conformance::check_participant;
 use entente_txn::commit::postgres::driver::{Client, NoTls};
-use entente_txn::commit::postgres::{AsyncPostgres, Postgres, async_driver};
-use entente_txn::commit::{Coordinator, Doubt, Fault, Outcome, Participant};
+use entente_txn::commit::postgres::{AsyncPostgres, Postgres};
+use entente_txn::commit::{Coordinator, Fault, Outcome};
 use entente_txn::{Error, Operations};
 
 use super::servers::{MOVES, Servers, address, connect, databases, transfer, until};
-
-fn coordinator<P: Participant + Clone>(databases: &[P]) -> Coordinator {
-    let builder =
-        databases.iter().cloned().fold(Coordinator::builder(), |builder, it| builder.participant(it));
-    builder.open(MemoryStorage::new()).unwrap()
-}
+use super::support::{connect_async, coordinator, value};
 
 #[test]
 fn it_passes_the_conformance_suite_under_the_longest_name() {
@@ -159,14 +155,37 @@ fn recovery_touches_nobody_elses_prepared_transactions() {
     let builder =
         Coordinator::builder().patience(Duration::from_millis(20)).participant(databases()[0].clone());
     let (coordinator, id) = (builder.open(MemoryStorage::new()).unwrap(), "5.0.ab".parse().unwrap());
-    until(|| !coordinator.in_doubt().is_empty());
-    assert_eq!(
-        coordinator.in_doubt().iter().map(|it| (it.id, it.why)).collect::<Vec<_>>(),
-        [(id, Doubt::NoRecord)]
-    );
+    until(|| !coordinator.unclaimed().is_empty());
+    assert_eq!(coordinator.unclaimed().iter().map(|it| it.id).collect::<Vec<_>>(), [id]);
+    assert_eq!(coordinator.in_doubt(), []);
+    let refusal = coordinator.force_outcome_dangerously(id, Outcome::Aborted).unwrap_err().to_string();
+    assert!(refusal.contains("another cluster's"), "{refusal}");
     assert_eq!(servers.prepared(0), theirs);
-    coordinator.force_outcome_dangerously(id, Outcome::Aborted).unwrap();
+    coordinator.force_unclaimed_dangerously(id, Outcome::Aborted).unwrap();
     until(|| servers.prepared(0) == [theirs[0], theirs[2], theirs[3]]);
+}
+
+#[test]
+fn branches_that_a_stored_log_left_prepared_are_finished_as_it_decided() {
+    let Some(servers) = Servers::get() else { return };
+    // In this log of node 1, 69 has committed, 71 has not, and 72 has yet to be confirmed.
+    let directory = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/commit-v1")).unwrap() {
+        let file = file.unwrap();
+        fs::copy(file.path(), directory.path().join(file.file_name())).unwrap();
+    }
+    for time in [69, 71, 72] {
+        let prepare = format!("PREPARE TRANSACTION 'entente:{time}.1.ab:database'");
+        connect(0).batch_execute(&format!("BEGIN; INSERT INTO mark VALUES ({time}); {prepare}")).unwrap();
+    }
+    let database = Postgres::new("database", || Client::connect(&address(0), NoTls)).unwrap();
+    let (transport, storage) =
+        (LocalNetwork::new([1]).transport(1), FileStorage::open(directory.path()).unwrap());
+    let coordinator =
+        Coordinator::builder().participant(database).start(1, transport, SystemClock, storage).unwrap();
+    servers.until_nothing_is_prepared();
+    assert_eq!(value(&mut connect(0), "SELECT array_agg(number ORDER BY number) FROM mark"), "{69,72}");
+    assert_eq!(coordinator.heuristic_outcomes(), []);
 }
 
 #[test]
@@ -175,12 +194,7 @@ fn it_works_inside_a_tokio_service() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let databases = [0, 1].map(|at| {
         let _inside = runtime.enter();
-        let connect = move || async move {
-            let (client, connection) = async_driver::connect(&address(at), NoTls).await?;
-            tokio::spawn(connection);
-            Ok::<_, Fault>(client)
-        };
-        AsyncPostgres::new(["north", "south"][at], connect).unwrap()
+        AsyncPostgres::new(["north", "south"][at], move || connect_async(address(at))).unwrap()
     });
     let coordinator = coordinator(&databases);
     let tasks = [true, false, true, true].map(|goes_through| {

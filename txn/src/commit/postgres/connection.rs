@@ -1,0 +1,157 @@
+//! One connection, of either driver, whose statements can be given up.
+//!
+//! A statement of the async driver is given up by dropping its future. The blocking driver has no way to
+//! interrupt a call, and doesn't show its socket, so each statement runs on a thread that can be left behind.
+
+use std::fmt;
+use std::ops::DerefMut;
+use std::time::Duration;
+
+use tokio_postgres::error::{Severity, SqlState};
+use tokio_postgres::{SimpleQueryMessage, SimpleQueryRow};
+
+use super::settings::Settings;
+use super::threads::Threads;
+
+/// A client of the user's making, or the guard of a pool that holds one.
+pub(super) type Held<C> = Box<dyn DerefMut<Target = C> + Send>;
+/// The rows of all statements in one query.
+pub(super) type Rows = Vec<SimpleQueryRow>;
+
+/// Why a statement has no result.
+#[derive(Debug)]
+pub(super) enum Failure {
+    Driver(tokio_postgres::Error),
+    /// There was no answer for this long.
+    Silence(Duration),
+    Other(String),
+}
+
+impl Failure {
+    /// The server's code, if it has refused a statement and kept the session.
+    pub(super) fn refusal(&self) -> Option<&SqlState> {
+        let Self::Driver(error) = self else { return None };
+        let error = error.as_db_error().filter(|it| it.parsed_severity() == Some(Severity::Error))?;
+        Some(error.code())
+    }
+
+    pub(super) fn unreadable() -> Self {
+        Self::Other("the server's answer is not of the expected form".into())
+    }
+
+    fn given_up() -> Self {
+        Self::Other("its connection was given up".into())
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Driver(error) => f.write_str(&explain(error)),
+            Self::Silence(timeout) => {
+                write!(
+                    f,
+                    "there was no answer in {timeout:?}; check the server and the network, or raise `timeout`"
+                )
+            }
+            Self::Other(why) => f.write_str(why),
+        }
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// An error with its causes, and the server's hint.
+pub(super) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes: Vec<_> =
+        std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+    causes.join(": ").replace('\n', "; ")
+}
+
+fn rows(answer: Result<Vec<SimpleQueryMessage>, tokio_postgres::Error>) -> Result<Rows, Failure> {
+    let row = |message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None };
+    Ok(answer.map_err(Failure::Driver)?.into_iter().filter_map(row).collect())
+}
+
+pub(super) struct Connection<C: Client> {
+    /// It is `None` once a thread has been left behind with it.
+    held: Option<Held<C>>,
+    threads: Threads,
+    /// Whether it may have a transaction open, a statement under way or a setting changed. If it is dropped
+    /// like that, it is closed, so that no pool hands it out again.
+    pub(super) dirty: bool,
+    /// The settings that it had when its latest transaction began.
+    pub(super) settings: Option<Settings>,
+}
+
+impl<C: Client> Connection<C> {
+    pub(super) fn new(held: Held<C>, threads: &Threads) -> Self {
+        Self { held: Some(held), threads: threads.clone(), dirty: false, settings: None }
+    }
+
+    pub(super) fn client(&mut self) -> Result<&mut C, Failure> {
+        self.held.as_mut().map(|held| &mut ***held).ok_or_else(Failure::given_up)
+    }
+}
+
+impl<C: Client> Drop for Connection<C> {
+    fn drop(&mut self) {
+        if let Some(held) = self.held.take().filter(|_| self.dirty) {
+            C::close(held, &self.threads);
+        }
+    }
+}
+
+/// What differs between the two drivers.
+pub(super) trait Client: Sized + Send + 'static {
+    /// Whether a call that is given up leaves a thread behind.
+    const BLOCKS: bool;
+
+    /// Runs one or more statements, in one round trip. The future may be dropped.
+    fn run(
+        connection: &mut Connection<Self>,
+        sql: &str,
+    ) -> impl Future<Output = Result<Rows, Failure>> + Send;
+
+    /// Closes a connection without waiting for it, even if a pool owns it.
+    fn close(held: Held<Self>, threads: &Threads);
+}
+
+impl Client for postgres::Client {
+    const BLOCKS: bool = true;
+
+    async fn run(connection: &mut Connection<Self>, sql: &str) -> Result<Rows, Failure> {
+        let held = connection.held.take().ok_or_else(Failure::given_up)?;
+        let (mut lent, sql) = (Connection::new(held, &connection.threads), sql.to_owned());
+        lent.dirty = true;
+        let call = connection.threads.run(move || {
+            let answer = lent.client().and_then(|client| rows(client.simple_query(&sql)));
+            (lent, answer)
+        });
+        let (mut lent, answer) = call.await.ok_or_else(|| Failure::Other("the driver panicked".into()))?;
+        connection.held = lent.held.take();
+        answer
+    }
+
+    /// A client that is only borrowed from a pool can't be closed from this end, so the server is asked to.
+    fn close(mut held: Held<Self>, threads: &Threads) {
+        threads.detach(move || {
+            drop(held.batch_execute("ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())"));
+            // The driver only notices the end of its connection during a call.
+            drop(held.batch_execute(""));
+        });
+    }
+}
+
+impl Client for tokio_postgres::Client {
+    const BLOCKS: bool = false;
+
+    async fn run(connection: &mut Connection<Self>, sql: &str) -> Result<Rows, Failure> {
+        rows(connection.client()?.simple_query(sql).await)
+    }
+
+    /// This is the call by which the `postgres` crate closes this client. Pools then see `is_closed`.
+    fn close(mut held: Held<Self>, _: &Threads) {
+        held.__private_api_close();
+    }
+}
