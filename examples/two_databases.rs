@@ -27,6 +27,8 @@ fn run() -> Result<(), Fault> {
     let to = Postgres::new("to", move || Client::connect(&to, NoTls))?;
     let builder = Coordinator::builder().participant(from.clone()).participant(to.clone());
     let coordinator = builder.open(FileStorage::open(state)?)?;
+    // An earlier run may have found that someone had ended one half of a transfer by hand.
+    coordinator.heuristic_outcomes().iter().for_each(|outcome| eprintln!("warning: {outcome}"));
 
     let balances = coordinator.transact(|txn| {
         let mut balances = Vec::new();
