@@ -116,8 +116,7 @@ impl LocalCluster {
     /// Stops a node as a power cut would: it tells nobody, and loses what it hadn't synced.
     pub fn crash(&self, id: impl Into<NodeId>) {
         let at = self.place(id.into());
-        self.nodes[at].crash();
-        self.storages[at].power_cut();
+        self.nodes[at].crash(|| self.storages[at].power_cut());
     }
 
     /// Starts a node again on its storage, after crashing it if it is running. Handles to its last

@@ -203,8 +203,11 @@ impl Node {
         ended.await;
     }
 
-    /// Stops without a word to the others.
-    pub(crate) fn crash(&self) {
+    /// Stops without a word to the others. The power is cut before the store is closed, since closing syncs it.
+    pub(crate) fn crash(&self, cut_the_power: impl FnOnce()) {
+        self.0.runner.stop();
+        self.0.multiplexer.stop();
+        cut_the_power();
         self.0.stop();
     }
 

@@ -138,3 +138,13 @@ fn transact_rides_out_the_restart_of_a_participant() {
     });
     assert_eq!((committed.ok(), tries), (Some(()), 2));
 }
+
+#[test]
+fn a_crash_in_a_local_cluster_loses_what_was_not_synced() {
+    let unsynced =
+        |it: entente::Builder| it.store(|store| store.durability(entente::txn::Durability::Unsynced));
+    let mut cluster = Node::local_cluster_with(1, unsynced).unwrap();
+    cluster[0].store().transact(|txn| txn.put("t", "k", "v")).unwrap();
+    let restarted = cluster.restart(1).unwrap();
+    assert_eq!(restarted.store().read(|txn| txn.get("t", "k")).unwrap(), None);
+}
