@@ -108,7 +108,11 @@ impl Journal {
             }
             // Until something is recorded nothing rests on the settings, so a slip can be corrected.
             _ if records.is_empty() => self.replace(0),
-            Some(Base { settings, .. }) => {
+            Some(Base { mut settings, .. }) => {
+                if settings.upgrade(&self.base.settings) {
+                    self.next.bytes.push(VERSION);
+                    encode(&Opening::Restating(&self.base), &mut self.next.bytes);
+                }
                 if let Some((name, stored, given)) = settings.mismatch(&self.base.settings) {
                     let (name, stored, given) = (name.into(), stored.into(), given.into());
                     return Err(StartError::SettingChanged { name, stored, given });

@@ -20,7 +20,8 @@ impl Settings {
         Self(BTreeMap::new()).with(CLUSTER, cluster)
     }
 
-    /// Adds a setting.
+    /// Adds a setting. One whose name ends in ` format` is a version number: peers must have the same, but
+    /// a log that was written with a lower one opens, and takes the new number with its next write.
     #[must_use]
     pub fn with(mut self, name: &str, value: impl Display) -> Self {
         self.0.insert(name.to_owned(), value.to_string());
@@ -29,6 +30,18 @@ impl Settings {
 
     pub(crate) fn cluster(&self) -> &str {
         self.0.get(CLUSTER).map_or("", String::as_str)
+    }
+
+    /// Raises each format version to the one in `newer`, and says whether any was lower.
+    pub(crate) fn upgrade(&mut self, newer: &Self) -> bool {
+        let version = |settings: &Self, name| settings.0.get(name)?.parse::<u32>().ok();
+        let mut raised = false;
+        for (name, value) in newer.0.iter().filter(|(name, _)| name.ends_with(" format")) {
+            if version(self, name).is_some_and(|stored| Some(stored) < version(newer, name)) {
+                raised = self.0.insert(name.clone(), value.clone()).is_some();
+            }
+        }
+        raised
     }
 
     /// The first setting that differs: its name, our value and theirs.
