@@ -13,8 +13,8 @@ use crate::state::Roster;
 use crate::{Backup, Replica};
 
 const LOG: &str = "replica";
-/// The version of the records and messages. As a setting, it is checked against the log and each peer.
-const FORMAT: u32 = 1;
+/// The version of the records and messages. Peers must have the same, and the log may have an earlier one.
+const FORMAT: u32 = 2;
 
 /// The settings of a [`Replica`].
 #[derive(Clone, Debug)]

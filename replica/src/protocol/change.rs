@@ -75,7 +75,7 @@ impl Running {
             Some(present) => present != *learner,
             None => settled && *learner != self.me && !self.network.hears(learner.node),
         };
-        let gone: BTreeSet<_> = members.learner_ids().filter(is_gone).collect();
+        let gone: BTreeSet<_> = members.non_write_voter_ids().filter(is_gone).collect();
         (!gone.is_empty()).then_some(ChangeMembers::RemoveNodes(gone))
     }
 }

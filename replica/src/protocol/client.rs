@@ -66,7 +66,7 @@ impl Running {
             }
             Ask::Pause(span) => return cx.set_timer(Timer::Pause(ticket), span),
             Ask::Status => return answer(cx, ticket, Answer::Status(self.status())),
-            Ask::Fresh | Ask::Stale => (deadline, Until::Applied(0)),
+            Ask::Fresh | Ask::Stale => (deadline, Until::Applied(None)),
             Ask::Resolved { id, briefly: true } => (cx.now() + self.tuning.heartbeat(), Until::Resolved(id)),
             Ask::Resolved { id, briefly: false } => (deadline, Until::Resolved(id)),
             Ask::Changes { after, span, watcher } => (Time::MAX, Until::Changes { after, span, watcher }),
@@ -123,10 +123,10 @@ impl Running {
                 }
                 return;
             }
-            (_, Some(items), Reply::Index(index)) => {
+            (_, Some(items), Reply::ReadFrom(position)) => {
                 for Item { ticket, deadline, .. } in items {
                     let Some(ticket) = ticket else { continue };
-                    self.park(Parked { ticket, deadline, until: Until::Applied(index) }, cx);
+                    self.park(Parked { ticket, deadline, until: Until::Applied(Some(position.into())) }, cx);
                 }
                 return;
             }

@@ -221,7 +221,7 @@ impl Running {
             founded,
             leader,
             votes: members.voter_ids().any(|voter| voter == self.me),
-            learners: members.learner_ids().map(|learner| learner.node).collect(),
+            learners: members.non_write_voter_ids().map(|learner| learner.node).collect(),
             silent: voters.iter().copied().filter(is_silent).collect(),
             dissenting: group
                 .present

@@ -10,7 +10,7 @@ use entente_txn::{Error, TransactionId};
 use serde::{Deserialize, Serialize};
 
 use crate::Status;
-use crate::raft::{Call, Identity, Post, Return};
+use crate::raft::{Call, Identity, Position, Post, Return};
 use crate::state::{Command, Data, Roster, Verdict};
 
 /// Pairs a request with its answer.
@@ -89,7 +89,7 @@ pub(crate) enum Message {
     },
     Return(Serial, Return),
     Propose(Serial, Vec<Arc<Command>>),
-    /// Asks for an index of the log that every acknowledged commit is at or before.
+    /// Asks for a position in the log that every acknowledged commit is at or before.
     ReadIndex(Serial),
     Reply(Serial, Reply),
 }
@@ -106,7 +106,7 @@ pub(crate) struct Here {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
     Verdicts(Vec<Verdict>),
-    Index(u64),
+    ReadFrom(Position),
     /// It did nothing.
     Declined,
     /// It lost the lead meanwhile. The proposal may still commit.

@@ -50,7 +50,9 @@ impl Running {
         let raft = self.raft.clone();
         self.reply(from, serial, async move {
             let confirmed = raft.get_read_linearizer(ReadPolicy::ReadIndex).await;
-            confirmed.map_or(Reply::Declined, |confirmed| Reply::Index(confirmed.read_log_id().index()))
+            confirmed.map_or(Reply::Declined, |confirmed| {
+                Reply::ReadFrom((*confirmed.read_log_id().log_id()).into())
+            })
         });
     }
 }

@@ -102,11 +102,10 @@ impl Running {
         let building = Raft::new(me, config, network.clone(), machine.log.clone(), machine.clone());
         executor.spawn({
             let built = built.clone();
-            async move { drop(built.set(building.await)) }
+            async move { drop(built.set(building.await.map_err(|error| error.to_string()))) }
         });
         executor.run(cx.now())?;
-        let raft =
-            built.get().ok_or("its log can't be replayed")?.clone().map_err(|error| error.to_string())?;
+        let raft = built.get().ok_or("its log can't be replayed")?.clone()?;
         Ok(Self {
             me,
             tuning,

@@ -8,7 +8,7 @@ use entente_txn::TransactionId;
 use entente_txn::key::Span;
 
 use super::{Answer, Ticket};
-use crate::raft::Applied;
+use crate::raft::{Applied, LogId};
 use crate::state::first_in;
 
 /// The most revisions that a watch is handed at once.
@@ -21,7 +21,9 @@ pub(super) struct Parked {
 }
 
 pub(super) enum Until {
-    Applied(u64),
+    /// This entry or a later one has been applied. Whole log ids are compared, term first: the entry may
+    /// be uncommitted, and a later leader may replace it with a shorter log that never reaches its index.
+    Applied(Option<LogId>),
     Resolved(TransactionId),
     Changes {
         after: u64,
@@ -43,7 +45,7 @@ impl Until {
     pub(super) fn answer(&mut self, applied: &Applied) -> Option<Answer> {
         let (last, data) = (applied.last?, &applied.state.data);
         match self {
-            Self::Applied(index) => (last.index >= *index).then(|| Answer::Data(data.clone())),
+            Self::Applied(entry) => (Some(last) >= *entry).then(|| Answer::Data(data.clone())),
             Self::Resolved(id) => (!data.prepared.contains_key(id)).then(|| Answer::Data(data.clone())),
             Self::Succeeded(term) => (last.leader_id.term > *term).then_some(Answer::Done),
             Self::Member(node) => {

@@ -58,7 +58,10 @@ pub(crate) struct Group {
 
 impl From<&Membership> for Group {
     fn from(membership: &Membership) -> Self {
-        Self { voters: membership.get_joint_config().clone(), learners: membership.learner_ids().collect() }
+        Self {
+            voters: membership.get_joint_config().clone(),
+            learners: membership.non_write_voter_ids().collect(),
+        }
     }
 }
 

@@ -15,6 +15,7 @@ use openraft::type_config::alias;
 use openraft::{Config, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::forms::Position;
 pub(crate) use self::journal::{Journal, Record, Recovery};
 pub(crate) use self::log::Log;
 pub(crate) use self::machine::{Applied, Machine};

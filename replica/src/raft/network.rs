@@ -2,7 +2,8 @@
 //!
 //! Heartbeats and votes are signals, which pass whatever is queued. Entries and snapshots take the
 //! ordered link. That loses nothing without saying so, so such a call has no timeout, however large it
-//! is: it fails when the link breaks or the peer falls silent.
+//! is: it fails when the link breaks or the peer falls silent. A signal can be lost, so it does have a
+//! timeout. Without one, a single lost heartbeat would be the last, since openraft waits for each answer.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -16,9 +17,10 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
+use openraft::type_config::TypeConfigExt;
 use openraft::{AnyError, RaftNetworkFactory, RaftNetworkV2};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -44,7 +46,8 @@ pub(crate) enum Call {
         trial: bool,
         vote: Ballot,
         last: Option<Position>,
-        handover: bool,
+        /// The vote of the leader that asked the candidate to take over, if one did.
+        handover: Option<Ballot>,
     },
     HandOver {
         vote: Ballot,
@@ -187,29 +190,47 @@ impl Peer {
         returned.map(|value| value.unwrap_or(Return::Refused))
     }
 
+    /// Makes a call as a signal, and gives up on it when the time that openraft allows is over.
+    fn signal(&self, call: Call, option: &RPCOption) -> impl Future<Output = Return> + use<> {
+        Types::timeout(option.hard_ttl(), self.call(call, Post::Signal))
+            .map(|it| it.unwrap_or(Return::Refused))
+    }
+
     fn append(
         &self,
         request: AppendEntriesRequest<Types>,
-    ) -> impl Future<Output = Rpc<AppendEntriesResponse<Types>>> + use<> {
-        let previous = request.prev_log_id.map(Into::into);
+        option: &RPCOption,
+    ) -> impl Future<Output = Rpc<AppendResult<Types>>> + use<> {
+        let previous = request.prev_log_id;
+        let last = request.entries.last().map(|entry| entry.log_id).or(previous);
         let call = Call::Append {
             vote: request.vote.into(),
-            previous,
+            previous: previous.map(Into::into),
             entries: request.entries.iter().map(Into::into).collect(),
             committed: request.leader_commit.map(Into::into),
         };
-        self.call(call, self.appends).map(move |value| match value {
-            Return::Done => Ok(AppendEntriesResponse::Success),
-            Return::Conflict if previous.is_some() => Ok(AppendEntriesResponse::Conflict),
-            Return::Vote(higher) => Ok(AppendEntriesResponse::HigherVote(higher.into())),
+        let returned = match self.appends {
+            Post::Ordered => self.call(call, Post::Ordered).left_future(),
+            Post::Signal => self.signal(call, option).right_future(),
+        };
+        returned.map(move |value| match (value, previous) {
+            (Return::Done, _) => Ok(Ok(last)),
+            (Return::Conflict, Some(log_id)) => Ok(Err(AppendError::Conflict { log_id, hint: None })),
+            (Return::Vote(higher), _) => Ok(Err(AppendError::HigherVote(higher.into()))),
             _ => Err(unreachable().into()),
         })
     }
 
-    async fn canvass(&self, request: VoteRequest<Types>, trial: bool) -> Rpc<VoteResponse<Types>> {
+    async fn canvass(
+        &self,
+        request: VoteRequest<Types>,
+        trial: bool,
+        option: RPCOption,
+    ) -> Rpc<VoteResponse<Types>> {
         let (vote, last) = (request.vote.into(), request.last_log_id.map(Into::into));
-        let call = Call::Vote { trial, vote, last, handover: request.leadership_transfer };
-        let Return::Voted { vote, granted, last } = self.call(call, Post::Signal).await else {
+        let call =
+            Call::Vote { trial, vote, last, handover: request.leadership_transfer_from.map(Into::into) };
+        let Return::Voted { vote, granted, last } = self.signal(call, &option).await else {
             return Err(unreachable().into());
         };
         Ok(VoteResponse::new(Vote::from(vote), last.map(Into::into), granted))
@@ -235,34 +256,30 @@ impl RaftNetworkV2<Types> for Peer {
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Rpc<AppendEntriesResponse<Types>> {
-        self.append(request).await
+        option: RPCOption,
+    ) -> Rpc<AppendResult<Types>> {
+        self.append(request, &option).await
     }
 
     fn stream_append<'s, S>(
         &'s mut self,
         requests: S,
-        _: RPCOption,
-    ) -> BoxFuture<'s, Rpc<BoxStream<'s, Rpc<StreamAppendResult<Types>>>>>
+        option: RPCOption,
+    ) -> BoxFuture<'s, Rpc<BoxStream<'s, Rpc<AppendResult<Types>>>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        let calls = requests.map(move |request| {
-            let previous = request.prev_log_id;
-            let last = request.entries.last().map(|entry| entry.log_id).or(previous);
-            self.append(request).map(move |response| Ok(response?.into_stream_result(previous, last)))
-        });
+        let calls = requests.map(move |request| self.append(request, &option));
         std::future::ready(Ok(calls.buffered(PIPELINE).boxed())).boxed()
     }
 
-    async fn vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> Rpc<VoteResponse<Types>> {
-        self.canvass(request, false).await
+    async fn vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Rpc<VoteResponse<Types>> {
+        self.canvass(request, false, option).await
     }
 
     /// Left to its default, this would grant every trial vote without asking.
-    async fn pre_vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> Rpc<VoteResponse<Types>> {
-        self.canvass(request, true).await
+    async fn pre_vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Rpc<VoteResponse<Types>> {
+        self.canvass(request, true, option).await
     }
 
     async fn full_snapshot(

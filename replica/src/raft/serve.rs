@@ -7,7 +7,7 @@ use entente_core::NodeId;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use openraft::LogIdOptionExt;
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
+use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 
 use super::{Call, Entry, LogId, Raft, Return, Snapshot, SnapshotMeta, Types, Vote};
 use crate::protocol::Serial;
@@ -56,20 +56,22 @@ impl Server {
                     && ids.take(1).all(|first| first.index == request.prev_log_id.next_index());
                 sound.then_some(())?;
                 async move {
-                    match raft.append_entries(request).await.ok()? {
-                        AppendEntriesResponse::Success => Some(Return::Done),
-                        AppendEntriesResponse::Conflict => Some(Return::Conflict),
-                        AppendEntriesResponse::HigherVote(vote) => Some(Return::Vote(vote.into())),
-                        AppendEntriesResponse::PartialSuccess(_) => None,
-                    }
+                    Some(match raft.append_entries(request).await.ok()? {
+                        Ok(_) => Return::Done,
+                        Err(AppendError::Conflict { .. }) => Return::Conflict,
+                        Err(AppendError::HigherVote(vote)) => Return::Vote(vote.into()),
+                    })
                 }
                 .boxed()
             }
             Call::Vote { trial, vote, last, handover } => {
                 let vote =
                     Some(Vote::from(vote)).filter(|it| !it.committed && it.leader_id.node_id.node == from)?;
-                let request =
-                    VoteRequest { vote, last_log_id: last.map(Into::into), leadership_transfer: handover };
+                let request = VoteRequest {
+                    vote,
+                    last_log_id: last.map(Into::into),
+                    leadership_transfer_from: handover.map(Into::into),
+                };
                 async move {
                     let answer =
                         if trial { raft.pre_vote(request).await } else { raft.vote(request).await }.ok()?;

@@ -139,12 +139,17 @@ impl Drop for Executor {
 }
 
 impl openraft::Instant for Instant {
-    /// No two readings are equal: openraft tells by them whether a heartbeat left after a read came.
     fn now() -> Self {
-        let reactor = current();
-        let mut reactor = reactor.lock();
-        reactor.now.0 += 1;
-        reactor.now
+        current().lock().now
+    }
+
+    /// A span that is longer than the node's clock can count is an overflow to openraft.
+    fn checked_add(&self, span: Duration) -> Option<Self> {
+        u64::try_from(span.as_nanos()).is_ok().then(|| *self + span)
+    }
+
+    fn checked_sub(&self, span: Duration) -> Option<Self> {
+        u64::try_from(span.as_nanos()).is_ok().then(|| *self - span)
     }
 }
 

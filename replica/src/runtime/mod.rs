@@ -103,7 +103,7 @@ impl<F: Future> Future for Timeout<F> {
 
 pub(crate) struct Once<T>(oneshot::Sender<T>);
 
-impl openraft_rt::Oneshot for Runtime {
+impl openraft::rt::Oneshot for Runtime {
     type Sender<T: openraft::OptionalSend> = Once<T>;
     type Receiver<T: openraft::OptionalSend> = oneshot::Receiver<T>;
     type ReceiverError = oneshot::Canceled;
@@ -114,7 +114,7 @@ impl openraft_rt::Oneshot for Runtime {
     }
 }
 
-impl<T: Send> openraft_rt::OneshotSender<T> for Once<T> {
+impl<T: Send> openraft::rt::OneshotSender<T> for Once<T> {
     fn send(self, value: T) -> Result<(), T> {
         self.0.send(value)
     }
@@ -122,7 +122,7 @@ impl<T: Send> openraft_rt::OneshotSender<T> for Once<T> {
 
 pub(crate) struct Lock<T>(Mutex<T>);
 
-impl<T: Send + 'static> openraft_rt::Mutex<T> for Lock<T> {
+impl<T: Send + 'static> openraft::rt::Mutex<T> for Lock<T> {
     type Guard<'a> = MutexGuard<'a, T>;
 
     fn new(value: T) -> Self {

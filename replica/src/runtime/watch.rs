@@ -4,9 +4,9 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 
+use openraft::rt::watch::SendError;
+use openraft::rt::{RecvError, Watch, WatchReceiver, WatchSender};
 use openraft::{OptionalSend, OptionalSync};
-use openraft_rt::watch::SendError;
-use openraft_rt::{RecvError, Watch, WatchReceiver, WatchSender};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::{Runtime, Waiters};

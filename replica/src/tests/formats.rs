@@ -6,17 +6,31 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use entente_core::wait::block_on;
-use entente_core::{Incarnation, Member, NodeId, Storage, StorageError};
-use entente_io::{FileStorage, MemoryStorage};
+use entente_core::{
+    Environment, Incarnation, Member, NodeId, Runner, Settings, StartError, Storage, StorageError, Transport,
+};
+use entente_io::{FileStorage, LocalNetwork, MemoryStorage, SystemClock};
 use entente_txn::{Attempt, Operations, TransactionId};
 
 use super::api::{alone, patient};
+use crate::desk::Desk;
+use crate::limits::Tuning;
+use crate::protocol::{Plan, Replication};
 use crate::state::{Command, Verdict};
 use crate::transaction::Mode;
 use crate::{Backup, Replica, Transaction};
 
 fn samples() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/v1")
+}
+
+/// A copy of a data directory in `tests/samples`, since opening one changes it.
+pub(super) fn copy_of(sample: &str) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(samples().with_file_name(sample)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    copy
 }
 
 fn id(time: u64) -> TransactionId {
@@ -68,10 +82,7 @@ fn committed_rows() -> Vec<(Vec<u8>, Vec<u8>)> {
 
 #[test]
 fn the_sample_log_opens() {
-    let copy = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(samples().join("data")).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
-    }
+    let copy = copy_of("v1/data");
     let replica = alone(patient(), FileStorage::open(copy.path()).unwrap()).unwrap();
     let data = block_on(replica.fresh()).unwrap();
     assert_eq!(replica.begin_stale().scan("t", ..).unwrap(), committed_rows());
@@ -83,6 +94,46 @@ fn the_sample_log_opens() {
         let verdicts = [Done, Prepared, Aborted(None), Done, Done, Recalled].map(Some);
         assert_eq!([0, 1, 2, 3, 4, 5].map(|nth| data.verdict(id(first + nth))), verdicts);
     }
+}
+
+/// Starts a replica that says that its format is 1.
+fn start_in_format_1(
+    id: u64,
+    transport: impl Transport,
+    storage: &dyn Storage,
+) -> Result<Runner<Replication, Desk>, StartError> {
+    let environment = Environment::new(NodeId(id), transport, SystemClock, storage).log("replica");
+    let settings = Settings::default().with("replica format", 1);
+    Runner::start(
+        Replication::new(Plan::default(), Tuning::default()),
+        Desk::default(),
+        environment.settings(settings),
+    )
+}
+
+#[test]
+fn a_log_that_was_upgraded_is_refused_by_name_in_format_1() {
+    let copy = copy_of("v1/data");
+    let storage = || FileStorage::open(copy.path()).unwrap();
+    for _ in 0..2 {
+        let replica = alone(patient(), storage()).unwrap();
+        assert_eq!(replica.begin().revision().unwrap(), 2);
+        replica.close();
+        let refusal = start_in_format_1(1, LocalNetwork::new([1]).transport(1), &storage()).err().unwrap();
+        assert!(refusal.to_string().contains("the replica format is set to `1`"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_peer_in_format_1_refuses_this_one_by_name() {
+    let network = LocalNetwork::new(1..=2);
+    let old = start_in_format_1(1, network.transport(1), &MemoryStorage::new()).unwrap();
+    let _new = patient().start(2, network.transport(2), SystemClock, MemoryStorage::new()).unwrap();
+    let refusal = || old.turn(|turn| turn.driver().refusals().next().map(|(_, why)| why.to_owned()));
+    while refusal().is_none() {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    assert!(refusal().unwrap().contains("the replica format is"), "{:?}", refusal());
 }
 
 #[test]

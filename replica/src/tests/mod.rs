@@ -6,6 +6,7 @@ mod faults;
 mod formats;
 mod judge;
 mod nonsense;
+mod reads;
 mod scenes;
 mod suites;
 mod workload;

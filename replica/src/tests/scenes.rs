@@ -17,7 +17,7 @@ fn three() -> World {
     World::new(net(1, 3, 3, tiny()))
 }
 
-async fn put(replica: &Replica, key: &str, value: &str) -> Result<TransactionId, Error> {
+pub(super) async fn put(replica: &Replica, key: &str, value: &str) -> Result<TransactionId, Error> {
     let mut txn = replica.begin();
     txn.put("t", key, value)?;
     let id = txn.id();
@@ -34,7 +34,7 @@ impl World {
         self.run(id, async move |replica| put(&replica, key, value).await)
     }
 
-    fn get(&mut self, id: u64, key: &'static str) -> Result<Option<String>, Error> {
+    pub(super) fn get(&mut self, id: u64, key: &'static str) -> Result<Option<String>, Error> {
         let value = self.run(id, async move |replica| replica.begin().get_async("t", key).await)?;
         Ok(value.map(|value| String::from_utf8(value).unwrap()))
     }

@@ -33,5 +33,5 @@ fn the_log_and_the_state_machine_pass_openrafts_storage_suite() {
 
 #[test]
 fn the_executor_passes_openrafts_runtime_suite() {
-    openraft_rt::testing::Suite::<Runtime>::test_all();
+    openraft::rt::testing::Suite::<Runtime>::test_all();
 }
