@@ -215,16 +215,16 @@ impl Builder {
     }
 
     /// The voters, once everything has been found usable.
-    fn check(&self, transport: &dyn Transport) -> Result<BTreeSet<NodeId>, String> {
-        let Self { id, lease, token_floor, .. } = self;
+    fn check(&self, transport: &dyn Transport, token_floor: u64) -> Result<BTreeSet<NodeId>, String> {
+        let Self { id, lease, .. } = self;
         if !LEASES.contains(lease) {
             return Err(format!("a lease of {lease:?} is out of range: it may be from 20 ms to an hour"));
         }
         if !(1..=MAX_CLUSTER_NAME).contains(&self.cluster.len()) {
             return Err(format!("the cluster name must have from 1 to {MAX_CLUSTER_NAME} bytes"));
         }
-        if *token_floor > MAX_TOKEN_FLOOR {
-            let epochs = FencingToken::MAX_EPOCH.saturating_sub(FencingToken::epoch_above(*token_floor));
+        if token_floor > MAX_TOKEN_FLOOR {
+            let epochs = FencingToken::MAX_EPOCH.saturating_sub(FencingToken::epoch_above(token_floor));
             return Err(format!(
                 "a token floor of {token_floor} leaves only {epochs} epochs: the limit is 2^62"
             ));
@@ -256,11 +256,10 @@ impl Builder {
         let id = self.id;
         let transport =
             self.transport.take().unwrap_or_else(|| Arc::new(LocalNetwork::new([id]).transport(id)));
+        let token_floor = self.token_floor;
         #[cfg(feature = "replica")]
-        {
-            self.token_floor = self.replication.token_floor(self.token_floor)?;
-        }
-        let voters = self.check(&*transport).map_err(Error::Invalid)?;
+        let token_floor = self.replication.token_floor(token_floor)?;
+        let voters = self.check(&*transport, token_floor).map_err(Error::Invalid)?;
         let storage: Arc<dyn Storage> = match self.place.take() {
             Some(Place::Directory(directory)) => Arc::new(FileStorage::open(directory)?),
             Some(Place::Storage(storage)) => storage,
@@ -275,12 +274,13 @@ impl Builder {
             }
         };
         let multiplexer = Multiplexer::start(transport, id, &self.cluster)?;
-        self.start_on(&voters, storage, multiplexer.clone()).inspect_err(|_| multiplexer.stop())
+        self.start_on(&voters, token_floor, storage, multiplexer.clone()).inspect_err(|_| multiplexer.stop())
     }
 
     fn start_on(
         self,
         voters: &BTreeSet<NodeId>,
+        token_floor: u64,
         storage: Arc<dyn Storage>,
         multiplexer: Multiplexer,
     ) -> Result<Node, Error> {
@@ -296,7 +296,9 @@ impl Builder {
             .rank(self.rank)
             .preempt(self.preempt)
             .bootstrap(self.bootstrap)
-            .token_floor(self.token_floor);
+            .token_floor(token_floor);
+        #[cfg(feature = "replica")]
+        let config = config.await_token_floor(self.replication.restores() && !self.joins);
         let settings = Settings::new(&self.cluster)
             .with("mutex algorithm", self.algorithm.name())
             .with("deadlock victim", detector::describe(self.victim))
@@ -318,18 +320,17 @@ impl Builder {
         let coordinator =
             self.coordinator.for_node(&self.cluster, transactions::patience(lease), self.diskless);
         #[cfg(feature = "replica")]
-        let replica = self.replication.start(
-            Ground {
-                id,
-                cluster: &self.cluster,
-                lease,
-                bootstrap: self.bootstrap,
-                multiplexer: &multiplexer,
-                clock: &clock,
-                storage: &storage,
-            },
-            runner.turn(|turn| turn.host().registry.roster.get()),
-        )?;
+        let replica = self.replication.start(Ground {
+            id,
+            cluster: &self.cluster,
+            lease,
+            bootstrap: self.bootstrap,
+            token_floor: self.token_floor,
+            views: &runner,
+            multiplexer: &multiplexer,
+            clock: &clock,
+            storage: &storage,
+        })?;
         #[cfg(feature = "replica")]
         let coordinator =
             replica.iter().fold(coordinator, |coordinator, replica| replica.attach(coordinator));

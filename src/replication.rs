@@ -7,12 +7,12 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use entente_core::wait::{After, block_for, block_on};
 use entente_core::{Clock, FencingToken, Multiplexer, NodeId, Runner, StartError, Storage, Transport};
-use entente_election::views::{Declined, Roster};
-use entente_replica::{Backup, Replica};
+use entente_election::views::{Declined, Request, Roster};
+use entente_replica::{Backup, EPOCH_MARGIN, Replica};
 use entente_txn::commit::Coordinator;
 
 use crate::desk::{Desk, Stack};
@@ -21,8 +21,9 @@ use crate::watch::{Watch, Watcher};
 use crate::{Builder, Error, Node};
 
 const CHANNEL: u8 = 2;
-/// How many views a cluster may go through after a backup, and a restored one still outrank it.
-const EPOCH_MARGIN: u64 = 1 << 20;
+/// How far each minute of the wall clock raises the tokens of a restored cluster. One would outrank an earlier
+/// restore that changes its view once a minute; the other is for clocks that differ and proposals that fail.
+const EPOCHS_PER_MINUTE: u64 = 2;
 /// The lock whose token shows a backup how far the tokens have come.
 const BACKUP_LOCK: &str = "\0backup";
 
@@ -49,9 +50,18 @@ impl Builder {
 
     /// Makes a new cluster begin with the data of a [backup](Node::backup), and with tokens above those
     /// of the cluster that it came from. Give it to every voter. The store of an old cluster ignores it.
+    ///
+    /// Tokens and revisions are also raised by the wall clock, so that they are above those of an earlier
+    /// restore of the same backup. [`start`](Self::start) refuses a clock that is plainly wrong.
     pub fn restore(mut self, backup: Backup) -> Self {
-        self.replication.token_floor = Some(backup.token_floor());
+        self.replication.backup_floor = Some(backup.token_floor());
         self.replica(|replica| replica.restore(backup))
+    }
+
+    /// Like [`restore`](Self::restore), as if the wall clock read `time` when the node starts.
+    pub fn restore_at(mut self, backup: Backup, time: SystemTime) -> Self {
+        self.replication.backup_floor = Some(backup.token_floor());
+        self.replica(move |replica| replica.restore_at(backup, time))
     }
 }
 
@@ -59,7 +69,8 @@ impl Builder {
 #[derive(Default)]
 pub(crate) struct Plan {
     steps: Vec<Configure>,
-    token_floor: Option<u64>,
+    /// The token floor of the backup that is to be restored.
+    backup_floor: Option<u64>,
 }
 
 /// What the node starts its parts on.
@@ -68,6 +79,9 @@ pub(crate) struct Ground<'a> {
     pub(crate) cluster: &'a str,
     pub(crate) lease: Duration,
     pub(crate) bootstrap: bool,
+    /// The token floor that the user set.
+    pub(crate) token_floor: u64,
+    pub(crate) views: &'a Runner<Stack, Desk>,
     pub(crate) multiplexer: &'a Multiplexer,
     pub(crate) clock: &'a Arc<dyn Clock>,
     pub(crate) storage: &'a Arc<dyn Storage>,
@@ -76,7 +90,7 @@ pub(crate) struct Ground<'a> {
 impl Plan {
     /// The floor for tokens, given the one that the user set.
     pub(crate) fn token_floor(&self, given: u64) -> Result<u64, Error> {
-        match self.token_floor {
+        match self.backup_floor {
             Some(0) if given == 0 => Err(Error::Invalid(
                 "the backup says nothing of tokens: take it with `Node::backup`, or set `token_floor`".into(),
             )),
@@ -84,23 +98,47 @@ impl Plan {
         }
     }
 
-    pub(crate) fn start(self, on: Ground<'_>, roster: Option<Roster>) -> Result<Option<Replica>, Error> {
+    /// Whether a new cluster's first view must wait for the floor that [`start`](Self::start) arranges.
+    pub(crate) fn restores(&self) -> bool {
+        self.backup_floor.is_some()
+    }
+
+    pub(crate) fn start(self, on: Ground<'_>) -> Result<Option<Replica>, Error> {
         if self.steps.is_empty() {
             return Ok(None);
         }
+        let floor = self.restores().then(|| self.token_floor(on.token_floor)).transpose()?;
+        let (roster, epoch) =
+            on.views.turn(|turn| (turn.host().registry.roster.get(), turn.driver().protocol().epoch()));
+        let was_restored = epoch >= EPOCH_MARGIN && FencingToken::epoch_above(on.token_floor) < EPOCH_MARGIN;
         let failover = on.lease.clamp(Duration::from_millis(250), Duration::from_secs(4));
         let (version, voters) = roster.as_ref().and_then(settled).unwrap_or_default();
         let builder = Replica::builder().failover(failover).timeout(Duration::from_secs(5).max(4 * failover));
         let builder =
             self.steps.into_iter().fold(builder.bootstrap(on.bootstrap), |builder, step| step(builder));
-        let builder = builder.cluster_name(on.cluster).roster(version, voters);
-        Ok(Some(builder.start(
-            on.id,
-            on.multiplexer.channel(CHANNEL),
-            on.clock.clone(),
-            on.storage.clone(),
-        )?))
+        let builder = builder.cluster_name(on.cluster).roster(version, voters).was_restored(was_restored);
+        let replica =
+            builder.start(on.id, on.multiplexer.channel(CHANNEL), on.clock.clone(), on.storage.clone())?;
+        if let Some(floor) = floor {
+            raise_floor(floor, &replica, on.views)?;
+        }
+        Ok(Some(replica))
     }
+}
+
+/// Gives the views their token floor once the store exists, raised by the time of the restore.
+///
+/// That time is part of the store, so all voters get the same floor at every start, whatever their own clocks
+/// read. The thread ends when it has done so, or when the store stops.
+fn raise_floor(floor: u64, replica: &Replica, views: &Runner<Stack, Desk>) -> Result<(), StartError> {
+    let (minutes, views) = (replica.restored_minutes(), views.downgrade());
+    let raise = move || {
+        let Ok(minutes) = block_on(minutes) else { return };
+        let rise = minutes.saturating_mul(EPOCHS_PER_MINUTE * (FencingToken::MAX_TIME + 1));
+        views.turn(|turn| turn.request(Request::TokenFloor(floor.saturating_add(rise))));
+    };
+    let spawned = std::thread::Builder::new().name("replica-restore".into()).spawn(raise);
+    spawned.map(drop).map_err(|error| StartError::Thread(error.to_string()))
 }
 
 fn settled(roster: &Roster) -> Option<(u64, BTreeSet<NodeId>)> {

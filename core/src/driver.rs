@@ -37,6 +37,9 @@ pub enum StartError {
         /// The value that this node was given.
         given: String,
     },
+    /// A backup can't be restored, for this reason.
+    #[error("the backup was not restored: {0}")]
+    Restore(String),
     /// The system has no thread to spare.
     #[error("could not start a thread: {0}")]
     Thread(String),

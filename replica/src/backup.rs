@@ -17,7 +17,7 @@ use entente_txn::key::Key;
 use serde::{Deserialize, Serialize};
 
 use crate::MAX_TRANSACTION;
-use crate::state::{Data, Map, Row, State, chunks};
+use crate::state::{Data, Map, Row, chunks};
 
 const MAGIC: &[u8; 8] = b"ENTEBACK";
 const VERSION: u32 = 1;
@@ -38,7 +38,7 @@ enum Frame {
 pub struct Backup {
     revision: u64,
     token_floor: u64,
-    rows: Map<Key, Row>,
+    pub(crate) rows: Map<Key, Row>,
 }
 
 impl Backup {
@@ -46,13 +46,7 @@ impl Backup {
         Self { revision: data.revision, token_floor: 0, rows: data.rows }
     }
 
-    pub(crate) fn state(&self) -> State {
-        let mut state = State::default();
-        (state.data.revision, state.data.rows) = (self.revision, self.rows.clone());
-        state
-    }
-
-    /// The revision that it was taken at. A store that is restored from it goes on from there.
+    /// The revision that it was taken at. A store that is restored from it has higher ones.
     pub fn revision(&self) -> u64 {
         self.revision
     }

@@ -1,6 +1,6 @@
 //! Setting up a replica.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use entente_core::{
     Clock, Environment, NodeId, Runner, Settings, StartError, Storage, StorageError, Transport,
@@ -9,6 +9,7 @@ use entente_core::{
 use crate::desk::Desk;
 use crate::limits::Tuning;
 use crate::protocol::{Plan, Replication};
+use crate::restore::Restore;
 use crate::state::Roster;
 use crate::{Backup, Replica};
 
@@ -23,7 +24,9 @@ pub struct Builder {
     cluster: String,
     roster: Option<Roster>,
     bootstrap: bool,
-    backup: Option<Backup>,
+    /// With the time of the restore, unless that is to be read from the wall clock.
+    backup: Option<(Backup, Option<SystemTime>)>,
+    was_restored: bool,
     pub(crate) tuning: Tuning,
 }
 
@@ -34,6 +37,7 @@ impl Default for Builder {
             roster: None,
             bootstrap: false,
             backup: None,
+            was_restored: false,
             tuning: Tuning::default(),
         }
     }
@@ -73,8 +77,22 @@ impl Builder {
 
     /// Makes a new store begin with the data of a backup, which every one of its first voters must be
     /// given. It does nothing to a store that exists.
+    ///
+    /// The new store's revisions are taken from the wall clock, so that they are above those of an earlier
+    /// restore. [`start`](Self::start) refuses a clock that is plainly wrong.
     pub fn restore(self, backup: Backup) -> Self {
-        Self { backup: Some(backup), ..self }
+        Self { backup: Some((backup, None)), ..self }
+    }
+
+    /// Like [`restore`](Self::restore), as if the wall clock read `time` when the replica starts.
+    pub fn restore_at(self, backup: Backup, time: SystemTime) -> Self {
+        Self { backup: Some((backup, Some(time))), ..self }
+    }
+
+    /// Says that the node's fencing tokens are those of a cluster that was once restored.
+    #[doc(hidden)]
+    pub fn was_restored(self, was_restored: bool) -> Self {
+        Self { was_restored, ..self }
     }
 
     /// The voters as far as this node knows, which may be none, in place of the transport's peers.
@@ -92,10 +110,12 @@ impl Builder {
         clock: impl Clock,
         storage: impl Storage,
     ) -> Result<Replica, StartError> {
-        let Self { cluster, roster, bootstrap, backup, tuning } = self;
+        let Self { cluster, roster, bootstrap, backup, was_restored, tuning } = self;
+        #[expect(clippy::disallowed_methods, reason = "it is read here and handed to the protocol")]
+        let restore = backup.map(|(backup, time)| Restore::new(backup, time.unwrap_or_else(SystemTime::now)));
         let (id, peers) = (id.into(), transport.peers().into_iter().collect());
         let roster = roster.unwrap_or_else(|| Roster { version: 0, voters: &peers | &[id].into() });
-        let protocol = Replication::new(Plan { roster, peers, bootstrap, backup }, tuning);
+        let protocol = Replication::new(Plan { roster, peers, bootstrap, restore, was_restored }, tuning);
         let settings = Settings::new(&cluster).with("replica format", FORMAT);
         let environment = Environment::new(id, transport, clock, &storage).log(LOG).settings(settings);
         launch(Runner::start(protocol, Desk::default(), environment)?, Box::new(storage))
@@ -103,6 +123,10 @@ impl Builder {
 }
 
 fn launch(runner: Runner<Replication, Desk>, storage: Box<dyn Storage>) -> Result<Replica, StartError> {
+    runner.turn(|turn| match turn.driver().protocol() {
+        Replication::Refused(reason) => Err(StartError::Restore(reason.clone())),
+        _ => Ok(()),
+    })?;
     if let Some(error) = runner.turn(|turn| turn.host().stopped.clone()) {
         return Err(StorageError::Unreadable { log: LOG.into(), index: 0, reason: error.to_string() }.into());
     }

@@ -35,6 +35,7 @@ mod planted;
 mod protocol;
 mod raft;
 mod replica;
+mod restore;
 mod runtime;
 mod state;
 mod status;
@@ -47,6 +48,8 @@ pub use backup::Backup;
 pub use builder::Builder;
 pub use limits::MAX_TRANSACTION;
 pub use replica::Replica;
+#[doc(hidden)]
+pub use restore::EPOCH_MARGIN;
 pub use status::Status;
 pub use transaction::Transaction;
 pub use watch::{Change, Watch, WatchError};

@@ -237,6 +237,9 @@ impl Replica {
 
     /// Follows the changes to a range of keys that come after a [revision](Transaction::revision).
     /// The range's limit, if it has one, is ignored.
+    ///
+    /// If the store no longer has those changes, or has never had that revision, the watch fails with
+    /// [`Compacted`](crate::WatchError::Compacted).
     pub fn watch(&self, table: &str, range: impl Into<KeyRange>, after: u64) -> Result<Watch, Error> {
         Ok(Watch::new(self.clone(), range.into().span(table)?, after))
     }
@@ -269,6 +272,13 @@ impl Replica {
     ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
         let pending = self.ask(Ask::Follow(Roster { version, voters }));
         async { answer(pending).await.map(drop) }
+    }
+
+    /// Waits until this node has a copy, and gives the minutes by which a restore moved the revisions on.
+    #[doc(hidden)]
+    pub fn restored_minutes(&self) -> impl Future<Output = Result<u64, Error>> + Send + use<> {
+        let pending = self.ask(Ask::Founded);
+        async { Ok(answer(pending).await?.into_data().origin.map_or(0, |origin| origin.minutes)) }
     }
 
     /// Waits until a node is a voter or a learner.

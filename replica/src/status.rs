@@ -24,6 +24,8 @@ pub struct Status {
     pub silent: BTreeSet<NodeId>,
     /// The nodes that would found the store with other voters or from another backup.
     pub dissenting: BTreeSet<NodeId>,
+    /// The nodes that hold up a restore, since their wall clocks are over two minutes from this node's.
+    pub skewed: BTreeSet<NodeId>,
     /// The revision of this node's copy.
     pub revision: u64,
 }
@@ -42,6 +44,10 @@ impl fmt::Display for Status {
             ("learners", &self.learners),
             ("no word from", &self.silent),
             ("other voters or another backup were given to", &self.dissenting),
+            (
+                "set the wall clocks and restart, since this node's is over two minutes from that of",
+                &self.skewed,
+            ),
         ];
         let mut sets = sets.into_iter().filter(|(_, nodes)| !nodes.is_empty());
         sets.try_for_each(|(what, nodes)| write!(f, "; {what} {}", list(nodes)))

@@ -82,7 +82,7 @@ impl Transaction {
         self.attempt.id
     }
 
-    /// The revision that it reads, which is how many transactions had written by then. A
+    /// The revision that it reads, which goes up by one with each transaction that writes. A
     /// [watch](Replica::watch) from it gives every later change. It waits as a first read does.
     pub fn revision(&mut self) -> Result<u64, Error> {
         block_on(self.revision_async())

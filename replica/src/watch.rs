@@ -14,7 +14,7 @@ use futures_util::FutureExt;
 
 use crate::Replica;
 use crate::desk::Pending;
-use crate::protocol::{Answer, Ask};
+use crate::protocol::{Answer, Ask, Cursor};
 
 /// The changes to a range of keys: every one, once, in the order of their commits.
 ///
@@ -22,12 +22,14 @@ use crate::protocol::{Answer, Ask};
 /// another node, or after a restart, begin a new watch after the last revision that you handled.
 pub struct Watch {
     replica: Replica,
-    span: Span,
-    /// The last revision that was fetched.
-    after: u64,
+    /// It stands after the last revision that was fetched.
+    cursor: Cursor,
     fetched: VecDeque<(u64, Arc<WriteSet>)>,
     pending: Option<Pending>,
-    alive: Arc<()>,
+    /// A watch that was refused stays so, even if the store reaches its revision later.
+    refusal: Option<WatchError>,
+    /// Keeps the cursor's requests alive.
+    _alive: Arc<()>,
 }
 
 /// What one transaction wrote within a watched range.
@@ -44,11 +46,10 @@ pub struct Change {
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum WatchError {
-    /// The changes are older than the [history](crate::Builder::history) that is kept.
-    #[error(
-        "the changes after revision {after} are gone, and those after {oldest} are kept: \
-         read the range again, and watch from that revision"
-    )]
+    /// The store doesn't have the changes after the watch's revision. Either that is older than the
+    /// [history](crate::Builder::history) that is kept, or it is not from this store at all: it is from the
+    /// other side of a [restore](crate::Builder::restore), or the store has never reached it.
+    #[error("{}: read the range again, and watch from that revision", why_compacted(*after, *oldest))]
     Compacted {
         /// Where the watch stands.
         after: u64,
@@ -60,9 +61,23 @@ pub enum WatchError {
     Stopped(#[from] Error),
 }
 
+fn why_compacted(after: u64, oldest: u64) -> String {
+    if after < oldest {
+        format!(
+            "revision {after} is too old or from before a restore, and only the changes after {oldest} are kept"
+        )
+    } else {
+        format!("this store has never reached revision {after}, which may be from another restore or cluster")
+    }
+}
+
 impl Watch {
+    /// It asks at once, so that its revision is checked before later writes can bring the store up to it.
     pub(crate) fn new(replica: Replica, span: Span, after: u64) -> Self {
-        Self { replica, span, after, fetched: VecDeque::new(), pending: None, alive: Arc::default() }
+        let alive = Arc::default();
+        let cursor = Cursor { after, span, watcher: Arc::downgrade(&alive) };
+        let pending = Some(replica.ask(Ask::Changes(cursor.clone())));
+        Self { replica, cursor, fetched: VecDeque::new(), pending, refusal: None, _alive: alive }
     }
 
     /// Blocks until there is another change.
@@ -77,21 +92,21 @@ impl Watch {
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Change, WatchError>> {
         loop {
+            self.refusal.clone().map_or(Ok(()), Err)?;
             if let Some((revision, writes)) = self.fetched.pop_front() {
-                let within = writes.range(self.span.clone());
+                let within = writes.range(self.cursor.span.clone());
                 let writes =
                     within.map(|(key, value)| (key.own().to_vec(), value.as_deref().map(<[u8]>::to_vec)));
                 return Poll::Ready(Ok(Change { revision, writes: writes.collect() }));
             }
-            let (after, span, watcher) = (self.after, self.span.clone(), Arc::downgrade(&self.alive));
             let pending =
-                self.pending.get_or_insert_with(|| self.replica.ask(Ask::Changes { after, span, watcher }));
+                self.pending.get_or_insert_with(|| self.replica.ask(Ask::Changes(self.cursor.clone())));
             let answer = ready!(pending.poll_unpin(cx));
             self.pending = None;
             match answer.unwrap_or(Err(Error::Closed))? {
-                Answer::Changes(changes, seen) => (self.fetched, self.after) = (changes.into(), seen),
+                Answer::Changes(changes, seen) => (self.fetched, self.cursor.after) = (changes.into(), seen),
                 Answer::Compacted(oldest) => {
-                    return Poll::Ready(Err(WatchError::Compacted { after, oldest }));
+                    self.refusal = Some(WatchError::Compacted { after: self.cursor.after, oldest });
                 }
                 _ => unreachable!("a watch is answered with changes"),
             }
@@ -101,6 +116,6 @@ impl Watch {
 
 impl fmt::Debug for Watch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Watch").field("range", &self.span).finish_non_exhaustive()
+        f.debug_struct("Watch").field("range", &self.cursor.span).finish_non_exhaustive()
     }
 }

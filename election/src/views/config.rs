@@ -24,6 +24,7 @@ pub struct Config {
     pub(super) preempt: bool,
     pub(super) bootstrap: bool,
     pub(super) first_epoch: u64,
+    pub(super) awaits_floor: bool,
 }
 
 impl Config {
@@ -49,6 +50,7 @@ impl Config {
             preempt: false,
             bootstrap: false,
             first_epoch: 1,
+            awaits_floor: false,
         }
     }
 
@@ -93,6 +95,12 @@ impl Config {
     /// Makes the tokens of every view that this node is in higher than `floor`.
     pub fn token_floor(self, floor: u64) -> Self {
         Self { first_epoch: FencingToken::epoch_above(floor), ..self }
+    }
+
+    /// Keeps this node from founding a cluster until it is given a [`TokenFloor`](super::Request::TokenFloor).
+    /// It still takes part in a cluster that exists.
+    pub fn await_token_floor(self, awaits_floor: bool) -> Self {
+        Self { awaits_floor, ..self }
     }
 
     /// Adds what every node must agree on to `settings`. The voters are compared by `Views` itself.

@@ -58,6 +58,15 @@ impl<E: Election, S: Service> Views<E, S> {
             && graph.missing_links(&view.ids().collect::<Vec<_>>()).is_empty()
     }
 
+    /// A view's epoch is above that of each member, so raising this node's raises the first view's.
+    pub(super) fn on_token_floor(&mut self, floor: u64, cx: &mut Cx<'_, E, S>) {
+        self.config.awaits_floor = false;
+        if !self.term.seasoned && self.current.is_none() {
+            self.term.epoch = self.term.epoch.max(FencingToken::epoch_above(floor) - 1);
+            self.review_soon(cx);
+        }
+    }
+
     /// What forbids accepting `proposal`. Safety rests on each of these.
     fn forbids(&self, from: NodeId, proposal: &Proposal, cx: &Cx<'_, E, S>) -> Option<Objection> {
         let Proposal { view, roster, charter, first } = proposal;
@@ -84,6 +93,10 @@ impl<E: Election, S: Service> Views<E, S> {
         let graph = self.graph(cx);
         if let Some(member) = view.members().iter().find(|member| !graph.is_heard(**member)) {
             return Some(Objection::Unheard(member.id));
+        }
+        let has_voted = |id| roster.is_voter(id) && graph.standing(id).is_some_and(|it| it.seasoned);
+        if self.config.awaits_floor && !view.ids().any(has_voted) {
+            return Some(Objection::Starting);
         }
         // We don't know whom our last life gave a lease. But if no voter was ever in a view, nobody.
         let no_lease_ever = *first && roster.is_everyone(is_in);

@@ -94,6 +94,9 @@ pub enum Request<R> {
     Leave,
     /// Change the roster. [`Event::Changed`] answers, with this number.
     Change(u64, Box<Change>),
+    /// Make the tokens of a cluster that is yet to be founded higher than this. A node that has been in a
+    /// view ignores it. See [`Config::await_token_floor`].
+    TokenFloor(u64),
 }
 
 /// What [`Views`] tells its user.
@@ -192,6 +195,11 @@ impl<E: Election, S: Service> Views<E, S> {
     /// The service, to look at.
     pub fn service(&self) -> &S {
         &self.service
+    }
+
+    /// The highest epoch that this node has accepted, or that its token floor rules out.
+    pub fn epoch(&self) -> u64 {
+        self.term.epoch
     }
 
     /// The view that the service is running in.
@@ -334,6 +342,7 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             _ if self.stopped => {}
             Request::Change(number, change) => self.on_change(number, *change, cx),
             Request::Leave => self.leave(cx),
+            Request::TokenFloor(floor) => self.on_token_floor(floor, cx),
         }
     }
 

@@ -7,7 +7,7 @@ use entente_txn::{Conflict, Error};
 
 use super::lane::{Item, Lane, Route};
 use super::parked::{Parked, Until};
-use super::{Answer, Ask, Cx, Event, Message, Reply, Running, Serial, Ticket, Timer};
+use super::{Answer, Ask, Cursor, Cx, Event, Message, Reply, Running, Serial, Ticket, Timer};
 use crate::limits::encoded_size;
 use crate::planted::Bug;
 use crate::raft::LogId;
@@ -15,7 +15,8 @@ use crate::state::{Command, Verdict};
 
 pub(super) struct Client {
     writes: Lane<Arc<Command>>,
-    reads: Lane<()>,
+    /// Linearizable reads, and the cursors of watches that are ahead of this node's copy.
+    reads: Lane<Option<Cursor>>,
     parked: Vec<Parked>,
     /// The last entry that had been applied when the parked requests were looked at.
     seen: Option<LogId>,
@@ -62,14 +63,19 @@ impl Running {
         let (deadline, until) = match ask {
             Ask::Submit(command) => return self.client.submit(Some(ticket), deadline, command),
             Ask::Fresh if !Bug::StaleReads.is_planted() => {
-                return self.client.reads.push(Some(ticket), deadline, (), 0);
+                return self.client.reads.push(Some(ticket), deadline, None, 0);
             }
             Ask::Pause(span) => return cx.set_timer(Timer::Pause(ticket), span),
             Ask::Status => return answer(cx, ticket, Answer::Status(self.status())),
-            Ask::Fresh | Ask::Stale => (deadline, Until::Applied(None)),
+            Ask::Fresh | Ask::Stale => (deadline, Until::Founded),
+            Ask::Founded => (Time::MAX, Until::Founded),
             Ask::Resolved { id, briefly: true } => (cx.now() + self.tuning.heartbeat(), Until::Resolved(id)),
             Ask::Resolved { id, briefly: false } => (deadline, Until::Resolved(id)),
-            Ask::Changes { after, span, watcher } => (Time::MAX, Until::Changes { after, span, watcher }),
+            // Only a linearizable read tells a copy that lags from a revision that the store has never had.
+            Ask::Changes(cursor) if cursor.after > self.machine.applied().state.data.revision => {
+                return self.client.reads.push(Some(ticket), deadline, Some(cursor), 0);
+            }
+            Ask::Changes(cursor) => (Time::MAX, Until::Changes(cursor, None)),
             Ask::Follow(roster) => (deadline, Until::Followed(self.learn(roster, cx))),
             Ask::Member(node) => (deadline, Until::Member(node)),
             Ask::Retire(reason) => return self.retired = Some(reason),
@@ -124,9 +130,13 @@ impl Running {
                 return;
             }
             (_, Some(items), Reply::ReadFrom(position)) => {
-                for Item { ticket, deadline, .. } in items {
+                for Item { ticket, deadline, load, .. } in items {
                     let Some(ticket) = ticket else { continue };
-                    self.park(Parked { ticket, deadline, until: Until::Applied(Some(position.into())) }, cx);
+                    let (deadline, until) = match load {
+                        Some(cursor) => (Time::MAX, Until::Changes(cursor, Some(position.into()))),
+                        None => (deadline, Until::Applied(position.into())),
+                    };
+                    self.park(Parked { ticket, deadline, until }, cx);
                 }
                 return;
             }
@@ -148,13 +158,19 @@ impl Running {
         self.client.recall(|_, sent| now - sent > 2 * self.tuning.failover);
         let Client { writes, reads, parked, .. } = &mut self.client;
         writes.expire(now, |ticket, command, doubt| late.push((ticket, command.decides().filter(|_| doubt))));
-        reads.expire(now, |ticket, (), _| late.push((ticket, None)));
+        let mut watches = Vec::new();
+        reads.expire(now, |ticket, cursor, _| match cursor {
+            Some(cursor) if !cursor.is_abandoned() => watches.push((ticket, cursor.clone())),
+            _ => late.push((ticket, None)),
+        });
         for parked in parked.extract_if(.., |parked| parked.deadline <= now || parked.until.is_abandoned()) {
             match parked.until {
                 Until::Resolved(_) => cx.emit_now(Event::Answer(parked.ticket, Err(Error::TimedOut))),
                 _ => late.push((parked.ticket, None)),
             }
         }
+        // A watch has no timeout, so it asks again.
+        watches.into_iter().for_each(|(ticket, cursor)| self.on_ask(ticket, Ask::Changes(cursor), cx));
         if late.is_empty() {
             return;
         }

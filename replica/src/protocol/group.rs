@@ -1,19 +1,21 @@
 //! Who is there, and the founding of the Raft group.
 //!
 //! A group is founded only when every voter says that it has never had an entry, so a node that was
-//! wiped can't found it again.
+//! wiped can't found it again. To restore a backup they must also have the same one, and agree on the time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use entente_core::{NodeId, Time};
 use futures_channel::oneshot;
 use openraft::async_runtime::WatchReceiver;
 
 use super::{Cx, Here, Message, Running};
+use crate::Status;
 use crate::raft::{Identity, LogId, Membership, Snapshot, SnapshotMeta, StoredMembership, Vote};
+use crate::restore::{MAX_SKEW, Restore};
 use crate::state::{Command, Roster};
-use crate::{Backup, Status};
 
 /// A learner that is silent for this many failover times is dropped, until it is heard again.
 pub(super) const GRACE: u32 = 10;
@@ -25,7 +27,9 @@ pub(crate) struct Plan {
     /// Nodes to make contact with, besides the voters.
     pub(crate) peers: BTreeSet<NodeId>,
     pub(crate) bootstrap: bool,
-    pub(crate) backup: Option<Backup>,
+    pub(crate) restore: Option<Restore>,
+    /// Whether the node's fencing tokens show that its cluster was once restored.
+    pub(crate) was_restored: bool,
 }
 
 pub(super) struct Group {
@@ -45,6 +49,8 @@ pub(super) struct Group {
     pub(super) followed: Time,
     /// When the roster may next be proposed.
     proposes: Time,
+    /// When [`Command::Renumber`] may next be proposed.
+    renumbers: Time,
     /// The change that is under way.
     pub(super) change: Option<oneshot::Receiver<()>>,
 }
@@ -52,7 +58,7 @@ pub(super) struct Group {
 impl Group {
     pub(super) fn new(plan: Plan, now: Time) -> Self {
         let (present, led, change) = (BTreeMap::new(), None, None);
-        let seed = plan.backup.as_ref().map_or(0, Backup::checksum);
+        let seed = plan.restore.as_ref().map_or(0, |restore| restore.backup.checksum());
         Self {
             plan,
             seed,
@@ -63,6 +69,7 @@ impl Group {
             led,
             followed: now,
             proposes: now,
+            renumbers: now,
             change,
         }
     }
@@ -73,19 +80,30 @@ impl Group {
         sum.finalize()
     }
 
+    /// This node's wall clock at a reading of its own clock, while it has a backup to restore.
+    fn wall_clock(&self, at: Time) -> Option<Duration> {
+        self.plan.restore.as_ref().map(|restore| restore.time(at - self.started))
+    }
+
+    /// Whether a node's wall clock was too far from this node's when it was last heard.
+    fn is_skewed(&self, (here, at): &(Here, Time)) -> bool {
+        here.clock.zip(self.wall_clock(*at)).is_some_and(|(theirs, ours)| theirs.abs_diff(ours) > MAX_SKEW)
+    }
+
     pub(super) fn identity(&self, node: NodeId) -> Option<Identity> {
         self.present.get(&node).map(|(here, _)| Identity { node, disk: here.disk })
     }
 }
 
 impl Running {
-    fn here(&self) -> Here {
-        Here { disk: self.me.disk, blank: self.machine.log.is_blank().then(|| self.group.checksum()) }
+    fn here(&self, now: Time) -> Here {
+        let blank = self.machine.log.is_blank().then(|| self.group.checksum());
+        Here { disk: self.me.disk, blank, clock: self.group.wall_clock(now) }
     }
 
     fn announce(&self, to: NodeId, cx: Cx<'_, '_>) {
         if self.group.announced && to != self.me.node {
-            cx.signal(to, Message::Here(self.here()));
+            cx.signal(to, Message::Here(self.here(cx.now())));
         }
     }
 
@@ -100,7 +118,7 @@ impl Running {
         if here.blank.is_some() && (first || !self.machine.log.is_blank()) {
             self.announce(from, cx);
         }
-        self.found(cx.now());
+        self.found(cx);
     }
 
     /// Takes note of a roster, and gives back its version.
@@ -124,14 +142,27 @@ impl Running {
         }
     }
 
+    /// Asks for revisions of its own, if this store was restored in format 1 and still shares them.
+    fn propose_origin(&mut self, cx: Cx<'_, '_>) {
+        if self.machine.applied().needs_origin() && self.group.renumbers <= cx.now() {
+            self.group.renumbers = cx.now() + self.tuning.failover;
+            self.client.submit(
+                None,
+                cx.now() + self.tuning.timeout,
+                Command::Renumber(cx.me().incarnation.0),
+            );
+        }
+    }
+
     pub(super) fn tend_group(&mut self, cx: Cx<'_, '_>) {
         let (now, metrics) = (cx.now(), self.raft.metrics().borrow_watched().clone());
         self.group.announced = true;
         self.group.present.retain(|_, (_, at)| now - *at < GRACE * self.tuning.failover);
-        self.found(now);
+        self.found(cx);
         if metrics.last_applied.is_some() {
-            self.group.plan.backup = None;
+            self.group.plan.restore = None;
             self.propose_roster(now);
+            self.propose_origin(cx);
         }
         if self.term_as_leader().is_some() {
             return self.change_members(&metrics, now);
@@ -151,28 +182,33 @@ impl Running {
     }
 
     /// Founds the group, if that falls to this node and the time has come.
-    fn found(&mut self, now: Time) {
-        let group = &self.group;
+    fn found(&mut self, cx: Cx<'_, '_>) {
+        let (group, elapsed) = (&self.group, cx.now() - self.group.started);
         if group.founded || !group.announced || !self.machine.log.is_blank() {
             return;
         }
-        let (Plan { roster: Roster { voters, .. }, bootstrap, backup, .. }, me) = (&group.plan, self.me);
-        let agrees =
-            |node: &NodeId| group.present.get(node).is_some_and(|it| it.0.blank == Some(group.checksum()));
+        let (Plan { roster: Roster { voters, .. }, bootstrap, restore, .. }, me) = (&group.plan, self.me);
+        let agrees = |node: &NodeId| {
+            group
+                .present
+                .get(node)
+                .is_some_and(|it| it.0.blank == Some(group.checksum()) && !group.is_skewed(it))
+        };
         let ready = 1 + voters.iter().filter(|voter| agrees(voter)).count();
         let may = if ready == voters.len() && voters.first() == Some(&me.node) {
             true
         } else {
             // The wait is for word from any node that has entries.
-            let waited = now - group.started >= self.tuning.failover;
-            *bootstrap && backup.is_none() && waited && voters.contains(&me.node) && 2 * ready > voters.len()
+            let waited = elapsed >= self.tuning.failover;
+            *bootstrap && restore.is_none() && waited && voters.contains(&me.node) && 2 * ready > voters.len()
         };
         if !may {
             return;
         }
         let identity = |&node: &NodeId| if node == me.node { Some(me) } else { group.identity(node) };
         let members: BTreeSet<_> = voters.iter().map(|it| identity(it).unwrap_or(it.0.into())).collect();
-        let (raft, state) = (self.raft.clone(), backup.as_ref().map(Backup::state));
+        let state = restore.as_ref().map(|restore| restore.state(elapsed, cx.me().incarnation.0));
+        let raft = self.raft.clone();
         self.group.founded = true;
         self.executor.spawn(async move {
             match state {
@@ -212,7 +248,9 @@ impl Running {
         if voters.is_empty() {
             voters.clone_from(&group.plan.roster.voters);
         }
-        let differs = |here: &Here| !founded && here.blank != Some(group.checksum());
+        let holding_up = |test: &dyn Fn(&(Here, Time)) -> bool| {
+            group.present.iter().filter(|(_, it)| !founded && test(it)).map(|(node, _)| *node).collect()
+        };
         let leader = self.route().map(|(leader, _)| leader);
         // A follower hears only its leader.
         let listens = leader.is_none_or(|leader| leader == self.me.node);
@@ -223,12 +261,8 @@ impl Running {
             votes: members.voter_ids().any(|voter| voter == self.me),
             learners: members.non_write_voter_ids().map(|learner| learner.node).collect(),
             silent: voters.iter().copied().filter(is_silent).collect(),
-            dissenting: group
-                .present
-                .iter()
-                .filter(|(_, it)| differs(&it.0))
-                .map(|(node, _)| *node)
-                .collect(),
+            dissenting: holding_up(&|(here, _)| here.blank != Some(group.checksum())),
+            skewed: holding_up(&|it| group.is_skewed(it)),
             voters,
             revision: self.machine.applied().state.data.revision,
         }

@@ -1,14 +1,14 @@
 //! What a replica is asked, what it answers, and what it says to its peers.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use entente_core::NodeId;
-use entente_txn::key::Span;
 use entente_txn::writes::WriteSet;
 use entente_txn::{Error, TransactionId};
 use serde::{Deserialize, Serialize};
 
+use super::Cursor;
 use crate::Status;
 use crate::raft::{Call, Identity, Position, Post, Return};
 use crate::state::{Command, Data, Roster, Verdict};
@@ -22,6 +22,8 @@ pub(crate) enum Ask {
     Fresh,
     /// The data as this node has it.
     Stale,
+    /// The same, however long it takes until the store exists and this node has a copy.
+    Founded,
     /// The data, once this transaction is no longer prepared.
     Resolved {
         id: TransactionId,
@@ -30,11 +32,7 @@ pub(crate) enum Ask {
     },
     Submit(Command),
     /// The next revisions that touch a range, for as long as the watcher exists.
-    Changes {
-        after: u64,
-        span: Span,
-        watcher: Weak<()>,
-    },
+    Changes(Cursor),
     /// Takes note of a roster, and answers once the voters are those of it or of a later one.
     Follow(Roster),
     /// Answers once the group has taken this node in.
@@ -54,7 +52,7 @@ pub(crate) enum Answer {
     Verdict(Verdict),
     /// All that touch the range, up to this revision.
     Changes(Vec<(u64, Arc<WriteSet>)>, u64),
-    /// The history reaches back only to the changes after this revision.
+    /// The cursor is outside the history, which has the changes after this revision.
     Compacted(u64),
     Status(Status),
 }
@@ -100,6 +98,8 @@ pub(crate) struct Here {
     pub(crate) disk: u64,
     /// While it has never had an entry: a checksum of the voters and the data that it would begin with.
     pub(crate) blank: Option<u32>,
+    /// While it has a backup to restore: its wall clock, as the time since the Unix epoch.
+    pub(crate) clock: Option<Duration>,
 }
 
 /// What the leader says to [`Message::Propose`] and [`Message::ReadIndex`].

@@ -6,6 +6,7 @@
 
 mod change;
 mod client;
+mod cursor;
 mod group;
 mod interface;
 mod lane;
@@ -20,6 +21,7 @@ use entente_core::{Checkpoint, Context, NodeId, PeerEvent, Protocol, Time};
 use openraft::async_runtime::WatchReceiver;
 
 use self::client::Client;
+pub(crate) use self::cursor::Cursor;
 use self::group::Group;
 pub(crate) use self::group::Plan;
 pub(crate) use self::interface::{Answer, Ask, Event, Message, Serial, Ticket};
@@ -35,6 +37,8 @@ type Cx<'a, 'b> = &'a mut Context<'b, Replication>;
 pub(crate) enum Replication {
     Recovering(Plan, Tuning, Box<Recovery>),
     Running(Box<Running>),
+    /// It didn't start, since its backup can't be restored for this reason.
+    Refused(String),
     Stopped,
 }
 
@@ -95,6 +99,7 @@ impl Running {
         let disk = if Bug::Amnesia.is_planted() { 1 } else { random.max(1) };
         let me = recovery.identity().unwrap_or(Identity { node: cx.id(), disk });
         let (machine, network) = (Machine::new(recovery, me, tuning), Network::new(Serial(random), tuning));
+        machine.applied().check_origin(plan.was_restored);
         let config = Arc::new(raft::config(&tuning).validate().map_err(|error| error.to_string())?);
 
         let (mut executor, built) = (Executor::default(), Arc::new(OnceLock::new()));
@@ -217,6 +222,13 @@ impl Protocol for Replication {
 
     fn start(&mut self, cx: Cx<'_, '_>) {
         let Self::Recovering(plan, tuning, recovery) = std::mem::replace(self, Self::Stopped) else { return };
+        if let Some(restore) = &plan.restore
+            && recovery.is_blank()
+            && plan.roster.voters.contains(&cx.id())
+            && let Err(reason) = restore.check()
+        {
+            return *self = Self::Refused(reason);
+        }
         match Running::new(plan, tuning, *recovery, cx) {
             Ok(running) => *self = Self::Running(Box::new(running)),
             Err(reason) => self.fail(reason, cx),

@@ -168,6 +168,10 @@ impl Recovery {
         self.entries.identity
     }
 
+    pub(crate) fn is_blank(&self) -> bool {
+        self.entries.is_blank()
+    }
+
     /// Makes sure that the entries follow on from the snapshot.
     pub(crate) fn check(&mut self) -> Result<(), String> {
         let Entries { by_index, purged, committed, .. } = &mut self.entries;

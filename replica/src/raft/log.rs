@@ -46,6 +46,10 @@ impl Growth {
 }
 
 impl Entries {
+    pub(super) fn is_blank(&self) -> bool {
+        self.by_index.is_empty() && self.purged.is_none()
+    }
+
     pub(super) fn insert(&mut self, entry: Entry, size: usize) {
         self.grown.add(&entry, size);
         self.by_index.insert(entry.log_id.index, (entry, size));
@@ -76,8 +80,7 @@ impl Log {
 
     /// Whether it has never had an entry.
     pub(crate) fn is_blank(&self) -> bool {
-        let entries = self.entries.lock();
-        entries.by_index.is_empty() && entries.purged.is_none()
+        self.entries.lock().is_blank()
     }
 
     /// Waiting for as many bytes as the last snapshot took keeps the cost of snapshots in proportion.

@@ -8,6 +8,7 @@ use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::upgrade::was_restored_in_format_1;
 use super::{Identity, Log, LogId, Recovery, Snapshot, SnapshotMeta, StoredMembership, Types};
 use crate::limits::Tuning;
 use crate::state::State;
@@ -19,9 +20,22 @@ pub(crate) struct Applied {
     pub(crate) state: State,
     /// The latest that is durable.
     snapshot: Option<Snapshot>,
+    restored_in_format_1: bool,
 }
 
 impl Applied {
+    /// Whether the store's revisions may be another store's too. None is given out or watched from until
+    /// [`Command::Renumber`](crate::state::Command::Renumber) has ended that.
+    pub(crate) fn needs_origin(&self) -> bool {
+        self.restored_in_format_1 && self.state.data.origin.is_none()
+    }
+
+    /// Looks for the traces of a restore in the snapshot that was recovered.
+    pub(crate) fn check_origin(&mut self, hint: bool) {
+        self.restored_in_format_1 =
+            self.snapshot.as_ref().is_some_and(|it| was_restored_in_format_1(it, hint));
+    }
+
     fn adopt(&mut self, Snapshot { meta, snapshot }: &Snapshot) {
         (self.last, self.membership) = (meta.last_log_id, meta.last_membership.clone());
         self.state = State::clone(snapshot);

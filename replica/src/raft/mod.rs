@@ -6,6 +6,7 @@ mod log;
 mod machine;
 mod network;
 mod serve;
+mod upgrade;
 
 use std::fmt;
 use std::sync::Arc;
@@ -81,6 +82,7 @@ pub(crate) fn config(tuning: &Tuning) -> Config {
         enable_pre_vote: Some(true),
         // A leader that can send but not receive would otherwise keep the others from replacing it.
         quorum_loss_probe_interval: Some(failover),
+        // A leader that restarts would otherwise stand at once, with no pre-vote, and could depose its successor.
         enable_leader_restore: Some(false),
         // Entries vary too much in size for a count of them to say when to compact.
         snapshot_policy: SnapshotPolicy::Never,

@@ -45,6 +45,9 @@ pub(crate) enum Command {
     Release(TransactionId),
     /// These are to be the voters, unless a later roster is known.
     Follow(Roster),
+    /// Gives revisions of its own to a store that was restored in format 1, drawn with this random number.
+    /// They are those of minute 1, and so below those of any later restore.
+    Renumber(u64),
 }
 
 impl Command {

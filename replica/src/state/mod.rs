@@ -7,6 +7,7 @@
 mod command;
 mod history;
 mod ledger;
+mod origin;
 mod pieces;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::command::{Command, Footprint, Proposal, Reads, Roster, Verdict, first_in};
 pub(crate) use self::history::History;
 pub(crate) use self::ledger::{Ledger, MEMORY};
+pub(crate) use self::origin::{Origin, minute_of};
 pub(crate) use self::pieces::{Piece, chunks};
 use crate::planted::Bug;
 
@@ -46,8 +48,10 @@ pub(crate) struct Claim {
 /// The state at one point of the log, but for its history. Clones are cheap.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Data {
-    /// How many transactions have written.
+    /// It goes up by one with each transaction that writes.
     pub(crate) revision: u64,
+    /// `None` if the store began empty.
+    pub(crate) origin: Option<Origin>,
     pub(crate) rows: Map<Key, Row>,
     pub(crate) prepared: Map<TransactionId, Arc<Footprint>>,
     pub(crate) ledger: Ledger,
@@ -114,6 +118,17 @@ fn reserved(key: &Key, by: TransactionId) -> Conflict {
 }
 
 impl State {
+    /// The oldest revision that a watch can begin after.
+    pub(crate) fn oldest(&self) -> u64 {
+        self.data.revision.saturating_sub(self.history.revisions.len() as u64)
+    }
+
+    /// Begins a new history with the rows as they are.
+    pub(crate) fn begin_at(&mut self, origin: Origin) {
+        (self.data.revision, self.data.origin) = (origin.revision, Some(origin));
+        self.history = History::default();
+    }
+
     pub(crate) fn apply(&mut self, proposal: &Proposal) -> Vec<Verdict> {
         let data = &mut self.data;
         let before = data.clock;
@@ -165,7 +180,11 @@ impl State {
             Command::Follow(new) if data.roster.as_ref().is_none_or(|old| old.version < new.version) => {
                 data.roster = Some(Arc::new(new.clone()));
             }
-            Command::Finish(_) | Command::Follow(_) => {}
+            Command::Renumber(random) if data.origin.is_none() => {
+                let origin = Origin::draw(data.revision, 1, *random);
+                self.begin_at(origin);
+            }
+            Command::Finish(_) | Command::Follow(_) | Command::Renumber(_) => {}
         }
         Ok(Verdict::Done)
     }

@@ -10,7 +10,7 @@ use entente_txn::writes::WriteSet;
 use serde::{Deserialize, Serialize};
 
 use super::ledger::{Life, Page};
-use super::{Claim, Footprint, Roster, Row, State};
+use super::{Claim, Footprint, Origin, Roster, Row, State};
 use crate::limits::encoded_size;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,6 +23,7 @@ pub(crate) enum Piece {
     Life(Member, Life),
     Unfinished(TransactionId, Bytes),
     Revision(Arc<WriteSet>),
+    Origin(Origin),
 }
 
 impl State {
@@ -33,6 +34,7 @@ impl State {
             clock: data.clock,
             roster: data.roster.clone(),
         })
+        .chain(data.origin.map(Piece::Origin))
         .chain(data.rows.iter().map(|(key, row)| Piece::Row(key.clone(), row.clone())))
         .chain(data.prepared.iter().map(|(id, held)| Piece::Prepared(*id, held.clone())))
         .chain(data.claims.iter().map(|(age, claim)| Piece::Claim(*age, claim.clone())))
@@ -58,6 +60,7 @@ impl Extend<Piece> for State {
                 Piece::Life(member, life) => data.ledger.lives.insert_mut(member, life),
                 Piece::Unfinished(id, note) => data.ledger.unfinished.insert_mut(id, note),
                 Piece::Revision(writes) => self.history.push(writes),
+                Piece::Origin(origin) => data.origin = Some(origin),
             }
         }
     }

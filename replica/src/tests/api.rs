@@ -175,7 +175,8 @@ fn a_backup_is_restored_into_a_new_cluster() {
     let new = three(|_| patient().restore(Backup::open(&path).unwrap()));
     assert_eq!(new[2].read(|txn| txn.scan("t", ..)).unwrap(), old.read(|txn| txn.scan("t", ..)).unwrap());
     assert!(new[1].compare_and_set("t", [0], Some(&[0; 200_000]), None).unwrap());
-    assert_eq!(new[0].watch("t", .., 3).unwrap().wait().unwrap().revision, 4);
+    let change = new[0].watch("t", .., 3).unwrap().wait().unwrap();
+    assert_eq!((change.revision, change.writes), (new[2].begin().revision().unwrap(), vec![(vec![0], None)]));
 }
 
 #[test]

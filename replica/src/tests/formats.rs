@@ -1,4 +1,4 @@
-//! The stored formats. `tests/samples/v1` was written by `write_the_samples`, and must open for ever.
+//! The stored formats. The samples in `tests/samples` must open for ever.
 
 #![expect(clippy::disallowed_methods, reason = "real threads are waited for")]
 
@@ -13,10 +13,11 @@ use entente_io::{FileStorage, LocalNetwork, MemoryStorage, SystemClock};
 use entente_txn::{Attempt, Operations, TransactionId};
 
 use super::api::{alone, patient};
+use super::restores::at;
 use crate::desk::Desk;
 use crate::limits::Tuning;
 use crate::protocol::{Plan, Replication};
-use crate::state::{Command, Verdict};
+use crate::state::{Command, Data, Verdict};
 use crate::transaction::Mode;
 use crate::{Backup, Replica, Transaction};
 
@@ -58,22 +59,24 @@ fn issue_every_command(replica: &Replica, first: u64) {
     submit(Command::Finish(id(first + 4)));
     submit(Command::Recall(id(first + 5)));
     submit(Command::Enrol(id(0).origin));
+    submit(Command::Renumber(7));
     block_on(replica.follow(first, [NodeId(1)].into())).unwrap();
 }
 
-/// The first round of commands is in a snapshot, and the second is in entries.
+/// The store is restored from an empty backup. The first round of commands is in a snapshot, and the second is
+/// in entries.
 #[test]
 #[ignore = "it is for a new version of the formats"]
 fn write_the_samples() {
-    let (mut eager, storage) = (patient(), || FileStorage::open(samples().join("data")).unwrap());
+    let (mut eager, storage) =
+        (patient(), || FileStorage::open(samples().with_file_name("v2/data")).unwrap());
     eager.tuning.compact_at = 0;
-    issue_every_command(&alone(patient(), storage()).unwrap(), 10);
+    let empty = alone(patient(), MemoryStorage::new()).unwrap().backup().unwrap();
+    issue_every_command(&alone(patient().restore_at(empty, at(0)), storage()).unwrap(), 10);
     let replica = alone(eager, storage()).unwrap();
     std::thread::sleep(std::time::Duration::from_secs(2));
     replica.close();
-    let replica = alone(patient(), storage()).unwrap();
-    issue_every_command(&replica, 20);
-    replica.backup().unwrap().with_token_floor(1 << 40).save(samples().join("backup")).unwrap();
+    issue_every_command(&alone(patient(), storage()).unwrap(), 20);
 }
 
 fn committed_rows() -> Vec<(Vec<u8>, Vec<u8>)> {
@@ -81,8 +84,14 @@ fn committed_rows() -> Vec<(Vec<u8>, Vec<u8>)> {
 }
 
 #[test]
-fn the_sample_log_opens() {
-    let copy = copy_of("v1/data");
+fn the_sample_logs_open() {
+    assert!(check_sample("v1/data").origin.is_none());
+    // From the start of 2026 to that of 2030.
+    assert_eq!(check_sample("v2/data").origin.unwrap().minutes, 1461 * 24 * 60);
+}
+
+fn check_sample(sample: &str) -> Data {
+    let copy = copy_of(sample);
     let replica = alone(patient(), FileStorage::open(copy.path()).unwrap()).unwrap();
     let data = block_on(replica.fresh()).unwrap();
     assert_eq!(replica.begin_stale().scan("t", ..).unwrap(), committed_rows());
@@ -94,6 +103,7 @@ fn the_sample_log_opens() {
         let verdicts = [Done, Prepared, Aborted(None), Done, Done, Recalled].map(Some);
         assert_eq!([0, 1, 2, 3, 4, 5].map(|nth| data.verdict(id(first + nth))), verdicts);
     }
+    data
 }
 
 /// Starts a replica that says that its format is 1.

@@ -1,6 +1,7 @@
 //! The replicated store in a node: with other sites, through changes of members, and restored.
 
 mod orphans;
+mod restores;
 
 use std::sync::Mutex;
 use std::time::Duration;
