@@ -7,16 +7,18 @@
 //! ```
 //! use entente_io::{LocalNetwork, MemoryStorage, SystemClock};
 //! use entente_replica::Replica;
-//! use entente_txn::Operations;
+//! use entente_txn::Table;
+//!
+//! const CONFIG: Table<String, u32> = Table::new("config");
 //!
 //! let network = LocalNetwork::new(1..=3);
 //! let start = |id: u64| Replica::builder().start(id, network.transport(id), SystemClock, MemoryStorage::new());
 //! let (one, two, three) = (start(1)?, start(2)?, start(3)?);
 //!
-//! one.transact(|txn| txn.put("config", "colour", "green"))?;
+//! one.transact(|txn| CONFIG.put(txn, "workers", &4))?;
 //! one.close();
-//! assert_eq!(two.read(|txn| txn.get("config", "colour"))?.unwrap(), b"green");
-//! assert!(three.compare_and_set("config", "colour", Some(b"green"), Some(b"blue"))?);
+//! assert_eq!(two.read(|txn| CONFIG.get(txn, "workers"))?, Some(4));
+//! assert!(three.table(CONFIG).compare_and_set("workers", Some(&4), Some(&8))?);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
@@ -39,6 +41,7 @@ mod restore;
 mod runtime;
 mod state;
 mod status;
+mod table;
 #[cfg(test)]
 mod tests;
 mod transaction;
@@ -51,5 +54,6 @@ pub use replica::Replica;
 #[doc(hidden)]
 pub use restore::EPOCH_MARGIN;
 pub use status::Status;
+pub use table::{ReplicatedTable, TableWatch};
 pub use transaction::Transaction;
 pub use watch::{Change, Watch, WatchError};

@@ -187,6 +187,8 @@ impl Replica {
     }
 
     /// Sets a key to `new` if it is now `expected`, and says whether it was. `None` is an absent key.
+    ///
+    /// It works on bytes. For the rows of a [`Table`](entente_txn::Table) use [`table`](Self::table).
     pub fn compare_and_set(
         &self,
         table: &str,
@@ -237,6 +239,8 @@ impl Replica {
 
     /// Follows the changes to a range of keys that come after a [revision](Transaction::revision).
     /// The range's limit, if it has one, is ignored.
+    ///
+    /// It works on bytes. For the rows of a [`Table`](entente_txn::Table) use [`table`](Self::table).
     ///
     /// If the store no longer has those changes, or has never had that revision, the watch fails with
     /// [`Compacted`](crate::WatchError::Compacted).

@@ -35,11 +35,11 @@ pub struct Watch {
 /// What one transaction wrote within a watched range.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Change {
+pub struct Change<K = Vec<u8>, V = Vec<u8>> {
     /// The revision that it made.
     pub revision: u64,
     /// The keys in order, each with its new value, or `None` if it was deleted.
-    pub writes: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    pub writes: Vec<(K, Option<V>)>,
 }
 
 /// Why a watch can't go on. It never skips a change instead.
@@ -55,6 +55,16 @@ pub enum WatchError {
         after: u64,
         /// The oldest revision that a watch can begin after.
         oldest: u64,
+    },
+    /// A change doesn't fit the types of a [`TableWatch`](crate::TableWatch), which stays before it. To pass
+    /// it by, begin a new watch after its revision.
+    #[error("the change at revision {revision} can't be read: {cause}")]
+    #[non_exhaustive]
+    Unreadable {
+        /// The revision that the change made.
+        revision: u64,
+        /// The table, the key, and what doesn't fit.
+        cause: Error,
     },
     /// The replica has stopped.
     #[error(transparent)]

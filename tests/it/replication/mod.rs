@@ -2,6 +2,7 @@
 
 mod orphans;
 mod restores;
+mod tables;
 
 use std::sync::Mutex;
 use std::time::Duration;

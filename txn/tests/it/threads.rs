@@ -172,5 +172,8 @@ fn futures_can_be_sent_to_another_thread() {
         let table = String::from("cells");
         store.read_async(async |txn| txn.scan_async(&table, ..).await).await
     };
-    assert_eq!(store.read(|txn| CELLS.scan(txn, .., None)).unwrap(), [(7, 1)]);
+    let rows = thread::spawn(move || block_on(task)).join().unwrap().unwrap();
+    assert!(
+        rows.iter().map(|(key, value)| (&key[..], CELLS.decode_value(value).unwrap())).eq([(&[7][..], 1)])
+    );
 }
