@@ -14,6 +14,8 @@ mod processes;
 mod prompt;
 mod real_faults;
 #[cfg(feature = "replica")]
+mod released;
+#[cfg(feature = "replica")]
 mod replication;
 mod support;
 mod timeouts;

@@ -1,0 +1,112 @@
+//! What release 0.1 stored opens whole.
+//!
+//! That release wrote `tests/samples/v0.1`, which must never be written again: the data directories of three
+//! replicated nodes, a backup, and the last token that they granted. Node 2's store has a checkpoint, and
+//! node 3 was not shut down. In the replicated store the orders are revision 1, and the counter then went
+//! from 10 to 12.
+
+mod rows;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use entente::io::LocalNetwork;
+use entente::{Backup, Builder, Node, Table};
+use tempfile::TempDir;
+
+use self::rows::{COUNTERS, ORDERS, orders};
+use crate::support::{PATIENCE, together};
+
+fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/v0.1").join(name)
+}
+
+fn copy_of_the_directories() -> TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for node in ["node-1", "node-2", "node-3"] {
+        fs::create_dir(copy.path().join(node)).unwrap();
+        for file in fs::read_dir(sample(node)).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), copy.path().join(node).join(file.file_name())).unwrap();
+        }
+    }
+    copy
+}
+
+fn start(data: &TempDir, configure: impl Fn(Builder) -> Builder) -> Vec<Node> {
+    let network = LocalNetwork::new(1..=3_u64);
+    let node = |id: u64| {
+        let builder = Node::builder(id).transport(network.transport(id));
+        let builder = builder.data_dir(data.path().join(format!("node-{id}")));
+        configure(builder.replica(|replica| replica.timeout(PATIENCE))).start().unwrap()
+    };
+    let nodes = Vec::from_iter((1..=3).map(node));
+    together(&nodes);
+    nodes
+}
+
+fn tokens_go_on(node: &Node) {
+    let last: u64 = fs::read_to_string(sample("last-token")).unwrap().trim().parse().unwrap();
+    assert!(node.lock("report").unwrap().token().get() > last);
+}
+
+fn has_the_replicated_rows(node: &Node) {
+    let replica = node.replica().unwrap();
+    assert_eq!(replica.read(|txn| ORDERS.scan(txn, .., None)).unwrap(), orders(0));
+    assert_eq!(replica.read(|txn| COUNTERS.scan(txn, .., None)).unwrap(), [("visits".into(), 12)]);
+}
+
+fn has_every_row(nodes: &[Node]) {
+    for (node, id) in nodes.iter().zip(1..) {
+        assert_eq!(nodes[0].transact(|txn| ORDERS.scan(&mut txn.on(id), .., None)).unwrap(), orders(id));
+        assert_eq!(node.store().read(|txn| COUNTERS.get(txn, "visits")).unwrap(), Some(10 * id));
+        has_the_replicated_rows(node);
+    }
+}
+
+#[test]
+fn the_data_directories_open_whole_and_their_tables_can_be_rewritten() {
+    let data = copy_of_the_directories();
+    let nodes = start(&data, |it| it);
+    has_every_row(&nodes);
+    tokens_go_on(&nodes[1]);
+
+    for node in &nodes {
+        assert_eq!([node.store().rewrite(ORDERS).unwrap(), node.store().rewrite(COUNTERS).unwrap()], [12, 1]);
+    }
+    let replica = nodes[2].replica().unwrap();
+    assert_eq!([replica.rewrite(ORDERS).unwrap(), replica.rewrite(COUNTERS).unwrap()], [12, 1]);
+    nodes.iter().for_each(Node::shutdown);
+
+    let nodes = start(&data, |it| it);
+    has_every_row(&nodes);
+    let (signed, replica) = (Table::<String, i64>::new("counters"), nodes[0].replica().unwrap());
+    assert_eq!(nodes[0].store().read(|txn| signed.get(txn, "visits")).unwrap(), Some(10));
+    assert_eq!(replica.read(|txn| signed.get(txn, "visits")).unwrap(), Some(12));
+}
+
+#[test]
+fn a_watch_and_a_swap_read_the_old_rows() {
+    let data = copy_of_the_directories();
+    let nodes = start(&data, |it| it);
+    let replica = nodes[1].replica().unwrap();
+    let first = replica.table(ORDERS).watch(.., 0).unwrap().wait().unwrap();
+    assert!(first.writes.into_iter().eq(orders(0).into_iter().map(|(key, order)| (key, Some(order)))));
+
+    let counters = replica.table(COUNTERS);
+    let mut watch = counters.watch(.., 2).unwrap();
+    assert!(counters.compare_and_set("visits", Some(&12), Some(&13)).unwrap());
+    for (revision, count) in [(3, 11), (4, 12), (5, 13)] {
+        let change = watch.wait().unwrap();
+        assert_eq!((change.revision, change.writes), (revision, vec![("visits".into(), Some(count))]));
+    }
+}
+
+#[test]
+fn the_backup_restores_whole() {
+    let data = tempfile::tempdir().unwrap();
+    let nodes = start(&data, |it| it.restore(Backup::open(sample("backup")).unwrap()));
+    nodes.iter().for_each(has_the_replicated_rows);
+    tokens_go_on(&nodes[0]);
+    assert_eq!(nodes[0].replica().unwrap().rewrite(ORDERS).unwrap(), 12);
+    has_the_replicated_rows(&nodes[1]);
+}
