@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::journal::encode;
 use crate::{Incarnation, NodeId, Settings};
 
-pub(super) const VERSION: u8 = 1;
+/// It also rises when what the messages carry changes its meaning, as the bytes of typed rows did in 2.
+pub(super) const VERSION: u8 = 2;
 /// Room for the version and the longest header that comes with a payload.
 pub(super) const OVERHEAD: usize = 64;
 

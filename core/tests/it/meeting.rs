@@ -47,12 +47,14 @@ fn the_wrong_node_at_an_address_is_named() {
 
 #[test]
 fn another_wire_version_is_named() {
-    let (mut one, mut two) = (End::new(1, 10), End::new(2, 20));
-    one.send(2, "hello");
-    let mut packets = one.packets();
-    packets[0][0] = 2;
-    two.receive(1, &packets);
-    assert_eq!(two.refusal(1), Some("it speaks wire version 2, and this node 1"));
+    for version in [1, 3] {
+        let (mut one, mut two) = (End::new(1, 10), End::new(2, 20));
+        one.send(2, "hello");
+        let mut packets = one.packets();
+        packets[0][0] = version;
+        two.receive(1, &packets);
+        assert_eq!(two.refusal(1), Some(&*format!("it speaks wire version {version}, and this node 2")));
+    }
 }
 
 #[test]
@@ -108,7 +110,7 @@ fn garbage_in_a_peers_name_harms_nothing() {
     let ((mut one, mut two), mut rng) = (End::pair(), Rng::with_seed(1));
     for round in 0..50 {
         let mut garbage = |_| {
-            let header = [1, rng.u8(0..4)].into_iter().take(rng.usize(0..=2));
+            let header = [2, rng.u8(0..4)].into_iter().take(rng.usize(0..=2));
             header.chain((0..rng.usize(0..80)).map(|_| rng.u8(..) >> rng.u8(0..8))).collect()
         };
         two.receive(1, &(0..200).map(&mut garbage).collect::<Vec<_>>());
