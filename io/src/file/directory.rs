@@ -8,7 +8,7 @@ use std::sync::Arc;
 use entente_core::StorageError;
 use parking_lot::Mutex;
 
-use super::format::{self, HEAD_MAGIC, Head, PREAMBLE, Part, VERSION};
+use super::format::{HEAD_MAGIC, Head, PREAMBLE, Part, VERSION};
 use super::system::{File, FileSystem, Lock, Mode};
 use crate::rules;
 
@@ -142,6 +142,29 @@ impl Files {
         }
     }
 
+    /// Makes a file of `size` bytes that begins with `contents`, and syncs it. With `fill` the rest is
+    /// written as zeros, and without it is left as a hole.
+    pub(super) fn create(
+        &self,
+        part: Part,
+        contents: &[u8],
+        size: u64,
+        fill: bool,
+    ) -> Result<OpenFile, StorageError> {
+        static ZEROS: [u8; 16 << 10] = [0; _];
+
+        let file = self.open(part, Mode::Create)?;
+        // With its whole length from the start, even as a hole, a shorter file is always damage.
+        file.set_len(size)?;
+        for offset in (0..if fill { size } else { 0 }).step_by(ZEROS.len()).skip(contents.len() / ZEROS.len())
+        {
+            file.write_at(offset, &ZEROS[..ZEROS.len().min((size - offset) as usize)])?;
+        }
+        file.write_at(0, contents)?;
+        file.sync()?;
+        Ok(file)
+    }
+
     pub(super) fn rename(&self, from: Part, to: Part) -> Result<(), StorageError> {
         let from = self.path(from);
         self.directory.system.rename(&from, &self.path(to)).map_err(failed("rename", &from))
@@ -161,10 +184,10 @@ impl Files {
 
     pub(super) fn read_head(&self) -> Result<Head, StorageError> {
         let file = self.open(Part::Head, Mode::Read)?;
-        file.check_preamble(HEAD_MAGIC)?;
+        let version = file.version(HEAD_MAGIC)?;
         let mut bytes = vec![0; file.len()?.min(Head::MAX_LEN) as usize];
         file.read_at(0, &mut bytes)?;
-        Head::decode(&bytes).ok_or_else(|| file.damaged(0, "its contents fail their check"))
+        Head::decode(&bytes, version).ok_or_else(|| file.damaged(0, "its contents fail their check"))
     }
 
     /// Replaces the head, durably and in one step.
@@ -231,7 +254,8 @@ impl OpenFile {
         damaged(&self.path, offset, reason)
     }
 
-    pub(super) fn check_preamble(&self, magic: &[u8; 8]) -> Result<(), StorageError> {
+    /// Checks the preamble, and returns the version in it.
+    pub(super) fn version(&self, magic: &[u8; 8]) -> Result<u32, StorageError> {
         let len = self.len()?;
         if len < PREAMBLE as u64 {
             return Err(self.damaged(len, "the file has been cut short"));
@@ -243,10 +267,10 @@ impl OpenFile {
         if their_magic == *magic && found > VERSION {
             let what = self.path.display().to_string();
             Err(StorageError::NewerFormat { what, found, supported: VERSION })
-        } else if *format::preamble(magic) != bytes {
+        } else if their_magic != *magic || found == 0 {
             Err(self.damaged(0, "it doesn't begin as Entente's files do"))
         } else {
-            Ok(())
+            Ok(found)
         }
     }
 }

@@ -4,15 +4,34 @@ use std::fmt;
 
 use crate::rules;
 
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 pub(super) const HEAD_MAGIC: &[u8; 8] = b"ENT-HEAD";
 pub(super) const SEGMENT_MAGIC: &[u8; 8] = b"ENT-SEGM";
 
 /// Every file begins with its magic and the version.
 pub(super) const PREAMBLE: usize = 12;
 
-pub(super) fn preamble(magic: &[u8; 8]) -> Vec<u8> {
-    [magic.as_slice(), &VERSION.to_le_bytes()].concat()
+pub(super) fn preamble(magic: &[u8; 8], version: u32) -> Vec<u8> {
+    [magic.as_slice(), &version.to_le_bytes()].concat()
+}
+
+/// The size of the largest sector. A power cut may ruin all of a block if any of it is being written.
+pub(super) const BLOCK: usize = 4096;
+
+/// The offsets of a segment's two slots. The preamble has the block before them to itself.
+pub(super) const SLOTS: [u64; 2] = [BLOCK as u64, 2 * BLOCK as u64];
+
+/// A slot begins with the offset of the block that it holds a copy of.
+pub(super) const SLOT_HEADER: usize = 8;
+
+/// The offset of a segment's first frame.
+pub(super) const FIRST_FRAME: u64 = 3 * BLOCK as u64;
+
+/// Where the next frame begins, if one ends at `end`. No frame begins so late in a block that it would
+/// be split, so a block that isn't full always fits in a slot beside the slot's header.
+pub(super) fn pad(end: u64) -> u64 {
+    let boundary = end.next_multiple_of(BLOCK as u64);
+    if boundary - end < Frame::LEN as u64 { boundary } else { end }
 }
 
 /// What a file is to its log.
@@ -25,7 +44,7 @@ pub(super) enum Part {
     /// Says that the log has been removed, though some of its files may be left.
     Tombstone,
     Segment(u64),
-    /// A trimmed segment that waits to be used again.
+    /// A trimmed segment that waits to be used again, or the copy that recovery is making of a segment.
     Spare(u64),
 }
 
@@ -76,6 +95,35 @@ pub(super) struct Segment {
     pub(super) size: u64,
     /// The frames before this offset are durable.
     pub(super) synced: u64,
+    /// The version of its layout. Version 1 has no slots and no padding, and is never appended to.
+    pub(super) version: u32,
+}
+
+impl Segment {
+    pub(super) fn has_slots(&self) -> bool {
+        self.version > 1
+    }
+
+    pub(super) fn first_frame(&self) -> u64 {
+        if self.has_slots() { FIRST_FRAME } else { PREAMBLE as u64 }
+    }
+
+    /// Where the next frame begins, if one ends at `end`.
+    pub(super) fn next_frame(&self, end: u64) -> u64 {
+        if self.has_slots() { pad(end) } else { end }
+    }
+
+    /// Reads one entry of a head, if it makes sense. No arithmetic on what passes can overflow.
+    fn decode(entry: &[u64]) -> Option<Self> {
+        let (&[number, first, salt, size, synced], rest) = entry.split_first_chunk()?;
+        let version = rest.first().copied().unwrap_or(1).try_into().ok()?;
+        let segment = Self { number, first, salt, size, synced, version };
+        let sane = (1..=VERSION).contains(&version)
+            && (number | first | size) < 1 << 62
+            && (segment.first_frame()..=size).contains(&synced)
+            && segment.next_frame(synced) == synced;
+        sane.then_some(segment)
+    }
 }
 
 impl Head {
@@ -83,37 +131,31 @@ impl Head {
     pub(super) const MAX_LEN: u64 = 64 << 20;
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        let mut bytes = preamble(HEAD_MAGIC);
+        let mut bytes = preamble(HEAD_MAGIC, VERSION);
         bytes.extend(self.stamp.unwrap_or(0).to_le_bytes());
-        for Segment { number, first, salt, size, synced } in &self.segments {
+        for &Segment { number, first, salt, size, synced, version } in &self.segments {
             bytes.extend(
-                [number, first, salt, size, synced].into_iter().flat_map(|field| field.to_le_bytes()),
+                [number, first, salt, size, synced, version.into()].map(u64::to_le_bytes).as_flattened(),
             );
         }
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }
 
-    /// The preamble has been checked.
-    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+    /// The preamble has been checked, and `version` comes from it.
+    pub(super) fn decode(bytes: &[u8], version: u32) -> Option<Self> {
         let (body, checksum) = bytes.split_last_chunk()?;
         if crc32fast::hash(body) != u32::from_le_bytes(*checksum) {
             return None;
         }
         let (fields, []) = body.get(PREAMBLE..)?.as_chunks() else { return None };
-        let (stamp, entries) = fields.split_first()?;
-        let (entries, []) = entries.as_chunks() else { return None };
-        let segments: Vec<_> = (entries.iter().map(|entry| entry.map(u64::from_le_bytes)))
-            .map(|[number, first, salt, size, synced]| Segment { number, first, salt, size, synced })
-            .collect();
-        let stamp = Some(u64::from_le_bytes(*stamp)).filter(|&stamp| stamp != 0);
-
-        // No arithmetic on what passes can overflow.
-        let sane = |s: &Segment| {
-            (s.number | s.first | s.size) < 1 << 62 && (PREAMBLE as u64..=s.size).contains(&s.synced)
-        };
-        let sane = segments.iter().all(sane)
-            && segments.is_sorted_by(|one, next| one.number < next.number)
+        let fields: Vec<_> = fields.iter().copied().map(u64::from_le_bytes).collect();
+        let (&stamp, entries) = fields.split_first()?;
+        let stamp = Some(stamp).filter(|&stamp| stamp != 0);
+        // In version 1 an entry lacks its last field, the version of the segment.
+        let entries = entries.chunks(if version == 1 { 5 } else { 6 });
+        let segments: Vec<_> = entries.map(Segment::decode).collect::<Option<_>>()?;
+        let sane = segments.is_sorted_by(|one, next| one.number < next.number)
             && (stamp.is_none() || !segments.is_empty());
         sane.then_some(Self { stamp, segments })
     }

@@ -9,6 +9,10 @@
 //!   a segment. Whatever else lies in the file has another stamp.
 //! - After each sync a *mark* is appended. A bad record before a mark was durable once, so it is
 //!   damage. One with no mark after it is an append that a crash cut short.
+//!
+//! A power cut may ruin the whole of a sector that is being written. So nothing here ever writes to a
+//! block that holds the only durable copy of a synced record. `tail.rs` says how appends avoid it;
+//! heads, and the segment that recovery mends, are written as new files and renamed into place.
 
 mod directory;
 mod format;
@@ -17,6 +21,7 @@ mod scan;
 #[cfg(feature = "simulated-disk")]
 pub(crate) mod simulated;
 mod system;
+mod tail;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -34,7 +39,8 @@ const MAX_SEGMENT: u64 = 8 << 20;
 /// [`Storage`] in a directory, which is locked until this, its clones and its logs are dropped.
 ///
 /// An append is one write, and a sync is one `fdatasync`. After a crash, records that were not
-/// synced may be dropped. A synced record that is damaged or missing is refused by file and offset,
+/// synced may be dropped. Synced ones are kept even if a power cut ruins the sectors that were being
+/// written. A synced record that is damaged or missing is refused by file and offset,
 /// and the files are left as they are. After a failed write or sync, a log fails every call until it
 /// is opened anew. Dropping a log syncs it. Files with other names than ours are left alone.
 ///

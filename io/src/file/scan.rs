@@ -7,34 +7,41 @@
 //! | before the offset that the head calls synced | damage |
 //! | before a mark with the head's stamp | damage: a mark is written only after a sync returns |
 //! | anywhere else | the end of the log: unused space, or an append that a crash cut short |
+//!
+//! In a segment that was being written, a frame fails only if it is intact neither in its own place
+//! nor in a slot.
 
 use std::ops::Range;
 
 use entente_core::{MAX_RECORD, StorageError, Visitor};
 
 use super::directory::{Files, OpenFile};
-use super::format::{Frame, Head, PREAMBLE, Part, SEGMENT_MAGIC, Segment};
+use super::format::{self, BLOCK, Frame, Head, Part, SEGMENT_MAGIC, SLOT_HEADER, SLOTS, Segment};
 use super::system::Mode;
 
-/// How much is read or written at a time.
-pub(super) const CHUNK: usize = 128 << 10;
+/// How much is read at a time.
+const CHUNK: usize = 128 << 10;
 
 /// Where a log ends.
-#[derive(Default)]
 pub(super) struct End {
     /// The index that the next record gets.
     pub(super) next: u64,
-    /// The last segment's frames that are intact but not known to be durable.
-    pub(super) unsynced: Range<u64>,
+    /// If the log wasn't closed, the last segment up to the end of its frames, with each frame in its
+    /// own place and the slots empty.
+    pub(super) intact: Vec<u8>,
 }
 
 /// Shows `visit` every record.
 pub(super) fn scan(files: &Files, head: &Head, visit: &mut Visitor<'_>) -> Result<End, StorageError> {
-    let mut end = End { next: head.segments.first().map_or(0, |segment| segment.first), unsynced: 0..0 };
+    let mut end = End { next: head.segments.first().map_or(0, |segment| segment.first), intact: Vec::new() };
     let mut buffer = Vec::new();
     for segment in &head.segments {
         let file = files.open(Part::Segment(segment.number), Mode::Read)?;
-        file.check_preamble(SEGMENT_MAGIC)?;
+        let version = file.version(SEGMENT_MAGIC)?;
+        if version != segment.version {
+            let reason = format!("it has format version {version}, where {} is due", segment.version);
+            return Err(file.damaged(0, reason));
+        }
         let len = file.len()?;
         if len < segment.size {
             return Err(
@@ -43,20 +50,56 @@ pub(super) fn scan(files: &Files, head: &Head, visit: &mut Visitor<'_>) -> Resul
         }
         if segment.first != end.next {
             let reason = format!("it begins with record {}, where {} is due", segment.first, end.next);
-            return Err(file.damaged(PREAMBLE as u64, reason));
+            return Err(file.damaged(segment.first_frame(), reason));
         }
         let stamp = head.stamp.filter(|_| head.segments.last() == Some(segment));
-        let mut reader = Reader { file, segment, stamp, buffer: &mut buffer, held: 0..0 };
+        let mut reader = Reader {
+            file,
+            segment,
+            stamp,
+            slots: Vec::new(),
+            overlay: None,
+            buffer: &mut buffer,
+            held: 0..0,
+        };
         end = reader.read(visit)?;
     }
     Ok(end)
 }
 
+/// What a slot holds. Nothing vouches for it but the checksums of the frames in it.
+struct Slot {
+    /// The offset of the block that it is a copy of.
+    block: u64,
+    bytes: Vec<u8>,
+}
+
+impl Slot {
+    fn read(file: &OpenFile, offset: u64) -> Result<Self, StorageError> {
+        let mut bytes = [0; BLOCK];
+        file.read_at(offset, &mut bytes)?;
+        let (header, bytes) = bytes.split_first_chunk::<SLOT_HEADER>().expect("a block is longer");
+        Ok(Self { block: u64::from_le_bytes(*header), bytes: bytes.to_vec() })
+    }
+
+    /// Puts the copy in place of the block, in `bytes` that were read from `offset`.
+    fn lay_over(&self, offset: u64, bytes: &mut [u8]) {
+        let skip = |distance: u64| usize::try_from(distance).unwrap_or(usize::MAX);
+        let to = bytes.iter_mut().skip(skip(self.block.saturating_sub(offset)));
+        let from = self.bytes.iter().skip(skip(offset.saturating_sub(self.block)));
+        to.zip(from).for_each(|(to, from)| *to = *from);
+    }
+}
+
 struct Reader<'a> {
     file: OpenFile,
     segment: &'a Segment,
-    /// The stamp of the frames that may follow the synced ones.
+    /// The stamp of the frames that may follow the synced ones, if the segment was being written.
     stamp: Option<u64>,
+    /// Empty unless the segment was being written.
+    slots: Vec<Slot>,
+    /// The index of the slot that is read in place of its block.
+    overlay: Option<usize>,
     buffer: &'a mut Vec<u8>,
     /// The part of the file that is at the start of `buffer`.
     held: Range<u64>,
@@ -64,18 +107,24 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn read(&mut self, visit: &mut Visitor<'_>) -> Result<End, StorageError> {
-        let (mut offset, mut next, mut synced) = (PREAMBLE as u64, self.segment.first, self.segment.synced);
+        let (segment, open) = (self.segment, self.stamp.is_some());
+        let (mut offset, mut next, mut synced) = (segment.first_frame(), segment.first, segment.synced);
+        let mut intact = format::preamble(SEGMENT_MAGIC, segment.version);
+        self.read_slots()?;
         loop {
-            if let Some(frame) = self.frame_at(offset)? {
-                let start = offset + Frame::LEN as u64;
-                match frame.length {
-                    Some(length) => {
-                        visit(next, self.bytes_at(start, length as usize)?)?;
-                        next += 1;
-                    }
-                    None => synced = synced.max(offset),
+            if open {
+                intact.resize(offset as usize, 0);
+            }
+            if let Some(frame) = self.find_frame(offset)? {
+                let bytes = self.bytes_at(offset, Frame::LEN + frame.length.unwrap_or(0) as usize)?;
+                if frame.length.is_some() {
+                    visit(next, &bytes[Frame::LEN..])?;
+                    next += 1;
                 }
-                offset = start + u64::from(frame.length.unwrap_or(0));
+                if open {
+                    intact.extend(bytes);
+                }
+                offset = segment.next_frame(offset + bytes.len() as u64);
             } else if offset < synced {
                 let reason =
                     format!("record {next} fails its check, and the file was synced up to offset {synced}");
@@ -84,10 +133,38 @@ impl Reader<'_> {
                 // Look once more before calling it damage: a reader that holds no lock may have
                 // been overtaken by the writer.
                 synced = mark;
-                self.held = 0..0;
+                self.read_slots()?;
             } else {
-                return Ok(End { next, unsynced: synced..offset });
+                return Ok(End { next, intact });
             }
+        }
+    }
+
+    /// Reads the slots, and forgets what was read before them. A writer puts a block in its own place
+    /// before it gives a slot to a later block, so in this order a reader misses no frame.
+    fn read_slots(&mut self) -> Result<(), StorageError> {
+        if self.stamp.is_some() && self.segment.has_slots() {
+            self.slots = SLOTS.iter().map(|&at| Slot::read(&self.file, at)).collect::<Result<_, _>>()?;
+        }
+        self.use_overlay(None);
+        Ok(())
+    }
+
+    fn use_overlay(&mut self, overlay: Option<usize>) {
+        (self.overlay, self.held) = (overlay, 0..0);
+    }
+
+    /// The frame at `offset`, from its own place or from a slot. Only one frame is ever written for an
+    /// offset, so any copy that passes its check will do.
+    fn find_frame(&mut self, offset: u64) -> Result<Option<Frame>, StorageError> {
+        let tried = self.overlay;
+        let mut others = (0..self.slots.len()).map(Some).chain([None]).filter(|&other| other != tried);
+        loop {
+            if let Some(frame) = self.frame_at(offset)? {
+                return Ok(Some(frame));
+            }
+            let Some(other) = others.next() else { return Ok(None) };
+            self.use_overlay(other);
         }
     }
 
@@ -102,12 +179,12 @@ impl Reader<'_> {
         let frame =
             Frame::decode(self.bytes_at(offset, Frame::LEN)?.try_into().expect("that many were read"));
         let length = frame.length.unwrap_or(0) as usize;
-        if length > MAX_RECORD || start + length as u64 > limit || !sealed && Some(frame.stamp) != self.stamp
-        {
+        let fits = length <= MAX_RECORD && self.segment.next_frame(start + length as u64) <= limit;
+        if !fits || !sealed && Some(frame.stamp) != self.stamp {
             return Ok(None);
         }
         let salt = self.segment.salt;
-        let record = self.bytes_at(start, length)?;
+        let record = &self.bytes_at(offset, Frame::LEN + length)?[Frame::LEN..];
         let intact = frame == Frame::new(salt, offset, frame.stamp, frame.length.map(|_| record));
         Ok(intact.then_some(frame))
     }
@@ -117,14 +194,22 @@ impl Reader<'_> {
     fn mark_after(&mut self, offset: u64) -> Result<Option<u64>, StorageError> {
         let Some(stamp) = self.stamp else { return Ok(None) };
         let Segment { salt, size, .. } = *self.segment;
-        for start in (offset + 1..size).step_by(CHUNK) {
-            let bytes = self.bytes_at(start, (size - start).min((CHUNK + Frame::LEN) as u64) as usize)?;
+        let search = |start: u64, bytes: &[u8]| {
             let is_mark = |&(at, window): &(u64, &[u8])| {
                 window.starts_with(&stamp.to_le_bytes())
+                    && at > offset
                     && window == Frame::new(salt, at, stamp, None).encode()
             };
-            if let Some((at, _)) = (start..).zip(bytes.windows(Frame::LEN)).find(is_mark) {
-                return Ok(Some(at));
+            (start..size).zip(bytes.windows(Frame::LEN)).find(is_mark).map(|(at, _)| at)
+        };
+        if let Some(mark) = self.slots.iter().find_map(|slot| search(slot.block, &slot.bytes)) {
+            return Ok(Some(mark));
+        }
+        self.use_overlay(None);
+        for start in (offset + 1..size).step_by(CHUNK) {
+            let bytes = self.bytes_at(start, (size - start).min((CHUNK + Frame::LEN) as u64) as usize)?;
+            if let Some(mark) = search(start, bytes) {
+                return Ok(Some(mark));
             }
         }
         Ok(None)
@@ -138,6 +223,9 @@ impl Reader<'_> {
                 *self.buffer = vec![0; wanted];
             }
             self.file.read_at(offset, &mut self.buffer[..wanted])?;
+            if let Some(slot) = self.overlay {
+                self.slots[slot].lay_over(offset, &mut self.buffer[..wanted]);
+            }
             self.held = offset..offset + wanted as u64;
         }
         Ok(&self.buffer[(offset - self.held.start) as usize..][..len])

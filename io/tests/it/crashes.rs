@@ -1,10 +1,12 @@
 //! File storage on a simulated disk, with a fault at every operation.
 
+use std::collections::BTreeSet;
+
 use entente_core::{Log, Storage, StorageError};
 use entente_io::SimulatedDisk;
 use fastrand::Rng;
 
-use crate::{fill, open, record, seeds};
+use crate::{FIRST_FRAME, fill, open, record, seeds};
 
 const LOGS: [&str; 2] = ["a", "a-b"];
 
@@ -27,7 +29,8 @@ struct World {
 
 impl World {
     fn new(seed: u64, moment: u64) -> Self {
-        let disk = SimulatedDisk::new(seed << 32 | moment).segment_size(2048);
+        // Small segments are often reused, and larger ones have blocks that fill up.
+        let disk = SimulatedDisk::new(seed << 32 | moment).segment_size([2048, 10_000][seed as usize % 2]);
         let story = format!("ENTENTE_SEED={seed}, fault at {moment}");
         Self { disk, rng: Rng::with_seed(seed), logs: Default::default(), story }
     }
@@ -137,7 +140,64 @@ fn after_a_failed_sync_nothing_more_is_acknowledged_and_recovery_is_durable() {
 
 #[test]
 fn nothing_acknowledged_lies_behind_a_write_that_a_full_disk_cut_short() {
-    at_every_moment(4, |disk| disk.bytes_written() / 101, |disk, moment| disk.fill_after(moment * 101));
+    at_every_moment(4, |disk| disk.bytes_written() / 701, |disk, moment| disk.fill_after(moment * 701));
+}
+
+#[test]
+fn an_append_that_tears_its_sector_takes_no_synced_record_with_it() {
+    for seed in seeds(200) {
+        let (disk, synced) = (SimulatedDisk::new(seed), 1 + seed % 20);
+        let (mut log, _) = open(&disk.mount().unwrap(), "a").unwrap();
+        fill(&mut *log, 0..synced);
+        if seed % 3 == 0 {
+            drop(log);
+            log = open(&disk.mount().unwrap(), "a").unwrap().0;
+        }
+        log.append(&record(synced)).unwrap();
+        disk.power_cut();
+        let (_, found) = open(&disk.mount().unwrap(), "a").unwrap();
+        assert!(found.end >= synced, "ENTENTE_SEED={seed}: {synced} were synced, and {found:?} are left");
+    }
+}
+
+/// The sizes put the end of a record, and of its mark, at every place near the end of a block.
+#[test]
+fn a_sync_that_ends_anywhere_near_the_end_of_a_block_is_kept() {
+    for length in 4040..4100 {
+        for moment in 0..12 {
+            let (disk, records) = (SimulatedDisk::new(length << 8 | moment), [length as usize, 1, 0, 4000]);
+            let mut log = disk.mount().unwrap().open("a", &mut |_, _| Ok(())).unwrap();
+            let mut commit =
+                |length: &&usize| log.append(&vec![7; **length]).and_then(|_| log.sync()).is_ok();
+            assert!(commit(&&records[0]));
+            disk.cut_power_after(moment);
+            let synced = 1 + records[1..].iter().take_while(commit).count();
+            disk.power_cut();
+
+            let mut found = Vec::new();
+            let mut visit = |_, record: &[u8]| {
+                found.push(record.len());
+                Ok(())
+            };
+            disk.mount().unwrap().open("a", &mut visit).unwrap();
+            assert!(found.len() >= synced && records.starts_with(&found), "{length} at {moment}: {found:?}");
+        }
+    }
+}
+
+#[test]
+fn a_power_cut_garbles_whole_sectors_of_every_size() {
+    let mut ruined = BTreeSet::new();
+    for seed in 0..200 {
+        let disk = SimulatedDisk::new(seed);
+        let (mut log, _) = open(&disk.mount().unwrap(), "a").unwrap();
+        // Only the first 512 bytes of one block are written, and the rest of it is zeros.
+        log.append(b"pending").unwrap();
+        disk.power_cut();
+        let block = &disk.files()["log-a.0000000000.seg"][FIRST_FRAME..];
+        ruined.extend(block.iter().rposition(|&byte| byte != 0).map(usize::next_power_of_two));
+    }
+    assert!([512, 1024, 2048, 4096].iter().all(|size| ruined.contains(size)), "{ruined:?}");
 }
 
 #[test]
@@ -146,15 +206,17 @@ fn a_later_sector_that_outlives_an_earlier_one_never_comes_back() {
     for seed in seeds(300) {
         let disk = SimulatedDisk::new(seed);
         let (mut log, _) = open(&disk.mount().unwrap(), "a").unwrap();
-        fill(&mut *log, 0..2);
-        for index in 2..12 {
+        // This reaches the second segment, which has room for several blocks.
+        fill(&mut *log, 0..20);
+        for index in 20..30 {
             log.append(&record(index)).unwrap();
         }
         disk.power_cut();
 
+        let bytes = &disk.files()["log-a.0000000001.seg"];
         let (mut log, found) = open(&disk.mount().unwrap(), "a").unwrap();
-        assert!(found.end >= 2, "ENTENTE_SEED={seed}");
-        let (next_but_one, bytes) = (record(found.end + 1), &disk.files()["log-a.0000000000.seg"]);
+        assert!(found.end >= 20, "ENTENTE_SEED={seed}");
+        let next_but_one = record(found.end + 1);
         holes +=
             u32::from(next_but_one.len() > 1 && bytes.windows(next_but_one.len()).any(|w| w == next_but_one));
         // The lost record is written again, byte for byte, right up to the one that survived.
@@ -192,11 +254,11 @@ fn crashes_during_recovery_end_in_the_same_state() {
         };
         let recover = |disk: &SimulatedDisk| Ok::<_, StorageError>(open(&disk.mount()?, "a")?.1);
         let disk = crashed();
-        let found = (0..).find_map(|moment| {
+        let found = (0..1000).find_map(|moment| {
             disk.cut_power_after(moment);
             recover(&disk).ok()
         });
-        assert_eq!(found, recover(&crashed()).ok(), "ENTENTE_SEED={seed}");
+        assert_eq!(found, Some(recover(&crashed()).unwrap()), "ENTENTE_SEED={seed}");
     }
 }
 

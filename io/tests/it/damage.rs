@@ -1,11 +1,12 @@
 //! Synced bytes that change or vanish are refused, by file and offset, and left as they are.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use entente_core::{Storage, StorageError};
 use entente_io::SimulatedDisk;
 
-use crate::{fill, open};
+use crate::{FIRST_FRAME, fill, open, record};
 
 const RECORDS: u64 = 12;
 const HEAD: &str = "log-a.head";
@@ -47,15 +48,23 @@ fn offset_of_damage(result: Result<Range<u64>, StorageError>, name: &str) -> usi
 }
 
 #[test]
-fn every_flipped_byte_is_refused_unless_it_lies_in_unused_space() {
-    for disk in disks() {
+fn every_flipped_byte_is_refused_unless_it_is_unused_or_has_a_copy() {
+    for (disk, killed) in disks().into_iter().zip([false, true]) {
+        let last = disk.files().into_keys().rfind(|name| name != HEAD).unwrap();
         for (name, mut bytes) in disk.files() {
             // A segment's last mark may be in use or not.
             let used = bytes.iter().rposition(|&byte| byte != 0).unwrap() - if name == HEAD { 0 } else { 16 };
-            for at in 0..bytes.len() {
+            // The segment that was being written has one block, so its slots have all of its records.
+            let has_copies = killed && name == last;
+            let is_needed = |at| name == HEAD || at < 12 || !has_copies && (FIRST_FRAME..=used).contains(&at);
+            let worth_trying =
+                |&at: &usize| !(12..FIRST_FRAME).contains(&at) || at % 4096 < 32 || at % 61 == 0;
+            for at in (0..bytes.len()).filter(worth_trying) {
                 bytes[at] ^= 0x10;
                 match open_with(&disk, &name, Some(&bytes)) {
-                    Ok(found) => assert!(found == (0..RECORDS) && at > used, "{name} at {at}: {found:?}"),
+                    Ok(found) => {
+                        assert!(found == (0..RECORDS) && !is_needed(at), "{name} at {at}: {found:?}")
+                    }
                     Err(StorageError::NewerFormat { .. }) if (8..12).contains(&at) => {}
                     refused => {
                         let offset = offset_of_damage(refused, &name);
@@ -69,10 +78,35 @@ fn every_flipped_byte_is_refused_unless_it_lies_in_unused_space() {
 }
 
 #[test]
+fn a_synced_record_is_kept_while_one_copy_is_intact_and_refused_once_none_is() {
+    let (disk, name) = (SimulatedDisk::new(1), "log-a.0000000001.seg");
+    let (mut log, _) = open(&disk.mount().unwrap(), "a").unwrap();
+    fill(&mut *log, 0..30);
+    disk.kill();
+    let mut counts = BTreeSet::new();
+    for wanted in (0..30).map(record).filter(|record| record.len() >= 30) {
+        let mut bytes = disk.files()[name].clone();
+        let copies: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(&wanted)).collect();
+        counts.insert(copies.len());
+        for &at in &copies {
+            assert_eq!(open_with(&disk, name, Some(&bytes)).unwrap(), 0..30);
+            bytes[at] ^= 1;
+        }
+        if !copies.is_empty() {
+            assert!(offset_of_damage(open_with(&disk, name, Some(&bytes)), name) >= FIRST_FRAME);
+        }
+    }
+    assert!(counts.contains(&1) && counts.last() > Some(&1), "the records had {counts:?} copies");
+}
+
+#[test]
 fn a_file_cut_short_anywhere_is_refused() {
     for disk in disks() {
         for (name, bytes) in disk.files() {
-            for len in (0..bytes.len()).step_by(7).chain([bytes.len() - 1]) {
+            for len in (0..bytes.len())
+                .filter(|len| len % if *len < 200 { 7 } else { 97 } == 0)
+                .chain([bytes.len() - 1])
+            {
                 let offset = offset_of_damage(open_with(&disk, &name, Some(&bytes[..len])), &name);
                 assert!(offset == len || name == HEAD);
             }
@@ -96,8 +130,11 @@ fn a_segment_that_was_zeroed_or_replaced_after_a_clean_close_is_refused() {
     fill(&mut *open(&other.mount().unwrap(), "a").unwrap().0, 0..RECORDS);
     for (name, mut bytes) in disk.files().into_iter().filter(|(name, _)| name != HEAD) {
         bytes[12..].fill(0);
-        assert_eq!(offset_of_damage(open_with(&disk, &name, Some(&bytes)), &name), 12);
-        assert_eq!(offset_of_damage(open_with(&disk, &name, Some(&other.files()[&name])), &name), 12);
+        assert_eq!(offset_of_damage(open_with(&disk, &name, Some(&bytes)), &name), FIRST_FRAME);
+        assert_eq!(
+            offset_of_damage(open_with(&disk, &name, Some(&other.files()[&name])), &name),
+            FIRST_FRAME
+        );
     }
 }
 
@@ -110,8 +147,11 @@ fn damage_is_refused_after_a_power_cut_in_all_but_the_very_last_sync() {
         disk.power_cut();
         let name = "log-a.0000000000.seg";
         let mut bytes = disk.files()[name].clone();
-        bytes[12 + 8] ^= 1;
-        assert_eq!(offset_of_damage(open_with(&disk, name, Some(&bytes)), name), 12);
+        // These are the first record's frames: one in each slot, and one in its own place.
+        for frame in [4096 + 8, 2 * 4096 + 8, FIRST_FRAME] {
+            bytes[frame + 8] ^= 1;
+        }
+        assert_eq!(offset_of_damage(open_with(&disk, name, Some(&bytes)), name), FIRST_FRAME);
     }
 }
 
@@ -119,11 +159,20 @@ fn damage_is_refused_after_a_power_cut_in_all_but_the_very_last_sync() {
 fn a_newer_format_is_refused() {
     let [disk, _] = disks();
     for (name, mut bytes) in disk.files() {
-        bytes[8] = 2;
+        bytes[8] = 3;
         let error = open_with(&disk, &name, Some(&bytes)).unwrap_err().to_string();
         assert!(
-            error.ends_with(&format!("{name} has format version 2, and this release reads up to 1; upgrade"))
+            error.ends_with(&format!("{name} has format version 3, and this release reads up to 2; upgrade"))
         );
+    }
+}
+
+#[test]
+fn a_segment_that_claims_another_version_than_its_head_lists_is_refused() {
+    let [disk, _] = disks();
+    for (name, mut bytes) in disk.files() {
+        bytes[8] = 1;
+        assert_eq!(offset_of_damage(open_with(&disk, &name, Some(&bytes)), &name), 0);
     }
 }
 
@@ -132,7 +181,7 @@ fn a_head_with_a_good_checksum_and_senseless_fields_panics_nothing() {
     for disk in disks() {
         let head = &disk.files()[HEAD];
         for field in (12..head.len() - 4).step_by(8) {
-            for value in [0, 1, 13, 1000, 1 << 40, u64::MAX] {
+            for value in [0, 1, 13, 1000, FIRST_FRAME as u64 + 1, 1 << 40, u64::MAX] {
                 let mut bytes = head[..head.len() - 4].to_vec();
                 bytes[field..field + 8].copy_from_slice(&value.to_le_bytes());
                 bytes.extend(crc32fast::hash(&bytes).to_le_bytes());

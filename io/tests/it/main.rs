@@ -6,6 +6,7 @@ mod damage;
 mod files;
 mod in_process;
 mod nodes;
+mod samples;
 mod secure_cluster;
 mod tcp;
 mod tcp_faults;
@@ -14,6 +15,9 @@ mod tls;
 use std::ops::Range;
 
 use entente_core::{Log, Storage, StorageError};
+
+/// The offset of a segment's first frame, after its preamble and its two slots.
+const FIRST_FRAME: usize = 3 * 4096;
 
 /// The seeds to run: `quick` of them, unless the environment asks for others.
 fn seeds(quick: u64) -> Range<u64> {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
 
+/// The smallest sector. Each power cut acts on physical sectors of one, two, four or eight of these.
 const SECTOR: usize = 512;
 
 /// What a directory entry names.
@@ -72,6 +73,9 @@ impl Medium {
         // The extremes find other bugs than an even mix does.
         let mut odds = || [0.0, 0.2, 0.5, 0.5, 0.9, 1.0][rng.u8(..6) as usize];
         let (entry_odds, sector_odds) = (odds(), odds());
+        // Half of the cuts ruin no sector, since a ruined one hides what was kept after it.
+        let ruin_odds = [0.0, 0.0, 0.3, 1.0][rng.u8(..4) as usize];
+        let physical_sector = SECTOR << rng.u8(..4);
         for change in self.pending.drain(..).filter(|_| rng.f64() < entry_odds) {
             change.apply(&mut self.durable_entries);
         }
@@ -83,7 +87,17 @@ impl Medium {
             }
         }
         self.durable_entries = self.entries.clone();
-        self.files.values_mut().for_each(|contents| contents.cut_power(rng, sector_odds));
+        for contents in self.files.values_mut() {
+            let versions = contents.take_pending();
+            let written: BTreeSet<_> = versions.keys().map(|start| start / physical_sector).collect();
+            contents.settle(rng, versions, sector_odds);
+            for sector in written {
+                if rng.f64() < ruin_odds {
+                    contents.ruin(rng, sector * physical_sector, physical_sector);
+                }
+            }
+            contents.bytes.clone_from(&contents.durable);
+        }
     }
 
     pub(super) fn is_directory(&self, path: &Path) -> bool {
@@ -96,10 +110,13 @@ pub(super) struct Contents {
     /// The bytes as programs see them.
     pub(super) bytes: Vec<u8>,
     durable: Vec<u8>,
-    /// For each sector written since the last sync, what it held after each write. The system may
-    /// have put any one of these on the disk.
-    pending: BTreeMap<usize, Vec<Vec<u8>>>,
+    /// For each write since the last sync, the offset of its first sector, and what its sectors held
+    /// after it. The system may have put any one of a sector's versions on the disk.
+    pending: Vec<(usize, Vec<u8>)>,
 }
+
+/// The versions of each pending sector, oldest first, by the sector's offset.
+type Versions = BTreeMap<usize, Vec<Vec<u8>>>;
 
 impl Contents {
     pub(super) fn write(&mut self, offset: usize, bytes: &[u8]) {
@@ -107,29 +124,48 @@ impl Contents {
             return;
         }
         let end = offset + bytes.len();
-        self.bytes.resize(self.bytes.len().max(end), 0);
+        if end > self.bytes.len() {
+            set_len(&mut self.bytes, end);
+        }
         self.bytes[offset..end].copy_from_slice(bytes);
-        for start in (offset / SECTOR * SECTOR..end).step_by(SECTOR) {
-            let sector = &self.bytes[start..self.bytes.len().min(start + SECTOR)];
-            self.pending.entry(start).or_default().push(sector.to_vec());
-        }
+        let sectors = offset / SECTOR * SECTOR..end.next_multiple_of(SECTOR).min(self.bytes.len());
+        self.pending.push((sectors.start, self.bytes[sectors].to_vec()));
     }
 
-    /// Makes durable the length, and those pending sectors that `reaches_disk` picks. The others are
-    /// forgotten yet can still be read, as on Linux after a sync that failed.
-    pub(super) fn sync(&mut self, mut reaches_disk: impl FnMut() -> bool) {
-        self.durable.resize(self.bytes.len(), 0);
-        for start in mem::take(&mut self.pending).into_keys().filter(|_| reaches_disk()) {
-            let sector = start.min(self.bytes.len())..self.bytes.len().min(start + SECTOR);
-            self.durable[sector.clone()].copy_from_slice(&self.bytes[sector]);
-        }
+    /// Makes durable the length and all that is pending.
+    pub(super) fn sync(&mut self) {
+        set_len(&mut self.durable, self.bytes.len());
+        mem::take(&mut self.pending).into_iter().for_each(|(start, bytes)| self.persist(start, bytes.len()));
     }
 
-    fn cut_power(&mut self, rng: &mut Rng, odds: f64) {
+    /// Makes durable the length and some of the pending sectors. The others are forgotten yet can still
+    /// be read, as on Linux after a sync that failed.
+    pub(super) fn fail_sync(&mut self, rng: &mut Rng) {
+        set_len(&mut self.durable, self.bytes.len());
+        self.take_pending().into_keys().filter(|_| rng.bool()).for_each(|start| self.persist(start, SECTOR));
+    }
+
+    fn persist(&mut self, start: usize, len: usize) {
+        let range = start.min(self.bytes.len())..self.bytes.len().min(start + len);
+        self.durable[range.clone()].copy_from_slice(&self.bytes[range]);
+    }
+
+    fn take_pending(&mut self) -> Versions {
+        let mut versions = Versions::new();
+        for (first, bytes) in mem::take(&mut self.pending) {
+            for (start, sector) in (first..).step_by(SECTOR).zip(bytes.chunks(SECTOR)) {
+                versions.entry(start).or_default().push(sector.to_vec());
+            }
+        }
+        versions
+    }
+
+    /// Decides what reached the disk of each pending sector.
+    fn settle(&mut self, rng: &mut Rng, pending: Versions, odds: f64) {
         if rng.f64() < odds {
-            self.durable.resize(self.bytes.len(), 0);
+            set_len(&mut self.durable, self.bytes.len());
         }
-        for (start, versions) in mem::take(&mut self.pending) {
+        for (start, versions) in pending {
             if rng.f64() >= odds || start >= self.durable.len() {
                 continue;
             }
@@ -143,8 +179,20 @@ impl Contents {
             };
             self.durable[start..][kept.clone()].copy_from_slice(&version[kept]);
         }
-        self.bytes.clone_from(&self.durable);
     }
+
+    /// Zeroes or garbles the whole of a sector that was being written, with the bytes that it had before.
+    fn ruin(&mut self, rng: &mut Rng, start: usize, len: usize) {
+        let end = self.durable.len().min(start + len);
+        let sector = &mut self.durable[start.min(end)..end];
+        if rng.bool() { sector.fill(0) } else { sector.fill_with(|| rng.u8(..)) }
+    }
+}
+
+/// Cuts `bytes` short or adds zeros. `Vec::resize` is many times slower in the builds that tests use.
+pub(super) fn set_len(bytes: &mut Vec<u8>, len: usize) {
+    bytes.truncate(len);
+    bytes.append(&mut vec![0; len - bytes.len()]);
 }
 
 /// The same on 32-bit and 64-bit machines.

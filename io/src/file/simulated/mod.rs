@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 use self::medium::{Medium, Node};
 use self::mount::Mount;
+use super::format::FIRST_FRAME;
 use super::{FileStorage, MAX_SEGMENT};
 
 const DIRECTORY: &str = "/simulated/data";
@@ -23,7 +24,9 @@ const DIRECTORY: &str = "/simulated/data";
 ///
 /// It knows what is pending from what is durable, for each 512-byte sector and each directory
 /// entry. At a power cut each pending entry is kept or lost, and each pending sector is kept, lost,
-/// left as an earlier write had it, or torn, regardless of the order of the writes.
+/// left as an earlier write had it, or torn, regardless of the order of the writes. It may also
+/// garble or zero the whole of any sector of 512 to 4,096 bytes that was being written, including
+/// the bytes that were synced before.
 ///
 /// To try every moment, run a workload once and count its [`operations`](Self::operations), then
 /// once for each of them:
@@ -109,10 +112,10 @@ impl SimulatedDisk {
         Self { state: Arc::new(Mutex::new(state)) }
     }
 
-    /// Limits segments to this many bytes, so that a short test fills, trims and reuses them.
+    /// Limits each segment to this many bytes of records, so that a short test fills, trims and reuses them.
     #[must_use]
     pub fn segment_size(self, bytes: u64) -> Self {
-        self.state.lock().max_segment = bytes;
+        self.state.lock().max_segment = FIRST_FRAME.saturating_add(bytes);
         self
     }
 
@@ -215,7 +218,7 @@ impl SimulatedDisk {
             let file = medium.create(&path);
             let contents = medium.files.entry(file).or_default();
             contents.write(0, bytes);
-            contents.sync(|| true);
+            contents.sync();
         }
         for directory in Path::new(DIRECTORY).ancestors() {
             if !medium.is_directory(directory) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::medium::{Contents, Node, below};
+use super::medium::{Contents, Node, below, set_len};
 use super::{Crash, State};
 use crate::file::system::{File, FileSystem, Lock, Mode};
 
@@ -140,7 +140,7 @@ impl File for Handle {
 
     fn set_len(&self, len: u64) -> io::Result<()> {
         self.mount.operate(|state, _| {
-            state.contents(self.file)?.bytes.resize(len as usize, 0);
+            set_len(&mut state.contents(self.file)?.bytes, len as usize);
             Ok(())
         })
     }
@@ -168,7 +168,8 @@ impl File for Handle {
             let result = state.count_sync();
             if !dying {
                 let mut rng = state.rng.fork();
-                state.contents(self.file)?.sync(|| result.is_ok() || rng.bool());
+                let contents = state.contents(self.file)?;
+                if result.is_ok() { contents.sync() } else { contents.fail_sync(&mut rng) }
             }
             result
         })
