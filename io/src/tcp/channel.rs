@@ -40,7 +40,7 @@ impl Channel {
             socket,
             #[cfg(feature = "tls")]
             session: match security {
-                Security::Tls(tls) => Some(tls.session(dialled)?),
+                Security::Tls(tls) => Some(Session::new(tls, dialled)?),
                 _ => None,
             },
         })
@@ -63,7 +63,16 @@ impl Channel {
         false
     }
 
-    /// Checks that the other end's certificate, if there must be one, is that of `node` and valid now.
+    /// Whether this node's certificate or authorities have been replaced since the last call.
+    pub(super) fn notice_replacement(&self) -> bool {
+        #[cfg(feature = "tls")]
+        if let Some(session) = &self.session {
+            return session.notice_replacement();
+        }
+        false
+    }
+
+    /// Checks that the other end's certificate, if there must be one, is that of `node` and still trusted.
     pub(super) fn authenticate(&self, node: NodeId) -> Result<(), String> {
         #[cfg(feature = "tls")]
         if let Some(session) = &self.session {

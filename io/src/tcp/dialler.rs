@@ -18,7 +18,7 @@ const MAX_BACKOFF: Duration = Duration::from_millis(80);
 /// A refusal or an unknown name lasts until somebody mends it, and each try is logged or looked up.
 const LONG_BACKOFF: Duration = Duration::from_millis(500);
 
-/// Dials each peer that has an address and no connection.
+/// Dials each peer that has an address and needs a connection.
 ///
 /// A dial that hangs doesn't hold up the next, which starts a tick later, at the name's next
 /// address. So a path that swallowed one handshake is used soon after it works again.
@@ -49,7 +49,7 @@ impl Dialler {
         for (id, address) in addresses {
             let new = Target { address, due: now, backoff: FIRST_BACKOFF, dials: 0, lookup: None };
             let target = self.targets.entry(id).or_insert(new);
-            if shared.peers.is_connected(id) {
+            if !shared.peers.needs_connection(id) {
                 target.lookup = None;
                 continue;
             }

@@ -153,7 +153,7 @@ impl Greeter {
         let Some(mut handshake) = self.handshakes.remove(&token) else { return };
         let (dialled, remote) = (handshake.dialled(), handshake.remote);
         // A dial that was overtaken ends unconfirmed, so the peer never counts on it.
-        if dialled.is_some_and(|peer| self.shared.peers.is_connected(peer)) {
+        if dialled.is_some_and(|peer| !self.shared.peers.needs_connection(peer)) {
             return;
         }
         match handshake.advance(&self.shared) {

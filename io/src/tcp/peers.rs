@@ -31,8 +31,10 @@ impl Peers {
         self.0.read().get(&id).map(|peer| peer.outbox.clone())
     }
 
-    pub(super) fn is_connected(&self, id: NodeId) -> bool {
-        self.outbox(id).is_some_and(|outbox| outbox.connection().is_some())
+    /// Whether a peer has no connection, or one that was made with a certificate since replaced.
+    pub(super) fn needs_connection(&self, id: NodeId) -> bool {
+        let connection = self.outbox(id).and_then(|outbox| outbox.connection());
+        connection.is_none_or(|connection| connection.channel.is_outdated())
     }
 
     pub(super) fn addresses(&self) -> BTreeMap<NodeId, Address> {
@@ -70,7 +72,7 @@ impl Peers {
     /// Takes in a new connection, and returns its peer's outbox.
     ///
     /// A pair should share one connection, so that TCP's acknowledgements ride on data. A node dials
-    /// only when it has none, so the newer connection wins as a rule. But if both dialled within
+    /// only when it needs one, so the newer connection wins as a rule. But if both dialled within
     /// `crossing` of each other, they must pick the same: the one that the lower id dialled.
     pub(super) fn connect(
         &self,
@@ -88,7 +90,8 @@ impl Peers {
             peer.lives = [old.as_ref().map(|old| old.life).or(peer.lives[1]), Some(new.life)];
         }
         let stays = |old: &Connection| {
-            old.dialled && me < new.peer && old.life == new.life && new.since - old.since < crossing
+            let crossed = old.dialled && !new.dialled && new.since - old.since < crossing;
+            crossed && me < new.peer && old.life == new.life
         };
         match old {
             Some(old) if stays(&old) => new.channel.shutdown(Shutdown::Write),

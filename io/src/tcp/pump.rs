@@ -166,11 +166,16 @@ impl Pump {
             reader.silent_for += 1;
             if !reader.outbox.uses(&reader.connection) {
                 reader.unused_for += 1;
-            } else if channel.is_outdated() {
-                self.shared.peers.disconnect(&reader.connection);
-                self.shared.wake_greeter();
             } else {
                 reader.outbox.keep_alive();
+                if channel.notice_replacement() {
+                    // The connection serves until the greeter has made another, unless the new
+                    // authorities don't vouch for the certificate that the peer showed on it.
+                    if channel.authenticate(*peer).is_err() {
+                        self.shared.peers.disconnect(&reader.connection);
+                    }
+                    self.shared.wake_greeter();
+                }
             }
             if reader.silent_for.max(reader.unused_for) > TICKS {
                 dead.push((token, "it timed out"));

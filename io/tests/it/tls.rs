@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use entente_core::{Inbox, NodeId, Transport};
 use entente_io::Tls;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
@@ -36,11 +37,14 @@ impl Authority {
         self.0.pem()
     }
 
+    fn issue_with(&self, name: &str, key: &KeyPair, change: impl FnOnce(&mut CertificateParams)) -> Papers {
+        let mut params = CertificateParams::new([name.to_owned()]).unwrap();
+        change(&mut params);
+        (params.signed_by(key, &self.0).unwrap().pem(), key.serialize_pem())
+    }
+
     pub(crate) fn issue_until(&self, name: &str, end: SystemTime) -> Papers {
-        let (mut params, key) =
-            (CertificateParams::new([name.to_owned()]).unwrap(), KeyPair::generate().unwrap());
-        params.not_after = end.into();
-        (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
+        self.issue_with(name, &KeyPair::generate().unwrap(), |params| params.not_after = end.into())
     }
 
     pub(crate) fn issue(&self, node: u64) -> Papers {
@@ -57,10 +61,19 @@ impl Authority {
 
     /// Dials with a client that shows any papers, or none, and claims to be node `id`.
     pub(crate) fn dial_at(&self, node: u64, address: SocketAddr, papers: Option<Papers>, id: u64) -> Dialled {
+        self.dial_with(stock_provider(), (node, address), papers, id)
+    }
+
+    fn dial_with(
+        &self,
+        provider: CryptoProvider,
+        (node, address): (u64, SocketAddr),
+        papers: Option<Papers>,
+        id: u64,
+    ) -> Dialled {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
-        #[expect(deprecated, reason = "it is the provider that the crate builds")]
-        let config = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let config = ClientConfig::builder_with_provider(provider.into());
         let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
         let config = match papers {
             Some((certificate, key)) => {
@@ -79,6 +92,12 @@ impl Authority {
     }
 }
 
+/// The provider that rustls has for ring.
+#[expect(deprecated, reason = "a peer may use it")]
+fn stock_provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 pub(crate) fn trusting(authorities: &[&Authority], (certificate, key): Papers) -> Tls {
     Tls::from_pem(String::from_iter(authorities.iter().map(|authority| authority.0.pem())), certificate, key)
         .unwrap()
@@ -90,6 +109,70 @@ fn a_working_connection_loses_and_reorders_nothing() {
     let two = Node::start(2, patient().tls(ours.tls(2)));
     let one = Node::start(1, patient().tls(ours.tls(1)).allow_plaintext().peer(2, two.address()));
     crate::tcp::exchange_in_bulk(&one, &two);
+}
+
+#[test]
+fn a_peer_on_a_provider_of_rustls_connects_with_every_cipher_suite_and_key_exchange() {
+    let (ours, stock) = (Authority::new("ours"), stock_provider());
+    let (one, mut ids) = (Node::start(1, patient().tls(ours.tls(1))), 2..);
+    for &suite in stock.cipher_suites.iter().filter(|suite| suite.tls13().is_some()) {
+        for (&group, id) in stock.kx_groups.iter().zip(&mut ids) {
+            let provider =
+                CryptoProvider { cipher_suites: vec![suite], kx_groups: vec![group], ..stock.clone() };
+            let _open = ours.dial_with(provider, (1, one.address()), Some(ours.issue(id)), id).unwrap();
+            until("its packet arrives", || one.has(id, b"in"));
+        }
+    }
+    assert_eq!(ids.next(), Some(2 + 3 * 3));
+}
+
+#[test]
+fn a_record_that_was_altered_or_replayed_closes_the_connection() {
+    let ours = Authority::new("ours");
+    let one = Node::start(1, patient().tls(ours.tls(1)));
+    for (id, replayed) in [(2, false), (3, true)] {
+        let (_, mut stream) = ours.dial(&one, Some(ours.issue(id)), id).unwrap();
+        let mut record = Vec::new();
+        stream.conn.writer().write_all(&frame(b"secret")).unwrap();
+        stream.conn.write_tls(&mut record).unwrap();
+        *record.last_mut().unwrap() ^= u8::from(!replayed);
+        stream.sock.write_all(&record.repeat(1 + usize::from(replayed))).unwrap();
+        await_close(&stream.sock);
+        let packets = one.heard.packets.lock();
+        let arrived = packets.iter().filter(|&packet| *packet == (id, b"secret".to_vec())).count();
+        assert!(arrived <= usize::from(replayed), "it arrived {arrived} times");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn every_kind_of_key_that_openssl_makes_signs_and_is_verified() {
+    let openssl = |script: &str, input: &str| {
+        let script = format!("printf %s \"$0\" | openssl {script}");
+        let output = std::process::Command::new("sh").args(["-c", &script, input]).output().unwrap();
+        assert!(output.status.success(), "it needs openssl: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let ours = Authority::new("ours");
+    for kind in
+        ["EC -pkeyopt ec_paramgen_curve:P-256", "EC -pkeyopt ec_paramgen_curve:P-384", "RSA", "ED25519"]
+    {
+        let pkcs8 = openssl(&format!("genpkey -algorithm {kind}"), "");
+        let issue = |name| ours.issue_with(name, &KeyPair::from_pem(&pkcs8).unwrap(), |_| ()).0;
+        // That is SEC 1 or PKCS #1. Ed25519 has no older format.
+        let older = (kind != "ED25519").then(|| openssl("pkey -traditional", &pkcs8));
+        for key in older.into_iter().chain([pkcs8.clone()]) {
+            let one =
+                Node::start(1, patient().tls(trusting(&[&ours], (issue("node-1.entente"), key.clone()))));
+            let _open = ours.dial(&one, Some((issue("node-2.entente"), key.clone())), 2).unwrap();
+            until(kind, || one.has(2, b"in"));
+            let mismatch = Tls::from_pem(ours.pem(), ours.issue(1).0, key).unwrap_err();
+            assert!(mismatch.to_string().contains("KeyMismatch"), "{mismatch}");
+        }
+    }
+    let unknown = openssl("genpkey -algorithm ED448", "");
+    let error = Tls::from_pem(ours.pem(), ours.issue(1).0, unknown).unwrap_err();
+    assert!(error.to_string().contains("use P-256, P-384, Ed25519, or RSA"), "{error}");
 }
 
 #[test]
@@ -172,6 +255,28 @@ fn bad_papers_are_refused_when_they_are_loaded() {
     let tls = Tls::from_pem(crlf(&root), crlf(&certificate), crlf(&key)).unwrap();
     let error = patient().tls(tls).start(Inbox::new(NodeId(2), "test", Arc::<Heard>::default())).unwrap_err();
     assert!(error.to_string().contains("the certificate is not that of node 2"), "{error}");
+}
+
+#[test]
+fn a_certificate_for_clients_only_or_servers_only_is_refused_and_the_old_one_stays() {
+    use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
+
+    let ours = Authority::new("ours");
+    let tls = ours.tls(1);
+    let one = Node::start(1, patient().tls(tls.clone()));
+    let renew = |usages: &[_]| {
+        let (certificate, key) = ours.issue_with("node-1.entente", &KeyPair::generate().unwrap(), |params| {
+            params.extended_key_usages = usages.to_vec();
+        });
+        tls.replace(&Tls::from_pem(ours.pem(), certificate, key)?)
+    };
+    for (id, usage, missing) in [(2, ClientAuth, "server"), (3, ServerAuth, "client")] {
+        let error = renew(&[usage]).unwrap_err().to_string();
+        assert!(error.contains(&format!("usage for {missing} authentication")), "{error}");
+        assert!(error.contains("extendedKeyUsage=serverAuth,clientAuth"), "{error}");
+        Node::start(id, patient().tls(ours.tls(id)).peer(1, one.address())).reach(&one);
+    }
+    renew(&[ServerAuth, ClientAuth]).unwrap();
 }
 
 #[test]

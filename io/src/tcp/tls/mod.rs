@@ -1,0 +1,120 @@
+//! Mutual TLS, with each certificate bound to a node's id.
+
+mod credentials;
+mod provider;
+mod session;
+#[cfg(test)]
+mod tests;
+
+use std::error::Error;
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, fs};
+
+use entente_core::{NodeId, TransportError};
+use parking_lot::Mutex;
+use rustls::time_provider::{DefaultTimeProvider, TimeProvider};
+
+use self::credentials::Credentials;
+pub(super) use self::session::Session;
+
+type Cause = Box<dyn Error + Send + Sync>;
+
+/// A node's certificate and key, and the authorities that it trusts, for [`Tcp::tls`](super::Tcp::tls).
+///
+/// The certificate of node 7 must have the DNS name `node-7.entente`, and be good for both server
+/// and client authentication. Whoever holds one from a trusted authority is that node, so give each
+/// cluster an authority of its own. `docs/security.md` has the commands that make them.
+///
+/// It uses the process's default rustls provider if one is installed when it is loaded, and ring
+/// otherwise. It installs none and turns on none of rustls's own, so the service's choice stands.
+///
+/// Clones share their contents: keep one to [`replace`](Self::replace) them while the node runs.
+///
+/// ```no_run
+/// use entente_io::{Tcp, Tls};
+///
+/// let load = || Tls::from_files("ca.crt", "node-1.crt", "node-1.key");
+/// let tls = load()?;
+/// let tcp = Tcp::listen("0.0.0.0:7001").peer(2, "two.example:7001").tls(tls.clone());
+/// // Later, once the files have been renewed:
+/// tls.replace(&load()?)?;
+/// # Ok::<(), entente_core::TransportError>(())
+/// ```
+#[derive(Clone)]
+pub struct Tls(Arc<Mutex<Slot>>);
+
+struct Slot {
+    credentials: Arc<Credentials>,
+    /// The node that was started with it.
+    node: Option<NodeId>,
+}
+
+impl Tls {
+    /// Takes PEM text: one or more authorities, this node's certificate followed by any intermediate
+    /// ones, and its key. It fails unless the key fits, and the certificate is valid now, comes
+    /// from one of the authorities, and is good for both servers and clients.
+    pub fn from_pem(
+        authorities: impl AsRef<[u8]>,
+        certificate: impl AsRef<[u8]>,
+        key: impl AsRef<[u8]>,
+    ) -> Result<Self, TransportError> {
+        Self::load(authorities.as_ref(), certificate.as_ref(), key.as_ref(), Arc::new(DefaultTimeProvider))
+    }
+
+    fn load(
+        authorities: &[u8],
+        certificate: &[u8],
+        key: &[u8],
+        wall_clock: Arc<dyn TimeProvider>,
+    ) -> Result<Self, TransportError> {
+        let credentials = Arc::new(Credentials::new(authorities, certificate, key, wall_clock)?);
+        Ok(Self(Arc::new(Mutex::new(Slot { credentials, node: None }))))
+    }
+
+    /// As [`from_pem`](Self::from_pem), from files. They are read once, now.
+    pub fn from_files(
+        authorities: impl AsRef<Path>,
+        certificate: impl AsRef<Path>,
+        key: impl AsRef<Path>,
+    ) -> Result<Self, TransportError> {
+        let read = |path: &Path| attempt(&format!("read {}", path.display()), || Ok(fs::read(path)?));
+        Self::from_pem(read(authorities.as_ref())?, read(certificate.as_ref())?, read(key.as_ref())?)
+    }
+
+    /// Uses the contents of `new` from now on. If its certificate is another node's, nothing changes.
+    ///
+    /// Within a moment the node disconnects any peer that the new authorities don't vouch for, and
+    /// dials the others anew. Each old connection is used until its successor works, so a peer that
+    /// doesn't accept the new certificate yet stays connected.
+    pub fn replace(&self, new: &Tls) -> Result<(), TransportError> {
+        let credentials = new.credentials();
+        let mut slot = self.0.lock();
+        if let Some(node) = slot.node {
+            attempt("replace the certificate", || Ok(credentials.check_name(node)?))?;
+        }
+        slot.credentials = credentials;
+        Ok(())
+    }
+
+    fn credentials(&self) -> Arc<Credentials> {
+        self.0.lock().credentials.clone()
+    }
+
+    pub(super) fn assign(&self, node: NodeId) -> Result<(), String> {
+        let mut slot = self.0.lock();
+        slot.credentials.check_name(node)?;
+        slot.node = Some(node);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tls").finish_non_exhaustive()
+    }
+}
+
+fn attempt<T>(action: &str, work: impl FnOnce() -> Result<T, Cause>) -> Result<T, TransportError> {
+    work().map_err(|cause| TransportError::new(action, cause))
+}
