@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 ///
 /// Leases rest on it, so it must never go back, must keep counting while the process is paused or
 /// the machine is suspended, and must run at the true rate to within 1%.
-/// A wall clock won't do. Its origin is arbitrary, and may differ between nodes and between starts.
+/// A wall clock won't do, nor will one that a time daemon may slew by more than that. Its origin is
+/// arbitrary, and may differ between nodes and between starts.
 pub trait Clock: Send + Sync + 'static {
     /// The time now. It is called on every check of a guard, so it should be cheap.
     fn now(&self) -> Time;

@@ -36,7 +36,8 @@ pub trait Log: Send + 'static {
     /// whole or not at all. It should now survive the process, but need not survive a power cut.
     fn append(&mut self, record: &[u8]) -> Result<u64, StorageError>;
 
-    /// Returns once every record appended so far would survive a power cut.
+    /// Returns once every record appended so far would survive a power cut. That includes a cut
+    /// during a later write, which may ruin the whole of each sector that it touches.
     fn sync(&mut self) -> Result<(), StorageError>;
 
     /// Says that the records below `index` are no longer needed. Any number of the oldest of them

@@ -2,9 +2,10 @@
 
 use std::sync::Mutex;
 use std::thread;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use entente_core::{Clock, Time};
+use entente_io::SystemClock;
 
 use super::{Broken, Run, Step, supervise};
 
@@ -18,7 +19,7 @@ const TICK: Duration = Duration::from_millis(16);
 /// Checks a clock, in about two seconds.
 ///
 /// It catches a rate that is off by 2% or more, or ticks much coarser than 16 ms. It can't suspend
-/// the machine: that the clock keeps counting then, you must learn from the documents of its source.
+/// the machine or slew its clocks: how yours behaves then, you must learn from the documents of its source.
 ///
 /// ```no_run
 /// # fn test(my_clock: impl entente_core::Clock) {
@@ -60,10 +61,11 @@ fn never_goes_back(run: &mut Run, clock: &impl Clock) -> Step {
     })
 }
 
-/// Each reading lies between two of the system's, so a busy machine only widens what passes.
+/// Each reading lies between two of the system's, so a busy machine only widens what passes. The
+/// system's is not `Instant`, which a time daemon may be slewing.
 fn keeps_the_rate(run: &mut Run, clock: &impl Clock) -> Step {
     run.rule(RATE);
-    let read = || (Instant::now(), clock.now(), Instant::now());
+    let read = || (SystemClock.now(), clock.now(), SystemClock.now());
     let (earliest, first, latest) = read();
     for _ in 0..20 {
         thread::sleep(Duration::from_millis(97));

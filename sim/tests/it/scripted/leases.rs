@@ -35,6 +35,19 @@ fn a_lease_on_the_slowest_clock_ends_before_the_fastest_clocks_have_waited_it_ou
     scene.await_grant(&waiting, 1.1);
 }
 
+/// This is why `SystemClock` must not follow the time daemon.
+#[test]
+#[should_panic = "two holders at once"]
+fn a_clock_that_chrony_slews_at_its_default_limit_would_leave_two_guards_valid() {
+    let mut scene = Scene::new(3, voters(3));
+    scene.set_drift(1, -83_333);
+    let mut scene = scene.started();
+    scene.lock(1, "x");
+    let waiting = scene.ask(3, "x");
+    scene.partition([1]);
+    scene.await_grant(&waiting, 1.1);
+}
+
 #[test]
 fn an_acknowledgement_that_comes_late_gives_no_more_than_one_that_came_at_once() {
     let mut scene = Scene::running(3);
