@@ -1,5 +1,5 @@
-//! File storage: heads, segments and frames. Damage is refused and left as it is, or lies where it
-//! does no harm.
+//! File storage: heads, segments, slots and frames. Damage is refused and left as it is, or lies where
+//! it does no harm.
 
 #![no_main]
 
@@ -56,7 +56,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let at = script.below(files.len());
         let (name, bytes) = files.iter_mut().nth(at).unwrap();
         let length = bytes.len();
-        script.spoil(bytes);
+        // In segments this small, all that matters lies near the start of a block.
+        let start = script.below(length.div_ceil(4096)) * 4096;
+        let mut part: Vec<_> = bytes.drain(start..length.min(start + 300)).collect();
+        script.spoil(&mut part);
+        bytes.splice(start..start, part);
         if script.flag() {
             bytes.resize(length, 0);
         }
