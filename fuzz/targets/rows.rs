@@ -35,7 +35,7 @@ fn check<V: Serialize + serde::de::DeserializeOwned + PartialEq + std::fmt::Debu
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((format, body)) = input.split_first() else { return };
-    let row = [b"\x80\0EnRow", &[2 + format % 2][..], body].concat();
+    let row = [b"\x80\0EnRow", &[2 + format % 3][..], body].concat();
     check::<Tree>(&row);
     check::<serde_json::Value>(&row);
 });

@@ -26,9 +26,17 @@ use self::write::Writer;
 /// hash, would have to match all seven.
 const MAGIC: &[u8] = b"\x80\0EnRow";
 /// The magic is followed by one of these.
-const CBOR: u8 = 2;
-const CBOR_AND_POSTCARD: u8 = 3;
+const COMPACT: u8 = 2;
+const READABLE: u8 = 3;
+const WITH_POSTCARD: u8 = 4;
 const HEADER: usize = MAGIC.len() + 1;
+
+/// Some types, such as addresses, have one form for machines and another for people.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Compact,
+    Readable,
+}
 
 /// Why a value can't be written or read.
 #[derive(Debug)]
@@ -47,25 +55,50 @@ pub(super) fn is_version_1(row: &[u8]) -> bool {
 
 /// The row for `value`, if that reads back as `value`.
 pub(super) fn encode<V: Serialize + DeserializeOwned>(value: &V) -> Result<Vec<u8>, Misfit> {
-    let mut row = Vec::with_capacity(128);
-    row.extend(MAGIC);
-    row.push(CBOR);
-    let mut row = Writer::write(value, row)?;
-    let Err(why) = check(value, &row[HEADER..]) else { return Ok(row) };
+    let mut row = Writer::write(value, Form::Compact, header(COMPACT))?;
+    let compact = &row[HEADER..];
+    let mut reader = Reader::new(compact, Form::Compact);
+    let back = reader.read();
+    let knows_its_names = back.is_ok() && !reader.ignored;
+    let Err(mut why) = check(value, compact, back, &reader) else { return Ok(row) };
+
+    // Serde reads tagged, untagged and flattened types through a buffer that always asks for the readable
+    // form. That form isn't the first choice, since some types round their values in it.
+    let readable = Writer::write(value, Form::Readable, header(READABLE))?;
+    if readable[HEADER..] != *compact {
+        let mut reader = Reader::new(&readable[HEADER..], Form::Readable);
+        match check(value, compact, reader.read(), &reader) {
+            Ok(()) => return Ok(readable),
+            Err(also) => why = also,
+        }
+    }
+    if knows_its_names {
+        return Err(why);
+    }
 
     // Some types can be read only by position, as when a field is written under one name and read
     // under another. They get a copy in postcard, and the CBOR then serves to check what that gives.
-    row[MAGIC.len()] = CBOR_AND_POSTCARD;
+    row[MAGIC.len()] = WITH_POSTCARD;
     postcard::to_extend(value, row).ok().filter(|row| decode::<V>(row).is_ok()).ok_or(why)
 }
 
-/// Checks that `cbor`, which was written from `value`, reads back as it.
-fn check<V: Serialize + DeserializeOwned>(value: &V, cbor: &[u8]) -> Result<(), Misfit> {
-    let mut reader = Reader::new(cbor);
-    let back: V =
-        reader.read().map_err(|why| Misfit::new(format_args!("it could not be read back: {why}")))?;
+fn header(format: u8) -> Vec<u8> {
+    let mut row = Vec::with_capacity(128);
+    row.extend(MAGIC);
+    row.push(format);
+    row
+}
+
+/// Checks that `reader` has given `back` the same as `value`, whose compact form is `compact`.
+fn check<V: Serialize>(
+    value: &V,
+    compact: &[u8],
+    back: Result<V, Misfit>,
+    reader: &Reader<'_>,
+) -> Result<(), Misfit> {
+    let back = back.map_err(|why| Misfit::new(format_args!("it could not be read back: {why}")))?;
     // A value that is written differently each time, as with a random nonce, can't be compared.
-    if !writes_as(&back, cbor) && writes_as(value, cbor) {
+    if !writes_as(&back, compact) && writes_as(value, compact) {
         return Err(Misfit::new("it would be read back as another value"));
     }
     // An untagged enum takes the first variant that fits, which may write the very same bytes.
@@ -78,8 +111,9 @@ fn check<V: Serialize + DeserializeOwned>(value: &V, cbor: &[u8]) -> Result<(), 
     Ok(())
 }
 
-fn writes_as(value: &impl Serialize, cbor: &[u8]) -> bool {
-    Writer::write(value, Vec::with_capacity(cbor.len())).is_ok_and(|again| compare::same(cbor, &again))
+fn writes_as(value: &impl Serialize, compact: &[u8]) -> bool {
+    let again = Writer::write(value, Form::Compact, Vec::with_capacity(compact.len()));
+    again.is_ok_and(|again| compare::same(compact, &again))
 }
 
 pub(super) fn decode<V: Serialize + DeserializeOwned>(row: &[u8]) -> Result<V, Misfit> {
@@ -87,21 +121,22 @@ pub(super) fn decode<V: Serialize + DeserializeOwned>(row: &[u8]) -> Result<V, M
         return decode_postcard(row);
     }
     match row[MAGIC.len()] {
-        CBOR => decode_cbor(&row[HEADER..]),
-        CBOR_AND_POSTCARD => decode_copy(&row[HEADER..]),
+        COMPACT => decode_cbor(&row[HEADER..], Form::Compact),
+        READABLE => decode_cbor(&row[HEADER..], Form::Readable),
+        WITH_POSTCARD => decode_copy(&row[HEADER..]),
         other => {
             Err(Misfit::new(format_args!("the row has format {other}, which this release doesn't know")))
         }
     }
 }
 
-fn decode_cbor<V: Serialize + DeserializeOwned>(cbor: &[u8]) -> Result<V, Misfit> {
-    let mut reader = Reader::new(cbor);
+fn decode_cbor<V: Serialize + DeserializeOwned>(cbor: &[u8], form: Form) -> Result<V, Misfit> {
+    let mut reader = Reader::new(cbor, form);
     let value = reader.read()?;
     // Within tagged, untagged and flattened types serde converts the numbers itself, so the reader
     // can't see whether one was rounded. The result shows it.
     if reader.untyped_wide_number
-        && let Ok(again) = Writer::write(&value, Vec::with_capacity(cbor.len()))
+        && let Ok(again) = Writer::write(&value, form, Vec::with_capacity(cbor.len()))
     {
         compare::check_not_rounded(cbor, &again)?;
     }

@@ -5,15 +5,18 @@ use minicbor::data::Type;
 use serde::de::value::{BorrowedStrDeserializer, SeqDeserializer};
 use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, Visitor};
 
-use super::Misfit;
 use super::compare::rounded;
 use super::item::{Item, deeper, has_next};
+use super::{Form, Misfit};
 
 pub(super) struct Reader<'de> {
     cbor: Decoder<'de>,
+    form: Form,
     depth: usize,
     /// Where the latest key of a map begins.
     key_at: Option<usize>,
+    /// The type has passed over an item, as it does a field that it doesn't know.
+    pub(super) ignored: bool,
     /// The type has taken an item without saying what it expected, as an untagged enum does.
     pub(super) untyped: bool,
     /// One such item was the whole value.
@@ -24,9 +27,18 @@ pub(super) struct Reader<'de> {
 
 impl<'de> Reader<'de> {
     #[inline]
-    pub(super) fn new(cbor: &'de [u8]) -> Self {
-        let cbor = Decoder::new(cbor);
-        Self { cbor, depth: 0, key_at: None, untyped: false, untyped_root: false, untyped_wide_number: false }
+    pub(super) fn new(cbor: &'de [u8], form: Form) -> Self {
+        let (depth, key_at, ignored, untyped, untyped_root, untyped_wide_number) = Default::default();
+        Self {
+            cbor: Decoder::new(cbor),
+            form,
+            depth,
+            key_at,
+            ignored,
+            untyped,
+            untyped_root,
+            untyped_wide_number,
+        }
     }
 
     /// Reads all of the CBOR as a `V`.
@@ -145,7 +157,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     }
 
     fn is_human_readable(&self) -> bool {
-        true
+        self.form == Form::Readable
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Misfit> {
@@ -244,6 +256,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     }
 
     fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Misfit> {
+        self.ignored = true;
         self.cbor.skip()?;
         visitor.visit_unit()
     }

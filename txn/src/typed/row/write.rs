@@ -1,14 +1,15 @@
 //! From serde's types to CBOR.
 
 use std::any::type_name;
+use std::ops::Range;
 
 use minicbor::data::Type;
 use minicbor::{Decoder, Encoder};
 use serde::ser::{self, Serialize};
 
-use super::Misfit;
 use super::compare::hash;
 use super::item::{Item, PACKED, SOME, deeper};
+use super::{Form, Misfit};
 
 /// Shorter arrays of bytes would gain nothing from being packed.
 const SHORTEST_PACKED: usize = 4;
@@ -17,6 +18,7 @@ type Written = Result<(), Misfit>;
 
 pub(super) struct Writer {
     cbor: Encoder<Vec<u8>>,
+    form: Form,
     depth: usize,
     /// The last value was a `u8`, with nothing around it.
     wrote_u8: bool,
@@ -27,19 +29,19 @@ pub(super) struct Writer {
 impl Writer {
     /// Appends `value` to `out`.
     #[inline]
-    pub(super) fn write(value: &impl Serialize, out: Vec<u8>) -> Result<Vec<u8>, Misfit> {
-        Self::run(value, out, None).map(|writer| writer.cbor.into_writer())
+    pub(super) fn write(value: &impl Serialize, form: Form, out: Vec<u8>) -> Result<Vec<u8>, Misfit> {
+        Self::run(value, form, out, None).map(|writer| writer.cbor.into_writer())
     }
 
     /// A hash of the Rust types that `value` shows to serde. It tells an empty `Vec<u32>` from an empty
     /// `Vec<String>`, which have the same CBOR.
     pub(super) fn types_in(value: &impl Serialize) -> Result<Option<u64>, Misfit> {
-        Self::run(value, Vec::new(), Some(0)).map(|writer| writer.types)
+        Self::run(value, Form::Compact, Vec::new(), Some(0)).map(|writer| writer.types)
     }
 
     #[inline]
-    fn run(value: &impl Serialize, out: Vec<u8>, types: Option<u64>) -> Result<Self, Misfit> {
-        let mut writer = Self { cbor: Encoder::new(out), depth: 0, wrote_u8: false, types };
+    fn run(value: &impl Serialize, form: Form, out: Vec<u8>, types: Option<u64>) -> Result<Self, Misfit> {
+        let mut writer = Self { cbor: Encoder::new(out), form, depth: 0, wrote_u8: false, types };
         value.serialize(&mut writer)?;
         Ok(writer)
     }
@@ -80,34 +82,47 @@ impl Writer {
 
     #[inline]
     fn array(&mut self, name: &str, len: Option<usize>, levels: usize) -> Result<Parts<'_>, Misfit> {
-        let start = self.cbor.writer().len();
-        match len {
-            Some(len) => self.note(name).array(len as u64)?,
-            None => self.note(name).begin_array()?,
-        };
-        let packs_from = len.is_none_or(|len| len >= SHORTEST_PACKED).then_some(start);
-        Ok(Parts { writer: self, levels, needs_end: len.is_none(), packs_from })
+        self.begin(name, false, len, levels)
     }
 
     #[inline]
     fn map(&mut self, name: &str, len: Option<usize>, levels: usize) -> Result<Parts<'_>, Misfit> {
-        match len {
-            Some(len) => self.note(name).map(len as u64)?,
-            None => self.note(name).begin_map()?,
-        };
-        Ok(Parts { writer: self, levels, needs_end: len.is_none(), packs_from: None })
+        self.begin(name, true, len, levels)
+    }
+
+    #[inline]
+    fn begin(
+        &mut self,
+        name: &str,
+        is_map: bool,
+        len: Option<usize>,
+        levels: usize,
+    ) -> Result<Parts<'_>, Misfit> {
+        let start = self.cbor.writer().len();
+        write_head(self.note(name), is_map, len)?;
+        let head = start..self.cbor.writer().len();
+        Ok(Parts { writer: self, levels, is_map, head, told: len, items: 0, only_u8: !is_map })
     }
 
     /// Turns the array of `u8` that begins at `start` into a string of bytes, which is about half as long.
     fn pack(&mut self, start: usize) -> Written {
         let mut array = Decoder::new(&self.cbor.writer()[start..]);
         let bytes = array.array_iter()?.collect::<Result<Vec<u8>, _>>()?;
-        if bytes.len() >= SHORTEST_PACKED {
-            self.cbor.writer_mut().truncate(start);
-            self.cbor.tag(PACKED)?.bytes(&bytes)?;
-        }
+        self.cbor.writer_mut().truncate(start);
+        self.cbor.tag(PACKED)?.bytes(&bytes)?;
         Ok(())
     }
+}
+
+#[inline]
+fn write_head(cbor: &mut Encoder<Vec<u8>>, is_map: bool, len: Option<usize>) -> Written {
+    match (is_map, len) {
+        (false, Some(len)) => cbor.array(len as u64)?,
+        (false, None) => cbor.begin_array()?,
+        (true, Some(len)) => cbor.map(len as u64)?,
+        (true, None) => cbor.begin_map()?,
+    };
+    Ok(())
 }
 
 macro_rules! scalars {
@@ -148,10 +163,8 @@ impl<'a> ser::Serializer for &'a mut Writer {
         serialize_bytes(&[u8]) as bytes
     }
 
-    /// Serde reads tagged, untagged and flattened types through a buffer that always says so. An address
-    /// or a UUID within one would not be read back if it were written in its compact form.
     fn is_human_readable(&self) -> bool {
-        true
+        self.form == Form::Readable
     }
 
     #[inline]
@@ -264,14 +277,14 @@ impl<'a> ser::Serializer for &'a mut Writer {
 
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, elements: I) -> Written {
         let mut elements = elements.into_iter();
-        let mut parts = self.array(type_name::<I::Item>(), exact_len(&elements), 1)?;
+        let mut parts = self.array(type_name::<I>(), exact_len(&elements), 1)?;
         elements.try_for_each(|element| parts.add(&element))?;
         parts.finish()
     }
 
     fn collect_map<K: Serialize, V: Serialize, I: IntoIterator<Item = (K, V)>>(self, entries: I) -> Written {
         let mut entries = entries.into_iter();
-        let mut parts = self.map(type_name::<(K, V)>(), exact_len(&entries), 1)?;
+        let mut parts = self.map(type_name::<I>(), exact_len(&entries), 1)?;
         entries.try_for_each(|(key, value)| parts.add(&key).and_then(|()| parts.add(&value)))?;
         parts.finish()
     }
@@ -287,27 +300,47 @@ pub(super) struct Parts<'a> {
     writer: &'a mut Writer,
     /// How much deeper its parts are than the value that it stands for: 2 within a variant, or else 1.
     levels: usize,
-    needs_end: bool,
-    /// Where it begins, as long as it is an array of nothing but `u8`.
-    packs_from: Option<usize>,
+    is_map: bool,
+    /// Where its head is, and the length that this tells.
+    head: Range<usize>,
+    told: Option<usize>,
+    /// How many items have followed the head. An entry of a map is two.
+    items: usize,
+    /// It is an array of nothing but `u8`.
+    only_u8: bool,
 }
 
 impl Parts<'_> {
     #[inline]
+    fn name(&mut self, name: &str) -> Written {
+        self.items += 1;
+        self.writer.cbor.str(name)?;
+        Ok(())
+    }
+
+    #[inline]
     fn add<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
+        self.items += 1;
         self.writer.wrote_u8 = false;
         self.writer.part(self.levels, value)?;
-        self.packs_from = self.packs_from.filter(|_| self.writer.wrote_u8);
+        self.only_u8 &= self.writer.wrote_u8;
         Ok(())
     }
 
     #[inline]
     fn finish(self) -> Written {
-        self.writer.wrote_u8 = false;
-        if self.needs_end {
-            self.writer.cbor.end()?;
+        let Self { writer, is_map, head, told, items, only_u8, .. } = self;
+        let (start, len) = (head.start, if is_map { items / 2 } else { items });
+        writer.wrote_u8 = false;
+        if told.is_none() {
+            writer.cbor.end()?;
+        } else if told != Some(len) {
+            // A hand-written impl may tell a wrong number of fields, since many formats ignore it.
+            let mut right = Encoder::new(Vec::new());
+            write_head(&mut right, is_map, Some(len))?;
+            writer.cbor.writer_mut().splice(head, right.into_writer());
         }
-        self.packs_from.map_or(Ok(()), |start| self.writer.pack(start))
+        if only_u8 && len >= SHORTEST_PACKED { writer.pack(start) } else { Ok(()) }
     }
 }
 
@@ -318,7 +351,7 @@ macro_rules! parts {
             type Error = Misfit;
 
             $(fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Written {
-                $(self.writer.cbor.str($name)?;)?
+                $(self.name($name)?;)?
                 self.add(value)$(.map_err(|why| why.in_field($name)))?
             })*
 

@@ -27,6 +27,7 @@ fn no_number_is_rounded() {
         Sum { exact: f64, of: N },
     }
     assert!(read_as::<Tagged<f32>>(&Tagged::Sum { exact: 0.1, of: 0.1 }).unwrap_err().contains("rounded"));
+    assert!(read_as::<Tagged<f32>>(&Tagged::Sum { exact: 16777216.0, of: 16777217.0 }).is_err());
     assert!(read_as::<Tagged<f64>>(&Tagged::Sum { exact: 0.1, of: i64::MAX }).is_err());
     assert_eq!(read_as(&Tagged::Sum { exact: 0.1, of: 3 }), Ok(Tagged::Sum { exact: 0.1, of: 3.0_f32 }));
 }

@@ -1,7 +1,7 @@
 //! What `put` accepts, `get` gives back equal.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
@@ -173,6 +173,91 @@ fn a_value_that_is_written_differently_each_time_comes_back() {
     comes_back(Masked(1000));
 }
 
+/// A type that is written as a string.
+macro_rules! as_text {
+    ($name:ident($inner:ty), $write:expr, $read:expr) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(from = "String", into = "String")]
+        struct $name($inner);
+        impl From<$name> for String {
+            fn from(value: $name) -> Self {
+                $write(value.0)
+            }
+        }
+        impl From<String> for $name {
+            fn from(text: String) -> Self {
+                Self($read(text))
+            }
+        }
+    };
+}
+
+#[test]
+fn a_hash_set_that_is_written_as_one_string_always_comes_back() {
+    as_text!(Tags(HashSet<char>), String::from_iter, |text: String| text.chars().collect());
+    for size in [2, 3, 8].repeat(50) {
+        comes_back(Tags(('a'..).take(size).collect()));
+    }
+}
+
+#[test]
+fn a_negative_zero_in_a_string_may_lose_its_sign_and_nothing_else_may_change() {
+    as_text!(Unsigned(String), String::from, |text: String| text.replace('-', ""));
+    assert_eq!(read_as(&Unsigned("-0.00".into())), Ok(Unsigned("0.00".into())));
+    assert!(refusal(&Unsigned("-0.01".into())).contains("another value"));
+}
+
+#[test]
+fn a_readable_form_that_rounds_changes_no_value() {
+    /// For people it is written as whole kilobytes.
+    #[derive(Debug, PartialEq)]
+    struct Size(u64);
+    impl Serialize for Size {
+        fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+            if to.is_human_readable() {
+                format!("{}", self.0 / 1000).serialize(to)
+            } else {
+                self.0.serialize(to)
+            }
+        }
+    }
+    impl<'de> Deserialize<'de> for Size {
+        fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+            if !from.is_human_readable() {
+                return u64::deserialize(from).map(Self);
+            }
+            Ok(Self(String::deserialize(from)?.parse::<u64>().unwrap() * 1000))
+        }
+    }
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    enum Tagged {
+        File { size: Size },
+    }
+    comes_back(Size(1234));
+    comes_back(Tagged::File { size: Size(2000) });
+    assert!(refusal(&Tagged::File { size: Size(1234) }).contains("another value"));
+}
+
+#[test]
+fn a_struct_that_tells_a_wrong_number_of_fields_comes_back() {
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Miscounted {
+        told: usize,
+        other: u8,
+    }
+    impl Serialize for Miscounted {
+        fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+            use serde::ser::SerializeStruct;
+            let mut fields = to.serialize_struct("Miscounted", self.told)?;
+            fields.serialize_field("told", &self.told)?;
+            fields.serialize_field("other", &self.other)?;
+            fields.end()
+        }
+    }
+    comes_back([0, 1, 3, 300].map(|told| Miscounted { told, other: 7 }));
+}
+
 #[test]
 fn what_would_not_come_back_is_refused_with_the_reason() {
     assert!(refusal(&Stage::Draft).contains("Stage::Draft cannot be serialized"));
@@ -201,6 +286,7 @@ fn what_would_not_come_back_is_refused_with_the_reason() {
     assert!(refusal(&Second::<String, String>("a".into())).contains("another variant"));
     assert!(refusal(&[Second::<u32, u64>(1)]).contains("another variant"));
     assert!(refusal(&[Second::<Vec<u32>, Vec<String>>(vec![])]).contains("another variant"));
+    assert!(refusal(&[Second::<BTreeSet<u32>, Vec<u32>>(vec![2, 1])]).contains("another variant"));
     assert!(refusal(&[Second::<f64, i64>(1)]).contains("another value"));
     assert!(refusal(&[Second::<f32, f64>(0.1)]).contains("another value"));
     comes_back([Second::<u32, u64>(u64::MAX)]);
