@@ -232,9 +232,10 @@ impl<C: Client> Database<C> {
             .run_aside(&format!("SELECT txid_status({}), {position}", local_id.number))
             .await
         {
-            // The number is in the future, so this server has never had the transaction.
+            // The number is in the future, so this server has never had the transaction. That is as good as
+            // an abort, unless it is an unrelated server, which may have the rows from a dump.
             Err(failure) if failure.refusal() == Some(&SqlState::INVALID_PARAMETER_VALUE) => {
-                return Ok(Heuristic::RolledBack);
+                self.server.run_aside(&format!("SELECT 'aborted', {position}")).await?
             }
             answer => answer?,
         };

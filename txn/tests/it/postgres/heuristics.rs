@@ -211,6 +211,27 @@ fn a_branch_that_a_failover_loses_is_reported_though_its_number_is_used_again() 
 }
 
 #[test]
+fn a_commit_that_is_repeated_on_an_unrelated_server_is_not_called_rolled_back() {
+    let Some(servers) = Servers::get() else { return };
+    // As after a dump and a restore, the new server hasn't come as far as the transaction's number.
+    let number = |client: &mut Client| value(client, "SELECT txid_current()").parse::<u64>().unwrap();
+    let (mut old, ahead) = (connect(0), number(&mut connect(1)) + 100);
+    while number(&mut old) < ahead {}
+
+    let proxy = Proxy::to(0);
+    let scene = Scene::new(proxy.address(0), PATIENT);
+    let (id, commit) = scene.prepare();
+    proxy.go_silent_at("COMMIT PREPARED", true);
+    scene.vote.send(true).unwrap();
+    until(|| proxy.has_gone_silent());
+    servers.until_nothing_is_prepared();
+    proxy.point_to(port(1));
+    proxy.hang_up();
+    assert!(matches!(block_on(commit), Err(Error::Unknown { .. })));
+    assert_eq!(scene.listed(), [(id, Heuristic::Unknown)]);
+}
+
+#[test]
 fn a_failover_to_a_standby_that_has_the_branch_or_its_commit_raises_no_alarm() {
     let Some(servers) = Servers::get() else { return };
     for (reaches_the_server, money) in [(true, "90"), (false, "80")] {
