@@ -133,7 +133,13 @@ impl TwoPhase {
             (true, _) => {
                 self.cohort.branches.remove(&id);
                 self.cohort.committed.add(id);
-                cx.emit_now(Event::Store(Job::Commit(id, ack)));
+                let job = Event::Store(Job::Commit(id, ack));
+                // The acknowledgement ends the repeats, so the report of a wrongly forced abort is synced first.
+                if self.memory.forced.get(&id).is_some_and(|forced| !forced.commit) {
+                    cx.emit(job);
+                } else {
+                    cx.emit_now(job);
+                }
                 if !std::mem::replace(&mut self.cohort.flushing, true) {
                     cx.set_timer(Timer::Flush, FLUSH_DELAY);
                 }

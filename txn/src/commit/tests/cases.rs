@@ -277,3 +277,21 @@ fn a_deadlock_over_four_nodes_has_one_victim_which_is_shown_the_cycle() {
     let Conflict::Deadlock(crate::Reason::Deadlock(cycle)) = &**conflict else { panic!("{conflict}") };
     assert_eq!(cycle.waits().len(), 4);
 }
+
+#[test]
+fn the_report_of_a_wrongly_forced_abort_outlasts_a_power_cut() {
+    let (mut world, mut sim) = cluster();
+    let id = stall_the_decision(&mut world, &mut sim, &TRANSFER, PATIENCE / 2);
+    sim.request(2, Request::Force(id, false));
+    world.run_for(&mut sim, PATIENCE / 8).unwrap();
+    // The commit arrives while node 2 can't sync its report.
+    sim.stall_disk(2, 2 * PATIENCE);
+    world.run_for(&mut sim, PATIENCE).unwrap();
+    let listed = |sim: &Cluster| sim.protocol(2).unwrap().two_phase.heuristic_outcomes().len();
+    assert_eq!(listed(&sim), 1);
+    sim.crash(2);
+    world.run_for(&mut sim, Duration::ZERO).unwrap();
+    sim.start(2);
+    world.run_for(&mut sim, 4 * PATIENCE).unwrap();
+    assert_eq!(listed(&sim), 1);
+}
