@@ -168,18 +168,16 @@ impl Pump {
                 reader.unused_for += 1;
             } else {
                 reader.outbox.keep_alive();
-                if channel.notice_replacement() {
-                    // The connection serves until the greeter has made another, unless the new
-                    // authorities don't vouch for the certificate that the peer showed on it.
-                    if channel.authenticate(*peer).is_err() {
-                        self.shared.peers.disconnect(&reader.connection);
-                    }
-                    self.shared.wake_greeter();
-                }
+            }
+            // After a replacement the connection serves until the greeter has made another, unless the
+            // new authorities don't vouch for the certificate that the peer showed on it.
+            let replaced = channel.notice_replacement();
+            if replaced {
+                self.shared.wake_greeter();
             }
             if reader.silent_for.max(reader.unused_for) > TICKS {
                 dead.push((token, "it timed out"));
-            } else if reader.age % RECHECK == 0
+            } else if (replaced || reader.age % RECHECK == 0)
                 && let Err(reason) = channel.authenticate(*peer)
             {
                 self.shared.refuse(*peer, &reason);

@@ -150,6 +150,10 @@ fn a_new_authority_shuts_out_a_connected_peer_whatever_the_wall_clock_did() {
     one.tls.replace(&load(&authority(), one.id, &one.host, [START, START + 3 * YEAR])).unwrap();
     let (shared, _) = one.tcp.running.get().unwrap();
     eventually("it is disconnected", || shared.peers.outbox(two.id).is_none());
+    // Its own side is closed with a reason, whether or not the peer closes too.
+    eventually("it is refused", || {
+        one.host.refusals.lock().contains("the certificate shown for node 2 is refused")
+    });
 }
 
 #[test]
