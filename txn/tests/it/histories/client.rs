@@ -22,6 +22,8 @@ pub(super) enum Part {
     Open(Branch),
     Prepared,
     Committing(Durable),
+    /// Its commit outlasted a power cut. The coordinator doesn't know that, and will send it again.
+    Committed,
 }
 
 pub(super) struct Client {

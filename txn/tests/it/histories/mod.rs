@@ -107,7 +107,11 @@ impl World {
                     continue;
                 }
                 Some(Part::Prepared) => assert!(in_doubt.remove(&id), "{id} voted, and is gone"),
-                Some(part) => (*part, client.flag, _) = (Part::Prepared, Flag::new(), in_doubt.remove(&id)),
+                Some(part @ Part::Committing(_)) => {
+                    *part = if in_doubt.remove(&id) { Part::Prepared } else { Part::Committed };
+                    client.flag = Flag::new();
+                }
+                Some(Part::Committed) => assert!(!in_doubt.contains(&id), "{id} is in doubt again"),
                 None => {}
             }
             self.clients.push(client);
