@@ -180,10 +180,13 @@ impl Workload<Replication> for Load {
             let (judge, seen) = (self.judge.clone(), self.watched.entry(id).or_default().clone());
             let mut watch = self.users.replica(id).watch(TABLE, .., seen.get()).unwrap();
             self.users.spawn(sim, id, async move {
-                loop {
-                    let change = watch.wait_async().await.unwrap();
-                    judge.borrow_mut().watched(seen.replace(change.revision), change);
-                }
+                let error = loop {
+                    match watch.wait_async().await {
+                        Ok(change) => judge.borrow_mut().watched(seen.replace(change.revision), change),
+                        Err(error) => break error,
+                    }
+                };
+                judge.borrow_mut().complaint = Some(format!("the watch on node {id} failed: {error}"));
             });
         }
         let complaint = self.judge.borrow_mut().complaint.take();
