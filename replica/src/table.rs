@@ -42,13 +42,7 @@ impl Replica {
         &self,
         table: Table<'_, K, V>,
     ) -> Result<u64, Error> {
-        let mut progress = Rewrite::default();
-        loop {
-            progress = self.transact_async(async |txn| progress.step(table, txn).await).await?;
-            if let Some(rows) = progress.finished() {
-                return Ok(rows);
-            }
-        }
+        Rewrite::run(|progress| self.transact_async(async move |txn| progress.step(table, txn).await)).await
     }
 }
 

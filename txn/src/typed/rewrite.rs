@@ -19,16 +19,17 @@ pub struct Rewrite {
     rewritten: u64,
 }
 
-impl Default for Rewrite {
-    fn default() -> Self {
-        Self { rest: Some(KeyRange::from(..).limit(1)), rewritten: 0 }
-    }
-}
-
 impl Rewrite {
-    /// How many rows were rewritten, once there are no more.
-    pub fn finished(&self) -> Option<u64> {
-        self.rest.is_none().then_some(self.rewritten)
+    /// Rewrites a whole table, and returns how many rows that changed. `transact` runs one
+    /// [`step`](Self::step) in a transaction of its own, and commits it.
+    pub async fn run<F: Future<Output = Result<Self, Error>>>(
+        transact: impl Fn(Self) -> F,
+    ) -> Result<u64, Error> {
+        let mut progress = Self { rest: Some(KeyRange::from(..).limit(1)), rewritten: 0 };
+        while progress.rest.is_some() {
+            progress = transact(progress).await?;
+        }
+        Ok(progress.rewritten)
     }
 
     /// Rewrites the next rows in `txn`, and returns how far that comes once it has committed.
@@ -81,12 +82,6 @@ impl Store {
         &self,
         table: Table<'_, K, V>,
     ) -> Result<u64, Error> {
-        let mut progress = Rewrite::default();
-        loop {
-            progress = self.transact_async(async |txn| progress.step(table, txn).await).await?;
-            if let Some(rows) = progress.finished() {
-                return Ok(rows);
-            }
-        }
+        Rewrite::run(|progress| self.transact_async(async move |txn| progress.step(table, txn).await)).await
     }
 }
