@@ -140,7 +140,7 @@ fn after_a_failed_sync_nothing_more_is_acknowledged_and_recovery_is_durable() {
 
 #[test]
 fn nothing_acknowledged_lies_behind_a_write_that_a_full_disk_cut_short() {
-    at_every_moment(4, |disk| disk.bytes_written() / 701, |disk, moment| disk.fill_after(moment * 701));
+    at_every_moment(4, |disk| disk.bytes_written() / 101, |disk, moment| disk.fill_after(moment * 101));
 }
 
 #[test]

@@ -57,9 +57,7 @@ fn every_flipped_byte_is_refused_unless_it_is_unused_or_has_a_copy() {
             // The segment that was being written has one block, so its slots have all of its records.
             let has_copies = killed && name == last;
             let is_needed = |at| name == HEAD || at < 12 || !has_copies && (FIRST_FRAME..=used).contains(&at);
-            let worth_trying =
-                |&at: &usize| !(12..FIRST_FRAME).contains(&at) || at % 4096 < 32 || at % 61 == 0;
-            for at in (0..bytes.len()).filter(worth_trying) {
+            for at in 0..bytes.len() {
                 bytes[at] ^= 0x10;
                 match open_with(&disk, &name, Some(&bytes)) {
                     Ok(found) => {
@@ -103,10 +101,7 @@ fn a_synced_record_is_kept_while_one_copy_is_intact_and_refused_once_none_is() {
 fn a_file_cut_short_anywhere_is_refused() {
     for disk in disks() {
         for (name, bytes) in disk.files() {
-            for len in (0..bytes.len())
-                .filter(|len| len % if *len < 200 { 7 } else { 97 } == 0)
-                .chain([bytes.len() - 1])
-            {
+            for len in (0..bytes.len()).step_by(7).chain([bytes.len() - 1]) {
                 let offset = offset_of_damage(open_with(&disk, &name, Some(&bytes[..len])), &name);
                 assert!(offset == len || name == HEAD);
             }
