@@ -78,6 +78,13 @@ impl Scene {
         (id, commit)
     }
 
+    /// Has the last participant vote yes, and waits until the `COMMIT PREPARED` has met silence.
+    fn commit_into_silence(&self, proxy: &Proxy, reaches_the_server: bool) {
+        proxy.go_silent_at("COMMIT PREPARED", reaches_the_server);
+        self.vote.send(true).unwrap();
+        until(|| proxy.has_gone_silent());
+    }
+
     fn listed(&self) -> Vec<(TransactionId, Heuristic)> {
         self.coordinator.heuristic_outcomes().iter().map(|it| (it.id, it.found)).collect()
     }
@@ -141,9 +148,7 @@ fn a_commit_that_is_repeated_after_a_crash_is_reported_only_if_its_branch_was_ro
         let proxy = Proxy::to(0);
         let scene = Scene::new(proxy.address(0), PATIENT);
         let (id, _commit) = scene.prepare();
-        proxy.go_silent_at("COMMIT PREPARED", !rolled_back);
-        scene.vote.send(true).unwrap();
-        until(|| proxy.has_gone_silent());
+        scene.commit_into_silence(&proxy, !rolled_back);
         if rolled_back {
             by_hand("ROLLBACK", id);
         }
@@ -199,9 +204,7 @@ fn a_branch_that_a_failover_loses_is_reported_though_its_number_is_used_again() 
     let mut promoted = promote(standby);
     let scene = Scene::new(proxy.address(0), PATIENT);
     let (id, commit) = scene.prepare();
-    proxy.go_silent_at("COMMIT PREPARED", false);
-    scene.vote.send(true).unwrap();
-    until(|| proxy.has_gone_silent());
+    scene.commit_into_silence(&proxy, false);
     let number = value(&mut connect(0), "SELECT transaction FROM pg_prepared_xacts");
     assert_eq!(value(&mut promoted, &format!("SELECT txid_status({number})")), "committed");
     proxy.point_to(standby);
@@ -221,9 +224,7 @@ fn a_commit_that_is_repeated_on_an_unrelated_server_is_not_called_rolled_back() 
     let proxy = Proxy::to(0);
     let scene = Scene::new(proxy.address(0), PATIENT);
     let (id, commit) = scene.prepare();
-    proxy.go_silent_at("COMMIT PREPARED", true);
-    scene.vote.send(true).unwrap();
-    until(|| proxy.has_gone_silent());
+    scene.commit_into_silence(&proxy, true);
     servers.until_nothing_is_prepared();
     proxy.point_to(port(1));
     proxy.hang_up();
@@ -238,9 +239,8 @@ fn a_failover_to_a_standby_that_has_the_branch_or_its_commit_raises_no_alarm() {
         let (proxy, standby) = (Proxy::to(0), beside(&servers, "standby"));
         let scene = Scene::new(proxy.address(0), PATIENT);
         let (_, commit) = scene.prepare();
-        proxy.go_silent_at("COMMIT PREPARED", reaches_the_server);
-        scene.vote.send(true).unwrap();
-        until(|| proxy.has_gone_silent() && servers.prepared(0).is_empty() == reaches_the_server);
+        scene.commit_into_silence(&proxy, reaches_the_server);
+        until(|| servers.prepared(0).is_empty() == reaches_the_server);
         let end = value(&mut connect(0), "SELECT pg_current_wal_flush_lsn()");
         let caught_up = format!("SELECT count(*) FROM pg_stat_replication WHERE replay_lsn >= '{end}'");
         until(|| value(&mut connect(0), &caught_up) == "1");
