@@ -16,7 +16,8 @@ fn until_in_doubt(node: &Node, why: Doubt) {
     until("it is in doubt", || node.status().in_doubt.iter().any(|it| it.why == why));
 }
 
-/// The storage of three nodes. Its power is cut before its node is stopped, since a store that stops syncs.
+/// The storage of three nodes. Its power is cut while its node still runs. `LocalCluster::crash` stops the
+/// node's threads first, which gives a sync that is under way the time to end.
 #[derive(Clone, Default)]
 struct Disks([MemoryStorage; 3]);
 
