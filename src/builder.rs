@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use entente_core::runtime::{Handle, Runtime, Threads};
 use entente_core::{
     Clock, Environment, FencingToken, MIN_PACKET, Multiplexer, NodeId, Runner, Settings, StartError, Storage,
     Transport,
@@ -55,7 +56,7 @@ pub struct Builder {
     id: NodeId,
     transport: Option<Arc<dyn Transport>>,
     place: Option<Place>,
-    clock: Arc<dyn Clock>,
+    runtime: Handle,
     cluster: String,
     lease: Duration,
     algorithm: AnyAlgorithm,
@@ -85,7 +86,7 @@ impl Builder {
             id,
             transport: None,
             place: None,
-            clock: Arc::new(SystemClock),
+            runtime: Handle::new(Threads::new(SystemClock)),
             cluster: "entente".into(),
             lease: views::Config::DEFAULT_LEASE,
             algorithm: AnyAlgorithm::default(),
@@ -132,7 +133,13 @@ impl Builder {
 
     /// Times leases with a clock of your own, in place of [`SystemClock`].
     pub fn clock(self, clock: impl Clock) -> Self {
-        Self { clock: Arc::new(clock), ..self }
+        self.runtime(Threads::new(clock))
+    }
+
+    /// Takes time, randomness, timers and tasks from `runtime`, in place of [`Threads`] on a
+    /// [`clock`](Self::clock). This is how `entente-sim` runs a node.
+    pub fn runtime(self, runtime: impl Runtime) -> Self {
+        Self { runtime: Handle::new(runtime), ..self }
     }
 
     /// Names the cluster, in at most 128 bytes, so that its nodes refuse those of another.
@@ -284,7 +291,8 @@ impl Builder {
         storage: Arc<dyn Storage>,
         multiplexer: Multiplexer,
     ) -> Result<Node, Error> {
-        let Self { id, clock, lease, .. } = self;
+        let Self { id, runtime, lease, .. } = self;
+        let clock: Arc<dyn Clock> = Arc::new(runtime.clone());
         let channel = multiplexer.channel(LOCKS_CHANNEL);
         let config = match self.joins {
             true => views::Config::joining(voters.iter().copied().filter(|peer| *peer != id)),
@@ -303,7 +311,7 @@ impl Builder {
             .with("mutex algorithm", self.algorithm.name())
             .with("deadlock victim", detector::describe(self.victim))
             .with("election algorithm", self.election.name());
-        let environment = Environment::new(id, channel.clone(), clock.clone(), &*storage)
+        let environment = Environment::on(runtime, id, channel.clone(), &*storage)
             .log("views")
             .settings(self.locks.describe(config.describe(settings)));
         let locks = Detector::new(Locks::new(self.algorithm, self.locks), self.victim, self.detect_deadlocks);

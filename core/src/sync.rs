@@ -6,13 +6,13 @@
 #[cfg(not(entente_loom))]
 pub use {
     parking_lot::{Condvar, Mutex, MutexGuard},
-    std::{hint, sync::atomic, thread},
+    std::{hint, sync::atomic, thread, thread_local},
 };
 
 #[cfg(entente_loom)]
 pub use {
     self::modelled::{Condvar, Mutex, MutexGuard},
-    loom::{hint, sync::atomic, thread},
+    loom::{hint, sync::atomic, thread, thread_local},
 };
 
 #[cfg(entente_loom)]

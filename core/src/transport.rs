@@ -99,6 +99,9 @@ pub trait Receiver: Send + Sync + 'static {
 
     /// Is told why the transport and a peer won't talk, for the user to see.
     fn refused(&self, _peer: NodeId, _reason: &str) {}
+
+    /// Is told that packets to and from a peer, which were being dropped, now get through.
+    fn admitted(&self, _peer: NodeId) {}
 }
 
 /// Where a [`Transport`] hands in what arrives. Any number of threads may use it at once.
@@ -140,6 +143,10 @@ impl Inbox {
     /// a minute or until the peer is heard. Logging it is left to the transport.
     pub fn refused(&self, peer: NodeId, reason: &str) {
         self.receiver.refused(peer, reason);
+    }
+
+    pub(crate) fn admitted(&self, peer: NodeId) {
+        self.receiver.admitted(peer);
     }
 }
 

@@ -1,28 +1,28 @@
-//! The driver under real threads.
+//! A driver on a [`Runtime`](super::Runtime).
 //!
 //! Waking a thread costs more than a packet does, so there is no thread in the middle. A caller steps
 //! the driver and sends the packets itself; the transport's thread steps it and wakes the caller.
-//! The runner's own two threads only wait: one for timers, one for the disk. Neither the transport,
-//! the log nor a waker is ever called under the lock.
+//! The runner has two tasks of its own: one fires timers, and one writes the log. Neither the transport,
+//! the log nor a user's waker is ever called under the lock.
 
-#![expect(clippy::disallowed_types, reason = "a life's incarnation is drawn here")]
+mod tasks;
 
-use std::fmt;
-use std::hash::{BuildHasher, RandomState};
-use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Weak};
+use std::task::Waker;
 use std::time::Duration;
+use std::{fmt, mem};
 
-use crate::cork::{Cork, Visitor};
-use crate::sync::{Condvar, Mutex, MutexGuard, thread};
-use crate::wait::After;
+use super::context::{as_node, may_block};
+use super::cork::{Cork, Stepper};
+use super::mailbox::Mailbox;
+use super::{Environment, Failure, Handle, TaskKind};
+use crate::sync::{Mutex, MutexGuard};
+use crate::wait::{After, Watch, block_on};
 use crate::{
-    Clock, Driver, Inbox, Incarnation, Input, Log, Member, NodeId, Packets, Protocol, Receiver, Settings,
-    StartError, Storage, StorageError, Time, Transport,
+    Driver, Inbox, Incarnation, Input, Member, NodeId, Packets, Protocol, Receiver, StartError, StorageError,
+    Time, Transport,
 };
-
-/// The system's timers may stand still while the [`Clock`] runs, so it is read at least this often.
-const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 /// The user's side of a running protocol. It lives under the runner's lock, so it must be quick and
 /// must leave wakers and all other foreign code to the [`After`].
@@ -43,42 +43,9 @@ impl<P: Protocol<Event: Send + 'static>> Host<P> for std::sync::mpsc::Sender<P::
     }
 }
 
-/// What a [`Runner`] runs on.
-pub struct Environment<'a> {
-    id: NodeId,
-    transport: Arc<dyn Transport>,
-    clock: Arc<dyn Clock>,
-    storage: &'a dyn Storage,
-    log: &'a str,
-    settings: Settings,
-}
-
-impl<'a> Environment<'a> {
-    /// For node `id`. The runner starts and stops the transport.
-    pub fn new(id: NodeId, transport: impl Transport, clock: impl Clock, storage: &'a dyn Storage) -> Self {
-        let (transport, clock) = (Arc::new(transport), Arc::new(clock));
-        Self { id, transport, clock, storage, log: "protocol", settings: Settings::default() }
-    }
-
-    /// The name of the protocol's log, where several protocols share a storage.
-    #[must_use]
-    pub fn log(mut self, name: &'a str) -> Self {
-        self.log = name;
-        self
-    }
-
-    /// What peers, and later lives of this node, must agree on.
-    #[must_use]
-    pub fn settings(mut self, settings: Settings) -> Self {
-        self.settings = settings;
-        self
-    }
-}
-
 /// Runs a [`Protocol`] until it is stopped or dropped, or its log fails.
 pub struct Runner<P: Protocol, H: Host<P>> {
     shared: Arc<Shared<P, H>>,
-    threads: Mutex<Vec<thread::JoinHandle<()>>>,
 }
 
 /// A handle that doesn't keep its [`Runner`] running, for hosts and wakers to come back with.
@@ -87,9 +54,13 @@ pub struct WeakRunner<P: Protocol, H: Host<P>>(Weak<Shared<P, H>>);
 struct Shared<P: Protocol, H> {
     state: Mutex<State<P, H>>,
     transport: Arc<dyn Transport>,
-    clock: Arc<dyn Clock>,
-    timer_due: Condvar,
-    batch_due: Condvar,
+    runtime: Handle,
+    /// Where packets wait for the timer task, if the transport's thread must not step the driver.
+    mailbox: Option<Mailbox>,
+    /// How many of the runner's tasks are yet to end.
+    tasks: Arc<Watch<usize>>,
+    /// When the write that is under way began. It has its own lock, so that asking waits for no step.
+    write_began: parking_lot::Mutex<Option<Time>>,
 }
 
 struct State<P: Protocol, H> {
@@ -102,9 +73,10 @@ struct State<P: Protocol, H> {
     /// that thread, which keeps them in order and lets them leave together.
     packets: Option<Packets>,
     cork: Cork,
-    /// When the timer thread will look again by itself.
-    timer_wakes: Time,
-    writing: bool,
+    /// The timer task while it sleeps, and when it will wake by itself.
+    timer_task: Option<(Waker, Time)>,
+    /// The disk task while it has nothing to write.
+    disk_task: Option<Waker>,
 }
 
 impl<P: Protocol, H> State<P, H> {
@@ -117,7 +89,7 @@ impl<P: Protocol, H> State<P, H> {
 pub struct Turn<'a, P: Protocol, H> {
     state: &'a mut State<P, H>,
     after: &'a mut After,
-    visitor: Visitor,
+    stepper: Stepper,
 }
 
 impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
@@ -136,7 +108,7 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
     /// done so within microseconds, this turn's packets wait for that request, for 0.5 ms at most.
     #[doc(hidden)]
     pub fn expect_more(&mut self) {
-        self.visitor = Visitor::Passing;
+        self.stepper = Stepper::ReturningCaller;
     }
 
     /// Whether requests are still handled.
@@ -159,6 +131,11 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
         &self.state.driver
     }
 
+    /// The protocol, to look at.
+    pub fn protocol(&self) -> &P {
+        self.state.driver.protocol()
+    }
+
     /// The time of this turn.
     pub fn now(&self) -> Time {
         self.state.now
@@ -169,8 +146,15 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
         driver.step(*now, input, &mut |event| host.on_event(event, self.after));
     }
 
+    fn receive(&mut self, from: NodeId, packet: &[u8]) {
+        let State { driver, host, running: true, now, .. } = self.state else { return };
+        driver.receive(*now, from, packet, &mut |event| host.on_event(event, self.after));
+    }
+
     fn stop(&mut self, failure: Option<&StorageError>) {
         if mem::take(&mut self.state.running) {
+            let timer_task = self.state.timer_task.take().map(|(waker, _)| waker);
+            timer_task.into_iter().chain(self.state.disk_task.take()).for_each(Waker::wake);
             self.state.host.on_stop(failure, self.after);
         }
     }
@@ -183,11 +167,11 @@ where
 {
     /// Recovers `protocol` from its log and starts it as a new incarnation.
     pub fn start(protocol: P, host: H, environment: Environment<'_>) -> Result<Self, StartError> {
-        let Environment { id, transport, clock, storage, log: name, settings } = environment;
-        let me = Member { id, incarnation: Incarnation(RandomState::new().hash_one(id)) };
+        let Environment { id, transport, runtime, storage, log: name, settings, own_thread } = environment;
+        let me = Member { id, incarnation: Incarnation(runtime.random()) };
         let cluster = settings.cluster().to_owned();
         let (driver, log) = Driver::open(me, protocol, settings, transport.max_packet(), storage, name)?;
-        let state = State {
+        let state = Mutex::new(State {
             driver,
             host,
             running: true,
@@ -195,31 +179,32 @@ where
             transport_up: false,
             packets: Some(Packets::default()),
             cork: Cork::new(),
-            timer_wakes: Time::ZERO,
-            writing: false,
-        };
-        let (state, timer_due, batch_due) = (Mutex::new(state), Condvar::new(), Condvar::new());
-        let shared = Arc::new(Shared { state, transport, clock, timer_due, batch_due });
+            timer_task: None,
+            disk_task: None,
+        });
+        let (mailbox, tasks) = (own_thread.then(Mailbox::default), Arc::new(Watch::new(0)));
+        let shared = Arc::new(Shared { state, transport, runtime, mailbox, tasks, write_began: None.into() });
 
         // The protocol starts before a packet can reach it, and its own leave once the transport is up.
         let mut after = After::new();
-        shared.begin(&mut shared.state.lock(), &mut after, Visitor::Other).input(Input::Start);
+        shared.begin(&mut shared.state.lock(), &mut after, Stepper::Other).input(Input::Start);
         shared.transport.start(Inbox::new(id, &cluster, Arc::new(WeakRunner(Arc::downgrade(&shared)))))?;
         shared.turn(|turn| turn.state.transport_up = true);
 
-        let runner = Self { shared: shared.clone(), threads: Mutex::new(Vec::new()) };
-        runner.spawn(format!("{name}-timer"), {
-            let shared = shared.clone();
-            move || shared.keep_time()
-        })?;
-        runner.spawn(format!("{name}-disk"), move || shared.write_batches(log))?;
+        let runner = Self { shared: shared.clone() };
+        runner.spawn(format!("{name}-timer"), shared.clone().fire_timers())?;
+        runner.spawn(format!("{name}-disk"), shared.write_batches(log))?;
         Ok(runner)
     }
 
-    fn spawn(&self, name: String, work: impl FnOnce() + Send + 'static) -> Result<(), StartError> {
-        let thread = thread::Builder::new().name(name).spawn(work);
-        self.threads.lock().push(thread.map_err(|error| StartError::Thread(error.to_string()))?);
-        Ok(())
+    fn spawn(&self, name: String, task: impl Future<Output = ()> + Send + 'static) -> Result<(), StartError> {
+        let counted = tasks::Counted::new(&self.shared.tasks);
+        let task = async move {
+            let _counted_until_the_log_is_dropped = counted;
+            task.await;
+        };
+        let spawned = self.shared.runtime.spawn(TaskKind::Dedicated(name), task);
+        spawned.map_err(|error| StartError::Thread(error.to_string()))
     }
 }
 
@@ -231,7 +216,7 @@ impl<P: Protocol, H: Host<P>> Runner<P, H> {
 
     /// Runs `work` under the runner's lock, and then carries out what it caused.
     pub fn turn<R>(&self, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
-        self.shared.turn_of(Visitor::Caller, work)
+        self.shared.turn_of(Stepper::Caller, work)
     }
 
     /// A handle that doesn't keep it running.
@@ -239,20 +224,30 @@ impl<P: Protocol, H: Host<P>> Runner<P, H> {
         WeakRunner(Arc::downgrade(&self.shared))
     }
 
-    /// Stops the protocol and the transport, and waits until the log is closed.
-    pub fn stop(&self) {
+    /// How long the write that is under way has taken so far, or zero if there is none.
+    pub fn writing_for(&self) -> Duration {
+        let began = *self.shared.write_began.lock();
+        began.map_or(Duration::ZERO, |began| self.shared.runtime.now() - began)
+    }
+
+    /// Stops the protocol and the transport. It doesn't wait for the log to be [closed](Self::stopped).
+    pub fn halt(&self) {
         self.shared.turn(|turn| turn.stop(None));
-        let threads = mem::take(&mut *self.threads.lock());
-        self.shared.timer_due.notify_one();
-        self.shared.batch_due.notify_one();
-        if !threads.is_empty() {
+        if self.shared.turn(|turn| mem::take(&mut turn.state.transport_up)) {
             self.shared.transport.stop();
         }
-        // A waker on one of those threads may be what stops the runner.
-        for other in threads.into_iter().filter(|other| other.thread().id() != thread::current().id()) {
-            if other.join().is_err() {
-                tracing::error!("a thread of the runner had panicked");
-            }
+    }
+
+    /// A future that is ready once it has stopped, for any reason, and its log is closed.
+    pub fn stopped(&self) -> impl Future<Output = ()> + Send + use<P, H> {
+        self.shared.tasks.until(|tasks| (*tasks == 0).then_some(()))
+    }
+
+    /// [Halts](Self::halt), and waits until the log is closed if this thread [may](may_block).
+    pub fn stop(&self) {
+        self.halt();
+        if may_block() {
+            block_on(self.stopped());
         }
     }
 }
@@ -275,31 +270,45 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
         &self,
         state: &'a mut State<P, H>,
         after: &'a mut After,
-        visitor: Visitor,
+        stepper: Stepper,
     ) -> Turn<'a, P, H> {
-        state.now = state.now.max(self.clock.now());
-        Turn { state, after, visitor }
+        state.now = state.now.max(self.runtime.now());
+        Turn { state, after, stepper }
     }
 
     fn turn<R>(&self, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
-        self.turn_of(Visitor::Other, work)
+        self.turn_of(Stepper::Other, work)
+    }
+
+    /// A panic may leave the protocol between two states, so it stops the runner and fails the node.
+    #[inline]
+    fn turn_of<R>(&self, stepper: Stepper, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
+        catch_unwind(AssertUnwindSafe(|| self.unguarded_turn(stepper, work))).unwrap_or_else(|panic| {
+            self.runtime.fail(Failure::of_panic(&*panic));
+            let mut after = After::new();
+            Turn { state: &mut self.state.lock(), after: &mut after, stepper }.stop(None);
+            drop(after);
+            resume_unwind(panic)
+        })
     }
 
     #[inline]
-    fn turn_of<R>(&self, visitor: Visitor, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
+    fn unguarded_turn<R>(&self, stepper: Stepper, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
         let mut after = After::new();
         let mut state = self.state.lock();
-        let mut turn = self.begin(&mut state, &mut after, visitor);
+        let mut turn = self.begin(&mut state, &mut after, stepper);
         let result = work(&mut turn);
         let State { driver, cork, now, .. } = turn.state;
-        let held = cork.holds(*now, turn.visitor, turn.after.answers, driver.has_packets());
+        let held = cork.holds(*now, turn.stepper, turn.after.answers, driver.has_packets());
         self.carry_out(state, held);
         result
     }
 
     fn carry_out(&self, mut state: MutexGuard<'_, State<P, H>>, held: bool) {
-        if state.driver.has_batch() && !mem::replace(&mut state.writing, true) {
-            self.batch_due.notify_one();
+        if state.driver.has_batch()
+            && let Some(disk_task) = state.disk_task.take()
+        {
+            disk_task.wake();
         }
         while state.transport_up {
             let mut packets = if !held && state.driver.has_packets() { state.packets.take() } else { None };
@@ -308,9 +317,9 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
                 state.driver.flush(now, packets);
             }
             let urgent = state.driver.urgent();
-            if state.deadline() < state.timer_wakes {
-                state.timer_wakes = state.deadline();
-                self.timer_due.notify_one();
+            let deadline = state.deadline();
+            if let Some((timer_task, _)) = state.timer_task.take_if(|(_, wakes)| deadline < *wakes) {
+                timer_task.wake();
             }
             if urgent.is_some() || packets.as_ref().is_some_and(|packets| !packets.is_empty()) {
                 MutexGuard::unlocked(&mut state, || {
@@ -329,46 +338,6 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
             }
         }
     }
-
-    fn keep_time(&self) {
-        loop {
-            self.turn(|turn| {
-                // Awake, so nobody needs to notify it.
-                turn.state.timer_wakes = Time::ZERO;
-                turn.tick();
-            });
-            let mut state = self.state.lock();
-            if !state.running {
-                return;
-            }
-            let now = self.clock.now();
-            let wakes = state.deadline().min(now + LONGEST_SLEEP);
-            if wakes > now {
-                state.timer_wakes = wakes;
-                self.timer_due.wait_for(&mut state, wakes - now);
-            }
-        }
-    }
-
-    /// Whatever gathers during one write goes into the next, which is how syncs are grouped.
-    fn write_batches(&self, mut log: Box<dyn Log>) {
-        loop {
-            let mut state = self.state.lock();
-            while state.running && !state.driver.has_batch() {
-                state.writing = false;
-                self.batch_due.wait(&mut state);
-            }
-            let Some(batch) = state.driver.batch() else { return };
-            drop(state);
-            match batch.write(&mut *log) {
-                Ok(syncs) => self.turn(|turn| turn.input(Input::Synced(syncs))),
-                Err(failure) => {
-                    tracing::error!(%failure, "stopping, since the log takes no more writes");
-                    return self.turn(|turn| turn.stop(Some(&failure)));
-                }
-            }
-        }
-    }
 }
 
 impl<P, H> Receiver for WeakRunner<P, H>
@@ -377,12 +346,21 @@ where
     H: Host<P>,
 {
     fn receive(&self, from: NodeId, packets: &mut dyn Iterator<Item = &[u8]>) {
-        self.turn(|Turn { state, after, .. }| {
-            let State { driver, host, running: true, now, .. } = state else { return };
-            for packet in packets {
-                driver.receive(*now, from, packet, &mut |event| host.on_event(event, after));
-            }
-        });
+        let Some(shared) = self.0.upgrade() else { return };
+        if let Some(mailbox) = &shared.mailbox {
+            return mailbox.post(from, packets);
+        }
+        let deliver = || shared.turn(|turn| packets.for_each(|packet| turn.receive(from, packet)));
+        // A panic has failed the node by now. The transport's thread must live on to be stopped.
+        let _ = as_node(|| catch_unwind(AssertUnwindSafe(deliver)));
+    }
+
+    fn admitted(&self, peer: NodeId) {
+        let Some(shared) = self.0.upgrade() else { return };
+        match &shared.mailbox {
+            Some(mailbox) => mailbox.post_admission(peer),
+            None => shared.turn(|turn| turn.state.driver.greet(peer)),
+        }
     }
 
     fn refused(&self, peer: NodeId, reason: &str) {
@@ -407,7 +385,6 @@ macro_rules! opaque_debug {
 }
 
 opaque_debug!(
-    Environment[]['_],
     Runner[P: Protocol, H: Host<P>][P, H],
     WeakRunner[P: Protocol, H: Host<P>][P, H],
     Turn[P: Protocol, H]['_, P, H]

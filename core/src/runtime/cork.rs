@@ -1,12 +1,13 @@
-//! When it pays to hold a caller's packets back for the next caller's.
+//! Holding a caller's packets back for a moment, so that the next caller's share the write, as `TCP_CORK` does.
 //!
 //! A write to a socket costs several times what a step of a protocol does. Callers that were woken
 //! together tend to come back together, and one that releases a lock often asks for it again at once.
 //! So while a caller that was woken is yet to come back, ordered packets wait for its turn.
 //!
-//! That is a bet, and it is made only while there is credit. It is won if the next turn comes within
-//! [`GAP`]. If it is lost, the packets leave with whatever turn is next, or after [`BACKSTOP`]. Callers
-//! that don't come straight back lose credit at once, and are then tried about once in a thousand times.
+//! That prediction can be wrong, so it is acted on only while it has credit. It is right if the next turn
+//! comes within [`GAP`]. If it is wrong, the packets leave with whatever turn is next, or after [`BACKSTOP`].
+//! Callers that don't come straight back use up the credit at once, and are then tried about once in a
+//! thousand turns.
 
 use std::time::Duration;
 
@@ -15,21 +16,22 @@ use crate::Time;
 const GAP: Duration = Duration::from_micros(25);
 const BACKSTOP: Duration = Duration::from_micros(500);
 
-/// Past this many turns a write is cheap for each, and the peer may as well begin.
+/// The most turns that share a write. More would save little, and would keep the peer idle.
 const MAX_HELD: u32 = 64;
 
-/// A bet that isn't made earns 1.
+/// The credit that a right prediction earns. A turn that holds nothing back for lack of credit earns 1.
 const WON: i32 = 32;
+/// The credit that a wrong prediction costs.
 const LOST: i32 = 1024;
 const MAX_CREDIT: i32 = 16 * LOST;
 
-/// Whose turn it is.
+/// Who steps the driver in a turn.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Visitor {
+pub(crate) enum Stepper {
     /// A caller that will wait now, or go away.
     Caller,
     /// A caller that may well make a request next.
-    Passing,
+    ReturningCaller,
     /// The transport, a timer or the disk.
     Other,
 }
@@ -61,21 +63,21 @@ impl Cork {
 
     /// Is told of each turn, with the number of callers that it wakes. Says whether its packets stay.
     #[inline]
-    pub(crate) fn holds(&mut self, now: Time, visitor: Visitor, wakes: usize, has_packets: bool) -> bool {
-        self.awake = self.awake.saturating_sub(usize::from(visitor == Visitor::Caller));
-        let holds = (has_packets || self.held.is_some()) && self.bet(now, visitor, has_packets);
+    pub(crate) fn holds(&mut self, now: Time, stepper: Stepper, wakes: usize, has_packets: bool) -> bool {
+        self.awake = self.awake.saturating_sub(usize::from(stepper == Stepper::Caller));
+        let holds = (has_packets || self.held.is_some()) && self.predict(now, stepper, has_packets);
         self.awake += wakes;
         holds
     }
 
-    fn bet(&mut self, now: Time, visitor: Visitor, has_packets: bool) -> bool {
+    fn predict(&mut self, now: Time, stepper: Stepper, has_packets: bool) -> bool {
         let held = self.held.take();
         match held {
             Some(held) if now - held.last > GAP => (self.credit, self.awake) = (self.credit - LOST, 0),
-            Some(_) if visitor != Visitor::Other => self.credit = MAX_CREDIT.min(self.credit + WON),
+            Some(_) if stepper != Stepper::Other => self.credit = MAX_CREDIT.min(self.credit + WON),
             _ => {}
         }
-        if visitor == Visitor::Other || self.awake == 0 || !has_packets {
+        if stepper == Stepper::Other || self.awake == 0 || !has_packets {
             return false;
         } else if self.credit <= 0 {
             self.credit += 1;
@@ -95,11 +97,12 @@ mod tests {
     fn writes(callers: usize, pause: Duration) -> Vec<usize> {
         let (mut cork, mut now) = (Cork::new(), Time::ZERO);
         let round = |_| {
-            assert!(!cork.holds(now, Visitor::Other, callers, false));
-            let turns = [(Visitor::Passing, Duration::ZERO), (Visitor::Caller, pause)].repeat(callers);
-            let written = turns.into_iter().filter(|&(visitor, pause)| {
+            assert!(!cork.holds(now, Stepper::Other, callers, false));
+            let turns =
+                [(Stepper::ReturningCaller, Duration::ZERO), (Stepper::Caller, pause)].repeat(callers);
+            let written = turns.into_iter().filter(|&(stepper, pause)| {
                 now += pause;
-                !cork.holds(now, visitor, 0, true)
+                !cork.holds(now, stepper, 0, true)
             });
             let written = written.count();
             assert_eq!(cork.deadline(), None, "the last caller leaves nothing behind");

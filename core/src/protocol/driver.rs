@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::journal::{Batch, Journal, encode};
-use crate::link::{Delivery, Link, Packets};
+use super::journal::{Batch, Journal, encode};
+use super::link::{Delivery, Link, Packets};
 use crate::{
     Input, Log, Machine, Member, NodeId, Output, PeerEvent, Protocol, Settings, Storage, StorageError, Time,
     TransportError,
@@ -171,6 +171,11 @@ impl<P: Protocol> Driver<P> {
     /// When it next needs an [`Input::Tick`].
     pub fn deadline(&self) -> Option<Time> {
         self.inner.machine.deadline().into_iter().chain(self.link.deadline()).min()
+    }
+
+    /// Greets a peer at once, since packets to and from it may have been dropped until now.
+    pub fn greet(&mut self, peer: NodeId) {
+        self.link.hello(peer, None);
     }
 
     /// Notes why the transport and a peer won't talk.

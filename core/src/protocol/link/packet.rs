@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::journal::encode;
+use crate::protocol::journal::encode;
 use crate::{Incarnation, NodeId, Settings};
 
 /// It also rises when what the messages carry changes its meaning, as the bytes of typed rows did in 2.
@@ -12,11 +12,11 @@ pub(super) const OVERHEAD: usize = 64;
 
 /// One end of one link. It is new with every life, and whenever that end forgets its streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Session(#[serde(with = "postcard::fixint::le")] pub(super) u64);
+pub(crate) struct Session(#[serde(with = "postcard::fixint::le")] pub(super) u64);
 
 /// A value that its maker had not shown to anyone before it last met a new session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Challenge(pub(super) Session, pub(super) u64);
+pub(crate) struct Challenge(pub(super) Session, pub(super) u64);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Header {
@@ -83,6 +83,17 @@ impl Packets {
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.ends.clear();
+    }
+
+    /// The bytes of all together.
+    pub(crate) fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Adds a packet that is encoded already.
+    pub(crate) fn push_bytes(&mut self, peer: NodeId, packet: &[u8]) {
+        self.bytes.extend_from_slice(packet);
+        self.ends.push((peer, self.bytes.len()));
     }
 
     pub(super) fn push(&mut self, to: NodeId, header: &Header, payload: [&[u8]; 2]) {

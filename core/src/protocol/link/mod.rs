@@ -169,7 +169,7 @@ impl Link {
         }
     }
 
-    fn hello(&mut self, to: NodeId, echo: Option<Challenge>) {
+    pub(crate) fn hello(&mut self, to: NodeId, echo: Option<Challenge>) {
         let &mut Peer { challenge, met, .. } = self.peer(to);
         let (incarnation, settings) = (self.me.incarnation, self.settings.clone());
         let hello = Hello { to, incarnation, challenge, echo, met: met.map(|met| met.0), settings };

@@ -4,15 +4,29 @@
 //! the very lock that is held. Whoever holds a lock therefore puts wakers into an [`After`], which
 //! was made before the lock was taken and does its work when it is dropped, after the lock is.
 
+mod watch;
+
 use std::fmt;
 use std::future::Future;
 use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+pub use self::watch::{Watch, Watcher};
+use crate::runtime::context::is_simulated;
 use crate::sync::{Condvar, Mutex};
+
+/// Wakes `waker`. If that panics, the fault lies with one caller's executor, so the panic goes no further:
+/// this thread has other callers to serve.
+#[inline]
+pub fn wake(waker: Waker) {
+    if catch_unwind(AssertUnwindSafe(|| waker.wake())).is_err() {
+        tracing::error!("a waker panicked, so its task may never be polled again");
+    }
+}
 
 /// Work put off until a lock has been released. Dropping it does the work.
 #[derive(Default)]
@@ -54,8 +68,8 @@ impl Drop for After {
     #[inline]
     fn drop(&mut self) {
         if let Some(first) = self.first.take() {
-            first.wake();
-            self.wakers.drain(..).for_each(Waker::wake);
+            wake(first);
+            self.wakers.drain(..).for_each(wake);
         }
         if !self.work.is_empty() {
             self.work.drain(..).for_each(|work| work());
@@ -84,7 +98,7 @@ pub fn oneshot<T>() -> (Reply<T>, Answer<T>) {
 
 /// The sending end of [`oneshot`].
 ///
-/// Dropping it unused wakes the other end at once, so under a lock give it to [`After::discard`].
+/// Dropping it unused wakes the other end at once, so under a lock [`close`](Self::close) it instead.
 pub struct Reply<T>(Option<Arc<Mutex<Slot<T>>>>);
 
 impl<T> Reply<T> {
@@ -100,6 +114,14 @@ impl<T> Reply<T> {
         *slot = Slot::Filled(value);
         Ok(())
     }
+
+    /// Ends the wait with no value.
+    pub fn close(mut self, after: &mut After) {
+        let Some(shared) = self.0.take() else { return };
+        if let Slot::Waiting(Some(waker)) = mem::replace(&mut *shared.lock(), Slot::Closed) {
+            after.wake(waker);
+        }
+    }
 }
 
 impl<T> Drop for Reply<T> {
@@ -107,7 +129,7 @@ impl<T> Drop for Reply<T> {
         let Some(shared) = self.0.take() else { return };
         let was = mem::replace(&mut *shared.lock(), Slot::Closed);
         if let Slot::Waiting(Some(waker)) = was {
-            waker.wake();
+            wake(waker);
         }
     }
 }
@@ -159,16 +181,31 @@ impl<T> fmt::Debug for Answer<T> {
     }
 }
 
-/// A condition variable rather than `thread::park`, whose token loom loses at the next mutex.
-struct Sleeper {
+/// Puts a thread to sleep until it is woken. It isn't `thread::park`, whose token loom loses at the next mutex.
+#[derive(Default)]
+pub(crate) struct Parker {
     woken: Mutex<bool>,
-    bell: Condvar,
+    wakeup: Condvar,
 }
 
-impl Wake for Sleeper {
+impl Parker {
+    /// Returns once it has been woken since the last call, or the timeout has passed, or for no reason.
+    pub(crate) fn park(&self, timeout: Option<Duration>) {
+        let mut woken = self.woken.lock();
+        match timeout {
+            _ if *woken => {}
+            None => self.wakeup.wait(&mut woken),
+            Some(Duration::ZERO) => {}
+            Some(timeout) => _ = self.wakeup.wait_for(&mut woken, timeout),
+        }
+        *woken = false;
+    }
+}
+
+impl Wake for Parker {
     fn wake(self: Arc<Self>) {
         *self.woken.lock() = true;
-        self.bell.notify_one();
+        self.wakeup.notify_one();
     }
 }
 
@@ -192,19 +229,16 @@ fn block<F: Future>(future: F, deadline: Option<Instant>) -> Option<F::Output> {
     if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
         return Some(output);
     }
-    let sleeper = Arc::new(Sleeper { woken: Mutex::new(false), bell: Condvar::new() });
-    let waker = Waker::from(sleeper.clone());
+    assert!(!is_simulated(), "a blocking call can't wait in the simulator: await its `_async` twin");
+    let parker = Arc::new(Parker::default());
+    let waker = Waker::from(parker.clone());
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(output);
         }
-        let mut woken = sleeper.woken.lock();
-        while !mem::take(&mut *woken) {
-            match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
-                None => sleeper.bell.wait(&mut woken),
-                Some(Duration::ZERO) => return None,
-                Some(left) => _ = sleeper.bell.wait_for(&mut woken, left),
-            }
+        match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
+            Some(Duration::ZERO) => return None,
+            left => parker.park(left),
         }
     }
 }

@@ -1,5 +1,12 @@
 //! The trait that every distributed algorithm implements, and the effects that it can have.
 
+pub(crate) mod driver;
+pub(crate) mod journal;
+pub(crate) mod link;
+pub(crate) mod machine;
+pub(crate) mod service;
+pub(crate) mod settings;
+
 use std::fmt::{self, Debug};
 use std::time::Duration;
 
