@@ -94,3 +94,11 @@ struct GettingStarted;
 #[cfg(all(doctest, feature = "replica"))]
 #[doc = include_str!("../docs/replication.md")]
 struct Replication;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/custom-io.md")]
+struct CustomIo;
+
+#[cfg(all(doctest, feature = "tls"))]
+#[doc = include_str!("../docs/security.md")]
+struct Security;

@@ -26,8 +26,3 @@ pub use memory::MemoryStorage;
 pub use tcp::Tcp;
 #[cfg(feature = "tls")]
 pub use tcp::tls::Tls;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/custom-io.md")]
-#[doc = include_str!("../../docs/security.md")]
-struct Manual;

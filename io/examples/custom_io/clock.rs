@@ -3,9 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use entente::Clock;
-use entente::io::SystemClock;
-use entente::protocol::Time;
+use entente_core::{Clock, Time};
+use entente_io::SystemClock;
 
 #[derive(Default)]
 pub(crate) struct SkippingClock {
@@ -13,7 +12,7 @@ pub(crate) struct SkippingClock {
 }
 
 impl SkippingClock {
-    /// To the node, it looks as if it had been paused for this long.
+    /// Moves the clock forward. To the node, it looks as if it had been paused for this long.
     pub(crate) fn skip(&self, span: Duration) {
         self.skipped_nanos.fetch_add(span.as_nanos() as u64, Ordering::SeqCst);
     }

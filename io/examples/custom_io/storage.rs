@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use entente::protocol::{Log, Storage, StorageError, Visitor};
+use entente_core::{Log, Storage, StorageError, Visitor};
 use redb::{Database, Durability, ReadableDatabase, ReadableTable, Table, TableDefinition, TableHandle};
 
 pub(crate) struct Redb(Arc<Database>);

@@ -1,5 +1,5 @@
-//! A transport on UDP. Loss, repeats and reordering are the link's business, so all that is left is
-//! to say who sent each packet. Anyone can forge that, so it is for closed networks.
+//! A transport on UDP. The link above it deals with loss, repeats and reordering, so the transport
+//! only has to say who sent each packet. Anyone can forge that, so use it only on a closed network.
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, UdpSocket};
@@ -8,15 +8,14 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use entente::protocol::{Inbox, TransportError};
-use entente::{NodeId, Transport};
+use entente_core::{Inbox, NodeId, Transport, TransportError};
 
 /// With the id and the headers, it fits the smallest packet that IPv6 must carry whole.
 const MAX_PACKET: usize = 1200;
 
 pub(crate) struct Udp {
     id: NodeId,
-    /// Of every node, this one included.
+    /// The address of every node, this one included.
     addresses: BTreeMap<NodeId, SocketAddr>,
     /// Sending has a socket of its own, which never blocks.
     out: UdpSocket,
@@ -25,6 +24,13 @@ pub(crate) struct Udp {
 }
 
 impl Udp {
+    /// Picks a free loopback port for each id, and returns a function that makes a node's transport.
+    pub(crate) fn on_loopback(ids: [NodeId; 3]) -> impl Fn(NodeId) -> Self + Clone {
+        let sockets = ids.map(|id| (id, UdpSocket::bind("127.0.0.1:0").expect("a free port")));
+        let addresses = BTreeMap::from(sockets.map(|(id, it)| (id, it.local_addr().expect("it is bound"))));
+        move |id| Self::new(id, addresses.clone()).expect("a free port")
+    }
+
     pub(crate) fn new(id: NodeId, addresses: BTreeMap<NodeId, SocketAddr>) -> std::io::Result<Self> {
         let out = UdpSocket::bind((addresses[&id].ip(), 0))?;
         out.set_nonblocking(true)?;
@@ -47,7 +53,7 @@ impl Transport for Udp {
                     inbox.deliver(NodeId(u64::from_le_bytes(*from)), packet);
                 }
             }
-            // The port is free by the time the inbox is let go.
+            // Closed first, so that the port is free by the time that the inbox is dropped.
             drop(socket);
         }));
         Ok(())

@@ -6,8 +6,8 @@ use entente_core::NodeId;
 use entente_io::{FileStorage, LocalNetwork, MemoryStorage, SimulatedDisk, SystemClock, Tcp};
 use entente_sim::conformance::{check_clock, check_storage, check_storage_with_power_cuts, check_transport};
 
-use crate::nodes::port;
-use crate::tls::Authority;
+use crate::authority::Authority;
+use crate::sockets::port;
 
 #[test]
 fn system_clock() {

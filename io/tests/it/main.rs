@@ -1,5 +1,6 @@
 //! The tests of `entente-io`, in one binary.
 
+mod authority;
 mod conformance;
 mod crashes;
 mod damage;
@@ -7,7 +8,7 @@ mod files;
 mod in_process;
 mod nodes;
 mod samples;
-mod secure_cluster;
+mod sockets;
 mod tcp;
 mod tcp_faults;
 mod tls;

@@ -8,7 +8,8 @@ use std::time::Duration;
 use entente_core::{Inbox, NodeId, Transport};
 use entente_io::Tcp;
 
-use crate::nodes::{Heard, Node, await_close, frame, hello, patient, port, read_packet, shake_hands, until};
+use crate::nodes::{Heard, Node, tolerant_tcp};
+use crate::sockets::{await_close, frame, hello, port, read_packet, shake_hands, until};
 
 #[test]
 fn mistakes_in_the_set_up_are_named_by_start() {
@@ -38,7 +39,7 @@ fn mistakes_in_the_set_up_are_named_by_start() {
 
 #[test]
 fn a_stop_frees_the_port_and_closes_the_connections() {
-    let one = Node::start(1, patient());
+    let one = Node::start(1, tolerant_tcp());
     let stream = one.connect_as(2);
     one.transport.stop();
     await_close(stream);
@@ -48,10 +49,10 @@ fn a_stop_frees_the_port_and_closes_the_connections() {
 #[test]
 fn a_peer_is_dialled_by_name_and_what_was_sent_meanwhile_arrives() {
     let two = Node::start(2, Tcp::listen("localhost:0"));
-    let by_name = Node::start(3, patient().peer(2, format!("localhost:{}", two.address().port())));
+    let by_name = Node::start(3, tolerant_tcp().peer(2, format!("localhost:{}", two.address().port())));
     by_name.reach(&two);
 
-    let one = Node::start(1, patient().peer(2, two.address()));
+    let one = Node::start(1, tolerant_tcp().peer(2, two.address()));
     one.send(2, b"at once");
     one.send(2, b"");
     until("both arrive", || two.has(1, b"at once") && two.has(1, b""));
@@ -59,13 +60,13 @@ fn a_peer_is_dialled_by_name_and_what_was_sent_meanwhile_arrives() {
 
 #[test]
 fn a_refusal_is_reported_on_both_sides() {
-    let two = Node::start(2, patient());
-    let one = Node::start_in("other", 1, patient().peer(2, two.address()));
+    let two = Node::start(2, tolerant_tcp());
+    let one = Node::start_in("other", 1, tolerant_tcp().peer(2, two.address()));
     let words = "node 1 is in cluster \"other\", and node 2 in cluster \"test\"";
     one.await_refusal(2, words);
     two.await_refusal(1, words);
 
-    let three = Node::start(3, patient().peer(4, two.address()));
+    let three = Node::start(3, tolerant_tcp().peer(4, two.address()));
     let words = "the address that node 3 has for node 4 leads to node 2";
     three.await_refusal(4, words);
     two.await_refusal(3, words);
@@ -74,7 +75,7 @@ fn a_refusal_is_reported_on_both_sides() {
 
 #[test]
 fn a_later_release_is_let_in_only_if_it_still_speaks_our_version() {
-    let one = Node::start(1, patient());
+    let one = Node::start(1, tolerant_tcp());
     let mut hello = hello(2, 1);
     hello[10] = 3;
     assert_eq!(shake_hands(&mut one.connect(), &hello).unwrap(), "");
@@ -86,10 +87,10 @@ fn a_later_release_is_let_in_only_if_it_still_speaks_our_version() {
 
 #[test]
 fn of_two_processes_with_one_id_the_first_stays_and_the_second_is_told() {
-    let one = Node::start(1, patient());
-    let first = Node::start(2, patient().peer(1, one.address()));
+    let one = Node::start(1, tolerant_tcp());
+    let first = Node::start(2, tolerant_tcp().peer(1, one.address()));
     first.reach(&one);
-    let second = Node::start(2, patient().peer(1, one.address()));
+    let second = Node::start(2, tolerant_tcp().peer(1, one.address()));
     second.await_refusal(1, "two running processes use the id 2");
     one.await_refusal(2, "two running processes use the id 2");
     one.reach(&first);
@@ -100,8 +101,8 @@ fn of_two_processes_with_one_id_the_first_stays_and_the_second_is_told() {
 
 #[test]
 fn peers_are_added_moved_and_removed_while_running() {
-    let one = Node::start(1, patient());
-    let [old, new] = [2, 2].map(|id| Node::start(id, patient()));
+    let one = Node::start(1, tolerant_tcp());
+    let [old, new] = [2, 2].map(|id| Node::start(id, tolerant_tcp()));
     one.transport.set_address(NodeId(2), Some(&old.address().to_string()));
     one.reach(&old);
     assert_eq!(one.transport.peers(), [NodeId(2)]);
@@ -126,7 +127,7 @@ fn peers_are_added_moved_and_removed_while_running() {
 #[test]
 fn guests_are_answered_over_their_own_connections_up_to_a_limit_that_spares_peers() {
     let (listener, address) = port();
-    let one = Node::start(1, patient().peer(2, address));
+    let one = Node::start(1, tolerant_tcp().peer(2, address));
     let mut guests: Vec<_> = (100..356).map(|id| one.connect_as(id)).collect();
     guests.iter_mut().for_each(|guest| guest.write_all(&frame(b"hi")).unwrap());
     until("all are in", || one.heard.packets.lock().len() == 256);
@@ -145,7 +146,7 @@ fn guests_are_answered_over_their_own_connections_up_to_a_limit_that_spares_peer
 
 #[test]
 fn frames_that_come_together_are_delivered_together_and_split_ones_whole() {
-    let one = Node::start(1, patient());
+    let one = Node::start(1, tolerant_tcp());
     let mut two = one.connect_as(2);
     two.set_nodelay(true).unwrap();
     two.write_all(&[frame(b"a"), vec![0; 4], frame(b"b"), frame(b"c")].concat()).unwrap();
@@ -161,8 +162,8 @@ fn frames_that_come_together_are_delivered_together_and_split_ones_whole() {
 
 #[test]
 fn a_stalled_peer_costs_bounded_memory_slows_nobody_and_gets_urgent_packets_first() {
-    let one = Node::start(1, patient());
-    let three = Node::start(3, patient().peer(1, one.address()));
+    let one = Node::start(1, tolerant_tcp());
+    let three = Node::start(3, tolerant_tcp().peer(1, one.address()));
     let mut two = one.connect_as(2);
     two.write_all(&frame(b"hi")).unwrap();
     until("it is in", || one.has(2, b"hi"));
@@ -203,14 +204,14 @@ pub(crate) fn exchange_in_bulk(one: &Node, two: &Node) {
 
 #[test]
 fn a_working_connection_loses_and_reorders_nothing() {
-    let two = Node::start(2, patient());
-    exchange_in_bulk(&Node::start(1, patient().peer(2, two.address())), &two);
+    let two = Node::start(2, tolerant_tcp());
+    exchange_in_bulk(&Node::start(1, tolerant_tcp().peer(2, two.address())), &two);
 }
 
 #[test]
 fn what_is_sent_just_before_a_stop_arrives() {
-    let two = Node::start(2, patient());
-    let one = Node::start(1, patient().peer(2, two.address()));
+    let two = Node::start(2, tolerant_tcp());
+    let one = Node::start(1, tolerant_tcp().peer(2, two.address()));
     one.reach(&two);
     two.send(1, &[0; 60_000]);
     one.send(2, b"goodbye");

@@ -11,8 +11,9 @@ use std::time::Duration;
 use entente_io::Tcp;
 use parking_lot::Mutex;
 
-use crate::nodes::{Node, await_close, frame, hello, patient, port, read_packet, shake_hands, until};
+use crate::nodes::{Node, tolerant_tcp};
 use crate::seeds;
+use crate::sockets::{await_close, frame, hello, port, read_packet, shake_hands, until};
 
 const SHORT: Duration = Duration::from_millis(400);
 
@@ -132,7 +133,7 @@ fn a_path_that_swallows_bytes_is_given_up_and_alters_no_packet() {
 
 #[test]
 fn silence_closes_a_connection_before_and_after_the_handshake_and_idleness_sends_keep_alives() {
-    let one = Node::start(1, patient().timeout(SHORT));
+    let one = Node::start(1, tolerant_tcp().timeout(SHORT));
     let (silent, mut halfway) = (one.connect(), one.connect());
     halfway.write_all(&hello(3, 1)[..20]).unwrap();
     until("a keep-alive comes", || {
@@ -147,20 +148,20 @@ fn silence_closes_a_connection_before_and_after_the_handshake_and_idleness_sends
 
 #[test]
 fn silent_connections_are_bounded_and_crowd_out_no_peer() {
-    let one = Node::start(1, patient());
+    let one = Node::start(1, tolerant_tcp());
     let mut slow = one.connect();
     slow.write_all(&hello(3, 1)[..1]).unwrap();
     let mut silent: Vec<_> = (0..200).map(|_| one.connect()).collect();
     silent.drain(..70).for_each(await_close);
 
-    Node::start(2, patient().peer(1, one.address())).reach(&one);
+    Node::start(2, tolerant_tcp().peer(1, one.address())).reach(&one);
     slow.write_all(&[&hello(3, 1)[1..], &hello(3, 1), &frame(b"in")].concat()).unwrap();
     until("the slow one gets in", || one.has(3, b"in"));
 }
 
 #[test]
 fn garbage_closes_its_connection_and_harms_nothing() {
-    let one = Node::start(1, patient());
+    let one = Node::start(1, tolerant_tcp());
     let mut two = one.connect_as(2);
     let mut flipped = frame(b"altered");
     flipped[9] ^= 1;
@@ -188,7 +189,7 @@ fn garbage_closes_its_connection_and_harms_nothing() {
 #[test]
 fn an_address_where_something_else_answers_is_reported() {
     let (listener, address) = port();
-    let one = Node::start(1, patient().peer(2, address));
+    let one = Node::start(1, tolerant_tcp().peer(2, address));
     let (mut stream, _) = listener.accept().unwrap();
     stream.write_all(b"220 mail ready\r\n").unwrap();
     one.await_refusal(2, "does not speak as an Entente node does");
@@ -196,7 +197,7 @@ fn an_address_where_something_else_answers_is_reported() {
 
 #[test]
 fn a_dial_that_was_abandoned_displaces_no_connection() {
-    let one = Node::start(1, patient());
+    let one = Node::start(1, tolerant_tcp());
     let mut two = one.connect_as(2);
     two.write_all(&frame(b"hi")).unwrap();
     until("it is in", || one.has(2, b"hi"));
@@ -209,10 +210,10 @@ fn a_dial_that_was_abandoned_displaces_no_connection() {
 
 #[test]
 fn a_peer_that_restarts_without_closing_is_reached_once_it_dials() {
-    let one = Node::start(1, patient());
+    let one = Node::start(1, tolerant_tcp());
     let mut dead = one.connect_as(2);
     dead.write_all(&frame(b"hi")).unwrap();
     until("it is in", || one.has(2, b"hi"));
-    one.reach(&Node::start(2, patient().peer(1, one.address())));
+    one.reach(&Node::start(2, tolerant_tcp().peer(1, one.address())));
     await_close(dead);
 }

@@ -1,120 +1,36 @@
 //! Mutual TLS: who gets in, who doesn't, and changing certificates while running.
 
-use std::io::{self, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use entente_core::{Inbox, NodeId, Transport};
 use entente_io::Tls;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::KeyPair;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use crate::nodes::{Heard, Node, await_close, connect, frame, hello, patient, shake_hands, until};
-
-const DAY: Duration = Duration::from_secs(86_400);
-
-pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
-
-/// A certificate and its key.
-type Papers = (String, String);
-
-/// The refusal in the answer to a hello, and the stream.
-type Dialled = io::Result<(String, StreamOwned<ClientConnection, TcpStream>)>;
+use crate::authority::{Authority, CertifiedKey, DAY, Dialled, stock_provider, trusting};
+use crate::nodes::{Heard, Node, tolerant_tcp};
+use crate::sockets::{await_close, frame, hello, shake_hands, until};
 
 impl Authority {
-    pub(crate) fn new(name: &str) -> Self {
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, name);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    fn dial(&self, node: &Node, certified: Option<CertifiedKey>, id: u64) -> Dialled {
+        self.dial_at(node.id, node.address(), certified, id)
     }
-
-    pub(crate) fn pem(&self) -> String {
-        self.0.pem()
-    }
-
-    fn issue_with(&self, name: &str, key: &KeyPair, change: impl FnOnce(&mut CertificateParams)) -> Papers {
-        let mut params = CertificateParams::new([name.to_owned()]).unwrap();
-        change(&mut params);
-        (params.signed_by(key, &self.0).unwrap().pem(), key.serialize_pem())
-    }
-
-    pub(crate) fn issue_until(&self, name: &str, end: SystemTime) -> Papers {
-        self.issue_with(name, &KeyPair::generate().unwrap(), |params| params.not_after = end.into())
-    }
-
-    pub(crate) fn issue(&self, node: u64) -> Papers {
-        self.issue_until(&format!("node-{node}.entente"), SystemTime::now() + DAY)
-    }
-
-    pub(crate) fn tls(&self, node: u64) -> Tls {
-        trusting(&[self], self.issue(node))
-    }
-
-    fn dial(&self, node: &Node, papers: Option<Papers>, id: u64) -> Dialled {
-        self.dial_at(node.id, node.address(), papers, id)
-    }
-
-    /// Dials with a client that shows any papers, or none, and claims to be node `id`.
-    pub(crate) fn dial_at(&self, node: u64, address: SocketAddr, papers: Option<Papers>, id: u64) -> Dialled {
-        self.dial_with(stock_provider(), (node, address), papers, id)
-    }
-
-    fn dial_with(
-        &self,
-        provider: CryptoProvider,
-        (node, address): (u64, SocketAddr),
-        papers: Option<Papers>,
-        id: u64,
-    ) -> Dialled {
-        let mut roots = RootCertStore::empty();
-        roots.add(self.0.der().clone()).unwrap();
-        let config = ClientConfig::builder_with_provider(provider.into());
-        let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
-        let config = match papers {
-            Some((certificate, key)) => {
-                let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
-                config
-                    .with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap())
-                    .unwrap()
-            }
-            None => config.with_no_client_auth(),
-        };
-        let client = ClientConnection::new(config.into(), format!("node-{node}.entente").try_into().unwrap());
-        let mut stream = StreamOwned::new(client.unwrap(), connect(address));
-        let refusal = shake_hands(&mut stream, &hello(id, node))?;
-        let _ = stream.write_all(&frame(b"in"));
-        Ok((refusal, stream))
-    }
-}
-
-/// The provider that rustls has for ring.
-#[expect(deprecated, reason = "a peer may use it")]
-fn stock_provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
-
-pub(crate) fn trusting(authorities: &[&Authority], (certificate, key): Papers) -> Tls {
-    Tls::from_pem(String::from_iter(authorities.iter().map(|authority| authority.0.pem())), certificate, key)
-        .unwrap()
 }
 
 #[test]
 fn a_working_connection_loses_and_reorders_nothing() {
     let ours = Authority::new("ours");
-    let two = Node::start(2, patient().tls(ours.tls(2)));
-    let one = Node::start(1, patient().tls(ours.tls(1)).allow_plaintext().peer(2, two.address()));
+    let two = Node::start(2, tolerant_tcp().tls(ours.tls(2)));
+    let one = Node::start(1, tolerant_tcp().tls(ours.tls(1)).allow_plaintext().peer(2, two.address()));
     crate::tcp::exchange_in_bulk(&one, &two);
 }
 
 #[test]
 fn a_peer_on_a_provider_of_rustls_connects_with_every_cipher_suite_and_key_exchange() {
     let (ours, stock) = (Authority::new("ours"), stock_provider());
-    let (one, mut ids) = (Node::start(1, patient().tls(ours.tls(1))), 2..);
+    let (one, mut ids) = (Node::start(1, tolerant_tcp().tls(ours.tls(1))), 2..);
     for &suite in stock.cipher_suites.iter().filter(|suite| suite.tls13().is_some()) {
         for (&group, id) in stock.kx_groups.iter().zip(&mut ids) {
             let provider =
@@ -129,7 +45,7 @@ fn a_peer_on_a_provider_of_rustls_connects_with_every_cipher_suite_and_key_excha
 #[test]
 fn a_record_that_was_altered_or_replayed_closes_the_connection() {
     let ours = Authority::new("ours");
-    let one = Node::start(1, patient().tls(ours.tls(1)));
+    let one = Node::start(1, tolerant_tcp().tls(ours.tls(1)));
     for (id, replayed) in [(2, false), (3, true)] {
         let (_, mut stream) = ours.dial(&one, Some(ours.issue(id)), id).unwrap();
         let mut record = Vec::new();
@@ -162,8 +78,10 @@ fn every_kind_of_key_that_openssl_makes_signs_and_is_verified() {
         // That is SEC 1 or PKCS #1. Ed25519 has no older format.
         let older = (kind != "ED25519").then(|| openssl("pkey -traditional", &pkcs8));
         for key in older.into_iter().chain([pkcs8.clone()]) {
-            let one =
-                Node::start(1, patient().tls(trusting(&[&ours], (issue("node-1.entente"), key.clone()))));
+            let one = Node::start(
+                1,
+                tolerant_tcp().tls(trusting(&[&ours], (issue("node-1.entente"), key.clone()))),
+            );
             let _open = ours.dial(&one, Some((issue("node-2.entente"), key.clone())), 2).unwrap();
             until(kind, || one.has(2, b"in"));
             let mismatch = Tls::from_pem(ours.pem(), ours.issue(1).0, key).unwrap_err();
@@ -178,18 +96,18 @@ fn every_kind_of_key_that_openssl_makes_signs_and_is_verified() {
 #[test]
 fn a_stranger_an_expired_certificate_and_a_member_posing_as_another_are_refused() {
     let ours = Authority::new("ours");
-    let one = Node::start(1, patient().tls(ours.tls(1)));
+    let one = Node::start(1, tolerant_tcp().tls(ours.tls(1)));
     let expired = ours.issue_until("node-2.entente", SystemTime::now() - DAY);
-    for papers in
+    for certified in
         [None, Some(Authority::new("theirs").issue(2)), Some(Authority::new("ours").issue(2)), Some(expired)]
     {
-        assert!(ours.dial(&one, papers, 2).is_err());
+        assert!(ours.dial(&one, certified, 2).is_err());
     }
     assert!(shake_hands(&mut one.connect(), &hello(2, 1)).is_err());
 
     let words = "the certificate shown for node 2 is refused";
-    for papers in [ours.issue(3), ours.issue_until("*.entente", SystemTime::now() + DAY)] {
-        let (refusal, stream) = ours.dial(&one, Some(papers), 2).unwrap();
+    for certified in [ours.issue(3), ours.issue_until("*.entente", SystemTime::now() + DAY)] {
+        let (refusal, stream) = ours.dial(&one, Some(certified), 2).unwrap();
         assert!(refusal.contains(words), "{refusal}");
         await_close(stream);
     }
@@ -203,15 +121,15 @@ fn a_stranger_an_expired_certificate_and_a_member_posing_as_another_are_refused(
 #[test]
 fn a_joiner_is_answered_and_then_followed_to_its_address() {
     let ours = Authority::new("ours");
-    let one = Node::start(1, patient().tls(ours.tls(1)));
-    let joiner = Node::start(9, patient().tls(ours.tls(9)).peer(1, one.address()));
+    let one = Node::start(1, tolerant_tcp().tls(ours.tls(1)));
+    let joiner = Node::start(9, tolerant_tcp().tls(ours.tls(9)).peer(1, one.address()));
     joiner.reach(&one);
     one.reach(&joiner);
     one.transport.set_address(NodeId(9), Some(&joiner.address().to_string()));
     one.reach(&joiner);
 
     drop(joiner);
-    let moved = Node::start(9, patient().tls(ours.tls(9)));
+    let moved = Node::start(9, tolerant_tcp().tls(ours.tls(9)));
     one.transport.set_address(NodeId(9), Some(&moved.address().to_string()));
     one.reach(&moved);
     moved.reach(&one);
@@ -225,19 +143,19 @@ fn a_dialler_says_what_is_wrong_with_the_other_end() {
     let dial = |tcp: entente_io::Tcp, other: &Node, words| {
         Node::start(1, tcp.peer(2, other.address())).await_refusal(2, words)
     };
-    let secure = || patient().tls(ours.tls(1));
-    dial(secure(), &Node::start(2, patient().tls(theirs.tls(2))), "UnknownIssuer");
-    dial(secure(), &Node::start(3, patient().tls(ours.tls(3))), "not valid for name \"node-2.entente\"");
-    dial(secure(), &Node::start(2, patient()), "not set up for TLS");
-    dial(patient(), &Node::start(2, patient().tls(ours.tls(2))), "speaks TLS");
-    let outsider = patient().tls(trusting(&[&ours, &theirs], theirs.issue(1)));
-    dial(outsider, &Node::start(2, patient().tls(ours.tls(2))), "UnknownCA");
+    let secure = || tolerant_tcp().tls(ours.tls(1));
+    dial(secure(), &Node::start(2, tolerant_tcp().tls(theirs.tls(2))), "UnknownIssuer");
+    dial(secure(), &Node::start(3, tolerant_tcp().tls(ours.tls(3))), "not valid for name \"node-2.entente\"");
+    dial(secure(), &Node::start(2, tolerant_tcp()), "not set up for TLS");
+    dial(tolerant_tcp(), &Node::start(2, tolerant_tcp().tls(ours.tls(2))), "speaks TLS");
+    let outsider = tolerant_tcp().tls(trusting(&[&ours, &theirs], theirs.issue(1)));
+    dial(outsider, &Node::start(2, tolerant_tcp().tls(ours.tls(2))), "UnknownCA");
 }
 
 #[test]
-fn bad_papers_are_refused_when_they_are_loaded() {
+fn bad_certificates_and_keys_are_refused_when_they_are_loaded() {
     let ours = Authority::new("ours");
-    let (root, (certificate, key)) = (ours.0.pem(), ours.issue(1));
+    let (root, (certificate, key)) = (ours.pem(), ours.issue(1));
     let (expired, its_key) = ours.issue_until("node-1.entente", SystemTime::now() - DAY);
     for (result, words) in [
         (Tls::from_pem("", &certificate, &key), "authorities: there is no PEM certificate"),
@@ -245,7 +163,7 @@ fn bad_papers_are_refused_when_they_are_loaded() {
         (Tls::from_pem(&root, &certificate, &root), "key: there is no unencrypted PEM private key"),
         (Tls::from_pem(&root, &certificate, &its_key), "KeyMismatch"),
         (Tls::from_pem(&root, &expired, &its_key), "expired"),
-        (Tls::from_pem(Authority::new("theirs").0.pem(), &certificate, &key), "UnknownIssuer"),
+        (Tls::from_pem(Authority::new("theirs").pem(), &certificate, &key), "UnknownIssuer"),
         (Tls::from_files("absent.crt", "", ""), "could not read absent.crt"),
     ] {
         let error = result.unwrap_err().to_string();
@@ -253,7 +171,8 @@ fn bad_papers_are_refused_when_they_are_loaded() {
     }
     let crlf = |pem: &str| pem.replace('\n', "\r\n");
     let tls = Tls::from_pem(crlf(&root), crlf(&certificate), crlf(&key)).unwrap();
-    let error = patient().tls(tls).start(Inbox::new(NodeId(2), "test", Arc::<Heard>::default())).unwrap_err();
+    let error =
+        tolerant_tcp().tls(tls).start(Inbox::new(NodeId(2), "test", Arc::<Heard>::default())).unwrap_err();
     assert!(error.to_string().contains("the certificate is not that of node 2"), "{error}");
 }
 
@@ -263,7 +182,7 @@ fn a_certificate_for_clients_only_or_servers_only_is_refused_and_the_old_one_sta
 
     let ours = Authority::new("ours");
     let tls = ours.tls(1);
-    let one = Node::start(1, patient().tls(tls.clone()));
+    let one = Node::start(1, tolerant_tcp().tls(tls.clone()));
     let renew = |usages: &[_]| {
         let (certificate, key) = ours.issue_with("node-1.entente", &KeyPair::generate().unwrap(), |params| {
             params.extended_key_usages = usages.to_vec();
@@ -274,7 +193,7 @@ fn a_certificate_for_clients_only_or_servers_only_is_refused_and_the_old_one_sta
         let error = renew(&[usage]).unwrap_err().to_string();
         assert!(error.contains(&format!("usage for {missing} authentication")), "{error}");
         assert!(error.contains("extendedKeyUsage=serverAuth,clientAuth"), "{error}");
-        Node::start(id, patient().tls(ours.tls(id)).peer(1, one.address())).reach(&one);
+        Node::start(id, tolerant_tcp().tls(ours.tls(id)).peer(1, one.address())).reach(&one);
     }
     renew(&[ServerAuth, ClientAuth]).unwrap();
 }
@@ -283,7 +202,7 @@ fn a_certificate_for_clients_only_or_servers_only_is_refused_and_the_old_one_sta
 fn the_authority_is_changed_without_a_restart_and_a_node_left_behind_is_cut_off() {
     let (old, new) = (Authority::new("old"), Authority::new("new"));
     let tls = [1, 2, 3].map(|id| old.tls(id));
-    let quick = |id: usize| patient().timeout(Duration::from_millis(400)).tls(tls[id - 1].clone());
+    let quick = |id: usize| tolerant_tcp().timeout(Duration::from_millis(400)).tls(tls[id - 1].clone());
     let one = Node::start(1, quick(1));
     let [two, three] = [2, 3].map(|id| Node::start(id, quick(id as usize).peer(1, one.address())));
     three.reach(&one);
@@ -297,18 +216,18 @@ fn the_authority_is_changed_without_a_restart_and_a_node_left_behind_is_cut_off(
     }
     three.await_refusal(1, "UnknownIssuer");
     two.reach(&one);
-    Node::start(4, patient().tls(new.tls(4)).peer(1, one.address())).reach(&one);
+    Node::start(4, tolerant_tcp().tls(new.tls(4)).peer(1, one.address())).reach(&one);
 }
 
 #[test]
 fn a_connection_is_closed_when_its_certificate_expires() {
     let ours = Authority::new("ours");
-    let one = Node::start(1, patient().timeout(Duration::from_millis(200)).tls(ours.tls(1)));
+    let one = Node::start(1, tolerant_tcp().timeout(Duration::from_millis(200)).tls(ours.tls(1)));
     let mut stream = None;
     until("it is refused", || {
         if stream.is_none() {
-            let papers = ours.issue_until("node-2.entente", SystemTime::now() + Duration::from_secs(1));
-            stream = ours.dial(&one, Some(papers), 2).ok();
+            let certified = ours.issue_until("node-2.entente", SystemTime::now() + Duration::from_secs(1));
+            stream = ours.dial(&one, Some(certified), 2).ok();
         }
         stream.take_if(|(_, stream)| stream.write_all(&[0; 4]).is_err());
         one.has(2, b"in") && one.heard.refusals.lock().iter().any(|(_, reason)| reason.contains("expired"))

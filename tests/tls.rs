@@ -1,16 +1,24 @@
 //! Whole nodes under mutual TLS, and what their operators see of those that are refused.
 
+#![cfg(not(entente_loom))]
+
+#[path = "../io/tests/it/authority.rs"]
+mod authority;
+#[expect(dead_code, reason = "the tests of `entente-io` use the rest")]
+#[path = "../io/tests/it/sockets.rs"]
+mod sockets;
+
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
-use entente::Node;
-use entente_io::{MemoryStorage, Tcp, Tls};
+use entente::io::MemoryStorage;
+use entente::{Node, Tcp, Tls};
 use parking_lot::Mutex;
 
-use crate::nodes::{PATIENCE, port, until};
-use crate::tls::{Authority, trusting};
+use crate::authority::{Authority, trusting};
+use crate::sockets::{TIMEOUT, port, until};
 
 static LOG: Mutex<String> = Mutex::new(String::new());
 
@@ -64,7 +72,7 @@ impl Ports {
 }
 
 #[test]
-fn a_stranger_an_expired_certificate_and_a_poser_are_refused_and_logged_while_locks_go_on() {
+fn a_stranger_an_expired_certificate_and_an_impostor_are_refused_and_logged_while_locks_go_on() {
     let (ours, theirs, ports) = (Authority::new("ours"), Authority::new("theirs"), Ports::new(701..=703));
     let (one, two) = (ports.start(0, ours.tls(701)), ports.start(1, ours.tls(702)));
     let mut expiring = None;
@@ -75,7 +83,7 @@ fn a_stranger_an_expired_certificate_and_a_poser_are_refused_and_logged_while_lo
         expiring.is_some()
     });
     let loaded = SystemTime::now();
-    let guard = one.lock_timeout("ledger", PATIENCE).unwrap();
+    let guard = one.lock_timeout("ledger", TIMEOUT).unwrap();
     let is_out = |node: Node| assert!(node.status().missing.len() == 2 && node.leader().is_none());
     let says = |words: &str| one.status().refused.get(&703.into()).is_some_and(|why| why.contains(words));
 
@@ -99,7 +107,7 @@ fn a_stranger_an_expired_certificate_and_a_poser_are_refused_and_logged_while_lo
     assert!(guard.is_valid() && two.try_lock("ledger").is_err());
     let (three, token) = (ports.start(2, ours.tls(703)), guard.token());
     drop(guard);
-    assert!(three.lock_timeout("ledger", PATIENCE).unwrap().token() > token);
+    assert!(three.lock_timeout("ledger", TIMEOUT).unwrap().token() > token);
 }
 
 #[test]
@@ -107,13 +115,13 @@ fn a_lock_is_kept_while_the_authority_is_replaced() {
     let (old, new, ports) = (Authority::new("old"), Authority::new("new"), Ports::new(711..=712));
     let tls = [711, 712].map(|id| old.tls(id));
     let nodes = [0, 1].map(|at| ports.start(at, tls[at].clone()));
-    let guard = nodes[0].lock_timeout("ledger", PATIENCE).unwrap();
+    let guard = nodes[0].lock_timeout("ledger", TIMEOUT).unwrap();
     for (trusted, issuer) in [(&[&old, &new][..], &old), (&[&old, &new], &new), (&[&new], &new)] {
         for (id, tls) in (711..).zip(&tls) {
             tls.replace(&trusting(trusted, issuer.issue(id))).unwrap();
             // Long enough for the connection to be made anew.
             std::thread::sleep(Duration::from_millis(300));
-            nodes.iter().for_each(|node| drop(node.lock_timeout("other", PATIENCE).unwrap()));
+            nodes.iter().for_each(|node| drop(node.lock_timeout("other", TIMEOUT).unwrap()));
         }
     }
     assert!(guard.is_valid());
@@ -123,8 +131,7 @@ fn a_lock_is_kept_while_the_authority_is_replaced() {
 #[cfg(unix)]
 #[test]
 fn the_commands_in_the_manual_make_certificates_that_work() {
-    let manual =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/security.md")).unwrap();
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/security.md")).unwrap();
     let script = manual.split("```sh\n").nth(1).and_then(|block| block.split("```").next()).unwrap();
     let directory = tempfile::tempdir().unwrap();
     let mut shell = std::process::Command::new("sh");
@@ -137,5 +144,5 @@ fn the_commands_in_the_manual_make_certificates_that_work() {
     };
     let ports = Ports::new(1..=3);
     let nodes = [0, 1, 2].map(|at| ports.start(at, load(at + 1).unwrap()));
-    assert!(nodes.iter().map(|node| node.lock_timeout("ledger", PATIENCE).unwrap().token()).is_sorted());
+    assert!(nodes.iter().map(|node| node.lock_timeout("ledger", TIMEOUT).unwrap().token()).is_sorted());
 }

@@ -1,0 +1,109 @@
+//! A certificate authority for tests, and a TLS client that can show any certificate.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, SystemTime};
+
+use entente_io::Tls;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use crate::sockets::{connect, frame, hello, shake_hands};
+
+pub(crate) const DAY: Duration = Duration::from_secs(86_400);
+
+pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+/// A certificate and its key, both as PEM.
+pub(crate) type CertifiedKey = (String, String);
+
+/// The refusal in the answer to a hello, and the stream.
+pub(crate) type Dialled = io::Result<(String, StreamOwned<ClientConnection, TcpStream>)>;
+
+impl Authority {
+    pub(crate) fn new(name: &str) -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, name);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    pub(crate) fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    pub(crate) fn issue_with(
+        &self,
+        name: &str,
+        key: &KeyPair,
+        change: impl FnOnce(&mut CertificateParams),
+    ) -> CertifiedKey {
+        let mut params = CertificateParams::new([name.to_owned()]).unwrap();
+        change(&mut params);
+        (params.signed_by(key, &self.0).unwrap().pem(), key.serialize_pem())
+    }
+
+    pub(crate) fn issue_until(&self, name: &str, end: SystemTime) -> CertifiedKey {
+        self.issue_with(name, &KeyPair::generate().unwrap(), |params| params.not_after = end.into())
+    }
+
+    pub(crate) fn issue(&self, node: u64) -> CertifiedKey {
+        self.issue_until(&format!("node-{node}.entente"), SystemTime::now() + DAY)
+    }
+
+    pub(crate) fn tls(&self, node: u64) -> Tls {
+        trusting(&[self], self.issue(node))
+    }
+
+    /// Dials with a client that shows any certificate, or none, and claims to be node `id`.
+    pub(crate) fn dial_at(
+        &self,
+        node: u64,
+        address: SocketAddr,
+        certified: Option<CertifiedKey>,
+        id: u64,
+    ) -> Dialled {
+        self.dial_with(stock_provider(), (node, address), certified, id)
+    }
+
+    pub(crate) fn dial_with(
+        &self,
+        provider: CryptoProvider,
+        (node, address): (u64, SocketAddr),
+        certified: Option<CertifiedKey>,
+        id: u64,
+    ) -> Dialled {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone()).unwrap();
+        let config = ClientConfig::builder_with_provider(provider.into());
+        let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+        let config = match certified {
+            Some((certificate, key)) => {
+                let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
+                config
+                    .with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap())
+                    .unwrap()
+            }
+            None => config.with_no_client_auth(),
+        };
+        let client = ClientConnection::new(config.into(), format!("node-{node}.entente").try_into().unwrap());
+        let mut stream = StreamOwned::new(client.unwrap(), connect(address));
+        let refusal = shake_hands(&mut stream, &hello(id, node))?;
+        let _ = stream.write_all(&frame(b"in"));
+        Ok((refusal, stream))
+    }
+}
+
+/// The provider that rustls has for ring.
+#[expect(deprecated, reason = "a peer may use it")]
+pub(crate) fn stock_provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+pub(crate) fn trusting(authorities: &[&Authority], (certificate, key): CertifiedKey) -> Tls {
+    Tls::from_pem(String::from_iter(authorities.iter().map(|authority| authority.0.pem())), certificate, key)
+        .unwrap()
+}
