@@ -1,10 +1,11 @@
-//! A node's locks, with edge chasing beside them.
+//! A node's locks, with deadlock detection by edge chasing.
 //!
-//! The locks run as they would alone, under any algorithm. This layer notes the waits of explicit
-//! owners, sends a probe for one that holds something and has waited for a moment, and ends the wait of
-//! a victim. Probes read the lock table when they arrive (`sight.rs`), so holding a lock costs nothing.
+//! The locks run as they would alone, under any algorithm. This layer notes the waits of requests that
+//! have an `Owner`, sends a probe for an owner that holds something and has waited for a moment, and ends
+//! the wait of a victim. Probes read the lock table when they arrive (`host.rs`), so detection adds nothing
+//! to the cost of holding a lock.
 
-mod sight;
+mod host;
 #[cfg(all(test, not(entente_loom)))]
 mod tests;
 mod waits;
@@ -14,61 +15,61 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use entente_core::{Context, Effect, Never, NodeId, Protocol, Service, Time, View};
-use entente_deadlock::chase::{self, EdgeChasing, Probes, Verdict};
+use entente_deadlock::chase::{self, Probes, Verdict};
 use entente_deadlock::{Deadlock, Victim};
 use entente_mutex_algos::algorithms::AnyAlgorithm;
 use entente_mutex_algos::locks::{self, Acquire, Ticket};
 use serde::{Deserialize, Serialize};
 
-use self::sight::{Sight, Want, Who};
+use self::host::{LockHost, Vertex, Wanted};
 pub(crate) use self::waits::Profile;
 use self::waits::{Wait, Waits};
 
 type Locks = entente_mutex_algos::Locks<AnyAlgorithm>;
-type Chasing<'a> = EdgeChasing<Sight<'a>, &'a mut Probes<Who, Want>>;
 type Cx<'a> = Context<'a, Detector>;
 
-/// How long a wait lasts before it probes. A node can't tell a request that is queued from one whose
-/// grant is on the way, and this is what keeps a free lock from costing a probe.
+/// The grace period: how long a wait lasts before it probes. A node can't tell a request that is queued from
+/// one whose grant is on the way, so without this delay even a free lock would cost a probe.
 const GRACE: Duration = Duration::from_millis(1);
 
 pub(crate) struct Detector {
     locks: Locks,
     enabled: bool,
-    probes: Probes<Who, Want>,
+    probes: Probes<Vertex, Wanted>,
     waits: Waits,
-    /// Waits whose grace is running, with its end, in order. The timer is set unless this is empty.
-    young: VecDeque<(Time, Ticket)>,
+    /// The waits that are in their grace period, with its end, soonest first. `Timer::Grace` is set unless
+    /// this is empty.
+    in_grace: VecDeque<(Time, Ticket)>,
 }
 
 #[derive(Debug)]
 pub(crate) enum Request {
     Locks(locks::Request),
-    /// A request of an explicit owner, which may become a victim.
+    /// A request that was made through an `Owner`. Only these can be victims.
     Owned(Acquire, Box<Profile>),
 }
 
 #[derive(Debug)]
 pub(crate) enum Event {
     Locks(locks::Event),
-    /// The ticket's wait is over, and its owner still has what it held.
+    /// This request was aborted to break a deadlock. Its owner keeps the locks that it holds.
     Deadlock(Ticket, Deadlock),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
     Locks(<Locks as Protocol>::Message),
-    Chase(Box<chase::Message<Who, Want>>),
+    Chase(Box<chase::Message<Vertex, Wanted>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
     Locks(locks::Timer),
-    Chase(chase::Tick),
+    Chase,
     Grace,
 }
 
-/// What nodes must agree on: with different rules they would accuse different victims.
+/// The name of a victim rule. Nodes compare it, since with different rules they would choose different victims.
 pub(crate) fn describe(victim: Victim) -> &'static str {
     match victim {
         Victim::Youngest => "youngest",
@@ -79,12 +80,18 @@ pub(crate) fn describe(victim: Victim) -> &'static str {
 }
 
 impl Detector {
-    /// Unless it is `enabled`, this node's owners count as running whatever they wait for.
+    /// Unless it is `enabled`, it notes no waits, so this node's owners are never found to be on a cycle.
     pub(crate) fn new(locks: Locks, victim: Victim, enabled: bool) -> Self {
-        Self { locks, enabled, probes: Probes::new(victim), waits: Waits::default(), young: VecDeque::new() }
+        Self {
+            locks,
+            enabled,
+            probes: Probes::new(victim),
+            waits: Waits::default(),
+            in_grace: VecDeque::new(),
+        }
     }
 
-    /// Steps the locks. Returns the ticket of the last wait that they ended.
+    /// Runs one step of the locks. Returns the ticket of the last request that was granted or failed in it.
     #[inline]
     fn in_locks(
         &mut self,
@@ -104,38 +111,24 @@ impl Detector {
             |effect: Effect<Locks>| effect.lift(Message::Locks, &mut note, |never| never, Timer::Locks);
         cx.nest(lift, |cx| step(&mut self.locks, cx));
         // A grant to an owner that waits for something else can close a cycle too.
-        still_waiting.into_iter().for_each(|owner| self.watch(owner, cx));
+        still_waiting.into_iter().for_each(|owner| self.schedule_probe(owner, cx));
         ended
     }
 
-    fn in_chase(
+    /// Runs one step of edge chasing over the lock table, and aborts the victims that it names.
+    fn chase(
         &mut self,
         cx: &mut Cx<'_>,
-        step: impl for<'a> FnOnce(&mut Chasing<'a>, &mut Context<'_, Chasing<'a>>),
+        step: impl FnOnce(&mut Probes<Vertex, Wanted>, &LockHost<'_>, &mut Cx<'_>) -> Vec<Verdict<Vertex, Wanted>>,
     ) {
-        let mut verdicts = Vec::new();
-        let sight = Sight { node: cx.id(), locks: &self.locks, waits: &self.waits };
-        let mut chasing = EdgeChasing::new(&mut self.probes, sight);
-        let mut note = |verdict| {
-            verdicts.push(verdict);
-            None
-        };
-        cx.nest(
-            |effect: Effect<Chasing<'_>>| {
-                effect.lift(
-                    |message| Message::Chase(Box::new(message)),
-                    &mut note,
-                    |never| never,
-                    Timer::Chase,
-                )
-            },
-            |cx| step(&mut chasing, cx),
-        );
-        verdicts.into_iter().for_each(|verdict| self.abort(&verdict, cx));
+        let host = LockHost { node: cx.id(), locks: &self.locks, waits: &self.waits };
+        for verdict in step(&mut self.probes, &host, cx) {
+            self.abort(&verdict, cx);
+        }
     }
 
-    fn tell_chase(&mut self, request: chase::Request<Who>, cx: &mut Cx<'_>) {
-        self.in_chase(cx, |chasing, cx| chasing.on_request(request, cx));
+    fn tell_chase(&mut self, request: chase::Request<Vertex>, cx: &mut Cx<'_>) {
+        self.chase(cx, |probes, host, cx| probes.on_request(host, request, cx));
     }
 
     fn acquire(&mut self, acquire: Acquire, profile: Profile, cx: &mut Cx<'_>) {
@@ -143,49 +136,49 @@ impl Detector {
         let (name, owner) = (acquire.name.clone(), acquire.owner.filter(|_| self.enabled));
         let ended = self.in_locks(cx, |locks, cx| locks.on_request(locks::Request::Acquire(acquire), cx));
         let Some(owner) = owner else { return };
-        // One that won't wait ends by itself.
+        // A request that gives up when the lock is busy can't be part of a deadlock.
         if ended != Some(ticket) && !unless_busy {
             self.waits.insert(ticket, Wait { owner, name, mode, profile });
         }
-        self.watch(owner, cx);
+        self.schedule_probe(owner, cx);
     }
 
-    /// Has `owner` probe after the grace, if it both waits and holds something.
-    fn watch(&mut self, owner: u64, cx: &mut Cx<'_>) {
+    /// Schedules a probe for `owner` after the grace period, if it both waits and holds something.
+    fn schedule_probe(&mut self, owner: u64, cx: &mut Cx<'_>) {
         let Some((ticket, _)) = self.waits.of(owner).next_back() else { return };
-        if (Sight { node: cx.id(), locks: &self.locks, waits: &self.waits }).holds(owner) {
-            if self.young.is_empty() {
+        if (LockHost { node: cx.id(), locks: &self.locks, waits: &self.waits }).holds(owner) {
+            if self.in_grace.is_empty() {
                 cx.set_timer(Timer::Grace, GRACE);
             }
-            self.young.push_back((cx.now() + GRACE, ticket));
+            self.in_grace.push_back((cx.now() + GRACE, ticket));
         }
     }
 
     fn end_grace(&mut self, cx: &mut Cx<'_>) {
         let (now, mut blocked) = (cx.now(), Vec::new());
         while let Some((_, ticket)) =
-            self.young.pop_front_if(|(end, ticket)| *end <= now || self.waits.get(*ticket).is_none())
+            self.in_grace.pop_front_if(|(end, ticket)| *end <= now || self.waits.get(*ticket).is_none())
         {
             blocked.extend(self.waits.get(ticket).map(|wait| wait.owner));
         }
-        if let Some((end, _)) = self.young.front() {
+        if let Some((end, _)) = self.in_grace.front() {
             cx.set_timer_at(Timer::Grace, *end);
         }
         blocked.dedup();
         for owner in blocked {
-            self.tell_chase(chase::Request::Blocked(Who::Owner(cx.id(), owner)), cx);
+            self.tell_chase(chase::Request::Blocked(Vertex::Owner(cx.id(), owner)), cx);
         }
     }
 
-    fn abort(&mut self, verdict: &Verdict<Who, Want>, cx: &mut Cx<'_>) {
+    fn abort(&mut self, verdict: &Verdict<Vertex, Wanted>, cx: &mut Cx<'_>) {
         let ticket = Ticket(verdict.wait);
-        let Some((wait, report)) = self.waits.remove(ticket).zip(sight::report(&verdict.deadlock)) else {
+        let Some((wait, report)) = self.waits.remove(ticket).zip(host::report(&verdict.deadlock)) else {
             return;
         };
         tracing::warn!(node = %cx.id(), "{report}");
         cx.emit(Event::Deadlock(ticket, report));
         self.in_locks(cx, |locks, cx| locks.on_request(locks::Request::Release(wait.name, ticket), cx));
-        self.watch(wait.owner, cx);
+        self.schedule_probe(wait.owner, cx);
     }
 }
 
@@ -194,6 +187,14 @@ impl Deref for Detector {
 
     fn deref(&self) -> &Locks {
         &self.locks
+    }
+}
+
+impl chase::Parent<Vertex, Wanted> for Detector {
+    const TICK: Timer = Timer::Chase;
+
+    fn wrap(message: chase::Message<Vertex, Wanted>) -> Message {
+        Message::Chase(Box::new(message))
     }
 }
 
@@ -218,9 +219,9 @@ impl Protocol for Detector {
                     _ => None,
                 };
                 self.in_locks(cx, |locks, cx| locks.on_request(request, cx));
-                // The grace of its owner's other waits may have been running under this ticket.
+                // The owner's probe may have been scheduled under this ticket, and it may have other waits.
                 if let Some(wait) = withdrawn {
-                    self.watch(wait.owner, cx);
+                    self.schedule_probe(wait.owner, cx);
                 }
             }
         }
@@ -231,7 +232,7 @@ impl Protocol for Detector {
         match message {
             Message::Locks(message) => _ = self.in_locks(cx, |locks, cx| locks.on_message(from, message, cx)),
             Message::Chase(message) => {
-                self.in_chase(cx, |chasing, cx| chasing.on_message(from, *message, cx))
+                self.chase(cx, |probes, host, cx| probes.on_message(host, from, *message, cx));
             }
         }
     }
@@ -239,7 +240,7 @@ impl Protocol for Detector {
     fn on_timer(&mut self, timer: Timer, cx: &mut Cx<'_>) {
         match timer {
             Timer::Locks(timer) => _ = self.in_locks(cx, |locks, cx| locks.on_timer(timer, cx)),
-            Timer::Chase(tick) => self.in_chase(cx, |chasing, cx| chasing.on_timer(tick, cx)),
+            Timer::Chase => self.chase(cx, |probes, host, cx| probes.on_tick(host, cx)),
             Timer::Grace => self.end_grace(cx),
         }
     }
@@ -251,7 +252,7 @@ impl Service for Detector {
         self.tell_chase(chase::Request::Members(view.ids().collect()), cx);
     }
 
-    /// With no members there are no witnesses, so nobody is aborted between views.
+    /// Edge chasing is left with no members, so it confirms no deadlock and aborts nobody between views.
     fn suspend(&mut self, cx: &mut Cx<'_>) {
         self.in_locks(cx, Service::suspend);
         self.tell_chase(chase::Request::Members(Vec::new()), cx);

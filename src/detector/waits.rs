@@ -1,4 +1,4 @@
-//! The waits of this node's explicit owners.
+//! The waiting requests at this node that were made through an `Owner`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -21,6 +21,7 @@ pub(super) struct Wait {
     pub(super) profile: Profile,
 }
 
+/// Waits, found by their ticket or by their owner.
 #[derive(Default)]
 pub(super) struct Waits {
     by_ticket: BTreeMap<Ticket, Wait>,

@@ -1,4 +1,4 @@
-//! What edge chasing asks of the lock manager on its node.
+//! What edge chasing asks of the lock manager on its node, and what it tells it.
 
 use std::fmt::Debug;
 
@@ -6,10 +6,10 @@ use entente_core::NodeId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Standing;
+use crate::{Deadlock, Standing};
 
-/// The lock manager of one node. It is asked when a probe arrives, so taking and releasing a lock cost
-/// it nothing.
+/// The lock manager of one node. It is asked only when a probe arrives, so detection adds nothing to the
+/// cost of taking and releasing a lock.
 ///
 /// Each answer must be true at some moment during the call. Answers need not agree with each other.
 pub trait Host {
@@ -21,27 +21,27 @@ pub trait Host {
     /// The waits of `owner` at this node.
     fn waits(&self, owner: &Self::Owner) -> Vec<Waiter<Self::Owner, Self::Resource>>;
 
-    /// Those at this node who are in the way of `waiter`, which waits at `node`: first the holders that
-    /// it conflicts with, then those queued ahead that it may not pass. List the waiter's own owner only
-    /// if its hold really is in the way, as with a semaphore's permits and not with an upgrade.
+    /// The owners at this node that block `waiter`, which waits at `node`: first the holders that it
+    /// conflicts with, then the waiters ahead of it that it may not overtake. List the waiter's own owner
+    /// only if its hold really blocks the wait, as a semaphore's permits do and a lock being upgraded does not.
     fn blockers(
         &self,
         waiter: &Waiter<Self::Owner, Self::Resource>,
         node: NodeId,
     ) -> Vec<Blocker<Self::Owner>>;
 
-    /// Whether `owner`, which waits here, may still hold something. It stops probing once it doesn't.
+    /// Whether `owner`, which waits here, may still hold something. One that holds nothing stops probing.
     fn holds_anything(&self, _owner: &Self::Owner) -> bool {
         true
     }
 
-    /// For owners that wait at other nodes than where they hold, such as distributed transactions: the
-    /// node that knows their [`whereabouts`](Self::whereabouts).
+    /// The node that knows the [`whereabouts`](Self::whereabouts) of `owner`. Only an owner that may hold at
+    /// one node and wait at another, such as a distributed transaction, needs one.
     fn home(&self, _owner: &Self::Owner) -> Option<NodeId> {
         None
     }
 
-    /// The other nodes at which an owner whose home this is may be waiting.
+    /// The other nodes at which `owner` may be waiting. Only the owner's home is asked.
     fn whereabouts(&self, _owner: &Self::Owner) -> Vec<NodeId> {
         Vec::new()
     }
@@ -76,23 +76,23 @@ impl<H: Host + ?Sized> Host for &H {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Waiter<O, R> {
-    /// A number that no other wait has had in this life of its node. One wait may be shown under two
+    /// A number that no other wait has had in this incarnation of its node. One wait may be shown under two
     /// owners, such as its own and a place in a queue, with the same id and standing.
     pub id: u64,
     /// Who waits.
     pub owner: O,
-    /// For what.
+    /// What it waits for.
     pub resource: R,
-    /// How the owner stood when the wait began. It must not change, or nodes would disagree on victims.
+    /// What ranks the owner as a victim. It must not change during the wait, or nodes would disagree.
     pub standing: Standing,
     /// Whether its blockers may be on any node.
     pub anywhere: bool,
-    /// How many units its blockers could keep for ever without stopping it.
+    /// How many units its blockers could keep for ever and still leave enough for it.
     pub slack: u64,
 }
 
 impl<O, R> Waiter<O, R> {
-    /// A wait that any one blocker stops, and whose blockers are all known at its own node.
+    /// A wait that lasts as long as any of its blockers does, and whose blockers are all known at its own node.
     pub fn new(id: u64, owner: O, resource: R, standing: Standing) -> Self {
         Self { id, owner, resource, standing, anywhere: false, slack: 0 }
     }
@@ -110,7 +110,7 @@ impl<O, R> Waiter<O, R> {
     }
 }
 
-/// An owner that is in the way of a wait.
+/// An owner that blocks a wait.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Blocker<O> {
     pub(super) owner: O,
@@ -119,8 +119,8 @@ pub struct Blocker<O> {
 }
 
 impl<O> Blocker<O> {
-    /// An owner that holds the resource, or is sure to get it first. `id` stays the same for as long as
-    /// it is in the way, and differs if it lets go and comes back: a fencing token will do.
+    /// An owner that holds the resource, or is sure to get it first. `id` must stay the same for as long
+    /// as it blocks the wait, and differ if it releases and acquires again. A fencing token will do.
     pub fn new(owner: O, id: u64) -> Self {
         Self { owner, id, units: 1 }
     }
@@ -130,4 +130,14 @@ impl<O> Blocker<O> {
     pub fn units(self, units: u64) -> Self {
         Self { units, ..self }
     }
+}
+
+/// A confirmed deadlock. The lock manager must fail the victim's wait, if that is still there.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Verdict<O, R> {
+    /// The [id](Waiter::id) of the victim's wait, which is at this node.
+    pub wait: u64,
+    /// The cycle, which starts with that wait.
+    pub deadlock: Deadlock<O, R>,
 }

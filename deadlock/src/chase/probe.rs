@@ -1,92 +1,58 @@
-//! Sending probes, passing them on, and gathering what they saw.
+//! Sending probes, passing them on, and collecting the edges that they meet.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use entente_core::{Member, NodeId, Time};
-use serde::{Deserialize, Serialize};
 
-use super::knot::{self, Knot, Sighting};
-use super::{Host, Kind, MAX_EDGES, MAX_ENTRIES, MAX_WAITS, Serial, SightingOf, Step, Waiter, WaiterOf};
+use super::message::{Candidate, Kind, Observation, Probe, Serial, Target};
+use super::state::{Collected, Initiator, ObservationOf, Step, WaiterOf};
+use super::{Host, MAX_EDGES, MAX_ENTRIES, MAX_WAITS, reduction};
 use crate::Victim;
 
-/// How many false alarms in one period are followed by a new probe at once.
+/// How many false candidates in one period are followed by a new probe at once. After that, the initiator
+/// waits for the next period.
 const RETRIES: u8 = 8;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Probe<O> {
-    serial: Serial,
-    sender: O,
-    /// Ends a probe that is so late that the nodes have forgotten passing it on.
-    hops: usize,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) enum Target<O, R> {
-    /// Whoever here is in the way of this wait.
-    Blockers(Waiter<O, R>, Member),
-    /// This owner, if it waits here. Its home passes the probe on to where it does.
-    Owner(O),
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Watch<O, R> {
-    probed: Time,
-    retries: u8,
-    trail: Trail<O, R>,
-}
-
-/// What an owner's recent probes saw. Mixing them is safe, since all of it is confirmed before use, and
-/// lets a probe that takes longer than a period still count.
-#[derive(Clone, Debug)]
-struct Trail<O, R> {
-    sightings: BTreeMap<WaitAndWitness<O>, (Time, Sighting<O, R>)>,
-    edges: usize,
-    came_back: bool,
-}
-
-type WaitAndWitness<O> = (Member, u64, O, Member);
-
-impl<O, R> Default for Trail<O, R> {
-    fn default() -> Self {
-        Self { sightings: BTreeMap::new(), edges: 0, came_back: false }
-    }
-}
-
-impl<O: Clone + Ord, R: Clone> Trail<O, R> {
-    fn knot(&self, victim: Victim) -> Option<Knot<O, R>> {
-        let seen = self.sightings.values().map(|(_, sighting)| sighting);
-        self.came_back.then(|| knot::find(seen.collect(), victim))?
+impl<O: Clone + Ord, R: Clone> Collected<O, R> {
+    fn candidate(&self, victim: Victim) -> Option<Candidate<O, R>> {
+        let seen = self.observations.values().map(|(_, observation)| observation);
+        self.came_back.then(|| reduction::find(seen.collect(), victim))?
     }
 
-    fn add(&mut self, owner: &O, time: Time, sighting: Sighting<O, R>) {
-        let key = (sighting.waits_at, sighting.waiter.id, sighting.waiter.owner.clone(), sighting.seen_at);
-        if let Some((_, old)) = self.sightings.remove(&key) {
+    fn add(&mut self, owner: &O, time: Time, observation: Observation<O, R>) {
+        let key = (
+            observation.waits_at,
+            observation.waiter.id,
+            observation.waiter.owner.clone(),
+            observation.seen_at,
+        );
+        if let Some((_, old)) = self.observations.remove(&key) {
             self.edges -= old.blockers.len();
         }
-        if self.sightings.len() < MAX_WAITS && self.edges + sighting.blockers.len() <= MAX_EDGES {
-            self.edges += sighting.blockers.len();
-            self.came_back |= sighting.blockers.iter().any(|blocker| blocker.owner == *owner);
-            self.sightings.insert(key, (time, sighting));
+        if self.observations.len() < MAX_WAITS && self.edges + observation.blockers.len() <= MAX_EDGES {
+            self.edges += observation.blockers.len();
+            self.came_back |= observation.blockers.iter().any(|blocker| blocker.owner == *owner);
+            self.observations.insert(key, (time, observation));
         }
     }
 }
 
 impl<H: Host> Step<'_, H> {
-    /// Forgets what the owner's probes saw, and sends another.
+    /// Forgets what the owner's earlier probes have reported, and sends a new one.
     pub(super) fn probe_afresh(&mut self, owner: H::Owner) {
-        let fresh = || Watch { probed: self.now, retries: 0, trail: Trail::default() };
-        let watch = self.state.watches.entry(owner.clone()).or_insert_with(fresh);
-        (watch.probed, watch.trail) = (self.now, Trail::default());
+        let fresh = || Initiator { last_probe: self.now, retries: 0, collected: Collected::default() };
+        let initiator = self.state.initiators.entry(owner.clone()).or_insert_with(fresh);
+        (initiator.last_probe, initiator.collected) = (self.now, Collected::default());
         self.probe(owner);
     }
 
-    fn probe(&mut self, sender: H::Owner) {
-        let waits = self.waits(&sender);
-        if waits.is_empty() || !self.host.holds_anything(&sender) {
-            self.state.watches.remove(&sender);
+    fn probe(&mut self, initiator: H::Owner) {
+        let waits = self.waits(&initiator);
+        if waits.is_empty() || !self.host.holds_anything(&initiator) {
+            self.state.initiators.remove(&initiator);
             return;
         }
-        let probe = Probe { serial: self.serial(), sender, hops: 0 };
+        let probe = Probe { serial: self.next_serial(), initiator, hops: 0 };
         self.chase(&probe, waits.into_iter().map(|waiter| (waiter, self.me)).collect());
     }
 
@@ -114,10 +80,10 @@ impl<H: Host> Step<'_, H> {
 
     /// Follows edges as far as they go on this node, and sends the probe along those that leave it.
     fn chase(&mut self, probe: &Probe<H::Owner>, mut frontier: VecDeque<(WaiterOf<H>, Member)>) {
-        let (mut sightings, mut edges) = (Vec::new(), 0);
+        let (mut observations, mut edges) = (Vec::new(), 0);
         // The owners met in this step, and whether they may be waiting.
         let mut met = BTreeMap::new();
-        while let Some((waiter, waits_at)) = frontier.pop_front().filter(|_| sightings.len() < MAX_WAITS) {
+        while let Some((waiter, waits_at)) = frontier.pop_front().filter(|_| observations.len() < MAX_WAITS) {
             if waits_at == self.me {
                 if !self.pass(probe.serial, &waiter) {
                     continue;
@@ -129,7 +95,7 @@ impl<H: Host> Step<'_, H> {
                 }
             }
             let mut blockers = self.host.blockers(&waiter, waits_at.id);
-            // One that is running leads nowhere. If it comes to wait, it will send a probe of its own.
+            // A blocker that isn't waiting is on no cycle. If it waits later, it sends its own probe.
             blockers.retain(|blocker| {
                 let leads_on = edges < MAX_EDGES
                     && *met.entry(blocker.owner.clone()).or_insert_with(|| {
@@ -142,19 +108,19 @@ impl<H: Host> Step<'_, H> {
                 leads_on
             });
             if !blockers.is_empty() {
-                sightings.push(Sighting { waiter, waits_at, seen_at: self.me, blockers });
+                observations.push(Observation { waiter, waits_at, seen_at: self.me, blockers });
             }
             if edges == MAX_EDGES {
                 break;
             }
         }
-        if !sightings.is_empty() {
-            self.send(probe.serial.0.id, Kind::Report(probe.sender.clone(), sightings));
+        if !observations.is_empty() {
+            self.send(probe.serial.0.id, Kind::Report(probe.initiator.clone(), observations));
         }
     }
 
-    /// Sends the probe after an owner that may be waiting elsewhere than here or at `from`. Returns
-    /// whether it may be.
+    /// Sends the probe to the nodes where `owner` may be waiting, other than this one and `from`. Returns
+    /// whether there are any.
     fn follow(&mut self, probe: &Probe<H::Owner>, owner: &H::Owner, from: NodeId) -> bool {
         let mut nodes = match self.host.home(owner) {
             Some(home) if home == self.me.id => self.host.whereabouts(owner).into_iter().collect(),
@@ -167,7 +133,7 @@ impl<H: Host> Step<'_, H> {
         !nodes.is_empty()
     }
 
-    /// Whether a probe may pass a wait, which it does only once.
+    /// Notes that a probe passes a wait. Returns false if it has done so before, or if the table is full.
     fn pass(&mut self, probe: Serial, waiter: &WaiterOf<H>) -> bool {
         if self.state.passed.len() >= MAX_ENTRIES {
             self.forget_passes(self.state.period / 8);
@@ -186,25 +152,21 @@ impl<H: Host> Step<'_, H> {
         }
     }
 
-    pub(super) fn on_report(&mut self, owner: H::Owner, sightings: Vec<SightingOf<H>>) {
-        let Some(Watch { trail, .. }) = self.state.watches.get_mut(&owner) else { return };
-        sightings.into_iter().for_each(|sighting| trail.add(&owner, self.now, sighting));
-        if let Some(knot) = trail.knot(self.state.victim) {
-            *trail = Trail::default();
-            self.accuse(owner, knot);
+    pub(super) fn on_report(&mut self, owner: H::Owner, observations: Vec<ObservationOf<H>>) {
+        let Some(Initiator { collected, .. }) = self.state.initiators.get_mut(&owner) else { return };
+        observations.into_iter().for_each(|observation| collected.add(&owner, self.now, observation));
+        if let Some(candidate) = collected.candidate(self.state.victim) {
+            *collected = Collected::default();
+            if let Some(victim) = candidate.first() {
+                self.send(victim.waits_at.id, Kind::Found(owner, candidate));
+            }
         }
     }
 
-    fn accuse(&mut self, owner: H::Owner, knot: Knot<H::Owner, H::Resource>) {
-        if let Some(victim) = knot.first() {
-            self.send(victim.waits_at.id, Kind::Accuse(owner, knot));
-        }
-    }
-
-    pub(super) fn on_again(&mut self, owner: H::Owner, aborted: bool) {
-        let Some(watch) = self.state.watches.get_mut(&owner) else { return };
-        watch.retries = watch.retries.saturating_add(u8::from(!aborted));
-        if watch.retries <= RETRIES {
+    pub(super) fn on_retry(&mut self, owner: H::Owner, aborted: bool) {
+        let Some(initiator) = self.state.initiators.get_mut(&owner) else { return };
+        initiator.retries = initiator.retries.saturating_add(u8::from(!aborted));
+        if initiator.retries <= RETRIES {
             self.probe_afresh(owner);
         }
     }
@@ -213,15 +175,15 @@ impl<H: Host> Step<'_, H> {
         let (now, period) = (self.now, self.state.period);
         self.forget_passes(2 * period);
         let mut due = Vec::new();
-        for (owner, watch) in &mut self.state.watches {
-            watch.retries = 0;
-            for (time, sighting) in std::mem::take(&mut watch.trail).sightings.into_values() {
+        for (owner, initiator) in &mut self.state.initiators {
+            initiator.retries = 0;
+            for (time, observation) in std::mem::take(&mut initiator.collected).observations.into_values() {
                 if now - time < 2 * period {
-                    watch.trail.add(owner, time, sighting);
+                    initiator.collected.add(owner, time, observation);
                 }
             }
-            if now - watch.probed >= period / 2 {
-                watch.probed = now;
+            if now - initiator.last_probe >= period / 2 {
+                initiator.last_probe = now;
                 due.push(owner.clone());
             }
         }

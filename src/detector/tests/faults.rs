@@ -10,9 +10,8 @@ use entente_mutex_algos::locks::{self, Ticket};
 use entente_mutex_algos::{Algorithm, Mode};
 use entente_sim::{Faults, Happening, Rng, Violation, Workload, demand, seeds, torture};
 
-use super::oracle::{Stake, deadlocked};
-use super::{Cluster, PERMIT, TWO_PERMITS, acquire, algorithms, ask, cluster, release};
-use crate::desk::Stack;
+use super::oracle::{LockRequest, deadlocked};
+use super::{Cluster, PERMIT, Stack, TWO_PERMITS, acquire, algorithms, ask, cluster, release};
 use crate::detector::Event;
 
 const LEASE: Duration = Config::DEFAULT_LEASE;
@@ -23,8 +22,8 @@ struct Job {
     standing: Option<Standing>,
     wants: Vec<(String, Mode)>,
     asked: usize,
-    /// It has been told to start again, and does so when its node is awake.
-    rewinds: bool,
+    /// Whether it must start again, which it does when its node is awake.
+    must_restart: bool,
 }
 
 #[derive(Default)]
@@ -32,9 +31,9 @@ struct Users {
     nodes: u64,
     shares: bool,
     /// The chance, at each turn, that a job stops waiting.
-    fickleness: f64,
+    give_up_chance: f64,
     jobs: BTreeMap<u64, Job>,
-    stakes: Vec<Stake>,
+    requests: Vec<LockRequest>,
     /// Waits that were deadlocked until somebody gave up, which no other node can know of at once.
     excused: BTreeSet<Ticket>,
     serial: u64,
@@ -43,13 +42,13 @@ struct Users {
 }
 
 impl Users {
-    fn hire(&mut self, node: NodeId, wants: Vec<(String, Mode)>, work: u64) {
+    fn add_job(&mut self, node: NodeId, wants: Vec<(String, Mode)>, work: u64) {
         self.serial += 1;
         let standing = (wants.len() > 1).then(|| Standing::new(self.serial).with_work(work));
-        self.jobs.insert(self.serial, Job { node, standing, wants, asked: 0, rewinds: false });
+        self.jobs.insert(self.serial, Job { node, standing, wants, asked: 0, must_restart: false });
     }
 
-    fn hire_at_random(&mut self, node: NodeId, rng: &mut Rng) {
+    fn add_random_job(&mut self, node: NodeId, rng: &mut Rng) {
         let mut resources: Vec<u64> = vec![0, 1, self.nodes - 1, self.nodes, self.nodes + 1];
         resources.dedup();
         rng.shuffle(&mut resources);
@@ -60,34 +59,35 @@ impl Users {
             true => rng.pick(&[PERMIT, TWO_PERMITS]),
         };
         let wants = resources.into_iter().map(|resource| (resource.to_string(), mode(resource))).collect();
-        self.hire(node, wants, rng.number(0..=3));
+        self.add_job(node, wants, rng.number(0..=3));
     }
 
-    /// Removes stakes for a reason other than a verdict.
-    fn withdraw(&mut self, which: impl Fn(&Stake) -> bool) -> Vec<Stake> {
-        let stuck = deadlocked(&self.stakes);
-        if self.stakes.iter().any(|stake| which(stake) && stuck.iter().any(|it| it.job == stake.job)) {
-            self.excused.extend(stuck.iter().map(|stake| stake.ticket));
+    /// Removes requests for a reason other than a verdict.
+    fn withdraw(&mut self, which: impl Fn(&LockRequest) -> bool) -> Vec<LockRequest> {
+        let stuck = deadlocked(&self.requests);
+        if self.requests.iter().any(|request| which(request) && stuck.iter().any(|it| it.job == request.job))
+        {
+            self.excused.extend(stuck.iter().map(|request| request.ticket));
         }
-        self.stakes.extract_if(.., |stake| which(stake)).collect()
+        self.requests.extract_if(.., |request| which(request)).collect()
     }
 
     fn take_turn(&mut self, sim: &mut Cluster, id: u64) {
-        let waits = self.stakes.iter().filter(|stake| stake.job == id && !stake.held).count();
+        let waits = self.requests.iter().filter(|request| request.job == id && !request.held).count();
         let Some(job) = self.jobs.get_mut(&id).filter(|job| sim.is_awake(job.node)) else { return };
         let node = job.node;
-        let done = waits == 0 && job.asked == job.wants.len() && !job.rewinds;
-        if done || job.rewinds || (waits > 0 && sim.rng().chance(self.fickleness)) {
-            (job.asked, job.rewinds) = (0, false);
-            // In one turn, so it can't be granted anything that it has let go of.
-            for stake in self.withdraw(|stake| stake.job == id).into_iter().rev() {
-                release(sim, node, stake.name, stake.ticket);
+        let done = waits == 0 && job.asked == job.wants.len() && !job.must_restart;
+        if done || job.must_restart || (waits > 0 && sim.rng().chance(self.give_up_chance)) {
+            (job.asked, job.must_restart) = (0, false);
+            // Everything is released in one turn, so no grant can arrive for a withdrawn request.
+            for request in self.withdraw(|request| request.job == id).into_iter().rev() {
+                release(sim, node, request.name, request.ticket);
             }
             if done {
                 self.jobs.remove(&id);
             }
             if done && !self.healed {
-                self.hire_at_random(node, sim.rng());
+                self.add_random_job(node, sim.rng());
             }
         } else if let Some((name, mode)) = job.wants.get(job.asked)
             // Now and then it waits for two things at once.
@@ -96,14 +96,21 @@ impl Users {
             (job.asked, self.serial) = (job.asked + 1, self.serial + 1);
             let (ticket, mode) = (Ticket(self.serial), *mode);
             let acquire = acquire(name, ticket, mode);
-            self.stakes.push(Stake { job: id, node, ticket, name: acquire.name.clone(), mode, held: false });
+            self.requests.push(LockRequest {
+                job: id,
+                node,
+                ticket,
+                name: acquire.name.clone(),
+                mode,
+                held: false,
+            });
             ask(sim, node, acquire, job.standing);
         }
     }
 
-    fn judge(&mut self, ticket: Ticket, cycle: &Deadlock) -> Result<(), Violation> {
-        let stuck = deadlocked(&self.stakes);
-        let is_real = stuck.iter().any(|stake| stake.ticket == ticket)
+    fn check_verdict(&mut self, ticket: Ticket, cycle: &Deadlock) -> Result<(), Violation> {
+        let stuck = deadlocked(&self.requests);
+        let is_real = stuck.iter().any(|request| request.ticket == ticket)
             && cycle.waits().iter().all(|wait| {
                 stuck.iter().any(|it| {
                     let owned = self.jobs[&it.job].standing.is_some();
@@ -113,12 +120,12 @@ impl Users {
             });
         demand!(is_real || self.excused.contains(&ticket), "a victim without a cycle: {cycle}");
         self.victims += 1;
-        let Some(victim) = self.stakes.extract_if(.., |stake| stake.ticket == ticket).next() else {
+        let Some(victim) = self.requests.extract_if(.., |request| request.ticket == ticket).next() else {
             return Ok(());
         };
-        let job = self.jobs.get_mut(&victim.job).expect("a stake has a job");
+        let job = self.jobs.get_mut(&victim.job).expect("a request has a job");
         job.standing.as_mut().ok_or(Violation::new("a request with no owner was aborted"))?.aborts += 1;
-        job.rewinds = true;
+        job.must_restart = true;
         Ok(())
     }
 }
@@ -128,7 +135,7 @@ impl Workload<Stack> for Users {
     fn act(&mut self, sim: &mut Cluster) -> Duration {
         let mut ids: Vec<u64> = self.jobs.keys().copied().collect();
         if sim.rng().chance(0.8) {
-            ids.retain(|id| self.stakes.iter().all(|stake| stake.job != *id || stake.held));
+            ids.retain(|id| self.requests.iter().all(|request| request.job != *id || request.held));
         }
         if !ids.is_empty() {
             let id = sim.rng().pick(&ids);
@@ -147,15 +154,15 @@ impl Workload<Stack> for Users {
         sim.trace(format_args!("{node}: {happening:?}"));
         match happening {
             Happening::Crashed => {
-                self.withdraw(|stake| stake.node == node);
-                self.jobs.values_mut().for_each(|job| job.rewinds |= job.node == node);
+                self.withdraw(|request| request.node == node);
+                self.jobs.values_mut().for_each(|job| job.must_restart |= job.node == node);
             }
             Happening::Event(views::Event::Lapsed) => drop(self.withdraw(|it| it.node == node && it.held)),
             Happening::Event(views::Event::Service(Event::Locks(locks::Event::Granted(ticket, _)))) => {
-                self.stakes.iter_mut().for_each(|stake| stake.held |= stake.ticket == ticket);
+                self.requests.iter_mut().for_each(|request| request.held |= request.ticket == ticket);
             }
             Happening::Event(views::Event::Service(Event::Deadlock(ticket, cycle))) => {
-                self.judge(ticket, &cycle)?;
+                self.check_verdict(ticket, &cycle)?;
             }
             _ => {}
         }
@@ -163,13 +170,13 @@ impl Workload<Stack> for Users {
     }
 
     fn healed(&mut self, _: &mut Cluster) {
-        (self.healed, self.fickleness) = (true, 0.0);
+        (self.healed, self.give_up_chance) = (true, 0.0);
     }
 
     fn unfinished(&mut self, sim: &Cluster) -> Option<String> {
         let mut detectors = sim.ids().into_iter().filter_map(|id| Some(sim.protocol(id)?.service()));
-        let idle = detectors.all(|it| it.probes.is_idle() && it.young.is_empty() && it.waits.is_empty());
-        (!self.jobs.is_empty() || !idle).then(|| format!("idle: {idle}, stakes: {:?}", self.stakes))
+        let idle = detectors.all(|it| it.probes.is_idle() && it.in_grace.is_empty() && it.waits.is_empty());
+        (!self.jobs.is_empty() || !idle).then(|| format!("idle: {idle}, requests: {:?}", self.requests))
     }
 }
 
@@ -178,12 +185,12 @@ fn run(seed: u64) -> Result<u64, Violation> {
     let mut rng = Rng::new(!seed);
     let nth = if seed.is_multiple_of(2) { 0 } else { (seed / 2) as usize % algorithms().len() };
     let (algorithm, nodes) = (algorithms().nth(nth).unwrap(), rng.number(2..=9));
-    let (shares, fickleness) = (algorithm.shares(), rng.pick(&[0.0, 0.0, 0.1]));
-    let mut users = Users { nodes, shares, fickleness, ..Users::default() };
+    let (shares, give_up_chance) = (algorithm.shares(), rng.pick(&[0.0, 0.0, 0.1]));
+    let mut users = Users { nodes, shares, give_up_chance, ..Users::default() };
     for at in 0..nodes {
         let ring = [at, (at + 1) % nodes].map(|resource| (resource.to_string(), Mode::EXCLUSIVE));
-        users.hire(NodeId(at + 1), ring.into(), 0);
-        users.hire_at_random(NodeId(at + 1), &mut rng);
+        users.add_job(NodeId(at + 1), ring.into(), 0);
+        users.add_random_job(NodeId(at + 1), &mut rng);
     }
     let locks = locks::Config::default().cache(rng.pick(&[0, 1024])).pass_over(rng.pick(&[0, 0, 3]));
     let mut sim = cluster(seed, nodes, algorithm, rng.pick(&[Victim::Youngest, Victim::LeastWork]), locks);

@@ -1,8 +1,8 @@
-//! The protocol that a node runs, in the simulator.
+//! The detector under views, as a node runs it, in the simulator.
 
 mod faults;
 mod oracle;
-mod scenes;
+mod scripted;
 
 use entente_core::NodeId;
 use entente_deadlock::{Standing, Victim};
@@ -14,8 +14,8 @@ use entente_mutex_algos::{Mode, Name};
 use entente_sim::Sim;
 
 use super::{Detector, Locks, Profile, Request};
-use crate::desk::Stack;
 
+type Stack = Views<AnyElection, Detector>;
 type Cluster = Sim<Stack>;
 
 const PERMIT: Mode = Mode::permits(1, 3).unwrap();

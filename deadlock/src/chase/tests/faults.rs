@@ -8,33 +8,33 @@ use std::time::Duration;
 use entente_core::NodeId;
 use entente_sim::{Faults, Happening, Rng, Sim, Violation, Workload, demand, seeds, torture};
 
-use super::world::{ALL, Owner, Sight, Style, Want, World};
-use crate::chase::{EdgeChasing, Flaw, Probes, Request, Verdict};
+use super::world::{ALL, NodeHost, Owner, Style, Want, World};
+use crate::chase::{EdgeChasing, Probes, Request, Verdict};
 use crate::{Standing, Victim};
 
 const PERIOD: Duration = Duration::from_millis(100);
 const STYLES: [Style; 2] = [Style::Locks, Style::Transactions];
 
-type Cluster = Sim<EdgeChasing<Sight>>;
+type Cluster = Sim<EdgeChasing<NodeHost>>;
 
 struct Job {
-    /// Each step asks for one or two things, once the last has all that it asked for.
+    /// Each step asks for one or two resources, once the step before it has been granted everything.
     steps: Vec<Vec<Want>>,
     next: usize,
     standing: Standing,
-    /// It takes its time before it lets go.
+    /// Whether it keeps its locks for a long time once it has them all.
     slow: bool,
 }
 
 struct Users {
     world: Rc<RefCell<World>>,
     jobs: BTreeMap<Owner, Job>,
-    /// What nodes will be told when they are awake.
+    /// The `Blocked` requests that each node gets once it is awake.
     blocked: BTreeSet<(NodeId, Owner)>,
     /// Waits that were deadlocked until an owner gave up, which no node can know of at once.
     excused: BTreeSet<u64>,
-    /// The chance, at each turn, that an owner times out, and a tenth of that for a change of view.
-    fickleness: f64,
+    /// The chance, at each turn, that a waiting owner gives up. The members change a tenth as often.
+    give_up_chance: f64,
     healed: bool,
     victims: u64,
 }
@@ -63,23 +63,24 @@ impl Users {
 
     fn note_blocked(&mut self, owner: Owner) {
         let world = self.world.borrow();
-        let stakes = world.stakes.iter().filter(|stake| stake.owner == owner);
-        if stakes.clone().any(|stake| stake.held) {
-            self.blocked.extend(stakes.filter(|stake| !stake.held).map(|stake| (stake.node, owner)));
+        let requests = world.requests.iter().filter(|request| request.owner == owner);
+        if requests.clone().any(|request| request.held) {
+            self.blocked
+                .extend(requests.filter(|request| !request.held).map(|request| (request.node, owner)));
         }
     }
 
     fn excuse_if_deadlocked(&mut self, owner: Owner) {
         let world = self.world.borrow();
         let deadlocked = world.deadlocked();
-        if deadlocked.iter().any(|stake| stake.owner == owner) {
-            self.excused.extend(deadlocked.iter().map(|stake| stake.id));
+        if deadlocked.iter().any(|request| request.owner == owner) {
+            self.excused.extend(deadlocked.iter().map(|request| request.id));
         }
     }
 
-    /// Lets go of everything, and starts the job again.
-    fn rewind(&mut self, owner: Owner) {
-        self.world.borrow_mut().stakes.retain(|stake| stake.owner != owner);
+    /// Releases everything, and starts the job again.
+    fn restart(&mut self, owner: Owner) {
+        self.world.borrow_mut().requests.retain(|request| request.owner != owner);
         self.jobs.entry(owner).and_modify(|job| job.next = 0);
     }
 
@@ -94,7 +95,7 @@ impl Users {
         if job.slow && sim.rng().chance(0.98) {
             return;
         }
-        self.rewind(owner);
+        self.restart(owner);
         self.jobs.remove(&owner);
         if !self.healed {
             let born = sim.now().as_micros() as u64;
@@ -102,50 +103,51 @@ impl Users {
         }
     }
 
-    fn judge(&mut self, verdict: &Verdict<Owner, Want>) -> Result<(), Violation> {
+    fn check_verdict(&mut self, verdict: &Verdict<Owner, Want>) -> Result<(), Violation> {
         let (world, victim) = (self.world.borrow(), *verdict.deadlock.victim());
         let (deadlocked, waits) = (world.deadlocked(), verdict.deadlock.waits());
         let on_cycle = waits.iter().all(|wait| {
             let same = (wait.owner, wait.resource.0, wait.node);
-            deadlocked.iter().any(|stake| (stake.owner, stake.resource, Some(stake.node)) == same)
+            deadlocked.iter().any(|request| (request.owner, request.resource, Some(request.node)) == same)
         });
         demand!(on_cycle || self.excused.contains(&verdict.wait), "a victim without a cycle: {verdict:?}");
-        let others = world.stakes.iter().any(|s| s.owner == victim && !s.held && s.id != verdict.wait);
+        let others = world.requests.iter().any(|s| s.owner == victim && !s.held && s.id != verdict.wait);
         drop(world);
         if others {
             self.excuse_if_deadlocked(victim);
         }
-        self.rewind(victim);
+        self.restart(victim);
         self.jobs.entry(victim).and_modify(|job| job.standing.aborts += 1);
         self.victims += 1;
         Ok(())
     }
 }
 
-impl Workload<EdgeChasing<Sight>> for Users {
+impl Workload<EdgeChasing<NodeHost>> for Users {
     fn act(&mut self, sim: &mut Cluster) -> Duration {
         let unserved: Vec<u64> =
-            self.world.borrow().unserved(|_| true).iter().map(|stake| stake.id).collect();
+            self.world.borrow().unserved(|_| true).iter().map(|request| request.id).collect();
         let mut granted = Vec::new();
-        for stake in
-            self.world.borrow_mut().stakes.iter_mut().filter(|s| !s.held && !unserved.contains(&s.id))
+        for request in
+            self.world.borrow_mut().requests.iter_mut().filter(|s| !s.held && !unserved.contains(&s.id))
         {
-            stake.held = sim.is_awake(stake.node) && sim.rng().chance(0.5);
-            granted.extend(stake.held.then_some(stake.owner));
+            request.held = sim.is_awake(request.node) && sim.rng().chance(0.5);
+            granted.extend(request.held.then_some(request.owner));
         }
         granted.into_iter().for_each(|owner| self.note_blocked(owner));
 
         for owner in self.jobs.keys().copied().collect::<Vec<_>>() {
-            let waits = self.world.borrow().stakes.iter().any(|stake| stake.owner == owner && !stake.held);
-            if waits && sim.rng().chance(self.fickleness) {
+            let waits =
+                self.world.borrow().requests.iter().any(|request| request.owner == owner && !request.held);
+            if waits && sim.rng().chance(self.give_up_chance) {
                 self.excuse_if_deadlocked(owner);
-                self.rewind(owner);
+                self.restart(owner);
             } else if !waits && sim.is_awake(owner.0) && sim.rng().chance(0.5) {
                 self.advance(sim, owner);
             }
         }
         for node in sim.ids() {
-            if sim.is_awake(node) && sim.rng().chance(self.fickleness / 10.0) {
+            if sim.is_awake(node) && sim.rng().chance(self.give_up_chance / 10.0) {
                 let (mut members, whole) = (sim.ids(), sim.rng().chance(0.7));
                 members.retain(|&member| whole || member == node || sim.rng().chance(0.7));
                 sim.request(node, Request::Members(members));
@@ -167,13 +169,15 @@ impl Workload<EdgeChasing<Sight>> for Users {
         match happening {
             Happening::Started if sim.is_awake(node) => sim.request(node, Request::Members(sim.ids())),
             Happening::Crashed => {
-                let stakes = self.world.borrow().stakes.clone();
-                for stake in stakes.iter().filter(|stake| stake.node == node || stake.owner.0 == node) {
-                    self.excuse_if_deadlocked(stake.owner);
-                    self.rewind(stake.owner);
+                let requests = self.world.borrow().requests.clone();
+                for request in
+                    requests.iter().filter(|request| request.node == node || request.owner.0 == node)
+                {
+                    self.excuse_if_deadlocked(request.owner);
+                    self.restart(request.owner);
                 }
             }
-            Happening::Event(verdict) => self.judge(&verdict)?,
+            Happening::Event(verdict) => self.check_verdict(&verdict)?,
             _ => {}
         }
         Ok(())
@@ -184,7 +188,7 @@ impl Workload<EdgeChasing<Sight>> for Users {
     }
 
     fn healed(&mut self, sim: &mut Cluster) {
-        (self.healed, self.fickleness) = (true, 0.0);
+        (self.healed, self.give_up_chance) = (true, 0.0);
         sim.ids().into_iter().for_each(|node| sim.request(node, Request::Members(sim.ids())));
     }
 
@@ -197,19 +201,17 @@ impl Workload<EdgeChasing<Sight>> for Users {
 }
 
 /// Returns the number of victims.
-fn run(seed: u64, flaw: Option<Flaw>) -> Result<u64, Violation> {
+fn run(seed: u64) -> Result<u64, Violation> {
     let (nodes, style) = (2 + seed % 8, STYLES[(seed / 8 % 2) as usize]);
     let victim = [Victim::Youngest, Victim::LeastWork][(seed / 16 % 2) as usize];
     let world = World::new(style, nodes);
     let mut sim = Sim::new(seed, 1..=nodes, {
         let world = world.clone();
-        move |id| {
-            EdgeChasing::new(Probes { flaw, ..Probes::new(victim).period(PERIOD) }, Sight(id, world.clone()))
-        }
+        move |id| EdgeChasing::new(Probes::new(victim).period(PERIOD), NodeHost(id, world.clone()))
     });
-    let fickleness = sim.rng().pick(&[0.0, 0.01, 0.1]);
+    let give_up_chance = sim.rng().pick(&[0.0, 0.01, 0.1]);
     let (jobs, blocked, excused) = Default::default();
-    let mut users = Users { world, jobs, blocked, excused, fickleness, healed: false, victims: 0 };
+    let mut users = Users { world, jobs, blocked, excused, give_up_chance, healed: false, victims: 0 };
     for n in 0..nodes {
         let steps = vec![vec![(n, ALL)], vec![((n + 1) % nodes, ALL)]];
         users
@@ -225,18 +227,11 @@ fn run(seed: u64, flaw: Option<Flaw>) -> Result<u64, Violation> {
 
 #[test]
 fn every_cycle_is_broken_and_no_victim_is_chosen_without_one() {
-    let victims = std::cell::Cell::new(0);
-    seeds(32, |seed| run(seed, None).map(|more| victims.set(victims.get() + more)));
-    println!("{} victims", victims.get());
+    seeds(32, |seed| run(seed).map(drop));
 }
 
 #[test]
-fn the_judge_catches_each_rule_that_is_left_out() {
-    for flaw in [Flaw::NoConfirmation, Flaw::NoVouching] {
-        let caught =
-            (0..2000).find_map(|seed| run(seed, Some(flaw)).err().map(|violation| (seed, violation)));
-        let (seed, violation) = caught.unwrap_or_else(|| panic!("{flaw:?} went unnoticed"));
-        assert!(violation.to_string().contains("a victim without a cycle"), "{violation}");
-        println!("{flaw:?} was caught by seed {seed}");
-    }
+fn the_jobs_do_deadlock() {
+    let victims: Vec<u64> = (0..4).map(|seed| run(seed).unwrap()).collect();
+    assert!(victims.iter().sum::<u64>() > 50, "{victims:?}");
 }

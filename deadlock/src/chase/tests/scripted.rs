@@ -1,4 +1,4 @@
-//! Scenes in which every message takes exactly one round.
+//! Scripted schedules in which every message takes exactly one round.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, Time};
 
-use super::world::{ALL, Owner, Sight, Style, Want, World};
-use crate::chase::{EdgeChasing, Flaw, Message, Probes, Request};
+use super::world::{ALL, NodeHost, Owner, Style, Want, World};
+use crate::chase::{EdgeChasing, Message, Probes, Request};
 use crate::{Standing, Victim};
 
 const PERIOD: Duration = Duration::from_millis(500);
 
-struct Stage {
+struct Script {
     world: Rc<RefCell<World>>,
-    nodes: Vec<Machine<EdgeChasing<Sight>>>,
+    nodes: Vec<Machine<EdgeChasing<NodeHost>>>,
     flying: Vec<(NodeId, NodeId, Message<Owner, Want>)>,
     now: Time,
     /// Each victim, and whether it was deadlocked at that moment.
@@ -26,28 +26,28 @@ fn owner(n: u64) -> Owner {
     (NodeId(n), n)
 }
 
-impl Stage {
-    fn new(style: Style, nodes: u64, flaw: Option<Flaw>) -> Self {
+impl Script {
+    fn new(style: Style, nodes: u64) -> Self {
         let world = World::new(style, nodes);
-        let mut stage =
+        let mut script =
             Self { world, nodes: Vec::new(), flying: Vec::new(), now: Time::ZERO, victims: Vec::new() };
         for id in (1..=nodes).map(NodeId) {
-            let probes = Probes { flaw, ..Probes::new(Victim::Youngest).period(PERIOD) };
-            let protocol = EdgeChasing::new(probes, Sight(id, stage.world.clone()));
-            stage.nodes.push(Machine::new(Member { id, incarnation: Incarnation(1) }, protocol));
-            stage.step(id, Input::Request(Request::Members((1..=nodes).map(NodeId).collect())));
+            let probes = Probes::new(Victim::Youngest).period(PERIOD);
+            let protocol = EdgeChasing::new(probes, NodeHost(id, script.world.clone()));
+            script.nodes.push(Machine::new(Member { id, incarnation: Incarnation(1) }, protocol));
+            script.step(id, Input::Request(Request::Members((1..=nodes).map(NodeId).collect())));
         }
-        stage
+        script
     }
 
-    fn step(&mut self, node: NodeId, input: Input<EdgeChasing<Sight>>) {
+    fn step(&mut self, node: NodeId, input: Input<EdgeChasing<NodeHost>>) {
         self.nodes[node.0 as usize - 1].step(self.now, input, &mut |output| match output {
             Output::Send(to, message) => self.flying.push((node, to, message)),
             Output::Event(verdict) => {
                 let mut world = self.world.borrow_mut();
-                let guilty = world.deadlocked().iter().any(|stake| stake.id == verdict.wait);
-                self.victims.push((verdict.deadlock.victim().1, guilty));
-                world.stakes.retain(|stake| stake.id != verdict.wait);
+                let was_deadlocked = world.deadlocked().iter().any(|request| request.id == verdict.wait);
+                self.victims.push((verdict.deadlock.victim().1, was_deadlocked));
+                world.requests.retain(|request| request.id != verdict.wait);
             }
             other => panic!("{other:?}"),
         });
@@ -56,21 +56,21 @@ impl Stage {
     fn hold(&mut self, n: u64, resource: u64, units: u64) {
         let mut world = self.world.borrow_mut();
         world.ask(owner(n), resource, units, Standing::new(n));
-        world.stakes.last_mut().unwrap().held = true;
+        world.requests.last_mut().unwrap().held = true;
     }
 
     fn wait(&mut self, n: u64, resource: u64, units: u64) {
         let node = self.world.borrow_mut().ask(owner(n), resource, units, Standing::new(n)).node;
-        if self.world.borrow().stakes.iter().any(|stake| stake.owner == owner(n) && stake.held) {
+        if self.world.borrow().requests.iter().any(|request| request.owner == owner(n) && request.held) {
             self.step(node, Input::Request(Request::Blocked(owner(n))));
         }
     }
 
     fn leave(&mut self, n: u64) {
-        self.world.borrow_mut().stakes.retain(|stake| stake.owner != owner(n));
+        self.world.borrow_mut().requests.retain(|request| request.owner != owner(n));
     }
 
-    /// Delivers what is in flight, but for what is `late`.
+    /// Delivers what is in flight, except between the nodes for which `late` returns true.
     fn round(&mut self, late: impl Fn(u64, u64) -> bool) {
         for (from, to, message) in std::mem::take(&mut self.flying) {
             if late(from.0, to.0) {
@@ -101,10 +101,10 @@ impl Stage {
     }
 
     /// Everyone holds its own lock.
-    fn ring(style: Style, nodes: u64, flaw: Option<Flaw>) -> Self {
-        let mut stage = Self::new(style, nodes, flaw);
-        (1..=nodes).for_each(|n| stage.hold(n, n, ALL));
-        stage
+    fn ring(style: Style, nodes: u64) -> Self {
+        let mut script = Self::new(style, nodes);
+        (1..=nodes).for_each(|n| script.hold(n, n, ALL));
+        script
     }
 }
 
@@ -112,12 +112,12 @@ impl Stage {
 fn a_cycle_of_two_is_broken_within_five_delays_whoever_closes_it() {
     for style in [Style::Locks, Style::Transactions] {
         for (first, second) in [(1, 2), (2, 1)] {
-            let mut stage = Stage::ring(style, 2, None);
-            stage.wait(first, second, ALL);
-            stage.settle();
-            stage.wait(second, first, ALL);
-            assert!(stage.settle() <= 5);
-            assert_eq!(stage.victims, [(2, true)]);
+            let mut script = Script::ring(style, 2);
+            script.wait(first, second, ALL);
+            script.settle();
+            script.wait(second, first, ALL);
+            assert!(script.settle() <= 5);
+            assert_eq!(script.victims, [(2, true)]);
         }
     }
 }
@@ -127,95 +127,94 @@ fn a_ring_that_all_close_at_once_has_one_victim_and_leaves_nothing_behind() {
     for (style, nodes) in
         [Style::Locks, Style::Transactions].into_iter().flat_map(|s| (2..=9).map(move |n| (s, n)))
     {
-        let mut stage = Stage::ring(style, nodes, None);
-        (1..=nodes).for_each(|n| stage.wait(n, n % nodes + 1, ALL));
-        stage.settle();
-        assert_eq!(stage.victims, [(nodes, true)]);
-        stage.pass(3);
-        (1..=nodes).for_each(|n| stage.leave(n));
-        stage.pass(3);
-        assert_eq!(stage.victims.len(), 1);
-        assert!(stage.nodes.iter().all(|node| node.protocol().probes.is_idle() && node.deadline().is_none()));
+        let mut script = Script::ring(style, nodes);
+        (1..=nodes).for_each(|n| script.wait(n, n % nodes + 1, ALL));
+        script.settle();
+        assert_eq!(script.victims, [(nodes, true)]);
+        script.pass(3);
+        (1..=nodes).for_each(|n| script.leave(n));
+        script.pass(3);
+        assert_eq!(script.victims.len(), 1);
+        assert!(
+            script.nodes.iter().all(|node| node.protocol().probes.is_idle() && node.deadline().is_none())
+        );
     }
 }
 
 #[test]
 fn a_wait_that_ends_while_a_probe_about_it_is_in_flight_has_no_victim() {
-    for (flaw, victims) in [(None, &[][..]), (Some(Flaw::NoConfirmation), &[(3, false)])] {
-        let mut stage = Stage::ring(Style::Locks, 3, flaw);
-        (1..=3).for_each(|n| stage.wait(n, n % 3 + 1, ALL));
-        (0..2).for_each(|_| stage.round(|_, _| false));
-        stage.world.borrow_mut().stakes.retain(|stake| stake.held || stake.owner != owner(1));
-        stage.settle();
-        assert_eq!(stage.victims, victims);
-    }
+    let mut script = Script::ring(Style::Locks, 3);
+    (1..=3).for_each(|n| script.wait(n, n % 3 + 1, ALL));
+    (0..2).for_each(|_| script.round(|_, _| false));
+    script.world.borrow_mut().requests.retain(|request| request.held || request.owner != owner(1));
+    script.settle();
+    assert_eq!(script.victims, []);
 }
 
 #[test]
 fn no_victim_is_aborted_once_another_has_broken_its_cycle() {
     // 1 and 3 read what 2 wants. One cycle is 2-1-2, and the other 2-3-1-2. Node 3 hears late.
-    let victims = |flaw, delayed_from| {
-        let mut stage = Stage::new(Style::Locks, 3, flaw);
+    let victims = |delayed_from| {
+        let mut script = Script::new(Style::Locks, 3);
         [(1, 10, 1), (3, 10, 1), (2, 20, ALL), (1, 30, ALL)]
             .into_iter()
-            .for_each(|(n, r, u)| stage.hold(n, r, u));
-        stage.wait(1, 20, ALL);
-        stage.wait(3, 30, ALL);
-        stage.settle();
+            .for_each(|(n, r, u)| script.hold(n, r, u));
+        script.wait(1, 20, ALL);
+        script.wait(3, 30, ALL);
+        script.settle();
         // As if node 2's own probe had been lost, so that only the longer cycle is known at first.
-        stage.world.borrow_mut().ask(owner(2), 10, ALL, Standing::new(2));
-        let short = stage.world.borrow_mut().stakes.remove(0);
-        stage.step(NodeId(3), Input::Request(Request::Blocked(owner(3))));
-        (0..delayed_from).for_each(|_| stage.round(|_, _| false));
-        stage.world.borrow_mut().stakes.insert(0, short);
-        stage.step(NodeId(2), Input::Request(Request::Blocked(owner(2))));
-        (0..10).for_each(|_| stage.round(|_, to| to == 3));
-        stage.settle();
-        stage.victims
+        script.world.borrow_mut().ask(owner(2), 10, ALL, Standing::new(2));
+        let short = script.world.borrow_mut().requests.remove(0);
+        script.step(NodeId(3), Input::Request(Request::Blocked(owner(3))));
+        (0..delayed_from).for_each(|_| script.round(|_, _| false));
+        script.world.borrow_mut().requests.insert(0, short);
+        script.step(NodeId(2), Input::Request(Request::Blocked(owner(2))));
+        (0..10).for_each(|_| script.round(|_, to| to == 3));
+        script.settle();
+        script.victims
     };
-    let all_guilty = |flaw| (0..8).flat_map(|round| victims(flaw, round)).all(|(_, guilty)| guilty);
-    assert!(all_guilty(None) && !all_guilty(Some(Flaw::NoVouching)));
-    assert!((0..8).all(|round| victims(None, round).last() == Some(&(2, true))));
+    assert!((0..8).flat_map(victims).all(|(_, was_deadlocked)| was_deadlocked));
+    assert!((0..8).all(|round| victims(round).last() == Some(&(2, true))));
 }
 
 #[test]
 fn one_wait_that_closes_two_cycles_has_both_broken_with_no_timer() {
-    let mut stage = Stage::new(Style::Locks, 3, None);
-    stage.hold(1, 10, ALL);
+    let mut script = Script::new(Style::Locks, 3);
+    script.hold(1, 10, ALL);
     for reader in [2, 3] {
-        stage.hold(reader, 20, 1);
-        stage.wait(reader, 10, ALL);
+        script.hold(reader, 20, 1);
+        script.wait(reader, 10, ALL);
     }
-    stage.settle();
-    stage.wait(1, 20, ALL);
-    stage.settle();
-    stage.victims.sort_unstable();
-    assert_eq!(stage.victims, [(2, true), (3, true)]);
+    script.settle();
+    script.wait(1, 20, ALL);
+    script.settle();
+    script.victims.sort_unstable();
+    assert_eq!(script.victims, [(2, true), (3, true)]);
 }
 
 #[test]
 fn a_semaphore_is_deadlocked_only_once_every_holder_is() {
-    let mut stage = Stage::new(Style::Locks, 3, None);
-    [(1, 10, ALL), (2, 20, ALL / 2), (3, 20, ALL / 2)].into_iter().for_each(|(n, r, u)| stage.hold(n, r, u));
-    stage.wait(1, 20, ALL / 2);
-    stage.wait(2, 10, ALL);
-    stage.pass(5);
-    assert_eq!(stage.victims, []);
-    stage.wait(3, 10, ALL);
-    stage.pass(5);
-    assert_eq!(stage.victims, [(3, true)]);
+    let mut script = Script::new(Style::Locks, 3);
+    [(1, 10, ALL), (2, 20, ALL / 2), (3, 20, ALL / 2)].into_iter().for_each(|(n, r, u)| script.hold(n, r, u));
+    script.wait(1, 20, ALL / 2);
+    script.wait(2, 10, ALL);
+    script.pass(5);
+    assert_eq!(script.victims, []);
+    script.wait(3, 10, ALL);
+    script.pass(5);
+    assert_eq!(script.victims, [(3, true)]);
 }
 
-/// Owner 1 reads 10 and waits for 20, which 2 holds. Then 2 and the empty-handed 3 queue for 10.
-fn reader_and_writer(writer_first: bool) -> Stage {
-    let mut stage = Stage::new(Style::Locks, 3, None);
-    stage.hold(1, 10, 1);
-    stage.hold(2, 20, ALL);
-    stage.wait(1, 20, ALL);
+/// Owner 1 reads 10 and waits for 20, which 2 holds. Then 2 and 3, which holds nothing, queue for 10.
+fn reader_and_writer(writer_first: bool) -> Script {
+    let mut script = Script::new(Style::Locks, 3);
+    script.hold(1, 10, 1);
+    script.hold(2, 20, ALL);
+    script.wait(1, 20, ALL);
     let order = if writer_first { [(3, ALL), (2, 1)] } else { [(2, 1), (3, ALL)] };
-    order.into_iter().for_each(|(n, units)| stage.wait(n, 10, units));
-    stage.settle();
-    stage
+    order.into_iter().for_each(|(n, units)| script.wait(n, 10, units));
+    script.settle();
+    script
 }
 
 #[test]
@@ -227,38 +226,38 @@ fn a_reader_behind_a_queued_writer_is_found_with_no_timer() {
 #[test]
 fn the_loss_of_any_round_of_messages_is_repaired() {
     for lost in 0..6 {
-        let mut stage = Stage::ring(Style::Locks, 2, None);
-        (1..=2).for_each(|n| stage.wait(n, 3 - n, ALL));
-        (0..lost).for_each(|_| stage.round(|_, _| false));
-        stage.flying.clear();
-        stage.pass(6);
-        assert_eq!(stage.victims, [(2, true)]);
+        let mut script = Script::ring(Style::Locks, 2);
+        (1..=2).for_each(|n| script.wait(n, 3 - n, ALL));
+        (0..lost).for_each(|_| script.round(|_, _| false));
+        script.flying.clear();
+        script.pass(6);
+        assert_eq!(script.victims, [(2, true)]);
     }
 }
 
 #[test]
-fn a_node_that_is_left_out_convicts_nobody() {
-    let mut stage = Stage::ring(Style::Locks, 2, None);
-    (1..=2).for_each(|n| stage.wait(n, 3 - n, ALL));
-    (0..3).for_each(|_| stage.round(|_, _| false));
-    stage.step(NodeId(2), Input::Request(Request::Members(vec![NodeId(2)])));
-    stage.pass(5);
-    assert_eq!(stage.victims, []);
-    stage.step(NodeId(2), Input::Request(Request::Members(vec![NodeId(1), NodeId(2)])));
-    stage.settle();
-    assert_eq!(stage.victims, [(2, true)]);
+fn a_node_that_is_left_out_aborts_nobody() {
+    let mut script = Script::ring(Style::Locks, 2);
+    (1..=2).for_each(|n| script.wait(n, 3 - n, ALL));
+    (0..3).for_each(|_| script.round(|_, _| false));
+    script.step(NodeId(2), Input::Request(Request::Members(vec![NodeId(2)])));
+    script.pass(5);
+    assert_eq!(script.victims, []);
+    script.step(NodeId(2), Input::Request(Request::Members(vec![NodeId(1), NodeId(2)])));
+    script.settle();
+    assert_eq!(script.victims, [(2, true)]);
 }
 
 #[test]
 fn a_damaged_message_that_still_decodes_causes_no_panic() {
-    let scene = |rounds| {
-        let mut stage = Stage::ring(Style::Locks, 2, None);
-        (1..=2).for_each(|n| stage.wait(n, 3 - n, ALL));
-        (0..rounds).for_each(|_| stage.round(|_, _| false));
-        stage
+    let after = |rounds| {
+        let mut script = Script::ring(Style::Locks, 2);
+        (1..=2).for_each(|n| script.wait(n, 3 - n, ALL));
+        (0..rounds).for_each(|_| script.round(|_, _| false));
+        script
     };
     let mut decoded = 0;
-    for (rounds, (from, to, message)) in (0..6).flat_map(|r| scene(r).flying.into_iter().map(move |m| (r, m)))
+    for (rounds, (from, to, message)) in (0..6).flat_map(|r| after(r).flying.into_iter().map(move |m| (r, m)))
     {
         let bytes = postcard::to_stdvec(&message).unwrap();
         for (at, byte) in (0..bytes.len()).flat_map(|at| [0, 1, 2, 5, 127].map(|byte| (at, byte))) {
@@ -266,9 +265,9 @@ fn a_damaged_message_that_still_decodes_causes_no_panic() {
             else {
                 continue;
             };
-            let mut stage = scene(rounds);
-            stage.step(to, Input::Message(from, damaged));
-            stage.settle();
+            let mut script = after(rounds);
+            script.step(to, Input::Message(from, damaged));
+            script.settle();
             decoded += 1;
         }
     }

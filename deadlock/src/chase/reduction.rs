@@ -1,36 +1,15 @@
-//! What the probes saw, and whether it amounts to a deadlock.
+//! Graph reduction: whether the edges that probes have collected amount to a deadlock.
 
 use std::collections::BTreeMap;
 
-use entente_core::Member;
-use serde::{Deserialize, Serialize};
-
-use super::{Blocker, Waiter};
+use super::message::{Candidate, Observation};
 use crate::{Deadlock, Victim, Wait, WaitForGraph};
 
-/// A wait, and who was in its way at one node.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Sighting<O, R> {
-    pub(super) waiter: Waiter<O, R>,
-    pub(super) waits_at: Member,
-    pub(super) seen_at: Member,
-    pub(super) blockers: Vec<Blocker<O>>,
-}
-
-impl<O, R> Sighting<O, R> {
-    pub(super) fn wait(&self) -> (Member, u64, &O) {
-        (self.waits_at, self.waiter.id, &self.waiter.owner)
-    }
-}
-
-/// Waits that hold each other up, none of which can be left out, with the victim's first. Among plain
-/// locks that is a cycle. With semaphores it includes enough holders to leave each waiter short.
-pub(super) type Knot<O, R> = Vec<Sighting<O, R>>;
-
-/// Graph reduction, over waits that are numbered from the likeliest victim up.
+/// The waits that the reduction has not removed. Waits are numbered from the likeliest victim up, and an
+/// owner has the number of its first wait.
 #[derive(Clone)]
 struct Stuck {
-    /// For each wait, unless it can end: by how many units its stuck blockers exceed its slack.
+    /// For each wait, by how many units its stuck blockers exceed its slack, or `None` once it is removed.
     excess: Vec<Option<i128>>,
     /// For each owner, how many of its waits are still stuck.
     waits: Vec<usize>,
@@ -43,7 +22,7 @@ struct Edges {
 }
 
 impl Stuck {
-    /// Lets `ended` end, and all that can end after them.
+    /// Removes the waits in `ended`, and then every wait that can be served as a result.
     fn without(mut self, mut ended: Vec<usize>, edges: &Edges) -> Self {
         while let Some(wait) = ended.pop() {
             let owner = edges.owner_of[wait];
@@ -69,12 +48,12 @@ impl Stuck {
     }
 }
 
-/// Finds a knot among `seen`. An owner that was not seen
-/// waiting is taken to be running, so missing news can hide a deadlock but not invent one.
+/// Finds a candidate deadlock in `seen`. An owner that was not seen waiting is taken to be running, so a
+/// lost report can hide a deadlock but not invent one.
 pub(super) fn find<O: Clone + Ord, R: Clone>(
-    mut seen: Vec<&Sighting<O, R>>,
+    mut seen: Vec<&Observation<O, R>>,
     victim: Victim,
-) -> Option<Knot<O, R>> {
+) -> Option<Candidate<O, R>> {
     seen.sort_by_cached_key(|&s| (victim.rank(&s.waiter.owner, &s.waiter.standing), s.wait()));
     let waits: Vec<_> = seen.chunk_by(|a, b| a.wait() == b.wait()).collect();
     let mut owners = BTreeMap::new();
@@ -87,7 +66,7 @@ pub(super) fn find<O: Clone + Ord, R: Clone>(
     }
     for (at, wait) in waits.iter().enumerate() {
         let mut excess = -i128::from(wait[0].waiter.slack);
-        for blocker in wait.iter().flat_map(|sighting| &sighting.blockers) {
+        for blocker in wait.iter().flat_map(|observation| &observation.blockers) {
             if let Some(&owner) = owners.get(&blocker.owner) {
                 edges.blocks[owner].push((at, blocker.units.into()));
                 excess += i128::from(blocker.units);
@@ -98,43 +77,44 @@ pub(super) fn find<O: Clone + Ord, R: Clone>(
     let free = (0..waits.len()).filter(|&at| stuck.excess[at].is_some_and(|excess| excess <= 0)).collect();
     let mut stuck = Some(stuck.without(free, &edges)).filter(Stuck::any)?;
 
-    // Leaving out the likeliest victims first spares those whose cycles another victim would break too.
+    // Make the set minimal. The likeliest victims are left out first, so an owner is spared if the others are
+    // deadlocked without it: one of them must be aborted anyway, and that may free this owner too.
     for at in 0..waits.len() {
         if stuck.excess[at].is_some() {
             stuck = Some(stuck.clone().without(vec![at], &edges)).filter(Stuck::any).unwrap_or(stuck);
         }
     }
-    let mut knot = Vec::new();
+    let mut candidate = Vec::new();
     for (wait, _) in waits.iter().zip(&stuck.excess).filter(|(_, excess)| excess.is_some()) {
-        for mut sighting in wait.iter().map(|&sighting| sighting.clone()) {
-            sighting
+        for mut observation in wait.iter().map(|&observation| observation.clone()) {
+            observation
                 .blockers
                 .retain(|blocker| owners.get(&blocker.owner).is_some_and(|&owner| stuck.waits[owner] > 0));
-            knot.extend((!sighting.blockers.is_empty()).then_some(sighting));
+            candidate.extend((!observation.blockers.is_empty()).then_some(observation));
         }
     }
-    Some(knot)
+    Some(candidate)
 }
 
-/// A shortest cycle through the victim of a knot. `None` if it is empty.
-pub(super) fn report<O: Clone + Ord, R: Clone>(knot: &[Sighting<O, R>]) -> Option<Deadlock<O, R>> {
+/// A shortest cycle through the victim of a candidate, or `None` if the candidate is empty.
+pub(super) fn report<O: Clone + Ord, R: Clone>(candidate: &[Observation<O, R>]) -> Option<Deadlock<O, R>> {
     let mut first = BTreeMap::new();
-    for (at, sighting) in knot.iter().enumerate() {
-        first.entry(&sighting.waiter.owner).or_insert(at);
+    for (at, observation) in candidate.iter().enumerate() {
+        first.entry(&observation.waiter.owner).or_insert(at);
     }
     let mut graph = WaitForGraph::new();
-    for (at, sighting) in knot.iter().enumerate() {
-        let blockers = sighting.blockers.iter().filter_map(|blocker| first.get(&blocker.owner).copied());
-        graph.set_wait(first[&sighting.waiter.owner], at, blockers);
+    for (at, observation) in candidate.iter().enumerate() {
+        let blockers = observation.blockers.iter().filter_map(|blocker| first.get(&blocker.owner).copied());
+        graph.set_wait(first[&observation.waiter.owner], at, blockers);
     }
-    // An owner that waits only for itself makes no cycle there.
+    // The graph ignores an edge from an owner to itself, so a victim that waits only for itself has no cycle.
     let places = match graph.wait(0, usize::MAX, []) {
         Some(cycle) => cycle.waits().iter().map(|wait| wait.resource).collect(),
         None => vec![0],
     };
-    let wait = |Sighting { waiter, waits_at, .. }: &Sighting<O, R>| Wait {
+    let wait = |Observation { waiter, waits_at, .. }: &Observation<O, R>| Wait {
         node: Some(waits_at.id),
         ..Wait::new(waiter.owner.clone(), waiter.resource.clone())
     };
-    Deadlock::new(places.into_iter().filter_map(|at| knot.get(at)).map(wait).collect())
+    Deadlock::new(places.into_iter().filter_map(|at| candidate.get(at)).map(wait).collect())
 }
