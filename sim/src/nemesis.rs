@@ -1,13 +1,14 @@
 //! Random faults.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use entente_core::{NodeId, Protocol};
+use entente_core::NodeId;
 
-use crate::{Sim, Weather};
+use crate::agenda::Agenda;
+use crate::network::{Link, Obstacle};
+use crate::{Rng, Weather};
 
-/// Which faults a [`torture`](crate::torture) may use, and for how long.
+/// Which random faults strike a simulation, and for how long.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Faults {
@@ -17,7 +18,7 @@ pub struct Faults {
     pub span: Duration,
     /// How long the workload may take to finish once all is healed.
     pub patience: Duration,
-    /// Whether nodes crash and restart.
+    /// Whether nodes stop and restart. Whole nodes are also killed, shut down, and stopped by a full disk.
     pub crashes: bool,
 }
 
@@ -26,6 +27,45 @@ impl Faults {
     pub fn all(scale: Duration) -> Self {
         Self { scale, span: 12 * scale, patience: 20 * scale, crashes: true }
     }
+}
+
+/// A simulation that a [`Nemesis`] can strike.
+pub(crate) trait Target {
+    /// Whether it runs whole nodes, and so takes [`Action::Process`].
+    const WHOLE_NODES: bool;
+
+    fn ids(&self) -> Vec<NodeId>;
+    fn now(&self) -> Duration;
+    fn rng(&mut self) -> &mut Rng;
+    /// A count that changes at moments when a fault is likely to find a bug, such as when a write begins.
+    fn writes(&self) -> u64;
+    fn apply(&mut self, action: Action);
+}
+
+/// A fault, or the end of one.
+#[derive(Debug)]
+pub(crate) enum Action {
+    Start(NodeId),
+    Crash(NodeId),
+    Wipe(NodeId),
+    Pause(NodeId),
+    Resume(NodeId),
+    Obstruct(Link, Obstacle),
+    Release(Link),
+    StallDisk(NodeId, Duration),
+    SetWeather(Weather),
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    Process(NodeId, ProcessAction),
+}
+
+/// What can only be done to a process that runs a whole node.
+#[derive(Debug)]
+pub(crate) enum ProcessAction {
+    Kill,
+    Shutdown,
+    FillDisk,
+    /// Makes room on the disk, and restarts the process.
+    FreeDisk,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,121 +81,108 @@ enum Kind {
     HoldOrdered,
     SlowDisk,
     Storm,
+    Kill,
+    Shutdown,
+    FullDisk,
 }
 
-#[derive(Debug)]
-enum Mend {
-    Start(NodeId),
-    Resume(NodeId),
-    Release(NodeId, NodeId),
-    Calm,
-}
-
-/// Causes faults and mends them. Each run uses its own selection of kinds at its own rate: a bug that
+/// Causes faults and ends them. Each run uses its own selection of kinds at its own rate, since a bug that
 /// needs two kinds to meet is hidden when all the others keep getting in the way.
 #[derive(Debug)]
 pub(crate) struct Nemesis {
     scale: Duration,
     kinds: Vec<Kind>,
+    /// The longest time between two faults.
     gap: Duration,
+    /// When the next fault strikes.
     next: Duration,
-    /// The chance of striking as a write begins, when a protocol is usually between two states.
-    opportunism: f64,
+    /// The chance of also striking as a write begins, when a protocol is usually between two states.
+    chance_at_write: f64,
     writes: u64,
-    mending: BTreeMap<(Duration, usize), Mend>,
-    mends: usize,
+    repairs: Agenda<Action>,
 }
 
 impl Nemesis {
-    pub(crate) fn new<P: Protocol>(faults: &Faults, sim: &mut Sim<P>) -> Self {
+    pub(crate) fn new<T: Target>(faults: &Faults, target: &mut T) -> Self {
         use Kind::*;
         let mut kinds = vec![Pause, Partition, CutOneWay, CutPair, Hold, HoldOrdered, SlowDisk, Storm];
         if faults.crashes {
             kinds.extend([Crash, Crash, Wipe, Blackout]);
+            kinds.extend([Kill, Shutdown, FullDisk].into_iter().filter(|_| T::WHOLE_NODES));
         }
-        let rng = sim.rng();
+        let (now, rng) = (target.now(), target.rng());
         rng.shuffle(&mut kinds);
-        kinds.truncate(rng.number(2..=12) as usize);
+        kinds.truncate(rng.number(2..=kinds.len().max(12) as u64) as usize);
         let (scale, gap) = (faults.scale, faults.scale * rng.pick(&[2, 4, 8, 16]) / 4);
-        let (next, opportunism) = (rng.span(Duration::ZERO..=scale), rng.pick(&[0.0, 0.03, 0.1]));
-        Self { scale, kinds, gap, next, opportunism, writes: 0, mending: BTreeMap::new(), mends: 0 }
+        let (next, chance_at_write) = (now + rng.span(Duration::ZERO..=scale), rng.pick(&[0.0, 0.03, 0.1]));
+        Self { scale, kinds, gap, next, chance_at_write, writes: 0, repairs: Agenda::default() }
     }
 
     /// When it next wants to act.
     pub(crate) fn due(&self) -> Duration {
-        self.mending.first_key_value().map_or(self.next, |((at, _), _)| self.next.min(*at))
+        self.repairs.next_at().map_or(self.next, |at| self.next.min(at))
     }
 
-    pub(crate) fn act<P: Protocol>(&mut self, sim: &mut Sim<P>, may_wipe: impl Fn(NodeId) -> bool) {
-        while let Some(due) = self.mending.first_entry().filter(|due| due.key().0 <= sim.now()) {
-            match due.remove() {
-                Mend::Start(id) => sim.start(id),
-                Mend::Resume(id) => sim.resume(id),
-                Mend::Release(from, to) => sim.release(from, to),
-                Mend::Calm => sim.set_weather(Weather::calm()),
-            }
+    /// Ends the faults that are due to end by `limit`.
+    pub(crate) fn repair(&mut self, target: &mut impl Target, limit: Duration) {
+        while let Some((_, repair)) = self.repairs.pop_by(limit) {
+            target.apply(repair);
         }
-        let wrote = std::mem::replace(&mut self.writes, sim.writes()) != sim.writes();
-        if self.next <= sim.now() {
-            self.next = sim.now() + sim.rng().span(Duration::ZERO..=self.gap);
-        } else if !(wrote && sim.rng().chance(self.opportunism)) {
+    }
+
+    /// Ends the faults that are due to end, and strikes if it is time to.
+    pub(crate) fn act(&mut self, target: &mut impl Target, may_wipe: impl Fn(NodeId) -> bool) {
+        let now = target.now();
+        self.repair(target, now);
+        let wrote = std::mem::replace(&mut self.writes, target.writes()) != target.writes();
+        if self.next <= now {
+            self.next = now + target.rng().span(Duration::ZERO..=self.gap);
+        } else if !(wrote && target.rng().chance(self.chance_at_write)) {
             return;
         }
-        self.strike(sim, may_wipe);
-    }
-
-    fn strike<P: Protocol>(&mut self, sim: &mut Sim<P>, may_wipe: impl Fn(NodeId) -> bool) {
-        let (mut ids, now, rng) = (sim.ids(), sim.now(), sim.rng());
+        let (mut ids, rng) = (target.ids(), target.rng());
+        if ids.is_empty() {
+            return;
+        }
         rng.shuffle(&mut ids);
         let longest = self.scale * rng.pick(&[0, 1, 8, 12, 20, 30]) / 10;
         let span = rng.span(longest / 2..=longest);
+        for (fault, repair) in self.choose(&ids, span, rng, may_wipe) {
+            target.apply(fault);
+            repair.into_iter().for_each(|repair| self.repairs.add(now + span, repair));
+        }
+    }
+
+    /// The actions of one fault, each with the action that ends it. `ids` are in a random order.
+    fn choose(
+        &self,
+        ids: &[NodeId],
+        span: Duration,
+        rng: &mut Rng,
+        may_wipe: impl Fn(NodeId) -> bool,
+    ) -> Vec<(Action, Option<Action>)> {
+        use Obstacle::{Cut, Hold, HoldOrdered};
         let (side, rest) = ids.split_at(rng.number(1..=ids.len().div_ceil(2) as u64) as usize);
         let (one, other) = (ids[0], ids[ids.len() - 1]);
-        let mut mend = |mend| {
-            self.mends += 1;
-            self.mending.insert((now + span, self.mends), mend);
-        };
-        let mut obstruct = |sim: &mut Sim<P>, how: fn(&mut Sim<P>, NodeId, NodeId), from, to| {
-            how(sim, from, to);
-            mend(Mend::Release(from, to));
-        };
+        let block = |how, from, to| (Action::Obstruct((from, to), how), Some(Action::Release((from, to))));
+        let crash = |id| (Action::Crash(id), Some(Action::Start(id)));
+        let process = |action| Action::Process(one, action);
         match rng.pick(&self.kinds) {
             Kind::Partition => {
-                let how = if rng.chance(0.5) { Sim::cut } else { Sim::hold };
-                for (&a, &b) in side.iter().flat_map(|a| rest.iter().map(move |b| (a, b))) {
-                    obstruct(sim, how, a, b);
-                    obstruct(sim, how, b, a);
-                }
+                let how = if rng.chance(0.5) { Cut } else { Hold };
+                let pairs = side.iter().flat_map(|&a| rest.iter().map(move |&b| (a, b)));
+                pairs.flat_map(|(a, b)| [block(how, a, b), block(how, b, a)]).collect()
             }
-            Kind::CutOneWay if rng.chance(0.5) => {
-                rest.iter().for_each(|to| obstruct(sim, Sim::cut, one, *to))
-            }
-            Kind::CutOneWay => side.iter().for_each(|from| obstruct(sim, Sim::cut, *from, other)),
-            Kind::CutPair => {
-                obstruct(sim, Sim::cut, one, other);
-                obstruct(sim, Sim::cut, other, one);
-            }
-            Kind::Hold => obstruct(sim, Sim::hold, one, other),
-            Kind::HoldOrdered => side.iter().for_each(|from| obstruct(sim, Sim::hold_ordered, *from, other)),
-            Kind::Wipe if may_wipe(one) => {
-                sim.wipe(one);
-                mend(Mend::Start(one));
-            }
-            Kind::Crash | Kind::Wipe => {
-                sim.crash(one);
-                mend(Mend::Start(one));
-            }
-            Kind::Blackout => {
-                for &id in if rng.chance(0.3) { &ids } else { side } {
-                    sim.crash(id);
-                    mend(Mend::Start(id));
-                }
-            }
-            Kind::Pause => {
-                sim.pause(one);
-                mend(Mend::Resume(one));
-            }
-            Kind::SlowDisk => sim.stall_disk(one, span),
+            Kind::CutOneWay if rng.chance(0.5) => rest.iter().map(|to| block(Cut, one, *to)).collect(),
+            Kind::CutOneWay => side.iter().map(|from| block(Cut, *from, other)).collect(),
+            Kind::CutPair => vec![block(Cut, one, other), block(Cut, other, one)],
+            Kind::Hold => vec![block(Hold, one, other)],
+            Kind::HoldOrdered => side.iter().map(|from| block(HoldOrdered, *from, other)).collect(),
+            Kind::Wipe if may_wipe(one) => vec![(Action::Wipe(one), Some(Action::Start(one)))],
+            Kind::Crash | Kind::Wipe => vec![crash(one)],
+            Kind::Blackout => if rng.chance(0.3) { ids } else { side }.iter().copied().map(crash).collect(),
+            Kind::Pause => vec![(Action::Pause(one), Some(Action::Resume(one)))],
+            Kind::SlowDisk => vec![(Action::StallDisk(one, span), None)],
             Kind::Storm => {
                 let weather = Weather {
                     delay: Duration::ZERO..=self.scale / rng.pick(&[4, 20, 500]),
@@ -164,8 +191,12 @@ impl Nemesis {
                     stragglers: rng.pick(&[0.0, 0.05]),
                     lateness: 4 * self.scale,
                 };
-                sim.set_weather(weather);
-                mend(Mend::Calm);
+                vec![(Action::SetWeather(weather), Some(Action::SetWeather(Weather::calm())))]
+            }
+            Kind::Kill => vec![(process(ProcessAction::Kill), Some(Action::Start(one)))],
+            Kind::Shutdown => vec![(process(ProcessAction::Shutdown), Some(Action::Start(one)))],
+            Kind::FullDisk => {
+                vec![(process(ProcessAction::FillDisk), Some(process(ProcessAction::FreeDisk)))]
             }
         }
     }

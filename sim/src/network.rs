@@ -49,21 +49,39 @@ impl Weather {
 /// What stands in the way on one direction of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Obstacle {
+    /// Packets are dropped.
     Cut,
+    /// Packets are kept until the link is released.
     Hold,
+    /// Packets are kept, but urgent ones such as heartbeats pass.
     HoldOrdered,
 }
 
+/// One direction between two nodes: the sender, then the receiver.
+pub(crate) type Link = (NodeId, NodeId);
+
+/// Every link between `side` and the rest of `all`, in both directions.
+pub(crate) fn links_across(side: &[NodeId], all: &[NodeId]) -> Vec<Link> {
+    let rest = all.iter().filter(|id| !side.contains(id));
+    rest.flat_map(|&other| side.iter().flat_map(move |&id| [(id, other), (other, id)])).collect()
+}
+
+/// The weather, and what stands in the way on each link.
 #[derive(Debug)]
 pub(crate) struct Network {
     pub(crate) weather: Weather,
-    pub(crate) obstacles: BTreeMap<(NodeId, NodeId), Obstacle>,
-    pub(crate) held: BTreeMap<(NodeId, NodeId), Vec<Vec<u8>>>,
+    obstacles: BTreeMap<Link, Obstacle>,
+    held: BTreeMap<Link, Vec<Vec<u8>>>,
 }
 
 impl Network {
+    /// A network with calm weather and no obstacles.
+    pub(crate) fn calm() -> Self {
+        Self { weather: Weather::calm(), obstacles: BTreeMap::new(), held: BTreeMap::new() }
+    }
+
     /// Whether the packet gets through now. If not, it is kept or dropped.
-    pub(crate) fn admit(&mut self, link: (NodeId, NodeId), packet: &[u8], urgent: bool) -> bool {
+    pub(crate) fn admit(&mut self, link: Link, packet: &[u8], urgent: bool) -> bool {
         match self.obstacles.get(&link) {
             None => return true,
             Some(Obstacle::HoldOrdered) if urgent => return true,
@@ -73,5 +91,19 @@ impl Network {
             }
         }
         false
+    }
+
+    pub(crate) fn obstruct(&mut self, link: Link, obstacle: Obstacle) {
+        self.obstacles.insert(link, obstacle);
+    }
+
+    /// Clears a link, and returns the packets that it held. It returns `None` if the link was clear.
+    pub(crate) fn release(&mut self, link: Link) -> Option<Vec<Vec<u8>>> {
+        self.obstacles.remove(&link).map(|_| self.held.remove(&link).unwrap_or_default())
+    }
+
+    /// The links that have an obstacle.
+    pub(crate) fn obstructed(&self) -> Vec<Link> {
+        self.obstacles.keys().copied().collect()
     }
 }

@@ -13,6 +13,11 @@ impl Rng {
         Self(fastrand::Rng::with_seed(seed))
     }
 
+    /// Another source, seeded from this one, whose choices don't disturb this one's.
+    pub fn fork(&mut self) -> Self {
+        Self::new(self.number(0..=u64::MAX))
+    }
+
     /// A number in `range`.
     pub fn number(&mut self, range: RangeInclusive<u64>) -> u64 {
         self.0.u64(range)

@@ -3,6 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{env, fmt};
 
+use entente_core::runtime::Failure;
+
 /// A promise that was broken.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Violation(String);
@@ -38,6 +40,25 @@ impl fmt::Debug for Violation {
 
 impl std::error::Error for Violation {}
 
+impl From<entente_txn::Error> for Violation {
+    fn from(error: entente_txn::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+#[cfg(feature = "cluster")]
+impl From<entente::Error> for Violation {
+    fn from(error: entente::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+/// Runs `work`, and turns its panic into a violation with the panic's message.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T, Violation>) -> Result<T, Violation> {
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    outcome.unwrap_or_else(|panic| Err(Violation::new(Failure::of_panic(&*panic).to_string())))
+}
+
 /// Runs `test` for the seeds from 0 up to `count`.
 ///
 /// In the environment, `ENTENTE_SEEDS=N` replaces the count, `ENTENTE_FIRST_SEED=S` starts
@@ -59,8 +80,7 @@ pub fn seeds(count: u64, test: impl Fn(u64) -> Result<(), Violation>) {
         None => (number("ENTENTE_FIRST_SEED").unwrap_or(0), number("ENTENTE_SEEDS").unwrap_or(count)),
     };
     for seed in (0..count).map(|nth| first.wrapping_add(nth)) {
-        let outcome = catch_unwind(AssertUnwindSafe(|| test(seed)));
-        if let Err(violation) = outcome.unwrap_or_else(|_| Err(Violation::new("it panicked"))) {
+        if let Err(violation) = catch_panic(|| test(seed)) {
             panic!(
                 "{violation}\nreplay it with ENTENTE_SEED={seed}, and add ENTENTE_TRACE=1 to see each step"
             );

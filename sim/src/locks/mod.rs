@@ -9,19 +9,13 @@ mod suite;
 use entente_election::views::{self, Views};
 use entente_mutex_algos::{Locks, locks};
 
-#[doc(hidden)]
-pub use self::checker::Checker;
-pub use self::checker::Tally;
-#[doc(hidden)]
+pub use self::checker::{Checker, Tally};
 pub use self::clients::Clients;
 pub use self::suite::{Order, Passed, Suite};
 
 /// Locks granted by the algorithm `A`, in views whose leader the election `E` picks.
-#[doc(hidden)]
 pub type Stack<E, A> = Views<E, Locks<A>>;
 /// What a [`Stack`] is asked.
-#[doc(hidden)]
 pub type Request = views::Request<locks::Request>;
 /// What a [`Stack`] tells its user.
-#[doc(hidden)]
 pub type Event = views::Event<locks::Event>;

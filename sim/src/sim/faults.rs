@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use entente_core::{Driver, Incarnation, Input, MIN_PACKET, Member, NodeId, Protocol, Settings};
 
+use super::node::Process;
 use super::{Happening, Sim};
-use crate::Weather;
-use crate::network::Obstacle;
-use crate::node::Process;
+use crate::nemesis::{Action, Target};
+use crate::network::{Obstacle, links_across};
+use crate::{Rng, Weather};
 
-/// Faults, and their mending.
+/// Faults, and how to end them.
 impl<P: Protocol> Sim<P> {
     /// Starts a node that is down, as a new incarnation on what its disk holds.
     pub fn start(&mut self, id: impl Into<NodeId>) {
@@ -66,7 +67,7 @@ impl<P: Protocol> Sim<P> {
         self.happenings.push_back((id, Happening::Wiped));
     }
 
-    /// Stops a node in its tracks. Its clock runs on, and its packets wait for it.
+    /// Pauses a node. Its clock runs on, and its packets wait for it.
     pub fn pause(&mut self, id: impl Into<NodeId>) {
         let id = id.into();
         self.trace(format_args!("pause {id}"));
@@ -113,7 +114,7 @@ impl<P: Protocol> Sim<P> {
 
     fn obstruct(&mut self, from: NodeId, to: NodeId, obstacle: Obstacle) {
         self.trace(format_args!("{obstacle:?} {from} -> {to}"));
-        self.network.obstacles.insert((from, to), obstacle);
+        self.network.obstruct((from, to), obstacle);
     }
 
     /// Drops what is sent in one direction.
@@ -134,10 +135,9 @@ impl<P: Protocol> Sim<P> {
     /// Clears one direction of a link, and sends on what it held.
     pub fn release(&mut self, from: impl Into<NodeId>, to: impl Into<NodeId>) {
         let (from, to) = (from.into(), to.into());
-        if self.network.obstacles.remove(&(from, to)).is_some() {
-            self.trace(format_args!("release {from} -> {to}"));
-        }
-        for packet in self.network.held.remove(&(from, to)).unwrap_or_default() {
+        let Some(held) = self.network.release((from, to)) else { return };
+        self.trace(format_args!("release {from} -> {to}"));
+        for packet in held {
             self.inject(from, to, &packet);
         }
     }
@@ -145,17 +145,46 @@ impl<P: Protocol> Sim<P> {
     /// Cuts every link between `side` and the other nodes, in both directions.
     pub fn partition(&mut self, side: impl IntoIterator<Item = impl Into<NodeId>>) {
         let side: Vec<NodeId> = side.into_iter().map(Into::into).collect();
-        for other in self.ids().into_iter().filter(|id| !side.contains(id)) {
-            for &id in &side {
-                self.cut(id, other);
-                self.cut(other, id);
-            }
-        }
+        links_across(&side, &self.ids()).into_iter().for_each(|(from, to)| self.cut(from, to));
     }
 
     /// Releases every link.
     pub fn heal(&mut self) {
-        let links: Vec<_> = self.network.obstacles.keys().copied().collect();
-        links.into_iter().for_each(|(from, to)| self.release(from, to));
+        self.network.obstructed().into_iter().for_each(|(from, to)| self.release(from, to));
+    }
+}
+
+impl<P: Protocol> Target for Sim<P> {
+    const WHOLE_NODES: bool = false;
+
+    fn ids(&self) -> Vec<NodeId> {
+        self.ids()
+    }
+
+    fn now(&self) -> Duration {
+        self.now
+    }
+
+    fn rng(&mut self) -> &mut Rng {
+        &mut self.rng
+    }
+
+    fn writes(&self) -> u64 {
+        self.writes
+    }
+
+    fn apply(&mut self, action: Action) {
+        match action {
+            Action::Start(id) => self.start(id),
+            Action::Crash(id) => self.crash(id),
+            Action::Wipe(id) => self.wipe(id),
+            Action::Pause(id) => self.pause(id),
+            Action::Resume(id) => self.resume(id),
+            Action::Obstruct((from, to), obstacle) => self.obstruct(from, to, obstacle),
+            Action::Release((from, to)) => self.release(from, to),
+            Action::StallDisk(id, span) => self.stall_disk(id, span),
+            Action::SetWeather(weather) => self.set_weather(weather),
+            Action::Process(..) => unreachable!("it is only done to whole nodes"),
+        }
     }
 }

@@ -1,6 +1,7 @@
-//! The simulator's clockwork.
+//! One protocol on simulated machines, stepped by hand.
 
 mod faults;
+mod node;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
@@ -9,20 +10,21 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use entente_core::{Driver, Input, NodeId, Observer, Packets, Protocol, Time};
-use entente_election::views::MAX_DRIFT_PPM;
 use entente_io::SimulatedDisk;
 
+use self::node::{Due, Node};
+use crate::agenda::Agenda;
+use crate::clock::DriftingClock;
 use crate::network::Network;
-use crate::node::{DriftingClock, Due, Node};
-use crate::{Rng, Weather};
+use crate::{Rng, USUAL_DISK_DELAY};
 
 /// Something that happened at a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Happening<E> {
-    /// A life began.
+    /// The node started, as a new incarnation.
     Started,
-    /// The life ended.
+    /// The node crashed.
     Crashed,
     /// Its storage was emptied.
     Wiped,
@@ -80,9 +82,7 @@ type Tap<M> = Box<dyn FnMut(Traffic<'_, M>)>;
 pub struct Sim<P: Protocol> {
     rng: Rng,
     now: Duration,
-    /// Ties are broken by the order of scheduling.
-    agenda: BTreeMap<(Duration, u64), (NodeId, Due)>,
-    scheduled: u64,
+    agenda: Agenda<(NodeId, Due)>,
     nodes: BTreeMap<NodeId, Node<P>>,
     network: Network,
     disk_delay: RangeInclusive<Duration>,
@@ -94,6 +94,7 @@ pub struct Sim<P: Protocol> {
     fingerprint: DefaultHasher,
 }
 
+/// Passes on what one step of a driver shows.
 struct Watcher<'a, P: Protocol> {
     at: Duration,
     node: NodeId,
@@ -125,7 +126,7 @@ impl<P: Protocol> Observer<P> for Watcher<'_, P> {
 
 impl<P: Protocol> Sim<P> {
     /// Machines with empty disks, on a calm network. None is running: see [`start_all`](Self::start_all).
-    /// `spawn` makes the protocol for each life of each node.
+    /// `spawn` makes the protocol at each start of each node.
     pub fn new(
         seed: u64,
         ids: impl IntoIterator<Item = u64>,
@@ -134,11 +135,10 @@ impl<P: Protocol> Sim<P> {
         let mut sim = Self {
             rng: Rng::new(seed),
             now: Duration::ZERO,
-            agenda: BTreeMap::new(),
-            scheduled: 0,
+            agenda: Agenda::default(),
             nodes: BTreeMap::new(),
-            network: Network { weather: Weather::calm(), obstacles: BTreeMap::new(), held: BTreeMap::new() },
-            disk_delay: Duration::from_micros(100)..=Duration::from_millis(3),
+            network: Network::calm(),
+            disk_delay: USUAL_DISK_DELAY,
             writes: 0,
             spawn: Box::new(spawn),
             happenings: VecDeque::new(),
@@ -152,11 +152,7 @@ impl<P: Protocol> Sim<P> {
 
     /// Adds a machine with an empty disk, and doesn't start it.
     pub fn add(&mut self, id: impl Into<NodeId>) {
-        // The extremes are where a margin that is too thin shows.
-        let drift = u64::from(MAX_DRIFT_PPM);
-        let any = self.rng.number(0..=2 * drift);
-        let rate = 1_000_000 - drift + self.rng.pick(&[0, 2 * drift, any]);
-        let clock = DriftingClock { origin: self.rng.number(0..=1 << 40), rate };
+        let clock = DriftingClock::random(&mut self.rng);
         let disk = self.new_disk();
         self.nodes.insert(id.into(), Node { disk, clock, disk_stalled: Duration::ZERO, process: None });
     }
@@ -190,7 +186,7 @@ impl<P: Protocol> Sim<P> {
         Some(self.nodes.get(&id.into())?.process.as_ref()?.driver.protocol())
     }
 
-    /// A node in its present life, unless it is down.
+    /// A node with its present incarnation, unless it is down.
     pub fn member(&self, id: impl Into<NodeId>) -> Option<entente_core::Member> {
         Some(self.nodes.get(&id.into())?.process.as_ref()?.driver.me())
     }
@@ -240,11 +236,10 @@ impl<P: Protocol> Sim<P> {
     /// Does the next thing that is due by the true time `limit`. If there is none it moves the time
     /// on to `limit`, and returns false.
     pub fn step(&mut self, limit: Duration) -> bool {
-        let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= limit) else {
+        let Some((at, (id, due))) = self.agenda.pop_by(limit) else {
             self.now = self.now.max(limit);
             return false;
         };
-        let ((at, _), (id, due)) = next.remove_entry();
         self.now = at;
         let Some(node) = self.nodes.get_mut(&id) else { return true };
         let Some(process) = &mut node.process else { return true };
@@ -258,7 +253,7 @@ impl<P: Protocol> Sim<P> {
                 self.drive(id, |driver, now, watcher| driver.step(now, Input::Tick, watcher));
             }
             Due::Tick => {}
-            Due::Written(life) if life != process.driver.me().incarnation => {}
+            Due::Written(incarnation) if incarnation != process.driver.me().incarnation => {}
             Due::Written(_) if at < node.disk_stalled => {
                 let wait = node.disk_stalled - at;
                 self.schedule(wait, id, due);
@@ -279,18 +274,17 @@ impl<P: Protocol> Sim<P> {
     }
 
     fn schedule(&mut self, after: Duration, id: NodeId, due: Due) {
-        self.scheduled += 1;
-        self.agenda.insert((self.now + after, self.scheduled), (id, due));
+        self.agenda.add(self.now + after, (id, due));
     }
 
-    /// Steps a node's driver and carries out what it asks for, as the threaded runner does.
+    /// Steps a node's driver and carries out what it asks for, as a `Runner` does.
     fn drive(&mut self, id: NodeId, step: impl FnOnce(&mut Driver<P>, Time, &mut Watcher<'_, P>)) {
         let Some(Node { clock, process: Some(process), .. }) = self.nodes.get_mut(&id) else { return };
         let Self { now: at, happenings, tap, tracing, .. } = self;
         let (driver, now, mut ordered) = (&mut process.driver, clock.read(*at), Packets::default());
         step(driver, now, &mut Watcher { at: *at, node: id, happenings, tap, tracing: *tracing });
         driver.flush(now, &mut ordered);
-        let (urgent, life) = (driver.urgent().unwrap_or_default(), driver.me().incarnation);
+        let (urgent, incarnation) = (driver.urgent().unwrap_or_default(), driver.me().incarnation);
 
         let tick = driver.deadline().map(|deadline| clock.reaches(deadline).max(*at));
         let tick = tick.filter(|tick| process.tick_at.is_none_or(|scheduled| *tick < scheduled));
@@ -300,7 +294,7 @@ impl<P: Protocol> Sim<P> {
             process.writing = driver.batch();
             self.writes += 1;
             let delay = self.rng.span(self.disk_delay.clone());
-            self.schedule(delay, id, Due::Written(life));
+            self.schedule(delay, id, Due::Written(incarnation));
         }
         if let Some(tick) = tick {
             self.schedule(tick - self.now, id, Due::Tick);

@@ -9,7 +9,7 @@ use entente_sim::{Violation, seeds};
 fn a_violation_or_a_panic_names_its_seed() {
     // If other seeds are asked for, the first of them fails.
     let by_default = ["ENTENTE_SEED", "ENTENTE_SEEDS"].iter().all(|name| std::env::var_os(name).is_none());
-    for (panics, what) in [(false, "two holders"), (true, "it panicked")] {
+    for (panics, what) in [(false, "two holders"), (true, "it panicked: planted")] {
         let tried = Cell::new(None);
         let test = |seed| {
             tried.set(Some(seed));

@@ -1,0 +1,191 @@
+//! Adding and removing machines, and starting and ending their processes.
+
+use std::mem;
+
+use entente::{Error, Node};
+use entente_core::NodeId;
+use entente_io::SimulatedDisk;
+
+#[allow(unused_imports)]
+use super::Lifecycle;
+use super::executor::Owner;
+use super::machine::Installed;
+use super::process::System;
+use super::world::ProcessId;
+use super::{Cluster, Machine, Task, trace};
+
+/// How a process ends.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    /// The machine loses power, and with it what was not synced.
+    PowerCut,
+    /// Only the process dies. What it wrote stays in the operating system's cache.
+    Kill,
+}
+
+/// Machines and their processes.
+impl Cluster {
+    /// Adds a machine, and doesn't start it.
+    ///
+    /// # Panics
+    /// If the cluster has a machine with this id.
+    pub fn add(&self, id: impl Into<NodeId>, mut machine: Machine) {
+        let id = id.into();
+        assert!(!self.ids().contains(&id), "the cluster has a node {id} already; remove that first");
+        self.trace(format_args!("add {id}: {machine:?}"));
+        if !machine.diskless {
+            machine.disk.get_or_insert_with(|| self.empty_disk());
+        }
+        self.0
+            .machines
+            .borrow_mut()
+            .insert(id, Installed { machine, process: None, node: None, stopped: None });
+    }
+
+    /// Crashes a machine and takes it away, with its disk in working order. It can be [added](Self::add)
+    /// again. The other nodes aren't told: for that, see `Node::remove_node`.
+    pub fn remove(&self, id: impl Into<NodeId>) -> Machine {
+        let id = id.into();
+        self.crash(id);
+        self.mend_disk(id);
+        self.trace(format_args!("remove {id}"));
+        self.0.machines.borrow_mut().remove(&id).expect("it has just crashed").machine
+    }
+
+    /// Adds a machine with an empty disk, and starts a node on it that joins with no vote.
+    pub fn join(&self, id: impl Into<NodeId>) -> Result<Node, Error> {
+        let id = id.into();
+        self.add(id, Machine::joiner());
+        self.start(id)
+    }
+
+    /// Starts a node on what its disk holds, and the [services](Self::serve) with it. If the node is running it
+    /// is just returned. If it has [stopped](Self::stopped) or is shutting down, its process is killed first.
+    pub fn start(&self, id: impl Into<NodeId>) -> Result<Node, Error> {
+        let id = id.into();
+        if let Some(node) = self.try_node(id).filter(|_| self.stopped(id).is_none()) {
+            return Ok(node);
+        }
+        self.kill(id);
+        self.trace(format_args!("start {id}"));
+        let machine = self.machine(id, |installed| installed.machine.clone());
+        let mut peers = machine.founders.clone().unwrap_or_else(|| self.ids());
+        peers.retain(|peer| *peer != id);
+        let system = System::boot(&self.0.world, id, peers);
+        let process = system.id;
+        self.machine(id, |installed| (installed.process, installed.stopped) = (Some(process), None));
+        let node = trace::on_node(Some(id), || self.build(&machine, system)).inspect_err(|error| {
+            self.kill(id);
+            self.note_stop(id, error.clone());
+        })?;
+        self.machine(id, |installed| installed.node = Some(node.clone()));
+        let (cluster, stopped) = (self.clone(), node.stopped());
+        self.spawn_for(Owner::User(process), async move { cluster.note_stop(id, stopped.await) });
+        let services = self.0.services.borrow().clone();
+        services.iter().for_each(|service| self.start_service(id, service));
+        Ok(node)
+    }
+
+    fn build(&self, machine: &Machine, system: System) -> Result<Node, Error> {
+        let mut builder = Node::builder(system.id.node).transport(system.clone()).runtime(system);
+        if let Some(disk) = &machine.disk {
+            builder = builder.storage(disk.mount()?);
+        }
+        if machine.founders.is_none() {
+            builder = builder.join();
+        }
+        let steps = [&self.0.configure].into_iter().chain(&machine.configure);
+        steps.fold(builder, |builder, configure| configure(builder)).start()
+    }
+
+    fn note_stop(&self, id: NodeId, why: Error) {
+        self.trace(format_args!("node {id} has stopped: {why}"));
+        self.machine(id, |installed| installed.stopped = Some(why));
+    }
+
+    /// Cuts a machine's power. A write that is under way may be lost, torn or whole. Its tasks are dropped, and
+    /// nothing that they send as they go reaches another node.
+    pub fn crash(&self, id: impl Into<NodeId>) {
+        self.end(id.into(), Ending::PowerCut);
+    }
+
+    /// Kills a process, as `SIGKILL` does. It is like a [crash](Self::crash), but what the process has written
+    /// can still be read, synced or not.
+    pub fn kill(&self, id: impl Into<NodeId>) {
+        self.end(id.into(), Ending::Kill);
+    }
+
+    /// Crashes a node and starts it again at once.
+    pub fn bounce(&self, id: impl Into<NodeId>) -> Result<Node, Error> {
+        let id = id.into();
+        self.crash(id);
+        self.start(id)
+    }
+
+    /// Crashes a node and gives it an empty disk, if it has a disk at all.
+    pub fn wipe(&self, id: impl Into<NodeId>) {
+        let (id, empty) = (id.into(), self.empty_disk());
+        self.crash(id);
+        self.trace(format_args!("wipe {id}"));
+        self.machine(id, |installed| installed.machine.disk.as_mut().map(|disk| *disk = empty));
+    }
+
+    /// Ends a process gracefully: its user's tasks are dropped, its node shuts down, and it exits. That begins
+    /// with this call, and the result can be awaited for its end.
+    pub fn shutdown(&self, id: impl Into<NodeId>) -> Task<()> {
+        let id = id.into();
+        let Some((node, process)) = self.try_node(id).zip(self.machine(id, |installed| installed.process))
+        else {
+            return self.spawn_outside(async {});
+        };
+        self.trace(format_args!("shut down {id}"));
+        trace::on_node(Some(id), || self.0.executor.cancel(|owner| owner == Owner::User(process)));
+        self.machine(id, |installed| installed.node.take());
+        let cluster = self.clone();
+        self.spawn_for(Owner::User(process), async move {
+            node.shutdown_async().await;
+            cluster.kill(id);
+        })
+    }
+
+    fn end(&self, id: NodeId, ending: Ending) {
+        let (process, node, disk) = self.machine(id, |installed| {
+            (installed.process.take(), installed.node.take(), installed.machine.disk())
+        });
+        if process.is_some() {
+            self.trace(format_args!("{} {id}", if ending == Ending::Kill { "kill" } else { "crash" }));
+        }
+        trace::on_node(Some(id), || {
+            // The user's tasks go first, so that what they drop sees the node as it was when it crashed.
+            let writers = process.map(|process| self.mute(process)).unwrap_or_default();
+            self.0.executor.cancel(|owner| process.is_some_and(|process| owner == Owner::User(process)));
+            if let Some(disk) = disk {
+                let operations = self.0.world.lock().rng.number(0..=4);
+                match ending {
+                    Ending::PowerCut => disk.cut_power_after(operations),
+                    Ending::Kill => disk.kill_after(operations),
+                }
+                writers.into_iter().for_each(|writer| self.0.executor.poll(writer));
+                if ending == Ending::PowerCut { disk.power_cut() } else { disk.kill() }
+            }
+            // This tells no peer. It ends the guards and the waits that code outside the process has.
+            node.into_iter().for_each(|node| node.shutdown());
+            let _dropped_once_unlocked = self.0.world.lock().processes.remove(&id);
+            self.0.executor.cancel(|owner| process.is_some_and(|process| owner == Owner::Node(process)));
+        });
+    }
+
+    /// Lets nothing more leave a process, and returns the tasks that wait for its disk, in a random order.
+    fn mute(&self, id: ProcessId) -> Vec<u64> {
+        let mut state = self.0.world.lock();
+        let Some(process) = state.process(id) else { return Vec::new() };
+        process.dying = true;
+        let mut writers = Vec::from_iter(mem::take(&mut process.writers));
+        state.rng.shuffle(&mut writers);
+        writers
+    }
+
+    fn empty_disk(&self) -> SimulatedDisk {
+        SimulatedDisk::new(self.0.world.lock().rng.number(0..=u64::MAX))
+    }
+}
