@@ -25,7 +25,7 @@ fn time(mut call: impl FnMut(u64)) -> f64 {
     (0..200).map(batch).fold(f64::INFINITY, f64::min)
 }
 
-/// Owners 3n, 3n+1 and 3n+2 are strangers to all others. The first waits for the second, and the wait
+/// Owners 3n, 3n+1 and 3n+2 have no edges to any others. The first waits for the second, and the wait
 /// that is timed is the second's for the third: somebody waits for the waiter, so there is a search.
 fn graph_wait(waiters: u64, spread: u64) -> f64 {
     let mut graph = WaitForGraph::new();

@@ -13,7 +13,7 @@ const SEATS: usize = 5;
 const DINNER: Duration = Duration::from_millis(400);
 
 /// Gives the neighbours time to reach for a fork.
-fn dawdle() {
+fn pause() {
     thread::yield_now();
 }
 
@@ -27,7 +27,7 @@ fn forks(policy: Policy, ranked: bool) -> [Mutex<()>; SEATS] {
 
 fn one_then_the_other(philosopher: &Owner, first: &Mutex<()>, second: &Mutex<()>) -> Result<(), Error> {
     let _first = philosopher.lock(first).wait()?;
-    dawdle();
+    pause();
     let _second = philosopher.lock(second).wait()?;
     Ok(())
 }
@@ -43,7 +43,7 @@ fn dine(strategy: &str, eat: impl Fn(&Owner, usize, usize) -> Result<(), Error> 
             while let Err(error) = eat(&owner, seat, (seat + 1) % SEATS) {
                 assert!(error.is_abort(), "{error}");
                 aborts += 1;
-                dawdle();
+                pause();
             }
             meals += 1;
         }
@@ -82,14 +82,14 @@ fn main() {
 
     let plain = forks(Policy::default(), false);
     aborts += dine("both at once", |owner, left, right| {
-        owner.lock((&plain[left], &plain[right])).wait().map(|_forks| dawdle())
+        owner.lock((&plain[left], &plain[right])).wait().map(|_forks| pause())
     });
 
     let bank = Banker::new((0..SEATS).map(|fork| (fork, 1)));
     aborts += dine("banker", |_, left, right| {
         let client = bank.client([(left, 1), (right, 1)])?;
         let _left = client.request([(left, 1)]).wait()?;
-        dawdle();
+        pause();
         client.request([(right, 1)]).wait().map(drop)
     });
     assert_eq!(aborts, 0, "the last three strategies never abort");

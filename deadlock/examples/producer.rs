@@ -1,4 +1,5 @@
-//! The producer that takes the mutex before it waits for a free slot: deadlocked, reported, put right.
+//! A producer that takes the mutex before it waits for a free slot deadlocks. This shows the report, and
+//! then the order that works.
 //!
 //! `cargo run -p entente-deadlock --example producer`
 

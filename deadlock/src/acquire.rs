@@ -1,4 +1,4 @@
-//! One request, which the caller may await, block on, bound in time or merely try.
+//! One request, which the caller may await, block on with or without a timeout, or try without waiting.
 
 use std::fmt;
 use std::pin::Pin;
@@ -10,23 +10,23 @@ use entente_core::wait::{block_for, block_on};
 use crate::Error;
 
 /// A request that is made at its first poll, and withdrawn when it is dropped.
-pub(crate) trait Attempt {
+pub(crate) trait Acquisition {
     type Guard;
 
-    /// Unless it `may_wait`, it is ready at once, and a refusal disturbs nobody.
+    /// If `may_wait` is false, a request that would have to wait fails with [`Error::Busy`] and aborts nobody.
     fn poll(&mut self, cx: &mut Context<'_>, may_wait: bool) -> Poll<Result<Self::Guard, Error>>;
 }
 
 /// A request for locks or for a loan, and a future of its guard that works on any executor.
 ///
-/// Nothing is asked for until it is first polled. Dropping it withdraws the request, and passes on
+/// Nothing is asked for until it is first polled. Dropping it withdraws the request, and releases
 /// whatever had been granted meanwhile, so an executor's timeout or `select!` is safe around it.
 #[must_use = "nothing is asked for until this is awaited or waited on"]
-pub struct Acquire<'a, G>(Option<Box<dyn Attempt<Guard = G> + Send + 'a>>);
+pub struct Acquire<'a, G>(Option<Box<dyn Acquisition<Guard = G> + Send + 'a>>);
 
 impl<'a, G> Acquire<'a, G> {
-    pub(crate) fn new(attempt: impl Attempt<Guard = G> + Send + 'a) -> Self {
-        Self(Some(Box::new(attempt)))
+    pub(crate) fn new(acquisition: impl Acquisition<Guard = G> + Send + 'a) -> Self {
+        Self(Some(Box::new(acquisition)))
     }
 
     /// Blocks until the request is granted or refused.
@@ -34,7 +34,8 @@ impl<'a, G> Acquire<'a, G> {
         block_on(self)
     }
 
-    /// Like [`wait`](Self::wait), but gives up with [`Error::TimedOut`] and none of what it asked for.
+    /// Like [`wait`](Self::wait), but fails with [`Error::TimedOut`] after `timeout`, keeping none of what it
+    /// asked for.
     pub fn wait_timeout(self, timeout: Duration) -> Result<G, Error> {
         block_for(self, timeout).unwrap_or(Err(Error::TimedOut))
     }
@@ -50,7 +51,7 @@ impl<'a, G> Acquire<'a, G> {
     fn step(&mut self, cx: &mut Context<'_>, may_wait: bool) -> Poll<Result<G, Error>> {
         let poll = self.0.as_mut().expect("an Acquire was polled after it had finished").poll(cx, may_wait);
         if poll.is_ready() {
-            // A failed request gives its parts back now, however long the future is kept.
+            // A failed request releases what it was granted now, however long the future is kept.
             self.0 = None;
         }
         poll

@@ -1,9 +1,9 @@
 //! Rules that one owner keeps by itself, and that make deadlock impossible if all owners do.
 //!
-//! An owner that asks only while it holds nothing is never waited for by one that it waits for. And if
-//! each asks only for ranks above all that it holds, ranks rise along every path of waits, which
-//! therefore never returns. A breach is refused the first time that the code runs, whether or not
-//! anyone else is there to hang with.
+//! *One at a time:* an owner that waits only while it holds nothing blocks no holder, so it is on no cycle.
+//! *Ranks:* if each owner asks only for ranks above all that it holds, ranks rise along every path of
+//! waits, so no path is a cycle. A request that breaks a rule is refused the first time that the code runs,
+//! even if no other owner is there to deadlock with.
 
 use std::fmt::Display;
 
@@ -34,7 +34,7 @@ impl<R> Default for Discipline<R> {
 }
 
 impl<R: Clone + Eq> Discipline<R> {
-    /// Ranked resources must be asked for in rising order. Others are free.
+    /// Ranked resources must be asked for in rising order. Unranked ones may be asked for at any time.
     pub fn new() -> Self {
         Self::default()
     }
@@ -44,8 +44,8 @@ impl<R: Clone + Eq> Discipline<R> {
         Self { one_at_a_time: true, held: Vec::new() }
     }
 
-    /// Checks one request for all of `wanted`, each with its rank if it has one. If it may be made,
-    /// they count as held until each is [released](Self::release), which a failed wait must do too.
+    /// Checks one request for all of `wanted`, each with its rank if it has one. If it is allowed,
+    /// they count as held from now on. Call [`release`](Self::release) for each, even if the wait fails.
     pub fn admit(&mut self, wanted: &[(R, Option<u64>)]) -> Result<(), Violation<R>> {
         if let (true, Some((held, _)), Some((wanted, _))) =
             (self.one_at_a_time, self.held.first(), wanted.first())
@@ -93,11 +93,11 @@ pub enum Violation<R = String> {
     OutOfOrder {
         /// What it holds.
         held: R,
-        /// The rank of that.
+        /// The rank of `held`.
         held_rank: u64,
         /// What it asked for.
         wanted: R,
-        /// The rank of that.
+        /// The rank of `wanted`.
         wanted_rank: u64,
     },
 }

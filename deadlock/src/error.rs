@@ -13,7 +13,8 @@ pub enum Error {
     /// Wound-wait, wait-die or no-wait forbade the wait. Release what you hold, then try again.
     #[error(transparent)]
     Prevented(Reason),
-    /// The request breaks a rule of order. Trying again won't help: change the code.
+    /// The request breaks the order of ranks, or the rule of one lock at a time. Trying again won't help:
+    /// change the code.
     #[error(transparent)]
     Violation(Violation),
     /// It can't be granted now, and the caller would not wait.
@@ -22,13 +23,13 @@ pub enum Error {
     /// It was not granted in time.
     #[error("it was not granted in time")]
     TimedOut,
-    /// More units were asked for than there are, or than were claimed.
+    /// More units were asked for than there are, or than are left of a banker's client's claim.
     #[error("{asked} units of {} can never be granted: the limit is {limit}", Quoted(resource))]
     #[non_exhaustive]
     TooMany {
-        /// Of what.
+        /// The name of the resource.
         resource: String,
-        /// How many.
+        /// How many units were asked for.
         asked: u64,
         /// The most that could be granted.
         limit: u64,
@@ -39,7 +40,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the owner was told to give way, and should release what it holds and try again.
+    /// Whether the owner was aborted, and should release what it holds and try again.
     pub fn is_abort(&self) -> bool {
         matches!(self, Self::Deadlock(_) | Self::Prevented(_))
     }

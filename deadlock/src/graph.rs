@@ -1,6 +1,6 @@
 //! The wait-for graph: an edge from each waiting owner to each owner that it waits for.
 //!
-//! An owner needs all whom it waits for to get out of its way, so it is deadlocked exactly when it
+//! An owner can go on only when all that it waits for have released, so it is deadlocked exactly when it
 //! reaches a cycle. A graph without a cycle can gain one only through the edges just added, so one
 //! search from the new waiter is enough, and it visits only what that waiter reaches. If nobody waits
 //! for the waiter, no cycle can pass through it and there is no search at all.
@@ -31,6 +31,7 @@ use crate::{Deadlock, Standing, Victim, Wait};
 pub struct WaitForGraph<O, R> {
     index: HashMap<O, usize>,
     vertices: Vec<Vertex<O, R>>,
+    /// The slots of `vertices` that can be used again.
     vacant: Vec<usize>,
     /// Emptied edge lists, kept so that a wait in the steady state allocates nothing.
     spare: Vec<Vec<usize>>,
@@ -41,10 +42,13 @@ pub struct WaitForGraph<O, R> {
 #[derive(Clone, Debug)]
 struct Vertex<O, R> {
     owner: O,
+    /// Each resource that it waits on, with the vertices of its blockers.
     waits: Vec<(R, Vec<usize>)>,
+    /// How many edges lead to it.
     incoming: usize,
-    /// The last search that came here, and from which vertex and which of its waits.
+    /// The number of the last search that reached it.
     seen: u64,
+    /// The vertex, and the wait of that vertex, from which that search came.
     via: (usize, usize),
 }
 
@@ -67,11 +71,11 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
         Self::default()
     }
 
-    /// Records that `owner` waits on `resource` for all of `blockers`, in place of any earlier wait of
-    /// its on that resource. Returns a shortest cycle through `owner`, with `owner` as its victim. The
+    /// Records that `owner` waits on `resource` for all of `blockers`, in place of its earlier wait
+    /// on that resource. Returns a shortest cycle through `owner`, with `owner` as its victim. The
     /// wait is recorded either way.
     ///
-    /// An owner is never in its own way: if it is among the blockers, as when it upgrades, it is skipped.
+    /// An owner never blocks itself: if it is among the blockers, as when it upgrades, it is skipped.
     pub fn wait(
         &mut self,
         owner: O,
@@ -95,17 +99,17 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
         if let Some(at) = waits.iter().position(|(r, _)| r == resource) {
             let (_, edges) = waits.swap_remove(at);
             self.unlink(edges);
-            self.collect(from);
+            self.free_if_unused(from);
         }
     }
 
-    /// Ends every wait of `owner`. Waits for it remain, but lead nowhere until it waits again.
+    /// Ends every wait of `owner`. The edges of those that wait for it remain.
     pub fn stop_all(&mut self, owner: &O) {
         let Some(&from) = self.index.get(owner) else { return };
         while let Some((_, edges)) = self.vertices[from].waits.pop() {
             self.unlink(edges);
         }
-        self.collect(from);
+        self.free_if_unused(from);
     }
 
     /// Whether nobody waits.
@@ -126,7 +130,7 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
         O: Ord,
     {
         let Some(&from) = self.index.get(owner) else { return Vec::new() };
-        let found = victim.break_all(standing, |doomed| self.search(from, |owner| doomed.contains(owner)));
+        let found = victim.break_all(standing, |victims| self.search(from, |owner| victims.contains(owner)));
         for deadlock in &found {
             self.stop_all(deadlock.victim());
         }
@@ -170,12 +174,13 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
     fn unlink(&mut self, mut edges: Vec<usize>) {
         for to in edges.drain(..) {
             self.vertices[to].incoming -= 1;
-            self.collect(to);
+            self.free_if_unused(to);
         }
         self.spare.push(edges);
     }
 
-    fn collect(&mut self, at: usize) {
+    /// Frees a vertex that has no waits and no incoming edges.
+    fn free_if_unused(&mut self, at: usize) {
         let vertex = &self.vertices[at];
         if vertex.incoming == 0 && vertex.waits.is_empty() {
             self.index.remove(&vertex.owner);
@@ -183,9 +188,10 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
         }
     }
 
-    /// Breadth first, so the cycle is a shortest one and a long chain needs no stack.
-    fn search(&mut self, start: usize, is_doomed: impl Fn(&O) -> bool) -> Option<Deadlock<O, R>> {
-        if self.vertices[start].incoming == 0 || is_doomed(&self.vertices[start].owner) {
+    /// Finds a cycle through `start` that avoids the victims chosen so far. It goes breadth first, so the
+    /// cycle is a shortest one and a long chain can't overflow the stack.
+    fn search(&mut self, start: usize, is_victim: impl Fn(&O) -> bool) -> Option<Deadlock<O, R>> {
+        if self.vertices[start].incoming == 0 || is_victim(&self.vertices[start].owner) {
             return None;
         }
         self.searches += 1;
@@ -198,7 +204,7 @@ impl<O: Clone + Eq + Hash, R: Clone + Eq> WaitForGraph<O, R> {
                 for edge in 0..self.vertices[from].waits[wait].1.len() {
                     let to = self.vertices[from].waits[wait].1[edge];
                     let vertex = &mut self.vertices[to];
-                    if vertex.seen == self.searches || is_doomed(&vertex.owner) {
+                    if vertex.seen == self.searches || is_victim(&vertex.owner) {
                         continue;
                     }
                     (vertex.seen, vertex.via) = (self.searches, (from, wait));

@@ -1,9 +1,9 @@
-//! What to do when one owner would wait for another, and who gives way.
+//! What to do when one owner would wait for another, and whom to abort.
 //!
 //! Detection lets everyone wait, and aborts one owner of each cycle that forms. Prevention aborts
 //! early, so that none can form. Under wait-die only the old wait for the young, and under wound-wait
-//! only the young wait for the old (or for one that is already being aborted): either way age falls
-//! or rises along every path, which therefore never returns. An owner that keeps its age when it
+//! only the young wait for the old (or for one that is already being aborted): either way age only
+//! falls or only rises along a path of waits, so no path is a cycle. An owner that keeps its age when it
 //! retries is the oldest in the end, and then nothing aborts it.
 
 use std::cmp::Reverse;
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::report::Quoted;
 use crate::{Deadlock, WaitForGraph};
 
-/// What a policy knows of an owner. Owners born at the same time are told apart by their own order.
+/// What a policy knows of an owner. Of two born at the same time, the one that compares lower is older.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Standing {
@@ -24,7 +24,7 @@ pub struct Standing {
     pub born: u64,
     /// How much an abort would throw away, in any unit.
     pub work: u64,
-    /// How much it matters. Higher is spared first.
+    /// How much it matters. Of two owners, the one with the lower priority is aborted.
     pub priority: i32,
     /// How often it has been aborted already.
     pub aborts: u32,
@@ -55,10 +55,10 @@ impl Standing {
     }
 }
 
-/// Which owner on a cycle is aborted. A tie goes against the younger.
+/// Which owner on a cycle is aborted. In a tie it is the younger.
 ///
 /// Nobody is chosen for ever, whatever the rule. An owner that has been aborted
-/// [`PATIENCE`](Self::PATIENCE) times is chosen only if all on the cycle have been, and then the
+/// [`SPARED_AFTER`](Self::SPARED_AFTER) times is chosen only if all on the cycle have been, and then the
 /// youngest is. So the oldest of them always gets through.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
@@ -77,9 +77,9 @@ pub enum Victim {
 
 impl Victim {
     /// The number of aborts after which an owner is spared.
-    pub const PATIENCE: u32 = 3;
+    pub const SPARED_AFTER: u32 = 3;
 
-    /// Turns `cycle` so that the owner whom this rule picks is its victim.
+    /// Rotates `cycle` so that the owner whom this rule picks is its victim.
     pub fn choose<O: Ord, R>(
         self,
         cycle: Deadlock<O, R>,
@@ -91,23 +91,23 @@ impl Victim {
         cycle.starting_at(at)
     }
 
-    /// Picks victims until `search`, which passes over those picked so far, finds no more cycles.
+    /// Picks victims until `search`, which ignores those picked so far, finds no more cycles.
     pub(crate) fn break_all<O: Clone + Ord, R>(
         self,
         mut standing: impl FnMut(&O) -> Standing,
         mut search: impl FnMut(&BTreeSet<O>) -> Option<Deadlock<O, R>>,
     ) -> Vec<Deadlock<O, R>> {
-        let (mut doomed, mut found) = (BTreeSet::new(), Vec::new());
-        while let Some(cycle) = search(&doomed) {
+        let (mut victims, mut found) = (BTreeSet::new(), Vec::new());
+        while let Some(cycle) = search(&victims) {
             let deadlock = self.choose(cycle, &mut standing);
-            doomed.insert(deadlock.victim().clone());
+            victims.insert(deadlock.victim().clone());
             found.push(deadlock);
         }
         if found.len() > 1 {
             // A later victim may lie on all the cycles of an earlier one, which is then spared.
             found.retain(|deadlock| {
-                doomed.remove(deadlock.victim());
-                search(&doomed).is_some() && doomed.insert(deadlock.victim().clone())
+                victims.remove(deadlock.victim());
+                search(&victims).is_some() && victims.insert(deadlock.victim().clone())
             });
         }
         found
@@ -115,7 +115,7 @@ impl Victim {
 
     /// A total order of owners, in which the victim is least.
     pub(crate) fn rank<O: Ord>(self, owner: O, standing: &Standing) -> (bool, i128, Reverse<(u64, O)>) {
-        let spared = standing.aborts >= Self::PATIENCE;
+        let spared = standing.aborts >= Self::SPARED_AFTER;
         let cost = match self {
             _ if spared => 0,
             Self::Youngest => 0,
@@ -139,7 +139,7 @@ impl Victim {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Policy {
-    /// Everyone waits, and a cycle is broken as it closes. It aborts least, and is the default.
+    /// Everyone waits, and a cycle is broken as it closes. It causes the fewest aborts, and is the default.
     Detect(Victim),
     /// An owner aborts the younger ones in its way, and waits for older ones.
     WoundWait,
@@ -210,9 +210,9 @@ impl Policy {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Abort<O, R> {
-    /// Who.
+    /// The owner to abort.
     pub victim: O,
-    /// Why.
+    /// Why it is aborted.
     pub reason: Reason<O, R>,
 }
 

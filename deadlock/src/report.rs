@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct Wait<O, R> {
     /// Who waits.
     pub owner: O,
-    /// For what.
+    /// What it waits for.
     pub resource: R,
     /// Where it waits, if the cycle was found in a cluster.
     pub node: Option<NodeId>,
@@ -22,7 +22,7 @@ pub struct Wait<O, R> {
 }
 
 impl<O, R> Wait<O, R> {
-    /// A wait at no particular place.
+    /// A wait with no node and no source lines.
     pub fn new(owner: O, resource: R) -> Self {
         Self { owner, resource, node: None, asked_at: None, taken_at: None }
     }
@@ -51,7 +51,7 @@ impl<O, R> Deadlock<O, R> {
         (!waits.is_empty()).then_some(Self(waits))
     }
 
-    /// The owner that gives way.
+    /// The owner that is aborted.
     pub fn victim(&self) -> &O {
         &self.0[0].owner
     }
@@ -103,7 +103,7 @@ impl<O: Display, R: Display> Deadlock<O, R> {
         out + "  style o0 stroke:red\n"
     }
 
-    /// For each wait: its place, the next one's, and the labels of its two vertices and two edges.
+    /// For each wait: its index, the index of the next, and the labels of its two vertices and two edges.
     fn labels(&self, escape: fn(char, &mut String)) -> impl Iterator<Item = (usize, usize, [String; 4])> {
         self.0.iter().enumerate().map(move |(at, wait)| {
             let labels = [
@@ -150,7 +150,7 @@ impl<O: Display, R: Display> Display for Deadlock<O, R> {
 
 impl<O: Display + Debug, R: Display + Debug> std::error::Error for Deadlock<O, R> {}
 
-/// A name in quotes, which nothing in it can close.
+/// A name in quotes, with any quotes inside it escaped.
 pub(crate) struct Quoted<T>(pub(crate) T);
 
 impl<T: Display> Display for Quoted<T> {
@@ -159,7 +159,7 @@ impl<T: Display> Display for Quoted<T> {
     }
 }
 
-/// A detail between two strings, or nothing if it is unknown.
+/// Displays an optional value between a prefix and a suffix, and nothing at all for `None`.
 struct Aside<'a, T>(&'a str, &'a Option<T>, &'a str);
 
 impl<T: Display> Display for Aside<'_, T> {
@@ -185,7 +185,7 @@ fn escape_dot(c: char, out: &mut String) {
     }
 }
 
-/// Mermaid reads HTML, Markdown and its own directives inside quotes, so all punctuation is coded.
+/// Mermaid reads HTML, Markdown and its own directives inside quotes, so all punctuation is escaped.
 fn escape_mermaid(c: char, out: &mut String) {
     if c.is_alphanumeric() || c == ' ' {
         out.push(c);

@@ -1,16 +1,16 @@
 //! Avoidance: Dijkstra's banker's algorithm, as an allocator.
 //!
-//! Each client declares the most that it will hold at once. A state is *safe* if the clients could
-//! finish one after another, even if each asked for all of its claim. The banker lends only when the
+//! Each client declares its *claim*, the most that it will hold at once. A state is *safe* if the clients
+//! could finish one after another, even if each asked for all of its claim. The banker lends only when the
 //! state stays safe, so nobody deadlocks and nobody is aborted. Pick it when the claims are known and
 //! work can't be undone. A request costs next to nothing while the client's whole claim is available,
 //! and otherwise up to (clients that hold something)² × kinds.
 //!
-//! Serving strictly in order would deadlock, as the first in line may be unsafe until a later one has
-//! finished. So a client that holds something passes the line whenever that is safe. One that holds
-//! nothing does not pass a waiter whose claim shares a kind with its own. The first in line therefore
-//! waits only for those already under way, and never starves, provided that each client sooner or later
-//! gives back all that it has.
+//! Serving strictly in order would deadlock, as the first request in the queue may be unsafe until a later
+//! client has finished. So a client that holds something overtakes the queue whenever that is safe. One that
+//! holds nothing does not overtake a waiter whose claim shares a kind of resource with its own. The first in
+//! the queue therefore waits only for clients that already hold something. It never starves, provided that
+//! each client sooner or later gives back all that it has.
 //!
 //! ```
 //! use entente_deadlock::Error;
@@ -26,7 +26,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-mod books;
+mod allocation;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
@@ -37,8 +37,8 @@ use std::task::{Context, Poll, ready};
 use entente_core::sync::Mutex;
 use entente_core::wait::{After, Answer, Reply, oneshot};
 
-use self::books::{Amounts, Books};
-use crate::acquire::Attempt;
+use self::allocation::{Allocation, Amounts};
+use crate::acquire::Acquisition;
 use crate::{Acquire, Error};
 
 /// Lends units of several kinds of resource, and only when no deadlock can follow. A clone is the same
@@ -51,12 +51,13 @@ pub struct Banker<R> {
 }
 
 impl<R: Clone + Ord + Display> Banker<R> {
-    /// A banker with so many units of each kind. Here and in claims and requests, the counts of a kind
+    /// A banker with the given number of units of each kind. Here and in claims and requests, the counts of a kind
     /// that is named twice are added.
     pub fn new(stock: impl IntoIterator<Item = (R, u64)>) -> Self {
         let stock: Arc<[(R, u64)]> = tally(stock).into_iter().collect();
-        let books = Books::new(stock.iter().map(|(_, units)| *units).collect());
-        let state = State { books, unasked: BTreeMap::new(), line: BTreeMap::new(), numbers: 0 };
+        let allocation = Allocation::new(stock.iter().map(|(_, units)| *units).collect());
+        let state =
+            BankState { allocation, claim_left: BTreeMap::new(), queue: BTreeMap::new(), last_number: 0 };
         Self { stock, bank: Arc::new(Bank(Mutex::new(state))) }
     }
 
@@ -66,10 +67,11 @@ impl<R: Clone + Ord + Display> Banker<R> {
         let claim = self.amounts(claim)?;
         let mut state = self.bank.0.lock();
         let id = state.number();
-        state.unasked.insert(id, claim.clone());
+        state.claim_left.insert(id, claim.clone());
         Ok(Client { banker: self.clone(), id, claim: Arc::new(claim) })
     }
 
+    /// Turns names into the last_number of their kinds, and checks each count against the stock.
     fn amounts(&self, named: impl IntoIterator<Item = (R, u64)>) -> Result<Amounts, Error> {
         let number = |(resource, asked): (R, u64)| {
             let kind = self.stock.binary_search_by(|(kind, _)| kind.cmp(&resource)).ok();
@@ -100,17 +102,17 @@ pub struct Client<R> {
 
 impl<R: Clone + Ord + Display + Send + Sync> Client<R> {
     /// Asks for all of `amounts` at once. If that, with what the client holds and has asked for, would
-    /// pass its claim, it is refused with [`Error::TooMany`].
+    /// exceed its claim, it is refused with [`Error::TooMany`].
     pub fn request(&self, amounts: impl IntoIterator<Item = (R, u64)>) -> Acquire<'_, Loan> {
-        Acquire::new(Borrowing { client: self, amounts: Some(self.banker.amounts(amounts)), queued: None })
+        Acquire::new(LoanRequest { client: self, amounts: Some(self.banker.amounts(amounts)), queued: None })
     }
 }
 
 impl<R> Drop for Client<R> {
     fn drop(&mut self) {
         self.banker.bank.change(|state, _| {
-            state.unasked.remove(&self.id);
-            state.books.retire(self.id);
+            state.claim_left.remove(&self.id);
+            state.allocation.retire(self.id);
         });
     }
 }
@@ -127,23 +129,24 @@ pub struct Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         self.bank.change(|state, _| {
-            state.books.repay(self.client, &self.amounts);
-            state.unask(self.client, &self.amounts);
+            state.allocation.repay(self.client, &self.amounts);
+            state.restore_claim(self.client, &self.amounts);
         });
     }
 }
 
-struct Bank(Mutex<State>);
+struct Bank(Mutex<BankState>);
 
-struct State {
-    books: Books,
+struct BankState {
+    allocation: Allocation,
     /// For each client, the part of its claim that it neither holds nor has asked for.
-    unasked: BTreeMap<u64, Amounts>,
-    line: BTreeMap<u64, Waiter>,
-    numbers: u64,
+    claim_left: BTreeMap<u64, Amounts>,
+    queue: BTreeMap<u64, QueuedRequest>,
+    /// The last number that was given to a client or to a place in the queue.
+    last_number: u64,
 }
 
-struct Waiter {
+struct QueuedRequest {
     client: u64,
     claim: Arc<Amounts>,
     amounts: Amounts,
@@ -151,29 +154,30 @@ struct Waiter {
 }
 
 impl Bank {
-    /// Changes the state, then serves all in line who can be served.
-    fn change(self: &Arc<Self>, change: impl FnOnce(&mut State, &mut After)) {
+    /// Changes the state, then grants every queued request that can be granted.
+    fn change(self: &Arc<Self>, change: impl FnOnce(&mut BankState, &mut After)) {
         let mut after = After::new();
         let mut state = self.0.lock();
         change(&mut state, &mut after);
         self.serve(&mut state, &mut after);
     }
 
-    fn serve(self: &Arc<Self>, State { books, line, .. }: &mut State, after: &mut After) {
-        let mut again = !line.is_empty();
+    fn serve(self: &Arc<Self>, BankState { allocation, queue, .. }: &mut BankState, after: &mut After) {
+        let mut again = !queue.is_empty();
         while std::mem::take(&mut again) {
+            // The kinds in the claims of the waiters so far. A client that holds nothing may not take these.
             let mut reserved = BTreeSet::new();
-            let served = line.extract_if(.., |_, Waiter { client, claim, amounts, .. }| {
-                let under_way = books.is_debtor(*client);
-                let in_turn = under_way || !claim.keys().any(|kind| reserved.contains(kind));
-                let lent = in_turn && books.lend(*client, claim, amounts);
+            let served = queue.extract_if(.., |_, QueuedRequest { client, claim, amounts, .. }| {
+                let is_holder = allocation.holds_anything(*client);
+                let in_turn = is_holder || !claim.keys().any(|kind| reserved.contains(kind));
+                let lent = in_turn && allocation.lend(*client, claim, amounts);
                 if !lent {
                     reserved.extend(claim.keys().copied());
                 }
                 lent
             });
-            for (_, Waiter { client, amounts, reply, .. }) in served {
-                // A client that has just got under way may have an earlier request, now free to pass.
+            for (_, QueuedRequest { client, amounts, reply, .. }) in served {
+                // This client now holds something, so an earlier request of its own may now overtake.
                 again = true;
                 if let Err(unwanted) = reply.send(Loan { bank: self.clone(), client, amounts }, after) {
                     after.discard(unwanted);
@@ -189,47 +193,50 @@ impl fmt::Debug for Bank {
     }
 }
 
-impl State {
+impl BankState {
     fn number(&mut self) -> u64 {
-        self.numbers += 1;
-        self.numbers
+        self.last_number += 1;
+        self.last_number
     }
 
-    /// Counts `amounts` against the client's claim, or gives the kind that falls short and what is left.
-    fn ask(&mut self, client: u64, amounts: &Amounts) -> Result<(), (usize, u64)> {
-        let unasked = self.unasked.entry(client).or_default();
-        let left = |kind| unasked.get(kind).copied().unwrap_or(0);
+    /// Counts `amounts` against the client's claim. The error is a kind of which too little is left, and how
+    /// much that is.
+    fn use_claim(&mut self, client: u64, amounts: &Amounts) -> Result<(), (usize, u64)> {
+        let claim_left = self.claim_left.entry(client).or_default();
+        let left = |kind| claim_left.get(kind).copied().unwrap_or(0);
         if let Some((kind, _)) = amounts.iter().find(|(kind, units)| **units > left(*kind)) {
             return Err((*kind, left(kind)));
         }
         for (&kind, units) in amounts {
-            unasked.entry(kind).and_modify(|left| *left -= units);
+            claim_left.entry(kind).and_modify(|left| *left -= units);
         }
         Ok(())
     }
 
-    fn unask(&mut self, client: u64, amounts: &Amounts) {
-        let Some(unasked) = self.unasked.get_mut(&client) else { return };
+    fn restore_claim(&mut self, client: u64, amounts: &Amounts) {
+        let Some(claim_left) = self.claim_left.get_mut(&client) else { return };
         for (&kind, units) in amounts {
-            *unasked.entry(kind).or_default() += units;
+            *claim_left.entry(kind).or_default() += units;
         }
     }
 
+    /// Removes a request from the queue. Returns false if it has already been granted.
     fn leave(&mut self, place: u64, after: &mut After) -> bool {
-        let Some(waiter) = self.line.remove(&place) else { return false };
-        self.unask(waiter.client, &waiter.amounts);
+        let Some(waiter) = self.queue.remove(&place) else { return false };
+        self.restore_claim(waiter.client, &waiter.amounts);
         after.discard(waiter.reply);
         true
     }
 }
 
-struct Borrowing<'a, R> {
+/// One call of [`Client::request`], until it has its loan or its error.
+struct LoanRequest<'a, R> {
     client: &'a Client<R>,
     amounts: Option<Result<Amounts, Error>>,
     queued: Option<(u64, Answer<Loan>)>,
 }
 
-impl<R: Display> Attempt for Borrowing<'_, R> {
+impl<R: Display> Acquisition for LoanRequest<'_, R> {
     type Guard = Loan;
 
     fn poll(&mut self, cx: &mut Context<'_>, may_wait: bool) -> Poll<Result<Loan, Error>> {
@@ -237,16 +244,18 @@ impl<R: Display> Attempt for Borrowing<'_, R> {
         if let Some(amounts) = self.amounts.take().transpose()? {
             let mut after = After::new();
             let mut state = bank.0.lock();
-            if let Err((kind, limit)) = state.ask(client, &amounts) {
+            if let Err((kind, limit)) = state.use_claim(client, &amounts) {
                 drop(state);
                 let resource = stock[kind].0.to_string();
                 return Poll::Ready(Err(Error::TooMany { resource, asked: amounts[&kind], limit }));
             }
-            if amounts.is_empty() || (state.line.is_empty() && state.books.lend(client, claim, &amounts)) {
+            if amounts.is_empty()
+                || (state.queue.is_empty() && state.allocation.lend(client, claim, &amounts))
+            {
                 return Poll::Ready(Ok(Loan { bank: bank.clone(), client, amounts }));
             }
             let (place, (reply, answer)) = (state.number(), oneshot());
-            state.line.insert(place, Waiter { client, claim: claim.clone(), amounts, reply });
+            state.queue.insert(place, QueuedRequest { client, claim: claim.clone(), amounts, reply });
             self.queued = Some((place, answer));
             bank.serve(&mut state, &mut after);
             if !may_wait && state.leave(place, &mut after) {
@@ -260,7 +269,7 @@ impl<R: Display> Attempt for Borrowing<'_, R> {
     }
 }
 
-impl<R> Drop for Borrowing<'_, R> {
+impl<R> Drop for LoanRequest<'_, R> {
     fn drop(&mut self) {
         if let Some((place, _)) = self.queued {
             self.client.banker.bank.change(|state, after| _ = state.leave(place, after));

@@ -14,19 +14,24 @@
 //! The plain methods block, and their owner is the calling thread. Async code, and a guard that moves
 //! between threads, need an [`Owner`] of their own: see [`Owner::lock`].
 //!
-//! Waiters are served in order. A lock that nobody queues for touches nothing that other locks share.
-//! A panic poisons nothing.
+//! Waiters are served in order. Taking a lock that nobody waits for writes to nothing that other locks
+//! share. A panic does not poison a lock.
 
-mod cell;
-mod claim;
+mod label;
+mod lockable;
 mod mutex;
+mod name;
 mod owner;
+mod raw;
+mod request;
 mod rwlock;
 mod semaphore;
 
-pub use self::cell::{Domain, Label};
-pub use self::claim::{Claim, lock_all};
+pub use self::label::Label;
+pub use self::lockable::Lockable;
 pub use self::mutex::{Mutex, MutexGuard};
 pub use self::owner::Owner;
+pub use self::raw::Domain;
+pub use self::request::lock_all;
 pub use self::rwlock::{Exclusive, ReadGuard, RwLock, Shared, WriteGuard};
 pub use self::semaphore::{Permit, Permits, Semaphore};

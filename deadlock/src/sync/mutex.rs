@@ -4,25 +4,27 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::cell::{Cell, Hold};
-use super::{Claim, Label, lock_all};
+use super::label::Label;
+use super::lockable::Parts;
+use super::raw::{Hold, RawLock};
+use super::request::lock_all;
 use crate::table::LOCK;
 use crate::{Error, Need};
 
 /// A value that one owner uses at a time.
 pub struct Mutex<T> {
-    cell: Arc<Cell>,
-    /// The guard takes the box away and brings it back, which needs no `unsafe`.
+    raw: Arc<RawLock>,
+    /// The guard moves the box out and puts it back when it is dropped, so no `unsafe` is needed.
     value: parking_lot::Mutex<Option<Box<T>>>,
 }
 
 impl<T> Mutex<T> {
     /// Wraps `value`.
     pub fn new(label: impl Into<Label>, value: T) -> Self {
-        Self { cell: Cell::new(label.into(), LOCK), value: parking_lot::Mutex::new(Some(Box::new(value))) }
+        Self { raw: label.into().into_lock(LOCK), value: parking_lot::Mutex::new(Some(Box::new(value))) }
     }
 
-    /// Blocks until this thread has the lock, or is told to give way.
+    /// Blocks until this thread has the lock, or is aborted to break a deadlock.
     #[track_caller]
     pub fn lock(&self) -> Result<MutexGuard<'_, T>, Error> {
         lock_all(self)
@@ -31,31 +33,31 @@ impl<T> Mutex<T> {
     /// Unwraps the value.
     ///
     /// # Panics
-    /// If a guard was leaked, since the value went with it.
+    /// If a guard was leaked, since a guard carries the value.
     pub fn into_inner(self) -> T {
         *self.value.into_inner().expect("a guard was leaked")
     }
 }
 
-impl<'a, T> Claim for &'a Mutex<T> {
-    type Guard = MutexGuard<'a, T>;
+impl<'a, T> Parts for &'a Mutex<T> {
+    type Output = MutexGuard<'a, T>;
 
-    fn parts(&self, each: &mut impl FnMut(&Arc<Cell>, Need)) {
-        each(&self.cell, Need::Exclusive);
+    fn parts(&self, each: &mut impl FnMut(&Arc<RawLock>, Need)) {
+        each(&self.raw, Need::Exclusive);
     }
 
-    fn guard(self, next: &mut impl FnMut() -> Hold) -> Self::Guard {
+    fn guard(self, next: &mut impl FnMut() -> Hold) -> Self::Output {
         MutexGuard { mutex: self, value: self.value.lock().take(), _hold: next() }
     }
 }
 
 impl<T> fmt::Debug for Mutex<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Mutex").field(&self.cell).finish()
+        f.debug_tuple("Mutex").field(&self.raw).finish()
     }
 }
 
-/// The use of a [`Mutex`]'s value, until it is dropped.
+/// Access to a [`Mutex`]'s value, until it is dropped.
 #[derive(Debug)]
 #[must_use = "the lock is released when this is dropped"]
 pub struct MutexGuard<'a, T> {

@@ -4,45 +4,47 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::cell::{Cell, Hold};
-use super::{Claim, Label, lock_all};
+use super::label::Label;
+use super::lockable::Parts;
+use super::raw::{Hold, RawLock};
+use super::request::lock_all;
 use crate::table::LOCK;
 use crate::{Acquire, Error, Need};
 
 /// A value that many owners read, or one writes.
 ///
-/// A reader queues behind a waiting writer, even if it reads already. That is a deadlock, and is
-/// reported as one.
+/// A reader queues behind a waiting writer, even if it already has a read guard. That is a
+/// deadlock, and is reported as one.
 pub struct RwLock<T> {
-    cell: Arc<Cell>,
-    /// Readers clone it. A writer takes it away, and so has the only reference.
+    raw: Arc<RawLock>,
+    /// Readers clone the `Arc`. A writer moves it out, and so has the only reference.
     value: parking_lot::Mutex<Option<Arc<T>>>,
 }
 
 impl<T> RwLock<T> {
     /// Wraps `value`.
     pub fn new(label: impl Into<Label>, value: T) -> Self {
-        Self { cell: Cell::new(label.into(), LOCK), value: parking_lot::Mutex::new(Some(Arc::new(value))) }
+        Self { raw: label.into().into_lock(LOCK), value: parking_lot::Mutex::new(Some(Arc::new(value))) }
     }
 
-    /// Blocks until this thread may read, or is told to give way.
+    /// Blocks until this thread may read, or is aborted to break a deadlock.
     #[track_caller]
     pub fn read(&self) -> Result<ReadGuard<'_, T>, Error> {
         lock_all(self.shared())
     }
 
-    /// Blocks until this thread may write, or is told to give way.
+    /// Blocks until this thread may write, or is aborted to break a deadlock.
     #[track_caller]
     pub fn write(&self) -> Result<WriteGuard<'_, T>, Error> {
         lock_all(self.exclusive())
     }
 
-    /// A [`Claim`] to read.
+    /// Shared access, as a [`Lockable`](super::Lockable).
     pub fn shared(&self) -> Shared<'_, T> {
         Shared(self)
     }
 
-    /// A [`Claim`] to write.
+    /// Exclusive access, as a [`Lockable`](super::Lockable).
     pub fn exclusive(&self) -> Exclusive<'_, T> {
         Exclusive(self)
     }
@@ -50,7 +52,7 @@ impl<T> RwLock<T> {
     /// Unwraps the value.
     ///
     /// # Panics
-    /// If a guard was leaked, since the value went with it.
+    /// If a guard was leaked, since a guard carries the value.
     pub fn into_inner(self) -> T {
         self.value.into_inner().and_then(Arc::into_inner).expect("a guard was leaked")
     }
@@ -62,55 +64,55 @@ impl<T> RwLock<T> {
 
 impl<T> fmt::Debug for RwLock<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RwLock").field(&self.cell).finish()
+        f.debug_tuple("RwLock").field(&self.raw).finish()
     }
 }
 
-/// A [`Claim`] to read an [`RwLock`].
+/// Shared access to an [`RwLock`], as a [`Lockable`](super::Lockable).
 #[derive(Debug)]
-#[must_use = "a claim takes nothing until an owner asks for it"]
+#[must_use = "nothing is taken until this is given to `lock_all` or `Owner::lock`"]
 pub struct Shared<'a, T>(&'a RwLock<T>);
 
-impl<'a, T> Claim for Shared<'a, T> {
-    type Guard = ReadGuard<'a, T>;
+impl<'a, T> Parts for Shared<'a, T> {
+    type Output = ReadGuard<'a, T>;
 
-    fn parts(&self, each: &mut impl FnMut(&Arc<Cell>, Need)) {
-        each(&self.0.cell, Need::Shared);
+    fn parts(&self, each: &mut impl FnMut(&Arc<RawLock>, Need)) {
+        each(&self.0.raw, Need::Shared);
     }
 
-    fn guard(self, next: &mut impl FnMut() -> Hold) -> Self::Guard {
+    fn guard(self, next: &mut impl FnMut() -> Hold) -> Self::Output {
         let value = self.0.value.lock().clone().expect("nobody writes while a reader holds");
         ReadGuard { lock: self.0, value, hold: next() }
     }
 }
 
-/// A [`Claim`] to write an [`RwLock`].
+/// Exclusive access to an [`RwLock`], as a [`Lockable`](super::Lockable).
 #[derive(Debug)]
-#[must_use = "a claim takes nothing until an owner asks for it"]
+#[must_use = "nothing is taken until this is given to `lock_all` or `Owner::lock`"]
 pub struct Exclusive<'a, T>(&'a RwLock<T>);
 
-impl<'a, T> Claim for Exclusive<'a, T> {
-    type Guard = WriteGuard<'a, T>;
+impl<'a, T> Parts for Exclusive<'a, T> {
+    type Output = WriteGuard<'a, T>;
 
-    fn parts(&self, each: &mut impl FnMut(&Arc<Cell>, Need)) {
-        each(&self.0.cell, Need::Exclusive);
+    fn parts(&self, each: &mut impl FnMut(&Arc<RawLock>, Need)) {
+        each(&self.0.raw, Need::Exclusive);
     }
 
-    fn guard(self, next: &mut impl FnMut() -> Hold) -> Self::Guard {
+    fn guard(self, next: &mut impl FnMut() -> Hold) -> Self::Output {
         self.0.write_guard(next())
     }
 }
 
 struct Upgrade<'a, T>(ReadGuard<'a, T>);
 
-impl<'a, T> Claim for Upgrade<'a, T> {
-    type Guard = WriteGuard<'a, T>;
+impl<'a, T> Parts for Upgrade<'a, T> {
+    type Output = WriteGuard<'a, T>;
 
-    fn parts(&self, each: &mut impl FnMut(&Arc<Cell>, Need)) {
-        each(&self.0.hold.cell, Need::Upgrade);
+    fn parts(&self, each: &mut impl FnMut(&Arc<RawLock>, Need)) {
+        each(&self.0.hold.lock, Need::Upgrade);
     }
 
-    fn guard(self, next: &mut impl FnMut() -> Hold) -> Self::Guard {
+    fn guard(self, next: &mut impl FnMut() -> Hold) -> Self::Output {
         let ReadGuard { lock, value, mut hold } = self.0;
         drop(value);
         hold.absorb(next());

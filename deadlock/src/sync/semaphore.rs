@@ -3,51 +3,54 @@
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::cell::{Cell, Hold};
-use super::{Claim, Label, Owner, lock_all};
+use super::label::Label;
+use super::lockable::Parts;
+use super::owner::Owner;
+use super::raw::{Hold, RawLock};
+use super::request::lock_all;
 use crate::{Error, Need};
 
-/// A fixed number of permits. A wait for some is a deadlock only if too many of them are with owners
+/// A fixed number of permits. A wait for some is a deadlock only if too many of them are held by owners
 /// that are deadlocked themselves.
 #[derive(Debug)]
 pub struct Semaphore {
-    cell: Arc<Cell>,
+    raw: Arc<RawLock>,
     permits: u32,
 }
 
 impl Semaphore {
     /// A semaphore with `permits` permits, all free.
     pub fn new(label: impl Into<Label>, permits: u32) -> Self {
-        Self { cell: Cell::new(label.into(), permits.into()), permits }
+        Self { raw: label.into().into_lock(permits.into()), permits }
     }
 
-    /// Blocks until this thread has `count` permits, or is told to give way. More than there are is
-    /// refused at once.
+    /// Blocks until this thread has `count` permits, or is aborted to break a deadlock. A count above the
+    /// semaphore's total is refused at once with [`Error::TooMany`].
     #[track_caller]
     pub fn acquire(&self, count: u32) -> Result<Permit, Error> {
         lock_all(self.permits(count))
     }
 
-    /// A [`Claim`] to `count` permits.
+    /// `count` permits, as a [`Lockable`](super::Lockable).
     pub fn permits(&self, count: u32) -> Permits<'_> {
         Permits { semaphore: self, count }
     }
 }
 
-/// A [`Claim`] to some permits of a [`Semaphore`].
+/// Some permits of a [`Semaphore`], as a [`Lockable`](super::Lockable).
 #[derive(Debug)]
-#[must_use = "a claim takes nothing until an owner asks for it"]
+#[must_use = "nothing is taken until this is given to `lock_all` or `Owner::lock`"]
 pub struct Permits<'a> {
     semaphore: &'a Semaphore,
     count: u32,
 }
 
-impl Claim for Permits<'_> {
-    type Guard = Permit;
+impl Parts for Permits<'_> {
+    type Output = Permit;
 
-    fn parts(&self, each: &mut impl FnMut(&Arc<Cell>, Need)) {
+    fn parts(&self, each: &mut impl FnMut(&Arc<RawLock>, Need)) {
         if self.count > 0 {
-            each(&self.semaphore.cell, Need::Units { count: self.count, of: self.semaphore.permits });
+            each(&self.semaphore.raw, Need::Units { count: self.count, of: self.semaphore.permits });
         }
     }
 

@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::Hash;
 use std::panic::Location;
 
-pub(crate) use self::pool::{LOCK, Pool, Stake};
+pub use self::pool::Ticket;
+pub(crate) use self::pool::{LOCK, Pool, Share};
 use crate::{Abort, Policy, Reason, Standing, Victim};
 
 /// What an owner asks of a resource.
@@ -20,8 +21,8 @@ pub enum Need {
     Shared,
     /// To hold it alone.
     Exclusive,
-    /// To turn a shared hold into an exclusive one. It goes ahead of the queue, which could not move
-    /// before it anyway.
+    /// To turn a shared hold into an exclusive one. It goes ahead of the queue, since a queued writer
+    /// could not be served before the shared hold ends anyway.
     Upgrade,
     /// Some of its interchangeable units.
     Units {
@@ -62,14 +63,6 @@ pub enum BadRequest {
     NotShared,
 }
 
-/// Names one request to a [`ResourceTable`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket {
-    /// Tickets order a queue, so this comes first.
-    after_upgrades: bool,
-    number: u64,
-}
-
 /// Grants resources in order of asking, and never lets a deadlock stand.
 ///
 /// It is a plain data structure over your own owner and resource types, for a scheduler or an event
@@ -94,20 +87,21 @@ pub struct Ticket {
 pub struct ResourceTable<O, R> {
     policy: Policy,
     pools: HashMap<R, Pool<O>>,
-    parties: HashMap<O, Party<R>>,
+    owners: HashMap<O, OwnerEntry<R>>,
     outcomes: VecDeque<Outcome<O, R>>,
     tickets: u64,
 }
 
 type Outcome<O, R> = (Ticket, Result<(), Reason<O, R>>);
 
+/// What one owner holds and waits for.
 #[derive(Clone, Debug)]
-struct Party<R> {
+struct OwnerEntry<R> {
     holds: BTreeSet<R>,
     waits: BTreeMap<Ticket, R>,
 }
 
-impl<R> Default for Party<R> {
+impl<R> Default for OwnerEntry<R> {
     fn default() -> Self {
         Self { holds: BTreeSet::new(), waits: BTreeMap::new() }
     }
@@ -117,10 +111,11 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
     /// An empty table. Under a policy that prevents deadlock it still detects what that can't prevent,
     /// such as an owner that waits for itself.
     pub fn new(policy: Policy) -> Self {
-        Self { policy, pools: HashMap::new(), parties: HashMap::new(), outcomes: VecDeque::new(), tickets: 0 }
+        Self { policy, pools: HashMap::new(), owners: HashMap::new(), outcomes: VecDeque::new(), tickets: 0 }
     }
 
-    /// Asks for `resource`. Reports name the line of this call.
+    /// Asks for `resource`. The answer comes through [`next_outcome`](Self::next_outcome), under the
+    /// returned ticket. `standing` ranks owners when a victim is needed. Reports name the line of this call.
     #[track_caller]
     pub fn request(
         &mut self,
@@ -139,18 +134,18 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
             return Err(BadRequest::NotShared);
         }
         let ticket = self.enqueue(&owner, &resource, need, Location::caller());
-        self.settle(&owner, standing);
+        self.apply_policy(&owner, standing);
         Ok(ticket)
     }
 
-    /// Gives back what a granted request for `need` gave, or as much of it as `owner` holds. So
+    /// Releases the units that a request for `need` is granted, or as many of them as `owner` holds. So
     /// [`Need::Upgrade`] downgrades, and [`Need::Exclusive`] ends any hold.
     pub fn release(&mut self, owner: &O, resource: &R, need: Need) {
         self.take_back(owner, resource, need.units());
         self.serve(resource);
     }
 
-    /// Withdraws a request of `owner`. Returns false if it has had its outcome.
+    /// Withdraws a request of `owner`. Returns false if it has already been granted or refused.
     pub fn cancel(&mut self, owner: &O, ticket: Ticket) -> bool {
         self.dequeue(owner, ticket).map(|resource| self.serve(&resource)).is_some()
     }
@@ -162,23 +157,24 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
 
     /// Whether nothing is held or asked for.
     pub fn is_empty(&self) -> bool {
-        self.pools.is_empty() && self.parties.is_empty()
+        self.pools.is_empty() && self.owners.is_empty()
     }
 
-    /// Queues a request and grants it if it can. A wait that results must be settled or cancelled.
+    /// Queues a request and grants it if it can. If it has to wait, the caller must either cancel it or call
+    /// [`apply_policy`](Self::apply_policy).
     pub(crate) fn enqueue(&mut self, owner: &O, resource: &R, need: Need, site: &'static Location) -> Ticket {
         self.tickets += 1;
         let ticket = Ticket { after_upgrades: need != Need::Upgrade, number: self.tickets };
         let pool = self.pools.entry(resource.clone()).or_insert_with(|| Pool::new(need.capacity()));
-        pool.queue.insert(ticket, (owner.clone(), Stake { units: need.units(), site }));
-        self.parties.entry(owner.clone()).or_default().waits.insert(ticket, resource.clone());
+        pool.queue.insert(ticket, (owner.clone(), Share { units: need.units(), site }));
+        self.owners.entry(owner.clone()).or_default().waits.insert(ticket, resource.clone());
         self.serve(resource);
         ticket
     }
 
     /// Applies the policy to the waits of `owner`. Every new deadlock passes through the owner that has
     /// just asked or been handed something, so nobody else need be looked at.
-    pub(crate) fn settle(&mut self, owner: &O, mut standing: impl FnMut(&O) -> Standing) {
+    pub(crate) fn apply_policy(&mut self, owner: &O, mut standing: impl FnMut(&O) -> Standing) {
         let victim = if let Policy::Detect(victim) = self.policy {
             victim
         } else {
@@ -187,43 +183,44 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
             Victim::Youngest
         };
         if self.may_be_deadlocked(owner) {
-            let found = victim.break_all(standing, |doomed| reduction::deadlock(self, owner, doomed));
+            let found = victim.break_all(standing, |victims| reduction::deadlock(self, owner, victims));
             self.abort(found.into_iter().map(Abort::from).collect());
         }
     }
 
-    /// Moves units from one holder to another, who must then be settled.
-    pub(crate) fn hand_over(&mut self, from: &O, to: &O, resource: &R, stake: Stake) {
-        self.take_back(from, resource, stake.units);
-        if self.pools.get_mut(resource).is_some_and(|pool| pool.take(to, stake)) {
-            self.parties.entry(to.clone()).or_default().holds.insert(resource.clone());
+    /// Moves units from one holder to another. The caller must then apply the policy to `to`.
+    pub(crate) fn hand_over(&mut self, from: &O, to: &O, resource: &R, share: Share) {
+        self.take_back(from, resource, share.units);
+        if self.pools.get_mut(resource).is_some_and(|pool| pool.take(to, share)) {
+            self.owners.entry(to.clone()).or_default().holds.insert(resource.clone());
         }
     }
 
     /// Takes in a pool that was kept elsewhere while nobody queued for it.
     pub(crate) fn adopt(&mut self, resource: &R, pool: Pool<O>) {
         for holder in pool.holders.keys() {
-            self.parties.entry(holder.clone()).or_default().holds.insert(resource.clone());
+            self.owners.entry(holder.clone()).or_default().holds.insert(resource.clone());
         }
         self.pools.insert(resource.clone(), pool);
     }
 
-    /// The reverse of [`adopt`](Self::adopt), unless somebody queues.
+    /// Removes a pool that was [adopted](Self::adopt) and returns it, unless it has a queue.
     pub(crate) fn evict(&mut self, resource: &R, capacity: u64) -> Option<Pool<O>> {
         if self.pools.get(resource).is_some_and(|pool| !pool.queue.is_empty()) {
             return None;
         }
         let pool = self.pools.remove(resource).unwrap_or_else(|| Pool::new(capacity));
         for holder in pool.holders.keys() {
-            self.update(holder, |party| party.holds.remove(resource));
+            self.update(holder, |entry| entry.holds.remove(resource));
         }
         Some(pool)
     }
 
+    /// Releases units without serving the queue.
     pub(crate) fn take_back(&mut self, owner: &O, resource: &R, units: u64) {
         let Some(pool) = self.pools.get_mut(resource) else { return };
         if pool.give_back(owner, units) > 0 && !pool.holders.contains_key(owner) {
-            self.update(owner, |party| party.holds.remove(resource));
+            self.update(owner, |entry| entry.holds.remove(resource));
         }
     }
 
@@ -231,10 +228,10 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
     pub(crate) fn serve(&mut self, resource: &R) {
         let Some(pool) = self.pools.get_mut(resource) else { return };
         while let Some(head) = pool.queue.first_entry().filter(|head| head.get().1.units <= pool.free) {
-            let (ticket, (owner, stake)) = head.remove_entry();
-            pool.take(&owner, stake);
-            let party = self.parties.entry(owner).or_default();
-            party.holds.extend(party.waits.remove(&ticket));
+            let (ticket, (owner, share)) = head.remove_entry();
+            pool.take(&owner, share);
+            let entry = self.owners.entry(owner).or_default();
+            entry.holds.extend(entry.waits.remove(&ticket));
             self.outcomes.push_back((ticket, Ok(())));
         }
         if pool.holders.is_empty() {
@@ -243,27 +240,29 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
     }
 
     pub(crate) fn is_waiting(&self, owner: &O, ticket: Ticket) -> bool {
-        self.parties.get(owner).is_some_and(|party| party.waits.contains_key(&ticket))
+        self.owners.get(owner).is_some_and(|entry| entry.waits.contains_key(&ticket))
     }
 
-    /// No cycle passes through an owner that nobody waits for. Looking is worth it only while that is
-    /// cheaper than the search.
+    /// A quick test that saves most searches: no cycle passes through an owner that nobody waits for. For
+    /// an owner with many holds and waits the test costs as much as the search, so it is skipped.
     fn may_be_deadlocked(&self, owner: &O) -> bool {
-        let Some(party) = self.parties.get(owner).filter(|party| !party.waits.is_empty()) else {
+        let Some(entry) = self.owners.get(owner).filter(|entry| !entry.waits.is_empty()) else {
             return false;
         };
-        party.waits.len() + party.holds.len() > 16
-            || party.holds.iter().any(|held| !self.pools[held].queue.is_empty())
-            || party.waits.iter().any(|(ticket, on)| self.pools[on].queue.keys().next_back() != Some(ticket))
+        entry.waits.len() + entry.holds.len() > 16
+            || entry.holds.iter().any(|held| !self.pools[held].queue.is_empty())
+            || entry.waits.iter().any(|(ticket, on)| self.pools[on].queue.keys().next_back() != Some(ticket))
     }
 
+    /// Whom a policy of prevention aborts, given the waits of `owner`.
     fn prevent(&self, owner: &O, mut standing: impl FnMut(&O) -> Standing) -> Vec<Abort<O, R>> {
-        let Some(party) = self.parties.get(owner).filter(|party| !party.waits.is_empty()) else {
+        let Some(entry) = self.owners.get(owner).filter(|entry| !entry.waits.is_empty()) else {
             return Vec::new();
         };
         if let Policy::WoundWait = self.policy {
-            // A running owner can't be stopped, so a wound takes effect when it next would wait.
-            for held in &party.holds {
+            // A running owner can't be stopped, so one that blocks an older owner is aborted only now
+            // that it would wait itself.
+            for held in &entry.holds {
                 for (waiter, _) in self.pools[held].queue.values() {
                     let wounds = self.policy.prevent(waiter, held, [owner.clone()], &mut standing);
                     if !wounds.is_empty() {
@@ -272,16 +271,16 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
                 }
             }
         }
-        let judge = |(ticket, on): (&Ticket, &R)| {
+        let aborts_for = |(ticket, on): (&Ticket, &R)| {
             self.policy.prevent(owner, on, self.pools[on].blockers(*ticket).cloned(), &mut standing)
         };
-        party.waits.iter().flat_map(judge).collect()
+        entry.waits.iter().flat_map(aborts_for).collect()
     }
 
     fn abort(&mut self, aborts: Vec<Abort<O, R>>) {
         let mut freed = Vec::new();
         for Abort { victim, reason } in aborts {
-            while let Some(&ticket) = self.parties.get(&victim).and_then(|party| party.waits.keys().next()) {
+            while let Some(&ticket) = self.owners.get(&victim).and_then(|entry| entry.waits.keys().next()) {
                 freed.extend(self.dequeue(&victim, ticket));
                 self.outcomes.push_back((ticket, Err(reason.clone())));
             }
@@ -290,17 +289,17 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
     }
 
     fn dequeue(&mut self, owner: &O, ticket: Ticket) -> Option<R> {
-        let resource = self.update(owner, |party| party.waits.remove(&ticket))??;
+        let resource = self.update(owner, |entry| entry.waits.remove(&ticket))??;
         self.pools.get_mut(&resource)?.queue.remove(&ticket);
         Some(resource)
     }
 
-    /// Changes a party, and forgets it if nothing is left.
-    fn update<T>(&mut self, owner: &O, change: impl FnOnce(&mut Party<R>) -> T) -> Option<T> {
-        let party = self.parties.get_mut(owner)?;
-        let result = change(party);
-        if party.holds.is_empty() && party.waits.is_empty() {
-            self.parties.remove(owner);
+    /// Changes an owner's entry, and removes it if the owner no longer holds or waits.
+    fn update<T>(&mut self, owner: &O, change: impl FnOnce(&mut OwnerEntry<R>) -> T) -> Option<T> {
+        let entry = self.owners.get_mut(owner)?;
+        let result = change(entry);
+        if entry.holds.is_empty() && entry.waits.is_empty() {
+            self.owners.remove(owner);
         }
         Some(result)
     }

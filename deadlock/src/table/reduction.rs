@@ -1,184 +1,191 @@
 //! Graph reduction: finds deadlock among resources that have several units.
 //!
-//! There a cycle is not enough, since a holder off the cycle may free what is needed. So play the
-//! future at its most hopeful. An owner that waits for nothing finishes and gives back all that it has;
-//! the queues move; more owners wait for nothing. Whoever is left when nothing moves is deadlocked.
-//! Giving back never hinders anyone, so the order of play doesn't matter.
+//! With several units a cycle is not enough, since a holder outside the cycle may free what is needed. So
+//! the reduction simulates the best that can happen. An owner that waits for nothing finishes and releases
+//! all that it holds. That lets the queues move, so more owners wait for nothing. Those that still wait when
+//! nothing moves any more are deadlocked. A release never hinders anyone, so the order doesn't matter.
 //!
-//! Only what the new waiter reaches is played, and each hold and wait in it is looked at a fixed number
-//! of times, however long the queues are.
+//! Only the part of the graph that the new waiter reaches is reduced, and each hold and wait in it is
+//! looked at a fixed number of times, however long the queues are.
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 use std::ops::Bound;
 
-use super::{Pool, ResourceTable, Stake};
-use crate::{Deadlock, Ticket, Wait};
+use super::ResourceTable;
+use super::pool::{Pool, Share, Ticket};
+use crate::{Deadlock, Wait};
 
 /// The owner that the search starts from.
 const START: usize = 0;
 
-struct Player<'a, O> {
+/// An owner that the search has reached.
+struct ReachedOwner<'a, O> {
     owner: &'a O,
-    /// Each wait, as a heap and a place in its queue.
+    /// Each wait, as a pool and a place in that pool's `entries`.
     waits: Vec<(usize, usize)>,
     ungranted: usize,
-    /// Heaps and units of them, which grow with the grants of the play.
+    /// Each hold, as a pool and a number of units. The grants that the reduction simulates are added.
     holds: Vec<(usize, u64)>,
 }
 
-struct Heap<'a, O, R> {
+/// A resource that the search has reached.
+struct ReachedPool<'a, O, R> {
     resource: &'a R,
     pool: &'a Pool<O>,
     free: u64,
-    /// The holders, then the queue as far as it was reached. Those before `head` hold.
-    line: Vec<(usize, Stake)>,
+    /// The holders, then the queue as far as it was reached. The entries before `head` hold units.
+    entries: Vec<(usize, Share)>,
     head: usize,
+    /// The last request of the queue that is in `entries`.
     reached: Option<Ticket>,
 }
 
-struct Game<'a, O, R> {
-    players: Vec<Player<'a, O>>,
-    heaps: Vec<Heap<'a, O, R>>,
+/// The part of the table that the search has reached. Owners and pools refer to each other by index.
+struct Reduction<'a, O, R> {
+    owners: Vec<ReachedOwner<'a, O>>,
+    pools: Vec<ReachedPool<'a, O, R>>,
 }
 
-/// A cycle through `start` among deadlocked owners, supposing that the `doomed` had no waits.
+/// A cycle through `start` among deadlocked owners, supposing that the `victims` had no waits.
 pub(super) fn deadlock<O: Clone + Ord + Hash, R: Clone + Ord + Hash>(
     table: &ResourceTable<O, R>,
     start: &O,
-    doomed: &BTreeSet<O>,
+    victims: &BTreeSet<O>,
 ) -> Option<Deadlock<O, R>> {
-    if doomed.contains(start) {
+    if victims.contains(start) {
         return None;
     }
-    let mut game = Game::reach(table, start, doomed);
-    game.play();
-    game.cycle()
+    let mut reduction = Reduction::reach(table, start, victims);
+    reduction.reduce();
+    reduction.cycle()
 }
 
-impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Game<'a, O, R> {
-    fn reach(table: &'a ResourceTable<O, R>, start: &'a O, doomed: &BTreeSet<O>) -> Self {
-        let (mut players, mut heaps) = (Vec::new(), Vec::<Heap<'a, O, R>>::new());
-        let (mut player_of, mut heap_of) = (HashMap::new(), HashMap::new());
-        let mut enrol = |players: &mut Vec<Player<'a, O>>, owner: &'a O| {
-            *player_of.entry(owner).or_insert_with(|| {
-                players.push(Player { owner, waits: Vec::new(), ungranted: 0, holds: Vec::new() });
-                players.len() - 1
+impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Reduction<'a, O, R> {
+    /// Copies what `start` waits for, directly or through others.
+    fn reach(table: &'a ResourceTable<O, R>, start: &'a O, victims: &BTreeSet<O>) -> Self {
+        let (mut owners, mut pools) = (Vec::new(), Vec::<ReachedPool<'a, O, R>>::new());
+        let (mut owner_index, mut pool_index) = (HashMap::new(), HashMap::new());
+        let mut index_of = |owners: &mut Vec<ReachedOwner<'a, O>>, owner: &'a O| {
+            *owner_index.entry(owner).or_insert_with(|| {
+                owners.push(ReachedOwner { owner, waits: Vec::new(), ungranted: 0, holds: Vec::new() });
+                owners.len() - 1
             })
         };
-        enrol(&mut players, start);
+        index_of(&mut owners, start);
         let mut next = START;
-        while let Some(&Player { owner, .. }) = players.get(next) {
+        while let Some(&ReachedOwner { owner, .. }) = owners.get(next) {
             next += 1;
-            for (&ticket, resource) in table.parties[owner].waits.iter().filter(|_| !doomed.contains(owner)) {
-                let at = *heap_of.entry(resource).or_insert_with(|| {
+            for (&ticket, resource) in table.owners[owner].waits.iter().filter(|_| !victims.contains(owner)) {
+                let at = *pool_index.entry(resource).or_insert_with(|| {
                     let pool = &table.pools[resource];
-                    let mut line = Vec::new();
-                    for (holder, &stake) in &pool.holders {
-                        let player = enrol(&mut players, holder);
-                        players[player].holds.push((heaps.len(), stake.units));
-                        line.push((player, stake));
+                    let mut entries = Vec::new();
+                    for (holder, &share) in &pool.holders {
+                        let index = index_of(&mut owners, holder);
+                        owners[index].holds.push((pools.len(), share.units));
+                        entries.push((index, share));
                     }
-                    heaps.push(Heap {
+                    pools.push(ReachedPool {
                         resource,
                         pool,
                         free: pool.free,
-                        head: line.len(),
-                        line,
+                        head: entries.len(),
+                        entries,
                         reached: None,
                     });
-                    heaps.len() - 1
+                    pools.len() - 1
                 });
-                let heap = &mut heaps[at];
-                if heap.reached >= Some(ticket) {
+                let copy = &mut pools[at];
+                if copy.reached >= Some(ticket) {
                     continue;
                 }
-                let from = heap.reached.replace(ticket).map_or(Bound::Unbounded, Bound::Excluded);
-                let ahead = heap.pool.queue.range((from, Bound::Included(ticket)));
-                for (_, (waiter, stake)) in ahead.filter(|(_, (waiter, _))| !doomed.contains(waiter)) {
-                    let player = enrol(&mut players, waiter);
-                    players[player].waits.push((at, heap.line.len()));
-                    players[player].ungranted += 1;
-                    heap.line.push((player, *stake));
+                let from = copy.reached.replace(ticket).map_or(Bound::Unbounded, Bound::Excluded);
+                let ahead = copy.pool.queue.range((from, Bound::Included(ticket)));
+                for (_, (waiter, share)) in ahead.filter(|(_, (waiter, _))| !victims.contains(waiter)) {
+                    let index = index_of(&mut owners, waiter);
+                    owners[index].waits.push((at, copy.entries.len()));
+                    owners[index].ungranted += 1;
+                    copy.entries.push((index, *share));
                 }
             }
         }
-        Self { players, heaps }
+        Self { owners, pools }
     }
 
-    fn play(&mut self) {
+    /// Lets every owner finish that can.
+    fn reduce(&mut self) {
         let mut finished: Vec<usize> =
-            (0..self.players.len()).filter(|&p| self.players[p].ungranted == 0).collect();
-        // A queue may move at once, if its head was doomed.
-        (0..self.heaps.len()).for_each(|at| self.serve(at, &mut finished));
-        while let Some(player) = finished.pop() {
-            for (at, units) in std::mem::take(&mut self.players[player].holds) {
-                self.heaps[at].free += units;
+            (0..self.owners.len()).filter(|&p| self.owners[p].ungranted == 0).collect();
+        // A queue may move at once, if its head was a victim.
+        (0..self.pools.len()).for_each(|at| self.serve(at, &mut finished));
+        while let Some(index) = finished.pop() {
+            for (at, units) in std::mem::take(&mut self.owners[index].holds) {
+                self.pools[at].free += units;
                 self.serve(at, &mut finished);
             }
         }
     }
 
     fn serve(&mut self, at: usize, finished: &mut Vec<usize>) {
-        let heap = &mut self.heaps[at];
-        while let Some(&(next, stake)) =
-            heap.line.get(heap.head).filter(|(_, stake)| stake.units <= heap.free)
+        let copy = &mut self.pools[at];
+        while let Some(&(next, share)) =
+            copy.entries.get(copy.head).filter(|(_, share)| share.units <= copy.free)
         {
-            heap.head += 1;
-            heap.free -= stake.units;
-            let player = &mut self.players[next];
-            player.holds.push((at, stake.units));
-            player.ungranted -= 1;
-            if player.ungranted == 0 {
+            copy.head += 1;
+            copy.free -= share.units;
+            let index = &mut self.owners[next];
+            index.holds.push((at, share.units));
+            index.ungranted -= 1;
+            if index.ungranted == 0 {
                 finished.push(next);
             }
         }
     }
 
-    /// Searches breadth first among those who are left. A wait leads to the holders if they keep too
-    /// much for it, and only otherwise to the head of its queue, so that an owner who merely queues is
-    /// not aborted for nothing.
+    /// Finds a cycle through `START` among the owners that still wait, breadth first. A wait leads to the
+    /// holders if they leave too few units for it, and only otherwise to the head of its queue. That keeps
+    /// an owner that merely queues off the cycle, where aborting it would not help.
     fn cycle(&self) -> Option<Deadlock<O, R>> {
-        // For each player, the heap and the two places in its line by which the search first came to it.
-        let mut via = vec![None; self.players.len()];
-        let mut expanded = vec![false; self.heaps.len()];
+        // How the search first came to each owner: the pool, the waiter's entry in it and the blocker's.
+        let mut via = vec![None; self.owners.len()];
+        let mut expanded = vec![false; self.pools.len()];
         let (mut frontier, mut next) = (vec![START], 0);
         while let Some(&from) = frontier.get(next).filter(|_| via[START].is_none()) {
             next += 1;
-            for &(at, place) in &self.players[from].waits {
-                let heap = &self.heaps[at];
-                if place < heap.head {
+            for &(at, place) in &self.owners[from].waits {
+                let copy = &self.pools[at];
+                if place < copy.head {
                     continue;
                 }
-                let wanted = heap.line[place].1.units;
-                let holds = self.players[from].holds.iter().filter(|(held, _)| *held == at);
-                let in_own_way =
-                    from == START && holds.map(|(_, units)| units).sum::<u64>() + wanted > heap.pool.capacity;
-                let places = match (wanted > heap.free, expanded[at]) {
-                    (false, _) => heap.head..heap.head + 1,
-                    (true, false) => 0..heap.head,
+                let wanted = copy.entries[place].1.units;
+                let holds = self.owners[from].holds.iter().filter(|(held, _)| *held == at);
+                let blocks_itself =
+                    from == START && holds.map(|(_, units)| units).sum::<u64>() + wanted > copy.pool.capacity;
+                let places = match (wanted > copy.free, expanded[at]) {
+                    (false, _) => copy.head..copy.head + 1,
+                    (true, false) => 0..copy.head,
                     (true, true) => continue,
                 };
-                // The start passes over its own hold, which the next to come here must not.
-                expanded[at] |= wanted > heap.free && from != START;
+                // `START` skips its own hold, so the next waiter for this pool must visit the holders again.
+                expanded[at] |= wanted > copy.free && from != START;
                 for blocker in places {
-                    let to = heap.line[blocker].0;
-                    if (to == from) == in_own_way && self.players[to].ungranted > 0 && via[to].is_none() {
+                    let to = copy.entries[blocker].0;
+                    if (to == from) == blocks_itself && self.owners[to].ungranted > 0 && via[to].is_none() {
                         via[to] = Some((at, place, blocker));
                         frontier.push(to);
                     }
                 }
             }
         }
-        let (mut waits, mut player) = (Vec::new(), START);
-        while waits.is_empty() || player != START {
-            let (at, place, blocker) = via[player]?;
-            let Heap { resource, line, .. } = &self.heaps[at];
-            player = line[place].0;
+        let (mut waits, mut index) = (Vec::new(), START);
+        while waits.is_empty() || index != START {
+            let (at, place, blocker) = via[index]?;
+            let ReachedPool { resource, entries, .. } = &self.pools[at];
+            index = entries[place].0;
             waits.push(Wait {
-                asked_at: Some(line[place].1.site.to_string()),
-                taken_at: Some(line[blocker].1.site.to_string()),
-                ..Wait::new(self.players[player].owner.clone(), (*resource).clone())
+                asked_at: Some(entries[place].1.site.to_string()),
+                taken_at: Some(entries[blocker].1.site.to_string()),
+                ..Wait::new(self.owners[index].owner.clone(), (*resource).clone())
             });
         }
         waits.reverse();

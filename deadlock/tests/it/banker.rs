@@ -101,7 +101,7 @@ fn a_large_request_is_not_starved_by_small_ones() {
     let all = waiting(large.request([("tapes", 3)]));
     let newcomer = waiting(late.request([("tapes", 1)]));
     assert!(ended(bank.client([("disks", 1)]).unwrap().request([("disks", 1)])).is_ok());
-    // The one under way must pass the line, or nobody would ever finish.
+    // The client that holds something must overtake the queue, or nobody would ever finish.
     drop((ended(early.request([("tapes", 1)])).unwrap(), first));
     let newcomer = waiting(newcomer);
     drop(ended(all).unwrap());

@@ -124,7 +124,7 @@ fn a_long_job_that_keeps_meeting_short_ones_is_not_chosen_for_ever() {
         for short_aborts in [0, 100] {
             let short = Standing::new(1).with_work(5).with_aborts(short_aborts);
             let losses = (0..50).take_while(|&aborts| choose(victim, &[long(aborts), short]) == 0).count();
-            assert_eq!(losses, Victim::PATIENCE as usize);
+            assert_eq!(losses, Victim::SPARED_AFTER as usize);
         }
     }
 }

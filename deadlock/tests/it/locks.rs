@@ -37,7 +37,7 @@ fn two_threads_in_opposite_order_get_one_error_with_their_lines() {
 }
 
 #[test]
-fn the_domain_s_rule_picks_the_victim_even_if_it_waited_first() {
+fn the_domains_rule_picks_the_victim_even_if_it_waited_first() {
     let domain = Domain::new(Policy::Detect(Victim::LowestPriority));
     let [x, y] = ["x", "y"].map(|name| Mutex::new(Label::new(name).domain(&domain), ()));
     let [ann, bob, _] = trio();

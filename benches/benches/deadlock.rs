@@ -1,6 +1,6 @@
 //! The time from the request that closes a cycle across two processes to its victim's error.
 //!
-//! `cargo bench -p entente-deadlock --bench two_processes`
+//! `cargo bench --bench deadlock`
 //!
 //! Each process is a node, over TCP. In each round both take a lock, the second
 //! waits for the first's, and the first closes the cycle. The victim is in each process by turns; when it
@@ -67,7 +67,7 @@ fn main() -> Outcome {
         let held = owner.lock(&format!("first {round}"))?;
         writeln!(rounds, "{round}")?;
         assert_eq!(line()?, "waiting");
-        // Its probe has found nothing by then, and every thread is asleep.
+        // Let the second process's probe find nothing, and every thread fall asleep.
         thread::sleep(TARGET);
 
         let closed = Instant::now();
