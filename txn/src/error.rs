@@ -1,11 +1,16 @@
 //! Why a call failed.
 
+use std::task::Poll;
+
 use entente_core::StorageError;
 use entente_core::measure::Stopwatch;
 use entente_deadlock::Reason;
 use serde::{Deserialize, Serialize};
 
 use crate::TransactionId;
+
+/// The result of polling an operation that may have to wait.
+pub(crate) type Polled<T> = Poll<Result<T, Error>>;
 
 /// Why a call on a store or a transaction failed.
 ///
@@ -121,8 +126,8 @@ pub enum Conflict {
         /// What changed.
         key: String,
     },
-    /// Optimistic control: an older transaction, which is prepared or has often been aborted, needs
-    /// the key to stay as it is.
+    /// Optimistic control: an older transaction needs the key to stay as it is. That transaction is prepared,
+    /// or has been aborted so often that it now has priority.
     #[error("{key} is reserved by the older {by}")]
     Reserved {
         /// What both need.

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
+/// No logical clock gets this far by counting. A later time from a peer is refused, since it could overflow.
+pub(crate) const END_OF_TIME: u64 = 1 << 62;
+
 /// The name of one attempt at a transaction, the same on every store, and also its Lamport timestamp.
 ///
 /// It prints as one word, such as `17.2.9f3a`, which [`str::parse`] reads back.
@@ -16,7 +19,8 @@ use crate::Error;
 pub struct TransactionId {
     /// The logical time at which it began, which is compared first.
     pub time: u64,
-    /// The node that began it, in the life in which it did, since a clock may go back in a crash.
+    /// The node that began it, with its incarnation: a random number that the node draws at each start. That
+    /// keeps ids unique even if a crash sets the logical clock back.
     pub origin: Member,
 }
 

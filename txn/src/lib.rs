@@ -25,56 +25,35 @@
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
-mod branch;
-mod builder;
-#[doc(hidden)]
-pub mod bytes;
 pub mod commit;
-mod constraint;
-mod engine;
 mod error;
 mod id;
 #[doc(hidden)]
-pub mod key;
-mod ledger;
+pub mod internal;
+mod kv;
 pub mod limits;
-pub mod lock;
-mod log;
-mod nested;
-mod operations;
-mod participant;
-mod range;
-mod scheduler;
+mod recent_ids;
 mod store;
-mod tables;
-mod timer;
-mod transaction;
-mod typed;
-mod waits;
-#[doc(hidden)]
-pub mod writes;
 
-pub use branch::Vote;
-pub use builder::{Builder, Durability};
-pub use constraint::{Check, Violation};
 pub use entente_deadlock::{Policy, Reason, Victim};
 pub use error::{Conflict, Error};
 pub use id::{Attempt, TransactionId};
-pub use log::print_log;
-pub use nested::Nested;
-pub use operations::{Operations, Rows};
-pub use range::KeyRange;
-pub use scheduler::Concurrency;
-pub use store::Store;
-pub use transaction::Transaction;
+pub use kv::nested::Nested;
+pub use kv::operations::{Operations, Rows};
+pub use kv::range::KeyRange;
+pub use kv::table::{AsKey, KeyBounds, OrderedKey, Table};
+pub use store::branch::Vote;
+pub use store::branches::Prepared;
+pub use store::builder::{Builder, Durability};
+pub use store::constraint::{Check, Violation};
+pub use store::log::print_log;
+pub use store::scheduler::Concurrency;
+pub use store::transaction::Transaction;
+pub use store::waits::Wait;
+pub use store::{Store, lock};
+// These go once the replica uses `internal`.
 #[doc(hidden)]
-pub use typed::Rewrite;
-pub use typed::{AsKey, KeyBounds, OrderedKey, Table};
-pub use waits::Wait;
-
-// A store's side of two-phase commit, which users reach through `commit`. These may change in any release.
-#[doc(hidden)]
-pub use {branch::Branch, log::Durable, participant::Prepared};
+pub use kv::{bytes, key, table::Rewrite, writes};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/transactions.md")]

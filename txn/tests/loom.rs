@@ -114,7 +114,7 @@ fn commit_together(store: Store, disk: &Disk, blocking: &[bool]) -> Vec<bool> {
 fn blocked_committers_lead_for_each_other() {
     model(2, || {
         let disk = Disk::default();
-        let store = Store::builder().pump_by_hand().open(disk.clone()).unwrap();
+        let store = Store::builder().open(disk.clone()).unwrap();
         assert_eq!(commit_together(store, &disk, &[true; 3]), [true; 3]);
     });
 }

@@ -1,39 +1,48 @@
 //! Setting up a coordinator.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use entente_core::runtime::{Handle, TaskKind, Threads};
 use entente_core::{
     Clock, Environment, Inbox, Incarnation, MIN_PACKET, Member, NodeId, Runner, Settings, StartError,
-    Storage, Time, Transport, TransportError,
+    Storage, Transport, TransportError,
 };
 
-use super::clerk::Clerk;
+use super::coordinator::Coordinator;
 use super::deadlocks::Transactions;
-use super::desk::{Desk, Line};
-use super::errands::{Errands, Outside, Shared};
-use super::pool::Pool;
+use super::decision_log::{AnyDecisionLog, DecisionLog, DecisionLogCalls};
+use super::host::CommitHost;
+use super::outside_calls::{AnyParticipant, OutsideCalls};
+use super::participant::Participant;
 use super::protocol::Config;
-use super::{Coordinator, DecisionLog, Participant};
+use super::requester::Requester;
+use super::service::Service;
+use super::store_participant::prepared_branches;
+use super::store_worker::StoreWorker;
+use crate::store::branches::StoreSteps;
 use crate::{Error, Store};
 
-const MAX_NAME: usize = 64;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl Coordinator {
+    /// Starts to describe a coordinator.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+}
 
 /// The choices for a [`Coordinator`].
 #[must_use]
 pub struct Builder {
     store: crate::Builder,
-    /// Each with its name, and whether it commits in one phase.
-    participants: Vec<(String, bool, Box<dyn Outside>)>,
-    log: Option<Box<dyn Shared>>,
-    cluster: Settings,
-    diskless: bool,
-    patience: Option<Duration>,
-    usual_patience: Duration,
+    /// Each outside participant, with the kind of task that its calls need.
+    participants: Vec<(Arc<dyn AnyParticipant>, TaskKind)>,
+    decision_log: Option<Arc<dyn AnyDecisionLog>>,
+    timeout: Option<Duration>,
     retention: Duration,
+    for_node: Option<(String, Duration, bool)>,
 }
 
 impl Default for Builder {
@@ -41,12 +50,10 @@ impl Default for Builder {
         Self {
             store: Store::builder(),
             participants: Vec::new(),
-            log: None,
-            cluster: Settings::default(),
-            diskless: false,
-            patience: None,
-            usual_patience: Duration::from_secs(2),
+            decision_log: None,
+            timeout: None,
             retention: Duration::from_secs(600),
+            for_node: None,
         }
     }
 }
@@ -60,11 +67,7 @@ impl Builder {
 
     /// Registers an outside participant. Keep it registered for as long as it may have work in doubt.
     pub fn participant(mut self, participant: impl Participant) -> Self {
-        self.participants.push((
-            participant.name().to_owned(),
-            participant.commits_alone(),
-            Box::new(participant),
-        ));
+        self.participants.push((Arc::new(participant), TaskKind::Blocking));
         self
     }
 
@@ -72,13 +75,13 @@ impl Builder {
     /// transactions if it dies. A commit in two phases then needs that log.
     #[doc(hidden)]
     pub fn decision_log(self, log: impl DecisionLog) -> Self {
-        Self { log: Some(Box::new(log)), ..self }
+        Self { decision_log: Some(Arc::new(log)), ..self }
     }
 
     /// How long another node may be silent before the transactions that need it, or that it coordinates,
     /// are aborted: 2 seconds by default, and from 10 ms to an hour.
     pub fn patience(self, patience: Duration) -> Self {
-        Self { patience: Some(patience.clamp(Duration::from_millis(10), Duration::from_secs(3600))), ..self }
+        Self { timeout: Some(patience.clamp(Duration::from_millis(10), Duration::from_secs(3600))), ..self }
     }
 
     /// For how much of its running time it can [tell](Coordinator::outcome) how a transaction ended: 10
@@ -92,13 +95,12 @@ impl Builder {
     /// is only memory.
     #[doc(hidden)]
     pub fn for_node(self, cluster: &str, usual_patience: Duration, diskless: bool) -> Self {
-        Self { cluster: Settings::new(cluster), usual_patience, diskless, ..self }
+        Self { for_node: Some((cluster.to_owned(), usual_patience, diskless)), ..self }
     }
 
     /// Starts a coordinator that has no cluster, as node 0. It finishes what its last run left undone.
     pub fn open(self, storage: impl Storage) -> Result<Coordinator, Error> {
-        #[expect(clippy::disallowed_methods, reason = "this is the clock")]
-        self.start(NodeId(0), Alone(Instant::now()), Alone(Instant::now()), storage)
+        self.start_alone(NodeId(0), Arc::new(NoPeers), Threads::default(), Arc::new(storage))
     }
 
     /// Starts one node of a cluster. It keeps the logs `commit` and `store` in `storage`.
@@ -109,64 +111,121 @@ impl Builder {
         clock: impl Clock,
         storage: impl Storage,
     ) -> Result<Coordinator, Error> {
-        self.start_on(id.into(), Arc::new(transport), Arc::new(clock), Arc::new(storage))
+        self.start_alone(id.into(), Arc::new(transport), Threads::new(clock), Arc::new(storage))
     }
 
-    fn start_on(
-        self,
+    /// Starts a coordinator that is no part of a `Node`, and so has its transport to itself.
+    fn start_alone(
+        mut self,
         id: NodeId,
         transport: Arc<dyn Transport>,
-        clock: Arc<dyn Clock>,
+        threads: Threads,
         storage: Arc<dyn Storage>,
     ) -> Result<Coordinator, Error> {
-        let (mut outside, mut participants) = (BTreeMap::new(), BTreeMap::new());
-        for (name, alone, participant) in self.participants {
-            if !(1..=MAX_NAME).contains(&name.len()) {
-                return Err(Error::Invalid(format!(
-                    "the participant {name:?} needs a name of 1 to {MAX_NAME} bytes"
-                )));
-            } else if outside.insert(name.clone(), alone).is_some() {
-                return Err(Error::Invalid(format!("two participants are called {name:?}")));
-            }
-            participants.insert(name, (participant, false.into()));
-        }
-        // The store's own transactions get ids of another life, of which the coordinator will say nothing.
-        let incarnation = Incarnation(foldhash::quality::RandomState::default().hash_one(id));
-        let store = self.store.origin(Member { id, incarnation }).open(storage.clone())?;
-        let patience = self.patience.unwrap_or(self.usual_patience);
+        let alone = || ("entente".to_owned(), DEFAULT_TIMEOUT, false);
+        let (cluster, timeout, diskless) = self.for_node.take().unwrap_or_else(alone);
+        let setup = NodeSetup { id, cluster, timeout, diskless, runtime: Handle::new(threads) };
+        self.start_with(setup, transport, storage, |environment| environment)
+    }
+
+    fn start_with(
+        self,
+        NodeSetup { id, cluster, timeout, diskless, runtime }: NodeSetup,
+        transport: Arc<dyn Transport>,
+        storage: Arc<dyn Storage>,
+        adjust: fn(Environment<'_>) -> Environment<'_>,
+    ) -> Result<Coordinator, Error> {
+        let (timeout, requester) = (self.timeout.unwrap_or(timeout), Requester::default());
+        let outside =
+            Arc::new(OutsideCalls::new(self.participants, timeout, requester.clone(), runtime.clone())?);
+        let calls =
+            |log| Arc::new(DecisionLogCalls { log, requester: requester.clone(), runtime: runtime.clone() });
+        let decision_log = self.decision_log.map(calls);
+
+        // Transactions on the store alone get an incarnation of their own in their ids. The coordinator's log
+        // doesn't have it, so the coordinator never presumes that one of them has aborted.
+        let origin = Member { id, incarnation: Incarnation(runtime.random()) };
+        let store = self.store.origin(origin).runtime(runtime.clone());
+        let store = if diskless { store.diskless(id) } else { store }.open(storage.clone())?;
+
         let config = Config {
             concurrency: store.concurrency(),
-            patience,
-            diskless: self.diskless,
+            timeout,
             retention: self.retention,
-            shared: self.log.is_some(),
+            shared: decision_log.is_some(),
+            diskless,
             peers: transport.peers(),
-            outside,
-            #[cfg(test)]
-            flaw: None,
+            outside: outside.names(),
         };
-        let (line, pool) = (Line::default(), Pool::default());
-        let clerk = Clerk::new(line.clone(), pool.clone());
-        let sealed = Default::default();
-        let errands = Arc::new(Errands { participants, sealed, log: self.log, line: line.clone(), pool });
-        let environment =
-            Environment::new(id, transport, clock, &*storage).log("commit").settings(self.cluster);
-        let desk = Desk::new(clerk.clone(), errands.clone());
-        let runner = Runner::start(Transactions::new(config, store.clone()), desk, environment);
-        line.connect(runner.as_ref().ok().map(Runner::downgrade));
-        let runner = runner.map_err(|error| match error {
+        let protocol = Transactions::new(config, prepared_branches(&store), store.clone());
+        let worker = StoreWorker::new(requester.clone(), runtime.clone());
+        let host = CommitHost::new(worker.clone(), outside.clone(), decision_log.clone());
+        let environment = Environment::on(runtime.clone(), id, transport, &*storage);
+        let started = Runner::start(
+            protocol,
+            host,
+            adjust(environment.log("commit").settings(Settings::new(&cluster))),
+        );
+
+        let weak = started.as_ref().ok().map(Runner::downgrade);
+        requester.connect(move |requests| {
+            let running = weak.as_ref().and_then(|runner| {
+                runner.turn(|turn| {
+                    requests.for_each(|request| turn.request(request));
+                    turn.is_running()
+                })
+            });
+            running == Some(true)
+        });
+        let runner = started.map_err(|error| match error {
             StartError::Storage(error) => error.into(),
             other => Error::Invalid(other.to_string()),
         })?;
-        clerk.open(store.clone(), id);
-        Ok(Coordinator::new(runner, store, errands, patience))
+        let (me, time) = runner.turn(|turn| (turn.driver().me(), turn.protocol().two_phase.first_time()));
+        store.observe(time);
+        worker.start(store.clone(), id);
+        Ok(Coordinator(Arc::new(Service { me, runner, store, outside, decision_log, timeout, runtime })))
     }
 }
 
-/// The transport and the clock of a coordinator with no peers.
-struct Alone(Instant);
+/// What a `Node` tells its coordinator.
+#[derive(Clone, Debug)]
+pub struct NodeSetup {
+    /// The node's id.
+    pub id: NodeId,
+    /// The cluster's name.
+    pub cluster: String,
+    /// How long a peer may be silent, unless the user has set [`Builder::patience`].
+    pub timeout: Duration,
+    /// Whether the node's storage is only memory. Its store then refuses writes.
+    pub diskless: bool,
+    /// The node's runtime. If either log fails, that is reported here.
+    pub runtime: Handle,
+}
 
-impl Transport for Alone {
+/// Starts the coordinator of a `Node`. Its packets are handled on a task of its own, since the transport's
+/// thread also carries the node's heartbeats.
+pub fn start_coordinator(
+    builder: Builder,
+    setup: NodeSetup,
+    transport: impl Transport,
+    storage: Arc<dyn Storage>,
+) -> Result<Coordinator, Error> {
+    builder.start_with(setup, Arc::new(transport), storage, |environment| environment.own_thread())
+}
+
+/// Makes the replicated store a participant, and the log of decisions. Other nodes can then finish this node's
+/// transactions if it dies, and each commit in two phases needs that log. Its calls must never block.
+pub fn attach(mut builder: Builder, store: impl Participant + DecisionLog) -> Builder {
+    let store = Arc::new(store);
+    builder.participants.push((store.clone(), TaskKind::Quick));
+    Builder { decision_log: Some(store), ..builder }
+}
+
+/// The transport of a coordinator with no cluster.
+struct NoPeers;
+
+impl Transport for NoPeers {
     fn start(&self, _: Inbox) -> Result<(), TransportError> {
         Ok(())
     }
@@ -179,13 +238,6 @@ impl Transport for Alone {
 
     fn peers(&self) -> Vec<NodeId> {
         Vec::new()
-    }
-}
-
-impl Clock for Alone {
-    #[expect(clippy::disallowed_methods, reason = "this is the clock")]
-    fn now(&self) -> Time {
-        Time::ZERO + self.0.elapsed()
     }
 }
 

@@ -1,21 +1,18 @@
 //! The handle through which transactions are begun, asked about and resolved.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use entente_core::wait::{Answer, block_for, block_on, oneshot};
-use entente_core::{Member, NodeId, Runner};
+use entente_core::NodeId;
+use entente_core::wait::block_on;
 
-use super::deadlocks::Transactions;
-use super::desk::Desk;
-use super::errands::Errands;
-use super::message::{Finding, Reply};
-use super::protocol::{Decision, Request, TwoPhase};
-use super::{Builder, Doubt, HeuristicOutcome, InDoubt, Outcome, Transaction};
-use crate::log::Driver;
-use crate::store::back_off;
+use super::heuristic::HeuristicOutcome;
+use super::message::Finding;
+use super::outcome::{Doubt, InDoubt, Outcome};
+use super::protocol::{Request, TwoPhase};
+use super::service::Service;
+use super::transaction::Transaction;
+use crate::store::branches::StoreSteps;
 use crate::{Attempt, Error, Store, TransactionId};
 
 /// One node's end of two-phase commit. Clones are the same coordinator, which closes when the last of them
@@ -37,33 +34,9 @@ use crate::{Attempt, Error, Store, TransactionId};
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Coordinator(Arc<Inner>);
-
-struct Inner {
-    me: Member,
-    runner: Runner<Transactions, Desk>,
-    store: Store,
-    errands: Arc<Errands>,
-    patience: Duration,
-}
+pub struct Coordinator(pub(super) Arc<Service>);
 
 impl Coordinator {
-    /// Starts to describe a coordinator.
-    pub fn builder() -> Builder {
-        Builder::default()
-    }
-
-    pub(super) fn new(
-        runner: Runner<Transactions, Desk>,
-        store: Store,
-        errands: Arc<Errands>,
-        patience: Duration,
-    ) -> Self {
-        let (me, time) = runner.turn(|turn| (turn.driver().me(), turn.driver().protocol().two_phase.time()));
-        store.observe(time);
-        Self(Arc::new(Inner { me, runner, store, errands, patience }))
-    }
-
     /// Its node's id.
     pub fn id(&self) -> NodeId {
         self.0.me.id
@@ -83,7 +56,7 @@ impl Coordinator {
         let id = TransactionId { origin: self.0.me, ..self.0.store.attempt(last).id };
         let attempt = last.map_or(Attempt::new(id), |last| last.again(id));
         self.0.runner.request(Request::Begin(attempt));
-        Transaction::new(self.clone(), attempt, self.0.store.settings().timeout)
+        Transaction::new(self.0.clone(), attempt)
     }
 
     /// Runs `body` in a transaction and commits it. After a conflict or a deadlock it pauses and runs `body`
@@ -95,8 +68,7 @@ impl Coordinator {
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        let body = RefCell::new(body);
-        block_on(self.retry(Driver::Caller, async |txn| body.borrow_mut()(txn)))
+        self.0.store.retries().run_blocking(|last| self.begin_after(last), body)
     }
 
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
@@ -106,34 +78,11 @@ impl Coordinator {
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
-        self.retry(Driver::Other, body).await
-    }
-
-    async fn retry<T, E: From<Error>>(
-        &self,
-        driver: Driver,
-        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
-    ) -> Result<T, E> {
-        let mut last = None;
-        loop {
-            let mut txn = self.begin_after(last);
-            let attempt = *last.insert(txn.attempt);
-            let may_retry = self.0.store.settings().retry_limit.is_none_or(|limit| attempt.retries < limit);
-            match body.clone()(&mut txn).await {
-                Ok(value) => match txn.commit_async().await {
-                    Err(Error::Conflict(_)) if may_retry => {}
-                    committed => return Ok(committed.map(|()| value)?),
-                },
-                // The user's type hides what the error was, so the transaction is asked.
-                Err(_) if may_retry && txn.failure().is_some_and(|error| error.is_conflict()) => drop(txn),
-                Err(error) => return Err(error),
-            }
-            back_off(attempt, driver).await;
-        }
+        self.0.store.retries().run(|last| self.begin_after(last), body).await
     }
 
     /// Asks how a transaction ended, whichever node began it. It answers within about the
-    /// [patience](Builder::patience), and knows for [a stated time](Builder::remember_outcomes).
+    /// [patience](super::Builder::patience), and knows for [a stated time](super::Builder::remember_outcomes).
     ///
     /// A commit that wrote nothing isn't synced, so after its coordinator's crash it may count as aborted. For a
     /// transaction with a [heuristic outcome](Self::heuristic_outcomes), the answer is what was decided.
@@ -143,24 +92,26 @@ impl Coordinator {
 
     /// [`outcome`](Self::outcome) as a future.
     pub async fn outcome_async(&self, id: TransactionId) -> Outcome {
-        let (reply, answer) = oneshot();
-        self.0.runner.turn(|turn| {
-            if turn.is_running() {
-                turn.host().askers.entry(id).or_default().push(reply);
+        let asked = self.0.runner.turn(|turn| {
+            turn.is_running().then(|| {
+                let (host, after) = turn.host_and_after();
+                let finding = host.await_finding(id, after);
                 turn.request(Request::Ask(id));
-            }
+                finding
+            })
         });
-        match answer.await {
-            None => Outcome::Unknown,
-            Some(Finding::Is(outcome)) if outcome != Outcome::Unknown => outcome,
-            Some(finding) => self.0.errands.clone().find(id, finding).await.unwrap_or(Outcome::Unknown),
+        let Some(asked) = asked else { return Outcome::Unknown };
+        match (asked.await, &self.0.decision_log) {
+            (Some(Finding::Is(outcome)), _) if outcome != Outcome::Unknown => outcome,
+            (Some(finding), Some(log)) => log.find(id, finding).await,
+            _ => Outcome::Unknown,
         }
     }
 
     /// This cluster's branches that are overdue for a decision: on this node's store, at its outside
     /// participants, and wherever it has a commit to deliver. They resolve themselves once whoever knows is back.
     pub fn in_doubt(&self) -> Vec<InDoubt> {
-        self.0.runner.turn(|turn| turn.driver().protocol().two_phase.in_doubt(self.id()).collect())
+        self.0.runner.turn(|turn| turn.protocol().two_phase.in_doubt(self.id()).collect())
     }
 
     /// Decides a transaction that is [in doubt](Self::in_doubt) here, **without knowing its outcome**. If the
@@ -172,6 +123,15 @@ impl Coordinator {
     /// It blocks until the outcome is in this node's log. From there it is carried out, after a crash too, and
     /// at a database that is down once that is back.
     pub fn force_outcome_dangerously(&self, id: TransactionId, outcome: Outcome) -> Result<(), Error> {
+        block_on(self.force_outcome_dangerously_async(id, outcome))
+    }
+
+    /// [`force_outcome_dangerously`](Self::force_outcome_dangerously) as a future.
+    pub async fn force_outcome_dangerously_async(
+        &self,
+        id: TransactionId,
+        outcome: Outcome,
+    ) -> Result<(), Error> {
         self.force(id, outcome, |protocol| {
             let doubts: Vec<_> = protocol.in_doubt(self.id()).filter(|it| it.id == id).map(|it| it.why).collect();
             if doubts.is_empty() && protocol.unclaimed(self.id()).any(|it| it.id == id) {
@@ -185,26 +145,36 @@ impl Coordinator {
             } else {
                 Ok(())
             }
-        })
+        }).await
     }
 
     /// The branches that linger at its outside participants, and that it doesn't know to be this cluster's. Each
     /// belongs to another cluster that shares the database, or to a coordinator whose storage was wiped. They
     /// are left alone, and aren't [in doubt](Self::in_doubt) here.
     pub fn unclaimed(&self) -> Vec<InDoubt> {
-        self.0.runner.turn(|turn| turn.driver().protocol().two_phase.unclaimed(self.id()).collect())
+        self.0.runner.turn(|turn| turn.protocol().two_phase.unclaimed(self.id()).collect())
     }
 
     /// Like [`force_outcome_dangerously`](Self::force_outcome_dangerously), for a transaction that is
     /// [unclaimed](Self::unclaimed). **First make sure that it is no other cluster's.**
     pub fn force_unclaimed_dangerously(&self, id: TransactionId, outcome: Outcome) -> Result<(), Error> {
+        block_on(self.force_unclaimed_dangerously_async(id, outcome))
+    }
+
+    /// [`force_unclaimed_dangerously`](Self::force_unclaimed_dangerously) as a future.
+    pub async fn force_unclaimed_dangerously_async(
+        &self,
+        id: TransactionId,
+        outcome: Outcome,
+    ) -> Result<(), Error> {
         self.force(id, outcome, |protocol| {
             let listed = protocol.unclaimed(self.id()).any(|it| it.id == id);
             listed.then_some(()).ok_or("it isn't listed as unclaimed at this node")
         })
+        .await
     }
 
-    fn force(
+    async fn force(
         &self,
         id: TransactionId,
         outcome: Outcome,
@@ -216,7 +186,8 @@ impl Coordinator {
                 _ => check(protocol),
             };
             checked.map_err(|why| format!("transaction {id} can't be forced: {why}"))
-        })?;
+        })
+        .await?;
         tracing::warn!(%id, ?outcome, "a transaction in doubt was decided by force");
         Ok(())
     }
@@ -224,121 +195,49 @@ impl Coordinator {
     /// The transactions that this node has found to be half done, oldest first. Each stays listed, across
     /// restarts too, until it is [forgotten](Self::forget_heuristic_outcome).
     pub fn heuristic_outcomes(&self) -> Vec<HeuristicOutcome> {
-        self.0.runner.turn(|turn| turn.driver().protocol().two_phase.heuristic_outcomes().to_vec())
+        self.0.runner.turn(|turn| turn.protocol().two_phase.heuristic_outcomes().to_vec())
     }
 
     /// Takes a transaction off the list of [heuristic outcomes](Self::heuristic_outcomes), once you have
     /// repaired its data. Call it on each node that lists the id. It blocks until that is durable.
     pub fn forget_heuristic_outcome(&self, id: TransactionId) -> Result<(), Error> {
+        block_on(self.forget_heuristic_outcome_async(id))
+    }
+
+    /// [`forget_heuristic_outcome`](Self::forget_heuristic_outcome) as a future.
+    pub async fn forget_heuristic_outcome_async(&self, id: TransactionId) -> Result<(), Error> {
         self.record(Request::Repaired(id), |protocol| {
             let listed = protocol.heuristic_outcomes().iter().any(|it| it.id == id);
             listed
                 .then_some(())
                 .ok_or_else(|| format!("transaction {id} has no heuristic outcome at this node"))
-        })?;
+        })
+        .await?;
         tracing::info!(%id, "a heuristic outcome was forgotten");
         Ok(())
     }
 
     /// Makes an operator's request unless `check` objects, and waits until it is in the log.
-    fn record(
+    async fn record(
         &self,
         request: Request,
         check: impl FnOnce(&TwoPhase) -> Result<(), String>,
     ) -> Result<(), Error> {
-        let (reply, synced) = oneshot();
-        self.0.runner.turn(|turn| {
+        let synced = self.0.runner.turn(|turn| {
             turn.host().stopped.clone().map_or(Ok(()), Err)?;
-            check(&turn.driver().protocol().two_phase).map_err(Error::Invalid)?;
-            turn.host().operators.push_back(reply);
+            check(&turn.protocol().two_phase).map_err(Error::Invalid)?;
+            let (host, after) = turn.host_and_after();
+            let synced = host.await_synced(after);
             turn.request(request);
-            Ok::<_, Error>(())
+            Ok::<_, Error>(synced)
         })?;
-        synced.wait().ok_or_else(|| self.stopped())
-    }
-
-    /// For a [`DecisionLog`](super::DecisionLog): delivers a commit that stands in it, in its coordinator's
-    /// stead, and then tells it that the transaction is finished.
-    #[doc(hidden)]
-    pub fn adopt(&self, id: TransactionId, note: &[u8]) {
-        if let Some(decision) = Decision::from_note(note) {
-            self.0.runner.request(Request::Adopt(id, decision));
-        }
-    }
-
-    /// Takes note of nodes that have left the cluster for good, and so may never confirm a commit.
-    #[doc(hidden)]
-    pub fn write_off(&self, nodes: impl IntoIterator<Item = NodeId>) {
-        self.0.runner.request(Request::Removed(nodes.into_iter().collect()));
+        synced.await.ok_or_else(|| self.0.why_stopped())
     }
 
     /// Aborts open transactions, briefly waits for those that are committing, and lets go of the storage.
     /// Whatever is left in doubt is resolved after the next start.
     pub fn close(&self) {
-        self.0.close();
-    }
-
-    /// Stops without a word to anyone, for `LocalCluster`.
-    #[doc(hidden)]
-    pub fn crash(&self) {
-        self.0.stop();
-    }
-
-    /// Makes a request whose answer the transaction's caller waits for. If it fails, nothing was done.
-    pub(super) fn ask(&self, id: TransactionId, request: Request) -> Result<Answer<(Reply, u64)>, Error> {
-        let (reply, answer) = oneshot();
-        self.0.runner.turn(|turn| {
-            let (desk, after) = turn.host_and_after();
-            desk.stopped.clone().map_or(Ok(()), Err)?;
-            if let Some(earlier) = desk.callers.insert(id, reply) {
-                after.discard(earlier);
-            }
-            turn.request(request);
-            Ok(answer)
-        })
-    }
-
-    pub(super) fn give_up(&self, id: TransactionId) {
-        let _dropped_once_unlocked = self.0.runner.turn(|turn| {
-            turn.request(Request::Abort(id));
-            turn.host().callers.remove(&id)
-        });
-    }
-
-    /// Why an answer never came.
-    pub(super) fn stopped(&self) -> Error {
-        self.0.runner.turn(|turn| turn.host().stopped.clone()).unwrap_or(Error::Closed)
-    }
-
-    pub(super) fn errands(&self) -> &Arc<Errands> {
-        &self.0.errands
-    }
-}
-
-impl Inner {
-    fn close(&self) {
-        let (reply, left) = oneshot();
-        self.runner.turn(|turn| {
-            if turn.is_running() {
-                turn.host().leavers.push(reply);
-                turn.request(Request::Leave);
-            }
-        });
-        block_for(left, self.patience.min(Duration::from_secs(2)));
-        self.stop();
-    }
-
-    fn stop(&self) {
-        self.runner.stop();
-        self.errands.pool.close();
-        // A failure has been traced, and has been told to any commit that it concerns.
-        let _ = self.store.close();
-    }
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.close();
+        self.0.close_from_this_thread();
     }
 }
 

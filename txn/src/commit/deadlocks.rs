@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::protocol::{self, Event, Job, Record, Report, Request, TwoPhase};
 use super::{Doubt, HeuristicOutcome, message};
-use crate::{Attempt, Reason, Store, Victim, Wait};
+use crate::{Attempt, Reason, Store, TransactionId, Victim, Wait};
 
 /// The pause between looks at the store's waits doubles from the one to the other, while nothing new blocks.
 const FIRST_LOOK: Duration = Duration::from_millis(1);
@@ -87,9 +87,13 @@ impl chase::Host for Sight<'_> {
 type Chase<'a> = EdgeChasing<&'a Sight<'a>, &'a mut Probes<Attempt, String>>;
 
 impl Transactions {
-    pub(super) fn new(config: protocol::Config, store: Store) -> Self {
-        let probes = Probes::new(Victim::default()).period(config.patience / 4).open();
-        let two_phase = TwoPhase::new(config, super::agent::recovered(&store));
+    pub(super) fn new(
+        config: protocol::Config,
+        prepared: Vec<(TransactionId, Vec<NodeId>)>,
+        store: Store,
+    ) -> Self {
+        let probes = Probes::new(Victim::default()).period(config.timeout / 4).open();
+        let two_phase = TwoPhase::new(config, prepared);
         let in_doubt = Share::of("entente_transactions_in_doubt");
         let heuristics = (Vec::new(), Share::of("entente_heuristic_outcomes"));
         Self { two_phase, probes, store, probed: BTreeMap::new(), pause: None, in_doubt, heuristics }
@@ -205,7 +209,7 @@ impl Protocol for Transactions {
     fn on_timer(&mut self, timer: Timer, cx: &mut Context<'_, Self>) {
         match timer {
             Timer::Commit(timer) => {
-                let periodic = matches!(timer, protocol::Timer::Tick | protocol::Timer::Sweep);
+                let periodic = matches!(timer, protocol::Timer::Tick | protocol::Timer::RecoveryScan);
                 self.commit(cx, |commit, cx| commit.on_timer(timer, cx));
                 if periodic {
                     self.report_doubts(cx.id());

@@ -4,8 +4,9 @@ use entente_core::NodeId;
 use serde::{Deserialize, Serialize};
 
 use super::{Nesting, Outcome, Site};
-use crate::bytes::Bytes;
-use crate::key::Key;
+use crate::kv::bytes::Bytes;
+use crate::kv::key::Key;
+use crate::limits::{self, MAX_REMOTE_VALUE};
 use crate::{Attempt, Concurrency, Conflict, Error, KeyRange, TransactionId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -137,6 +138,17 @@ impl From<Failure> for Error {
             Failure::Closed => Self::Closed,
         }
     }
+}
+
+impl From<Failure> for Reply {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+/// A value for a message, unless it is too long for one.
+pub(super) fn sendable(value: &[u8]) -> Result<Bytes, Error> {
+    limits::check("the value's length", value.len(), MAX_REMOTE_VALUE).map(|()| value.into())
 }
 
 /// What a coordinator can say of a transaction.

@@ -17,33 +17,49 @@
 //! itself, with 2 messages and one write. Each read is a round trip, and writes travel with the next read
 //! at their site or with the request for its vote.
 
-mod agent;
-mod builder;
-mod clerk;
+// The files, each of which uses only those above it:
+//
+// | Files | Job |
+// |---|---|
+// | outcome, heuristic, participant, message | The vocabulary, and what nodes send each other |
+// | protocol/ | Two-phase commit as a state machine that touches nothing |
+// | store_participant, store_worker | Carry out the protocol's jobs on this node's store |
+// | outside_calls, decision_log | Make its calls to outside participants and to the shared log |
+// | deadlocks | Joins the protocol with edge chasing |
+// | host, service | Run all that, and hand each event to whoever waits for it |
+// | on, transaction, coordinator, builder | What a user holds |
+
+pub(crate) mod builder;
+pub(crate) mod control;
 mod coordinator;
 mod deadlocks;
-mod desk;
-mod errands;
-#[cfg(any(test, fuzzing))]
-#[doc(hidden)]
-pub mod fuzzing;
+pub(crate) mod decision_log;
 mod heuristic;
+mod host;
 mod message;
+mod on;
 mod outcome;
+mod outside_calls;
 mod participant;
-mod place;
-mod pool;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 mod protocol;
+mod requester;
+mod service;
+mod store_participant;
+mod store_worker;
+mod tasks;
 #[cfg(all(test, not(entente_loom)))]
 mod tests;
+mod thread_limit;
 mod transaction;
 
 pub use builder::Builder;
 pub use coordinator::Coordinator;
+#[doc(hidden)]
+pub use decision_log::DecisionLog;
 pub use heuristic::{Heuristic, HeuristicOutcome};
+pub use on::On;
 pub use outcome::{Doubt, InDoubt, Outcome, Site};
-pub use participant::{DecisionLog, Fault, Nesting, Part, Participant};
-pub use place::On;
+pub use participant::{Fault, Nesting, Part, Participant};
 pub use transaction::Transaction;

@@ -1,8 +1,7 @@
-//! What others implement: a database that takes part, and a log of decisions that nodes share.
+//! What a database or another resource implements, to take part in transactions.
 
 use std::any::Any;
 
-use entente_core::Member;
 use serde::{Deserialize, Serialize};
 
 use super::Outcome;
@@ -109,29 +108,4 @@ pub enum Nesting {
     Commit,
     /// The innermost undoes its writes.
     Abort,
-}
-
-/// A log of decisions that all nodes share, so that a transaction can end without its coordinator.
-///
-/// The first decision for an id stands, and every call answers with the one that stands. Calls run as a
-/// [`Participant`]'s do, and are repeated after an error. It is for the replicated store, and may change.
-#[doc(hidden)]
-pub trait DecisionLog: Send + Sync + 'static {
-    /// Records that this life of a coordinator decides here. For ids of any other origin, `abort` must
-    /// write nothing and answer `Unknown`.
-    fn enrol(&self, life: Member) -> impl Future<Output = Result<(), Fault>> + Send;
-
-    /// Proposes to commit. `note` is kept for whoever [adopts](super::Coordinator::adopt) the commit.
-    /// `Unknown` says that an earlier call for the id may have stood, and has been forgotten.
-    fn commit(&self, id: TransactionId, note: &[u8]) -> impl Future<Output = Result<Outcome, Fault>> + Send;
-
-    /// Proposes to abort. Once that has stood, no later `commit` may, however late.
-    fn abort(&self, id: TransactionId) -> impl Future<Output = Result<Outcome, Fault>> + Send;
-
-    /// The decision, if there is one.
-    fn look_up(&self, id: TransactionId) -> impl Future<Output = Result<Outcome, Fault>> + Send;
-
-    /// Every site has the commit, so it need only be kept for those who ask. This call is not repeated:
-    /// have some node [adopt](super::Coordinator::adopt) commits that stay unfinished.
-    fn finish(&self, id: TransactionId) -> impl Future<Output = Result<(), Fault>> + Send;
 }

@@ -9,73 +9,76 @@ use entente_core::NodeId;
 use entente_core::measure::Stopwatch;
 use entente_core::wait::block_on;
 
-use super::errands::Errands;
 use super::message::Reply;
-use super::place::{Pending, Place};
-use super::protocol::{Call, Request, Share};
-use super::{Coordinator, Nesting, On, Part, Site};
+use super::on::{On, StoreBranches};
+use super::outcome::Site;
+use super::outside_calls::OutsideCalls;
+use super::participant::{Nesting, Part};
+use super::protocol::{Call, Request, SiteWork};
+use super::service::Service;
+use crate::kv::retry::{Caller, Retryable};
 use crate::limits::{self, MAX_NESTING};
+use crate::store::branches::StoreSteps;
 use crate::{Attempt, Error, Nested, TransactionId};
 
 /// A transaction over any nodes' stores and any outside participants. Dropping it aborts it.
 #[must_use = "a transaction that is dropped aborts"]
 pub struct Transaction {
-    pub(super) coordinator: Coordinator,
-    pub(super) attempt: Attempt,
-    pub(super) timeout: Option<Duration>,
-    pub(super) places: Vec<Place>,
-    pub(super) pending: Option<Pending>,
-    pub(super) depth: usize,
-    /// What ended it.
-    pub(super) failure: Option<Error>,
+    stores: StoreBranches,
+    /// Its work at each outside participant, by name.
     parts: Vec<(String, Box<dyn Part>)>,
     /// Whether the protocol has been asked to commit it.
     committing: bool,
 }
 
 impl Transaction {
-    pub(super) fn new(coordinator: Coordinator, attempt: Attempt, timeout: Option<Duration>) -> Self {
-        let (places, pending, depth, failure, parts, committing) = Default::default();
-        Self { coordinator, attempt, timeout, places, pending, depth, failure, parts, committing }
+    pub(super) fn new(service: Arc<Service>, attempt: Attempt) -> Self {
+        Self { stores: StoreBranches::new(service, attempt), parts: Vec::new(), committing: false }
     }
 
-    /// Its id, by which its [outcome](Coordinator::outcome) can be asked.
+    /// Its id, by which its [outcome](super::Coordinator::outcome) can be asked.
     pub fn id(&self) -> TransactionId {
-        self.attempt.id
+        self.stores.attempt.id
     }
 
     /// Ends it if one call takes this long: with [`Error::TimedOut`], or with [`Error::Unknown`] if it is too
     /// late to call off the commit. A node that doesn't answer ends it in any case.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
-        self.timeout = timeout;
+        self.stores.timeout = timeout;
     }
 
     /// Its part on the store of `node`, to read and write.
     pub fn on(&mut self, node: impl Into<NodeId>) -> On<'_> {
-        On::new(self, node.into())
+        On::new(&mut self.stores, node.into())
     }
 
     /// Makes the [participant](super::Participant) called `name` take part, with whatever work you do there
     /// under this transaction's [id](Self::id). Such work can't be undone in part, so within a
     /// [nested](Self::nested) transaction this fails, and aborts the whole.
     pub fn enlist(&mut self, name: &str) -> Result<(), Error> {
-        let coordinator = self.coordinator.clone();
-        self.part(name, |attempt| Enlisted::new(&coordinator, name, attempt.id)).map(drop)
+        let begin = self.enlister(name);
+        self.part(name, |_| begin()).map(drop)
+    }
+
+    /// A function that makes this transaction's part at a participant that keeps its own work.
+    pub(super) fn enlister<'a>(&self, name: &'a str) -> impl FnOnce() -> Enlisted + use<'a> {
+        let (outside, id) = (self.stores.service.outside.clone(), self.id());
+        move || Enlisted { outside: Some(outside), name: name.to_owned(), id }
     }
 
     /// Like [`enlist`](Self::enlist), for a participant whose work is kept in the transaction until it
     /// commits. `begin` is called the first time.
     pub fn part<P: Part>(&mut self, name: &str, begin: impl FnOnce(Attempt) -> P) -> Result<&mut P, Error> {
-        self.failure.clone().map_or(Ok(()), Err)?;
+        self.stores.check()?;
         let at = self.parts.iter().position(|(known, _)| known == name).unwrap_or(self.parts.len());
         if at == self.parts.len() {
-            if !self.coordinator.errands().participants.contains_key(name) {
+            if !self.stores.service.outside.is_registered(name) {
                 return Err(Error::Invalid(format!("no participant called {name:?} is registered")));
             }
-            let mut part = begin(self.attempt);
+            let mut part = begin(self.stores.attempt);
             // Dropping the part sends an abort, which could strike work that was done after a second try.
-            let nested = (0..self.depth).try_for_each(|_| part.nest(Nesting::Begin));
-            nested.inspect_err(|error| self.failure = Some(error.clone()))?;
+            let nested = (0..self.stores.depth).try_for_each(|_| part.nest(Nesting::Begin));
+            nested.inspect_err(|error| self.stores.failure = Some(error.clone()))?;
             self.parts.push((name.to_owned(), Box::new(part)));
         }
         let part: &mut dyn Any = &mut *self.parts[at].1;
@@ -85,30 +88,29 @@ impl Transaction {
 
     /// Begins a child, which can abort alone, and commits only into this transaction.
     pub fn nested(&mut self) -> Result<Nested<'_, Self>, Error> {
-        self.failure.clone().map_or(Ok(()), Err)?;
-        limits::check("the depth of nesting", self.depth + 1, MAX_NESTING)?;
+        self.stores.check()?;
+        limits::check("the depth of nesting", self.stores.depth + 1, MAX_NESTING)?;
         for at in 0..self.parts.len() {
             if let Err(error) = self.parts[at].1.nest(Nesting::Begin) {
                 self.parts[..at].iter_mut().try_for_each(|(_, part)| part.nest(Nesting::Abort))?;
                 return Err(error);
             }
         }
-        self.depth += 1;
+        self.stores.depth += 1;
         Ok(Nested::new(self, Self::end_nested))
     }
 
     fn end_nested(&mut self, commit: bool) -> Result<(), Error> {
         let step = if commit { Nesting::Commit } else { Nesting::Abort };
-        self.places.iter_mut().for_each(|place| place.end_nested(self.depth, step));
-        self.depth = self.depth.saturating_sub(1);
+        self.stores.end_nested(step);
         if let Err(error) = self.parts.iter_mut().try_for_each(|(_, part)| part.nest(step)) {
-            self.failure.get_or_insert(error);
+            self.stores.failure.get_or_insert(error);
         }
-        self.failure.clone().map_or(Ok(()), Err)
+        self.stores.check()
     }
 
-    pub(super) fn failure(&self) -> Option<Error> {
-        self.failure.clone().or_else(|| self.parts.iter().find_map(|(_, part)| part.failure()))
+    fn failure(&self) -> Option<Error> {
+        self.stores.failure.clone().or_else(|| self.parts.iter().find_map(|(_, part)| part.failure()))
     }
 
     /// Commits it everywhere or nowhere. Any error but [`Error::Unknown`] says that it has aborted.
@@ -119,28 +121,29 @@ impl Transaction {
     /// [`commit`](Self::commit) as a future. The commit starts with this call, and finishes even if the
     /// future is dropped.
     pub fn commit_async(mut self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
-        let (id, coordinator, stopwatch) = (self.id(), self.coordinator.clone(), Stopwatch::start());
-        let unfinished = || (self.depth > 0).then(|| Error::invalid("a nested transaction is still open"));
+        let (id, service, stopwatch) = (self.id(), self.stores.service.clone(), Stopwatch::start());
+        let unfinished =
+            || (self.stores.depth > 0).then(|| Error::invalid("a nested transaction is still open"));
         let answer = match self.failure().or_else(unfinished) {
             Some(error) => Err(error),
             None => {
-                let mut shares: Vec<_> = self.places.drain(..).filter_map(Place::into_share).collect();
+                let mut sites = self.stores.take_work();
                 for (name, part) in mem::take(&mut self.parts) {
                     let site = Site::Outside(name.clone());
-                    shares.push(Share { site, writes: part.has_writes(), steps: Vec::new() });
+                    sites.push(SiteWork { site, writes: part.has_writes(), steps: Vec::new() });
                     part.seal();
-                    coordinator.errands().sealed.lock().insert((id, name));
+                    service.outside.seal(id, name);
                 }
                 self.committing = true;
-                let answer = coordinator.ask(id, Request::Commit { id, shares, timeout: self.timeout });
-                answer.inspect_err(|_| coordinator.errands().abandon())
+                let answer = service.ask(id, Request::Commit { id, sites, timeout: self.stores.timeout });
+                answer.inspect_err(|_| service.outside.abort_sealed())
             }
         };
         let outcome = async move {
             let Some((reply, time)) = answer?.await else {
-                return Err(Error::Unknown { id, cause: coordinator.stopped().to_string() });
+                return Err(Error::Unknown { id, cause: service.why_stopped().to_string() });
             };
-            coordinator.store().observe(time);
+            service.store.observe(time);
             match reply {
                 Reply::Committed => Ok(()),
                 Reply::Failed(failure) => Err(failure.into()),
@@ -155,10 +158,26 @@ impl Transaction {
     pub fn abort(self) {}
 }
 
+impl Retryable for Transaction {
+    const PAUSE: Duration = Duration::from_micros(8);
+
+    fn attempt(&self) -> Attempt {
+        self.stores.attempt
+    }
+
+    fn has_conflict(&self) -> bool {
+        self.failure().is_some_and(|error| error.is_conflict())
+    }
+
+    fn finish(self, _: Caller) -> impl Future<Output = Result<(), Error>> + Send {
+        self.commit_async()
+    }
+}
+
 impl Drop for Transaction {
     fn drop(&mut self) {
         if !self.committing {
-            self.coordinator.give_up(self.id());
+            self.stores.service.abort(self.id());
         }
     }
 }
@@ -171,19 +190,15 @@ impl fmt::Debug for Transaction {
 
 /// The part of a participant that keeps its own work, and so must be told of an abort.
 pub(super) struct Enlisted {
-    errands: Option<Arc<Errands>>,
+    outside: Option<Arc<OutsideCalls>>,
     name: String,
     id: TransactionId,
 }
 
 impl Enlisted {
-    pub(super) fn new(coordinator: &Coordinator, name: &str, id: TransactionId) -> Self {
-        Self { errands: Some(coordinator.errands().clone()), name: name.to_owned(), id }
-    }
-
     /// Leaves the abort, if there is one, to the protocol.
     pub(super) fn disarm(&mut self) {
-        self.errands = None;
+        self.outside = None;
     }
 }
 
@@ -195,8 +210,8 @@ impl Part for Enlisted {
 
 impl Drop for Enlisted {
     fn drop(&mut self) {
-        if let Some(errands) = self.errands.take() {
-            errands.call(mem::take(&mut self.name), Call::Decide(self.id, false));
+        if let Some(outside) = self.outside.take() {
+            outside.call(mem::take(&mut self.name), Call::Decide(self.id, false));
         }
     }
 }

@@ -3,27 +3,27 @@
 use std::task::Poll;
 
 use entente_io::MemoryStorage;
+use entente_txn::internal::{Branch, StoreSteps};
 use entente_txn::{
-    Attempt, Branch, Concurrency, Conflict, Error, KeyRange, Operations, Policy, Reason, Store,
-    TransactionId, Vote,
+    Attempt, Concurrency, Conflict, Error, KeyRange, Operations, Policy, Reason, Store, TransactionId, Vote,
 };
 
-use crate::support::{Flag, SCHEDULERS, builder, contents, member, once, pumped, put};
+use crate::support::{Flag, PumpedStore, SCHEDULERS, builder, contents, member, once, pumped, put};
 
-fn open(concurrency: Concurrency, storage: &MemoryStorage) -> Store {
-    builder(concurrency).pump_by_hand().open(storage.clone()).unwrap()
+fn open(concurrency: Concurrency, storage: &MemoryStorage) -> PumpedStore {
+    PumpedStore::open(builder(concurrency), storage.clone()).unwrap()
 }
 
 fn remote(time: u64) -> Attempt {
     Attempt::new(TransactionId { time, origin: member(9, 9) })
 }
 
-fn prepare(store: &Store, branch: &mut Branch) -> Result<Vote, Error> {
+fn prepare(store: &PumpedStore, branch: &mut Branch) -> Result<Vote, Error> {
     pumped(store, |cx| branch.poll_prepare(cx, b"ask node 9"))
 }
 
 /// Whether a new transaction can write `key` and commit with no wait.
-fn can_write(store: &Store, attempt: Attempt, table: &str, key: &str) -> bool {
+fn can_write(store: &PumpedStore, attempt: Attempt, table: &str, key: &str) -> bool {
     let mut branch = store.branch(attempt);
     matches!(once(|cx| branch.poll_write(cx, table, key.as_bytes(), Some(b"other"))), Poll::Ready(Ok(())))
         && matches!(pumped(store, |cx| branch.poll_commit(cx)), Ok(()))
@@ -80,7 +80,7 @@ fn a_prepared_branch_comes_back_with_its_claims_across_checkpoints_and_restarts(
 }
 
 #[test]
-fn polls_leave_the_disk_to_the_pump() {
+fn polls_leave_the_disk_to_the_logs_task() {
     let store = open(Concurrency::Locking, &MemoryStorage::new());
     let (flag, mut branch) = (Flag::new(), store.branch(remote(1)));
     branch.put("t", "x", "1").unwrap();
@@ -171,7 +171,8 @@ fn a_prepare_that_is_dropped_before_its_vote_holds_nothing() {
 
 #[test]
 fn a_prepared_branch_is_never_wounded_or_begun_again() {
-    let store = Store::builder().deadlock_policy(Policy::WoundWait).in_memory();
+    let store =
+        PumpedStore::open(Store::builder().deadlock_policy(Policy::WoundWait), MemoryStorage::new()).unwrap();
     let (mut old, mut young) = (store.branch(remote(1)), store.branch(remote(2)));
     young.put("t", "x", "1").and(prepare(&store, &mut young)).unwrap();
     assert!(once(|cx| old.poll_get(cx, "t", b"x")).is_pending());

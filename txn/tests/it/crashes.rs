@@ -5,17 +5,18 @@ use std::task::Poll;
 
 use entente_core::StorageError;
 use entente_io::{FileStorage, SimulatedDisk};
+use entente_txn::internal::StoreSteps;
 use entente_txn::{Attempt, Concurrency, Durability, Error, Operations, Store, TransactionId};
 use fastrand::Rng;
 
-use crate::support::{SCHEDULERS, builder, contents, member, once, put, seeds};
+use crate::support::{PumpedStore, SCHEDULERS, builder, contents, member, once, put, seeds};
 
 fn disk(seed: u64) -> SimulatedDisk {
     SimulatedDisk::new(seed).segment_size(8 << 10)
 }
 
-fn open(disk: &SimulatedDisk, concurrency: Concurrency) -> Result<Store, Error> {
-    builder(concurrency).checkpoint_slack(1500).pump_by_hand().open(disk.mount()?)
+fn open(disk: &SimulatedDisk, concurrency: Concurrency) -> Result<PumpedStore, Error> {
+    PumpedStore::open(builder(concurrency).checkpoint_slack(1500), disk.mount()?)
 }
 
 type Writes = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
@@ -221,7 +222,7 @@ fn unsynced_commits_outlive_the_process_and_are_lost_only_from_the_end() {
 #[test]
 fn a_lone_commit_costs_one_sync_and_a_group_shares_one() {
     let disk = SimulatedDisk::new(0);
-    let store = Store::builder().pump_by_hand().open(disk.mount().unwrap()).unwrap();
+    let store = PumpedStore::open(Store::builder(), disk.mount().unwrap()).unwrap();
     put(&store, "first", "1").unwrap();
     let before = disk.syncs();
     put(&store, "alone", "1").and(store.read(|txn| txn.get("t", "alone"))).unwrap();

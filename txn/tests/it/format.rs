@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use entente_core::Storage;
 use entente_io::{FileStorage, MemoryStorage, SimulatedDisk};
+use entente_txn::internal::StoreSteps;
 use entente_txn::{Attempt, Concurrency, Error, Operations, Store, TransactionId, print_log};
 
-use crate::support::{builder, contents, member, pumped, put};
+use crate::support::{PumpedStore, builder, contents, member, pumped, put};
 
 fn sample() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/v1")
@@ -15,9 +16,9 @@ fn sample() -> PathBuf {
 
 /// Makes every kind of entry.
 fn write_sample(storage: impl Storage + Clone) {
-    let store = builder(Concurrency::Timestamp).pump_by_hand().open(storage.clone()).unwrap();
+    let store = PumpedStore::open(builder(Concurrency::Timestamp), storage.clone()).unwrap();
     put(&store, "x", "1").and(put(&store, "y", "2")).and(store.close()).unwrap();
-    let store = builder(Concurrency::Optimistic).pump_by_hand().open(storage).unwrap();
+    let store = PumpedStore::open(builder(Concurrency::Optimistic), storage).unwrap();
     store.checkpoint().and(store.transact(|txn| txn.delete("t", "y"))).unwrap();
     for (time, key) in [(1, "committed"), (2, "aborted"), (3, "x")] {
         let id = TransactionId { time, origin: member(2, 0xAB) };
@@ -48,7 +49,7 @@ fn open_records(records: &[impl AsRef<[u8]>], trim: Option<u64>) -> Result<Store
     records.iter().try_for_each(|record| log.append(record.as_ref()).map(drop)).and(log.sync())?;
     trim.map(|index| log.trim(index)).transpose()?;
     drop(log);
-    builder(Concurrency::Optimistic).pump_by_hand().open(storage)
+    builder(Concurrency::Optimistic).open(storage)
 }
 
 #[test]

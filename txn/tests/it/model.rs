@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 use std::task::{Context, Poll};
 
-use entente_txn::{Branch, Concurrency, Error, KeyRange, Operations, Policy, Rows};
+use entente_txn::internal::{Branch, StoreSteps};
+use entente_txn::{Concurrency, Error, KeyRange, Operations, Policy, Rows};
 use fastrand::Rng;
 
 use crate::support::{builder, once, seeds, setups};

@@ -1,11 +1,18 @@
 //! What the tests share.
 
+use std::cell::RefCell;
 use std::fmt::Debug;
+use std::io;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::SystemTime;
 
-use entente_core::{Incarnation, Member, NodeId};
+use entente_core::runtime::{Handle, Runtime, Task, TaskKind, TimerId};
+use entente_core::{Clock, Incarnation, Member, NodeId, Storage, Time};
+use entente_txn::internal::{StoreSteps, with_runtime};
 use entente_txn::{Builder, Concurrency, Error, Operations, Policy, Store, Victim};
 
 pub(crate) const SCHEDULERS: [Concurrency; 3] =
@@ -71,9 +78,82 @@ pub(crate) fn once<T>(poll: impl FnOnce(&mut Context<'_>) -> Poll<T>) -> Poll<T>
     Flag::new().poll(poll)
 }
 
+/// A runtime in which time stands still, and which hands its tasks to the test.
+struct ByHand(Sender<Task>);
+
+impl Clock for ByHand {
+    fn now(&self) -> Time {
+        Time::ZERO
+    }
+}
+
+impl Runtime for ByHand {
+    fn wall_clock(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH
+    }
+
+    fn random(&self) -> u64 {
+        0
+    }
+
+    fn set_timer(&self, _: TimerId, _: &Waker) {}
+
+    fn cancel_timer(&self, _: TimerId) {}
+
+    fn spawn(&self, _: TaskKind, task: Task) -> io::Result<()> {
+        self.0.send(task).map_err(|_| io::Error::other("only the log's task is expected"))
+    }
+}
+
+/// A store whose log's task runs only when the test says so. Dropping it is like a crash.
+pub(crate) struct PumpedStore {
+    /// It is dropped before the store, which therefore writes nothing more.
+    log_task: RefCell<Task>,
+    log_task_waker: Arc<Flag>,
+    store: Store,
+}
+
+impl PumpedStore {
+    pub(crate) fn open(builder: Builder, storage: impl Storage) -> Result<Self, Error> {
+        let (spawner, tasks) = channel();
+        let store = with_runtime(builder, Handle::new(ByHand(spawner))).open(storage)?;
+        let pumped = Self { log_task: tasks.recv().unwrap().into(), log_task_waker: Flag::new(), store };
+        pumped.run_log_task();
+        Ok(pumped)
+    }
+
+    fn run_log_task(&self) {
+        let mut task = self.log_task.borrow_mut();
+        if self.log_task_waker.poll(|cx| task.as_mut().poll(cx)).is_ready() {
+            *task = Box::pin(std::future::pending());
+        }
+    }
+
+    /// Whether the log's task has been woken.
+    pub(crate) fn needs_pump(&self) -> bool {
+        self.log_task_waker.is_woken()
+    }
+
+    /// Moves a running checkpoint on by one piece, and has the log's task write all that is queued as one group.
+    pub(crate) fn pump(&self) -> Result<(), Error> {
+        let mut flushed = self.store.flush();
+        let _ = once(|cx| std::pin::Pin::new(&mut flushed).poll(cx));
+        self.run_log_task();
+        flushed.wait()
+    }
+}
+
+impl Deref for PumpedStore {
+    type Target = Store;
+
+    fn deref(&self) -> &Store {
+        &self.store
+    }
+}
+
 /// Polls, with the store's log pumped if that is needed. It must not have to wait for a transaction.
 #[track_caller]
-pub(crate) fn pumped<T: Debug>(store: &Store, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
+pub(crate) fn pumped<T: Debug>(store: &PumpedStore, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
     if let Poll::Ready(result) = once(&mut poll) {
         return result;
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use entente_core::wait::block_on;
 use entente_io::MemoryStorage;
 use entente_sim::history::{History, Outcome, Record};
+use entente_txn::internal::StoreSteps;
 use entente_txn::{Concurrency, Error, Operations, Policy, Store, Table, Transaction};
 use fastrand::Rng;
 

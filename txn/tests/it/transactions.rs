@@ -3,6 +3,7 @@
 use std::pin::pin;
 
 use entente_io::MemoryStorage;
+use entente_txn::internal::StoreSteps;
 use entente_txn::limits::{MAX_KEY, MAX_NESTING, MAX_VALUE};
 use entente_txn::lock::Resource;
 use entente_txn::{Attempt, Concurrency, Error, KeyRange, Operations, Store, Table};

@@ -10,24 +10,24 @@ use std::time::Duration;
 use tokio_postgres::error::{Severity, SqlState};
 use tokio_postgres::{SimpleQueryMessage, SimpleQueryRow};
 
-use super::settings::Settings;
-use super::threads::Threads;
+use super::settings::SessionSettings;
+use super::threads::DriverThreads;
 
 /// A client of the user's making, or the guard of a pool that holds one.
-pub(super) type Held<C> = Box<dyn DerefMut<Target = C> + Send>;
+pub(super) type ClientGuard<C> = Box<dyn DerefMut<Target = C> + Send>;
 /// The rows of all statements in one query.
-pub(super) type Rows = Vec<SimpleQueryRow>;
+pub(super) type ResultRows = Vec<SimpleQueryRow>;
 
 /// Why a statement has no result.
 #[derive(Debug)]
-pub(super) enum Failure {
+pub(super) enum QueryError {
     Driver(tokio_postgres::Error),
     /// There was no answer for this long.
     Silence(Duration),
     Other(String),
 }
 
-impl Failure {
+impl QueryError {
     /// The server's code, if it has refused a statement and kept the session.
     pub(super) fn refusal(&self) -> Option<&SqlState> {
         let Self::Driver(error) = self else { return None };
@@ -44,7 +44,7 @@ impl Failure {
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for QueryError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Driver(error) => f.write_str(&explain(error)),
@@ -59,7 +59,7 @@ impl fmt::Display for Failure {
     }
 }
 
-impl std::error::Error for Failure {}
+impl std::error::Error for QueryError {}
 
 /// An error with its causes, and the server's hint.
 pub(super) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
@@ -68,29 +68,29 @@ pub(super) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
     causes.join(": ").replace('\n', "; ")
 }
 
-fn rows(answer: Result<Vec<SimpleQueryMessage>, tokio_postgres::Error>) -> Result<Rows, Failure> {
+fn rows(answer: Result<Vec<SimpleQueryMessage>, tokio_postgres::Error>) -> Result<ResultRows, QueryError> {
     let row = |message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None };
-    Ok(answer.map_err(Failure::Driver)?.into_iter().filter_map(row).collect())
+    Ok(answer.map_err(QueryError::Driver)?.into_iter().filter_map(row).collect())
 }
 
 pub(super) struct Connection<C: Client> {
-    /// It is `None` once a thread has been left behind with it.
-    held: Option<Held<C>>,
-    threads: Threads,
+    /// The client. It is `None` once a call was given up, since that call's thread still has it.
+    held: Option<ClientGuard<C>>,
+    threads: DriverThreads,
     /// Whether it may have a transaction open, a statement under way or a setting changed. If it is dropped
     /// like that, it is closed, so that no pool hands it out again.
     pub(super) dirty: bool,
     /// The settings that it had when its latest transaction began.
-    pub(super) settings: Option<Settings>,
+    pub(super) settings: Option<SessionSettings>,
 }
 
 impl<C: Client> Connection<C> {
-    pub(super) fn new(held: Held<C>, threads: &Threads) -> Self {
+    pub(super) fn new(held: ClientGuard<C>, threads: &DriverThreads) -> Self {
         Self { held: Some(held), threads: threads.clone(), dirty: false, settings: None }
     }
 
-    pub(super) fn client(&mut self) -> Result<&mut C, Failure> {
-        self.held.as_mut().map(|held| &mut ***held).ok_or_else(Failure::given_up)
+    pub(super) fn client(&mut self) -> Result<&mut C, QueryError> {
+        self.held.as_mut().map(|held| &mut ***held).ok_or_else(QueryError::given_up)
     }
 }
 
@@ -111,30 +111,30 @@ pub(super) trait Client: Sized + Send + 'static {
     fn run(
         connection: &mut Connection<Self>,
         sql: &str,
-    ) -> impl Future<Output = Result<Rows, Failure>> + Send;
+    ) -> impl Future<Output = Result<ResultRows, QueryError>> + Send;
 
     /// Closes a connection without waiting for it, even if a pool owns it.
-    fn close(held: Held<Self>, threads: &Threads);
+    fn close(held: ClientGuard<Self>, threads: &DriverThreads);
 }
 
 impl Client for postgres::Client {
     const BLOCKS: bool = true;
 
-    async fn run(connection: &mut Connection<Self>, sql: &str) -> Result<Rows, Failure> {
-        let held = connection.held.take().ok_or_else(Failure::given_up)?;
+    async fn run(connection: &mut Connection<Self>, sql: &str) -> Result<ResultRows, QueryError> {
+        let held = connection.held.take().ok_or_else(QueryError::given_up)?;
         let (mut lent, sql) = (Connection::new(held, &connection.threads), sql.to_owned());
         lent.dirty = true;
         let call = connection.threads.run(move || {
             let answer = lent.client().and_then(|client| rows(client.simple_query(&sql)));
             (lent, answer)
         });
-        let (mut lent, answer) = call.await.ok_or_else(|| Failure::Other("the driver panicked".into()))?;
+        let (mut lent, answer) = call.await.ok_or_else(|| QueryError::Other("the driver panicked".into()))?;
         connection.held = lent.held.take();
         answer
     }
 
     /// A client that is only borrowed from a pool can't be closed from this end, so the server is asked to.
-    fn close(mut held: Held<Self>, threads: &Threads) {
+    fn close(mut held: ClientGuard<Self>, threads: &DriverThreads) {
         threads.detach(move || {
             drop(held.batch_execute("ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())"));
             // The driver only notices the end of its connection during a call.
@@ -146,12 +146,12 @@ impl Client for postgres::Client {
 impl Client for tokio_postgres::Client {
     const BLOCKS: bool = false;
 
-    async fn run(connection: &mut Connection<Self>, sql: &str) -> Result<Rows, Failure> {
+    async fn run(connection: &mut Connection<Self>, sql: &str) -> Result<ResultRows, QueryError> {
         rows(connection.client()?.simple_query(sql).await)
     }
 
     /// This is the call by which the `postgres` crate closes this client. Pools then see `is_closed`.
-    fn close(mut held: Held<Self>, _: &Threads) {
+    fn close(mut held: ClientGuard<Self>, _: &DriverThreads) {
         held.__private_api_close();
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio_postgres::error::SqlState;
 
-use super::connection::{Client, Connection, Failure};
+use super::connection::{Client, Connection, QueryError};
 use super::local_id::{LocalId, POSITION};
 use super::server::{Connect, Server, is_not_prepared};
 use super::session::{Session, field, gid};
@@ -25,7 +25,7 @@ pub(super) struct Database<C: Client> {
     pub(super) custom_settings: Mutex<BTreeSet<String>>,
     /// Whether the server says where its write-ahead log stands. It is set once the server has been examined.
     shows_position: OnceLock<bool>,
-    /// Those that are ending. Each keeps its connection through both phases.
+    /// The sessions whose commit or abort has begun. Each keeps its connection through both phases.
     sessions: Mutex<BTreeMap<TransactionId, Session<C>>>,
 }
 
@@ -34,7 +34,8 @@ struct Joined<C: Client> {
     database: Arc<Database<C>>,
     id: TransactionId,
     session: Session<C>,
-    /// Has the session aborted unless it is sealed. As a field, it does so after `drop` has handed that over.
+    /// Aborts the session unless the commit has begun. Fields are dropped after `drop` has run, so by then
+    /// the session is in the database's table.
     enlisted: Enlisted,
 }
 
@@ -70,20 +71,25 @@ impl<C: Client> Database<C> {
     }
 
     pub(super) async fn join<'a>(self: &Arc<Self>, txn: &'a mut Transaction) -> Result<&'a mut C, Error> {
-        let (id, coordinator) = (txn.id(), txn.coordinator.clone());
+        let (id, enlist) = (txn.id(), txn.enlister(&self.name));
         let joined = txn.part(&self.name, |_| {
-            let (database, enlisted) = (self.clone(), Enlisted::new(&coordinator, &self.name, id));
+            let (database, enlisted) = (self.clone(), enlist());
             Joined { database, id, session: Session::default(), enlisted }
         })?;
         let client = self.enter(id, &mut joined.session).await;
         client.map_err(|why| Error::Unavailable(format!("the database {:?} can't be used: {why}", self.name)))
     }
 
-    async fn enter<'a>(&self, id: TransactionId, session: &'a mut Session<C>) -> Result<&'a mut C, Failure> {
+    async fn enter<'a>(
+        &self,
+        id: TransactionId,
+        session: &'a mut Session<C>,
+    ) -> Result<&'a mut C, QueryError> {
         while session.open.is_none() {
             let idle = session.connection.take().or_else(|| self.server.take_idle());
             let reused = idle.is_some();
-            // It is in the session first, so that it is rolled back even if this future is dropped.
+            // The connection is put in the session before `BEGIN`, so that it is rolled back even if this
+            // future is dropped.
             session.connection = Some(match idle {
                 Some(connection) => connection,
                 None => self.server.connect().await?,
@@ -104,7 +110,7 @@ impl<C: Client> Database<C> {
         session.connection()?.client()
     }
 
-    async fn begin(&self, id: TransactionId, session: &mut Session<C>) -> Result<(), Failure> {
+    async fn begin(&self, id: TransactionId, session: &mut Session<C>) -> Result<(), QueryError> {
         if self.shows_position.get().is_none() {
             self.examine(session.connection()?).await?;
         }
@@ -112,8 +118,9 @@ impl<C: Client> Database<C> {
         session.begin(&self.server, id, &custom).await
     }
 
-    /// Finds out, before the first transaction, which custom settings the database reads and what it can tell.
-    async fn examine(&self, connection: &mut Connection<C>) -> Result<(), Failure> {
+    /// Finds out, before the first transaction, which custom settings the database reads and whether it shows
+    /// the position of its write-ahead log.
+    async fn examine(&self, connection: &mut Connection<C>) -> Result<(), QueryError> {
         let rows = self
             .server
             .run(connection, &format!("SELECT pg_is_in_recovery(); {}", settings::MENTIONED))
@@ -132,7 +139,7 @@ impl<C: Client> Database<C> {
         Ok(())
     }
 
-    async fn allows(&self, connection: &mut Connection<C>, sql: &str) -> Result<bool, Failure> {
+    async fn allows(&self, connection: &mut Connection<C>, sql: &str) -> Result<bool, QueryError> {
         match self.server.run(connection, sql).await {
             Err(failure) if failure.refusal().is_some_and(|code| *code != SqlState::QUERY_CANCELED) => {
                 Ok(false)
@@ -146,7 +153,7 @@ impl<C: Client> Database<C> {
             self.sessions.lock().remove(&id).ok_or("it has no connection in this transaction")?;
         let shows_position = self.shows_position.get() == Some(&true);
         let vote = session.prepare(&self.server, id, &self.name, shows_position).await;
-        if let Err(Some(Failure::Silence(_))) = vote.as_ref().map_err(|fault| fault.downcast_ref()) {
+        if let Err(Some(QueryError::Silence(_))) = vote.as_ref().map_err(|fault| fault.downcast_ref()) {
             session.connection = None;
         }
         self.sessions.lock().insert(id, session);
@@ -192,7 +199,7 @@ impl<C: Client> Database<C> {
         id: TransactionId,
         commit: bool,
         session: &mut Session<C>,
-    ) -> Result<Heuristic, Failure> {
+    ) -> Result<Heuristic, QueryError> {
         let sql =
             format!("{} PREPARED '{}'", if commit { "COMMIT" } else { "ROLLBACK" }, gid(id, &self.name));
         // It is `None` for as long as the server has neither done it nor denied having the transaction.
@@ -225,7 +232,7 @@ impl<C: Client> Database<C> {
     }
 
     /// Asks what became of a transaction that was prepared, and no longer is.
-    async fn fate(&self, local_id: LocalId) -> Result<Heuristic, Failure> {
+    async fn fate(&self, local_id: LocalId) -> Result<Heuristic, QueryError> {
         let position = if local_id.place.is_some() { POSITION } else { "NULL" };
         let rows = match self
             .server
@@ -241,7 +248,7 @@ impl<C: Client> Database<C> {
         };
         let (status, now) = (field::<String>(rows.first(), 0).ok(), field(rows.first(), 1).ok());
         local_id.fate(status.as_deref(), now).ok_or_else(|| {
-            Failure::Other(format!(
+            QueryError::Other(format!(
                 "it isn't prepared there, yet the server's transaction {} hasn't ended",
                 local_id.number
             ))
@@ -263,6 +270,6 @@ impl<C: Client> Database<C> {
 }
 
 /// Whether a `COMMIT PREPARED` or a `ROLLBACK PREPARED` found its transaction.
-fn was_found<T>(answer: Result<T, Failure>) -> Result<bool, Failure> {
+fn was_found<T>(answer: Result<T, QueryError>) -> Result<bool, QueryError> {
     answer.map(|_| true).or_else(|failure| if is_not_prepared(&failure) { Ok(false) } else { Err(failure) })
 }

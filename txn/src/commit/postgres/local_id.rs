@@ -8,10 +8,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::connection::Failure;
+use super::connection::QueryError;
 use crate::commit::Heuristic;
 
-/// An expression for a [`Position`]. Some hosted services lack these functions.
+/// An expression for a [`WalPosition`]. Some hosted services lack these functions.
 pub(super) const POSITION: &str = "concat_ws(' ', (pg_control_system()).system_identifier, \
     ('x' || left(pg_walfile_name(pg_current_wal_insert_lsn()), 8))::bit(32)::bigint, \
     pg_current_wal_insert_lsn() - '0/0', coalesce(pg_last_wal_replay_lsn() - '0/0', 0), \
@@ -21,7 +21,7 @@ pub(super) const LOG_END: &str = "pg_current_wal_insert_lsn() - '0/0'";
 
 /// Which server is answering, and how far its write-ahead log has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Position {
+pub(super) struct WalPosition {
     /// The same for a primary and its physical standbys.
     system: i64,
     /// It rises with each promotion.
@@ -39,40 +39,40 @@ pub(super) struct Position {
 pub(super) struct LocalId {
     pub(super) number: i64,
     /// The position just before the `PREPARE`, and the end of the log just after it.
-    pub(super) place: Option<(Position, i64)>,
+    pub(super) place: Option<(WalPosition, i64)>,
 }
 
-fn numbers(text: &str) -> Result<Vec<i64>, Failure> {
-    text.split(' ').map(|number| number.parse().map_err(|_| Failure::unreadable())).collect()
+fn numbers(text: &str) -> Result<Vec<i64>, QueryError> {
+    text.split(' ').map(|number| number.parse().map_err(|_| QueryError::unreadable())).collect()
 }
 
-impl Position {
-    fn of(numbers: &[i64]) -> Result<Self, Failure> {
+impl WalPosition {
+    fn of(numbers: &[i64]) -> Result<Self, QueryError> {
         let &[system, timeline, log_end, recovered_to, started, time] = numbers else {
-            return Err(Failure::unreadable());
+            return Err(QueryError::unreadable());
         };
         Ok(Self { system, timeline, log_end, recovered_to, started, time })
     }
 }
 
-impl FromStr for Position {
-    type Err = Failure;
+impl FromStr for WalPosition {
+    type Err = QueryError;
 
-    fn from_str(text: &str) -> Result<Self, Failure> {
+    fn from_str(text: &str) -> Result<Self, QueryError> {
         Self::of(&numbers(text)?)
     }
 }
 
 impl FromStr for LocalId {
-    type Err = Failure;
+    type Err = QueryError;
 
-    fn from_str(text: &str) -> Result<Self, Failure> {
+    fn from_str(text: &str) -> Result<Self, QueryError> {
         match numbers(text)?[..] {
             [number] => Ok(Self { number, place: None }),
             [number, after, ref before @ ..] => {
-                Ok(Self { number, place: Some((Position::of(before)?, after)) })
+                Ok(Self { number, place: Some((WalPosition::of(before)?, after)) })
             }
-            [] => Err(Failure::unreadable()),
+            [] => Err(QueryError::unreadable()),
         }
     }
 }
@@ -80,7 +80,8 @@ impl FromStr for LocalId {
 impl fmt::Display for LocalId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.number)?;
-        let Some((Position { system, timeline, log_end, recovered_to, started, time }, after)) = self.place
+        let Some((WalPosition { system, timeline, log_end, recovered_to, started, time }, after)) =
+            self.place
         else {
             return Ok(());
         };
@@ -91,7 +92,7 @@ impl fmt::Display for LocalId {
 impl LocalId {
     /// How the transaction ended, given what `txid_status` says of its number on a server at `now`. `None` says
     /// that it hasn't ended.
-    pub(super) fn fate(&self, status: Option<&str>, now: Option<Position>) -> Option<Heuristic> {
+    pub(super) fn fate(&self, status: Option<&str>, now: Option<WalPosition>) -> Option<Heuristic> {
         if let Some(((before, after), now)) = self.place.zip(now) {
             let has_recovered = ![0, before.recovered_to].contains(&now.recovered_to);
             if now.system != before.system {

@@ -19,6 +19,7 @@
 mod connection;
 mod database;
 mod local_id;
+mod pool;
 mod server;
 mod session;
 mod settings;
@@ -32,7 +33,7 @@ use std::time::Duration;
 use entente_core::wait::block_on;
 pub use {::postgres as driver, tokio_postgres as async_driver};
 
-use self::connection::Held;
+use self::connection::ClientGuard;
 use self::database::Database;
 use self::server::Connect;
 use super::{Fault, Participant, Transaction};
@@ -88,7 +89,8 @@ impl Postgres {
         let get = Arc::new(get);
         let connect: Connect<_> = Box::new(move |threads| {
             let get = get.clone();
-            let call = threads.run(move || get().map(|it| Box::new(it) as Held<_>).map_err(Into::into));
+            let call =
+                threads.run(move || get().map(|it| Box::new(it) as ClientGuard<_>).map_err(Into::into));
             Box::pin(async { call.await.ok_or("the function that connects has panicked")? })
         });
         Database::new(name, idle, connect).map(Self)
@@ -148,7 +150,7 @@ impl AsyncPostgres {
             let (get, home) = (get.clone(), runtime.clone());
             let task = runtime.spawn(async move {
                 let connection = get().await.map_err(Into::into)?;
-                Ok::<Held<_>, Fault>(Box::new(Homed(Some(connection), home)))
+                Ok::<ClientGuard<_>, Fault>(Box::new(Homed(Some(connection), home)))
             });
             let abort = AbortOnDrop(task.abort_handle());
             Box::pin(async {

@@ -1,59 +1,56 @@
 //! Reaching one database: its connections, and the timeout on every wait for them.
 
-use std::future::poll_fn;
 use std::mem;
 use std::pin::{Pin, pin};
-use std::task::Poll;
 use std::time::Duration;
 
+use entente_core::runtime::{Handle, Threads};
 use parking_lot::Mutex;
 use tokio_postgres::error::SqlState;
 
-use super::connection::{Client, Connection, Failure, Held, Rows, explain};
-use super::threads::Threads;
+use super::connection::{Client, ClientGuard, Connection, QueryError, ResultRows, explain};
+use super::threads::DriverThreads;
 use crate::commit::Fault;
-use crate::timer::Timeout;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The user's function. Dropping its future gives up on it.
-pub(super) type Connect<C> =
-    Box<dyn Fn(&Threads) -> Pin<Box<dyn Future<Output = Result<Held<C>, Fault>> + Send>> + Send + Sync>;
+/// The user's function that makes a connection. Dropping its future gives up on that connection.
+pub(super) type Connect<C> = Box<
+    dyn Fn(&DriverThreads) -> Pin<Box<dyn Future<Output = Result<ClientGuard<C>, Fault>> + Send>>
+        + Send
+        + Sync,
+>;
 
 pub(super) struct Server<C: Client> {
     connect: Connect<C>,
     pub(super) timeout: Mutex<Duration>,
-    threads: Threads,
+    threads: DriverThreads,
+    /// The source of timeouts. A real server needs real time, whatever runtime the coordinator is on.
+    timers: Handle,
     idle: Mutex<Vec<Connection<C>>>,
     max_idle: usize,
-    /// Kept apart, since all the others may be waiting for the very rows that recovery would free.
+    /// A connection that is reserved for recovery, since all the others may be waiting for the very rows that
+    /// recovery would free.
     spare: Mutex<Option<Connection<C>>>,
-}
-
-async fn within<T>(timeout: Duration, call: impl Future<Output = T>) -> Option<T> {
-    let (mut call, mut timeout) = (pin!(call), Timeout::new(Some(timeout)));
-    poll_fn(|cx| match call.as_mut().poll(cx) {
-        Poll::Ready(result) => Poll::Ready(Some(result)),
-        Poll::Pending => timeout.poll(cx).map(|_| None),
-    })
-    .await
 }
 
 impl<C: Client> Server<C> {
     pub(super) fn new(connect: Connect<C>, max_idle: usize) -> Self {
         let (threads, idle, spare) = Default::default();
-        Self { connect, timeout: DEFAULT_TIMEOUT.into(), threads, idle, max_idle, spare }
+        let timers = Handle::new(Threads::default());
+        Self { connect, timeout: DEFAULT_TIMEOUT.into(), threads, timers, idle, max_idle, spare }
     }
 
     fn timeout(&self) -> Duration {
         *self.timeout.lock()
     }
 
-    /// Lets go of the idle connections, since each would most likely cost another timeout. The spare one stays:
-    /// the silence may be that of a pool which has run out, and recovery must not have to wait for that.
-    fn silence(&self) -> Failure {
+    /// Returns the error for a call that timed out, and closes the idle connections, since each would most
+    /// likely cost another timeout. The spare one stays: the timeout may come from a pool that has run out,
+    /// and recovery must not have to wait for that.
+    fn silence(&self) -> QueryError {
         let _dropped_once_unlocked = mem::take(&mut *self.idle.lock());
-        Failure::Silence(self.timeout())
+        QueryError::Silence(self.timeout())
     }
 
     pub(super) fn take_idle(&self) -> Option<Connection<C>> {
@@ -69,30 +66,34 @@ impl<C: Client> Server<C> {
     }
 
     /// Gets a connection from the user. Pass the result of its first statement to [`Self::note_first`].
-    pub(super) async fn connect(&self) -> Result<Connection<C>, Failure> {
+    pub(super) async fn connect(&self) -> Result<Connection<C>, QueryError> {
         if !self.threads.may_connect(self.timeout()) {
-            return Err(Failure::Other(
+            return Err(QueryError::Other(
                 "new connections get no answer, and it is too soon to try another".into(),
             ));
         }
-        let held = within(self.timeout(), (self.connect)(&self.threads)).await;
+        let held = self.timers.timeout(self.timeout(), (self.connect)(&self.threads)).await;
         let held = held.ok_or_else(|| self.silence());
-        let held = held.and_then(|held| held.map_err(|fault| Failure::Other(explain(&*fault))));
+        let held = held.and_then(|held| held.map_err(|fault| QueryError::Other(explain(&*fault))));
         let held = held.inspect_err(|failure| self.note_first(Some(failure)))?;
         Ok(Connection::new(held, &self.threads))
     }
 
     /// Takes note of whether a new connection was answered. A pooler may accept one, and then say nothing.
-    pub(super) fn note_first(&self, failure: Option<&Failure>) {
+    pub(super) fn note_first(&self, failure: Option<&QueryError>) {
         match failure {
-            Some(Failure::Silence(_)) if C::BLOCKS => self.threads.back_off(),
+            Some(QueryError::Silence(_)) if C::BLOCKS => self.threads.back_off(),
             _ => self.threads.end_backoff(),
         }
     }
 
     /// Runs statements that a working server answers at once.
-    pub(super) async fn run(&self, connection: &mut Connection<C>, sql: &str) -> Result<Rows, Failure> {
-        let answer = within(self.timeout(), C::run(connection, sql)).await;
+    pub(super) async fn run(
+        &self,
+        connection: &mut Connection<C>,
+        sql: &str,
+    ) -> Result<ResultRows, QueryError> {
+        let answer = self.timers.timeout(self.timeout(), C::run(connection, sql)).await;
         connection.dirty |= answer.is_none();
         answer.unwrap_or_else(|| Err(self.silence()))
     }
@@ -104,20 +105,24 @@ impl<C: Client> Server<C> {
         connection: &mut Connection<C>,
         sql: &str,
         is_working: &str,
-    ) -> Result<Rows, Failure> {
+    ) -> Result<ResultRows, QueryError> {
         let mut call = pin!(C::run(connection, sql));
         loop {
-            if let Some(answer) = within(self.timeout(), call.as_mut()).await {
+            if let Some(answer) = self.timers.timeout(self.timeout(), call.as_mut()).await {
                 return answer;
             } else if !self.run_aside(is_working).await.is_ok_and(|rows| !rows.is_empty()) {
                 // It may have finished just now.
-                return within(Duration::ZERO, call).await.unwrap_or_else(|| Err(self.silence()));
+                return self
+                    .timers
+                    .timeout(Duration::ZERO, call)
+                    .await
+                    .unwrap_or_else(|| Err(self.silence()));
             }
         }
     }
 
     /// Runs statements outside any transaction: on the spare connection, or on a new one if that fails.
-    pub(super) async fn run_aside(&self, sql: &str) -> Result<Rows, Failure> {
+    pub(super) async fn run_aside(&self, sql: &str) -> Result<ResultRows, QueryError> {
         loop {
             let spare = self.spare.lock().take();
             let reused = spare.is_some();
@@ -140,7 +145,7 @@ impl<C: Client> Server<C> {
 }
 
 /// Whether `COMMIT PREPARED` or `ROLLBACK PREPARED` has found no such transaction.
-pub(super) fn is_not_prepared(failure: &Failure) -> bool {
+pub(super) fn is_not_prepared(failure: &QueryError) -> bool {
     failure.refusal() == Some(&SqlState::UNDEFINED_OBJECT)
 }
 

@@ -6,10 +6,10 @@ use std::str::FromStr;
 use tokio_postgres::SimpleQueryRow;
 use tokio_postgres::error::SqlState;
 
-use super::connection::{Client, Connection, Failure};
+use super::connection::{Client, Connection, QueryError};
 use super::local_id::{LOG_END, LocalId, POSITION};
 use super::server::Server;
-use super::settings::Settings;
+use super::settings::SessionSettings;
 use crate::commit::{Fault, Nesting};
 use crate::{Conflict, Error, TransactionId};
 
@@ -57,12 +57,12 @@ fn micros(time: &str) -> String {
 }
 
 /// Reads a column of a row.
-pub(super) fn field<T: FromStr>(row: Option<&SimpleQueryRow>, column: usize) -> Result<T, Failure> {
+pub(super) fn field<T: FromStr>(row: Option<&SimpleQueryRow>, column: usize) -> Result<T, QueryError> {
     let text = row.and_then(|row| row.try_get(column).ok()?);
-    text.and_then(|text| text.parse().ok()).ok_or_else(Failure::unreadable)
+    text.and_then(|text| text.parse().ok()).ok_or_else(QueryError::unreadable)
 }
 
-fn vote_against(name: &str, failure: Failure) -> Fault {
+fn vote_against(name: &str, failure: QueryError) -> Fault {
     match failure.refusal() {
         Some(&SqlState::T_R_SERIALIZATION_FAILURE | &SqlState::T_R_DEADLOCK_DETECTED) => {
             Error::from(Conflict::Outside(failure.to_string())).into()
@@ -87,10 +87,10 @@ impl<C: Client> Default for Session<C> {
 }
 
 impl<C: Client> Session<C> {
-    pub(super) fn connection(&mut self) -> Result<&mut Connection<C>, Failure> {
+    pub(super) fn connection(&mut self) -> Result<&mut Connection<C>, QueryError> {
         self.connection
             .as_mut()
-            .ok_or_else(|| Failure::Other("it has no connection in this transaction".into()))
+            .ok_or_else(|| QueryError::Other("it has no connection in this transaction".into()))
     }
 
     /// Begins the transaction. What has to be read is read in one of its own just before, since a `SELECT`
@@ -100,10 +100,10 @@ impl<C: Client> Session<C> {
         server: &Server<C>,
         id: TransactionId,
         custom: &[String],
-    ) -> Result<(), Failure> {
+    ) -> Result<(), QueryError> {
         let connection = self.connection()?;
         let (began, settings) =
-            (micros("statement_timestamp()"), Settings::query(custom, connection.settings.as_ref()));
+            (micros("statement_timestamp()"), SessionSettings::query(custom, connection.settings.as_ref()));
         let sql = format!(
             "BEGIN; SELECT pg_backend_pid(), {began}, current_user; {settings}; COMMIT; \
              BEGIN; SET LOCAL entente.id = '{id}'"
@@ -113,7 +113,7 @@ impl<C: Client> Session<C> {
         let first = rows.first();
         let open = Open { pid: field(first, 0)?, began: field(first, 1)?, role: field(first, 2)? };
         if rows.len() > 1 {
-            connection.settings = Some(Settings::read(open.pid, &rows[1..])?);
+            connection.settings = Some(SessionSettings::read(open.pid, &rows[1..])?);
         }
         self.open = Some(open);
         Ok(())
@@ -128,7 +128,7 @@ impl<C: Client> Session<C> {
     }
 
     /// Brings the server's savepoints in line with the nested transactions.
-    pub(super) async fn catch_up(&mut self, server: &Server<C>) -> Result<(), Failure> {
+    pub(super) async fn catch_up(&mut self, server: &Server<C>) -> Result<(), QueryError> {
         if !self.owed.is_empty() {
             // Statements that are cut off may or may not have run, and that dooms the transaction.
             let owed = mem::replace(&mut self.owed, "SET LOCAL entente.id = '';".to_owned());

@@ -11,7 +11,7 @@
 
 use tokio_postgres::SimpleQueryRow;
 
-use super::connection::Failure;
+use super::connection::QueryError;
 
 /// Lists the custom settings that the database's functions, policies, views and column defaults read.
 ///
@@ -27,7 +27,7 @@ pub(super) const MENTIONED: &str = r"
     ) sources (source), regexp_matches(source, $$current_setting\s*\(\s*'+(\w+(?:\.\w+)+)'$$, 'gi') found";
 
 /// The settings that one session had made for itself.
-pub(super) struct Settings {
+pub(super) struct SessionSettings {
     /// The session's process on the server. Behind a pooler, a connection has another from time to time.
     pid: i32,
     /// The statements that put them back.
@@ -48,7 +48,7 @@ pub(super) fn try_reading(name: &str) -> String {
     format!("SELECT current_setting({}, true)", text(name))
 }
 
-impl Settings {
+impl SessionSettings {
     /// A statement whose rows are for [`Self::read`]. Reading `pg_settings` takes most of a millisecond, so it
     /// does nothing in the session whose settings are `known`.
     ///
@@ -65,13 +65,13 @@ impl Settings {
         )
     }
 
-    pub(super) fn read(pid: i32, rows: &[SimpleQueryRow]) -> Result<Self, Failure> {
+    pub(super) fn read(pid: i32, rows: &[SimpleQueryRow]) -> Result<Self, QueryError> {
         let pair = |row: &SimpleQueryRow| {
             let hex =
                 |at: usize| row.try_get(at).ok()?.filter(|it| it.bytes().all(|c| c.is_ascii_hexdigit()));
             Some(format!("({}, {})", from_hex(hex(0)?), from_hex(hex(1)?)))
         };
-        let pairs = rows.iter().map(pair).collect::<Option<Vec<_>>>().ok_or_else(Failure::unreadable)?;
+        let pairs = rows.iter().map(pair).collect::<Option<Vec<_>>>().ok_or_else(QueryError::unreadable)?;
         // `RESET ALL` leaves out the session's user and its role.
         let restore = format!(
             "RESET ALL; RESET SESSION AUTHORIZATION; RESET ROLE; \

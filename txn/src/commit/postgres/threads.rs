@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use entente_core::wait::{After, Answer, oneshot};
 use parking_lot::Mutex;
 
-use crate::commit::pool::Pool;
+use super::pool::Pool;
 
 /// The pause between tries starts at one timeout, and doubles this many times.
 const DOUBLINGS: u32 = 3;
@@ -19,9 +19,9 @@ const DOUBLINGS: u32 = 3;
 const MAX_TRIES: u32 = 128;
 
 #[derive(Clone, Default)]
-pub(super) struct Threads {
+pub(super) struct DriverThreads {
     pool: Pool,
-    /// It is `Some` while new connections meet silence.
+    /// It is `Some` while new connections get no answer.
     backoff: Arc<Mutex<Option<Backoff>>>,
 }
 
@@ -42,7 +42,7 @@ impl Backoff {
 }
 
 #[expect(clippy::disallowed_methods, reason = "it spaces out real connections")]
-impl Threads {
+impl DriverThreads {
     /// Starts a call. Its answer is `None` if it panics.
     pub(super) fn run<T: Send + 'static>(&self, call: impl FnOnce() -> T + Send + 'static) -> Answer<T> {
         let ((reply, answer), threads) = (oneshot(), self.clone());
@@ -64,12 +64,13 @@ impl Threads {
         self.backoff.lock().as_mut().is_none_or(|backoff| backoff.admits(Instant::now(), timeout))
     }
 
-    /// A new connection has met silence.
+    /// Notes that a new connection got no answer.
     pub(super) fn back_off(&self) {
         self.backoff.lock().get_or_insert_with(|| Backoff { tries: 0, next: Instant::now() });
     }
 
-    /// A new connection has been answered or refused, or a call that was given up has returned.
+    /// Notes that the server responds again: a new connection was answered or refused, or a call that was
+    /// given up has returned.
     pub(super) fn end_backoff(&self) {
         *self.backoff.lock() = None;
     }

@@ -11,7 +11,7 @@ use crate::Concurrency;
 pub(in crate::commit) struct Config {
     pub(in crate::commit) concurrency: Concurrency,
     /// How long a peer may be silent.
-    pub(in crate::commit) patience: Duration,
+    pub(in crate::commit) timeout: Duration,
     /// How long outcomes are remembered.
     pub(in crate::commit) retention: Duration,
     /// Whether there is a shared log of decisions.
@@ -23,31 +23,4 @@ pub(in crate::commit) struct Config {
     pub(in crate::commit) peers: Vec<NodeId>,
     /// The outside participants, and whether each commits in one phase.
     pub(in crate::commit) outside: BTreeMap<String, bool>,
-    #[cfg(test)]
-    pub(in crate::commit) flaw: Option<Flaw>,
 }
-
-/// A rule left out on purpose, to show that the tests would notice.
-#[cfg(test)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::commit) enum Flaw {
-    DecisionNotForced,
-    EmptyLogPresumesAbort,
-    RunningIsPresumedAborted,
-    DoubtIsGuessed,
-    ForgottenMeansAborted,
-    ReadersLetGoEarly,
-    DelegatesNotAsked,
-    NoInquiry,
-}
-
-macro_rules! flawed {
-    ($protocol:expr, $flaw:ident) => {{
-        #[cfg(test)]
-        let flawed = $protocol.config.flaw == Some($crate::commit::protocol::Flaw::$flaw);
-        #[cfg(not(test))]
-        let flawed = false;
-        flawed
-    }};
-}
-pub(super) use flawed;

@@ -5,64 +5,21 @@ use std::time::Duration;
 
 use entente_core::NodeId;
 
-use super::memory::{Life, Record};
-use super::{Call, Cx, Event, SILENT, Timer, TwoPhase};
+use super::config::Config;
+use super::interface::{Call, Event};
+use super::log::{IncarnationRecord, Record};
+use super::state::{Cx, SILENT, SiteState, Stage, Timer, TwoPhase, Txn};
 use crate::commit::Site;
 use crate::commit::message::{Failure, Message, Reply, Step, Then, Work};
 use crate::{Attempt, TransactionId};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Txn {
-    pub(super) attempt: Attempt,
-    pub(super) stage: Stage,
-    pub(super) parts: BTreeMap<Site, Part>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Stage {
-    /// The caller reads and writes, and may be waiting for this node.
-    Working(Option<NodeId>),
-    /// It has aborted, which the caller has yet to hear.
-    Failed(Failure),
-    /// The commit waits for the record of this life.
-    Queued,
-    Voting,
-    /// The only site is deciding. Past the deadline it has been asked to call that off, this many ticks ago.
-    Alone(Option<u8>),
-    /// The decision is on its way into the log. The caller may have been told that it is unknown.
-    Logging {
-        told: bool,
-    },
-    /// It has ended like this. The caller is told once the outside participants have been tried, so that it
-    /// then finds its writes there, or its connections free; or else after some ticks.
-    Telling(Reply, u8),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Part {
-    pub(super) calls: u32,
-    pub(super) state: State,
-    pub(super) writes: bool,
-    /// To go with the request for its vote.
-    pub(super) steps: Vec<Step>,
-    /// An outside participant's own id for the work that it has prepared.
-    pub(super) local_id: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) enum State {
-    #[default]
-    Idle,
-    /// It owes an answer to its last call.
-    Busy,
-    Prepared,
-    /// It needs to hear no more.
-    Over,
-}
+/// The most transactions that a node coordinates at once. A commit counts until the shared log has answered it,
+/// so this also bounds the calls that wait for that log.
+const MAX_TRANSACTIONS: usize = 1 << 16;
 
 impl Txn {
     pub(super) fn is_ending(&self) -> bool {
-        matches!(self.stage, Stage::Alone(_) | Stage::Logging { .. } | Stage::Telling(..))
+        matches!(self.stage, Stage::OnePhase(_) | Stage::Logging { .. } | Stage::Finishing(..))
     }
 
     /// Sends a store its next call.
@@ -71,23 +28,23 @@ impl Txn {
         node: NodeId,
         steps: Vec<Step>,
         then: Then,
-        config: &super::Config,
+        config: &Config,
         cx: &mut Cx<'_>,
     ) {
         let part = self.parts.entry(node.into()).or_default();
         let work =
             Work { attempt: self.attempt, call: part.calls, concurrency: config.concurrency, steps, then };
-        (part.calls, part.state) = (part.calls.saturating_add(1), State::Busy);
+        (part.calls, part.state) = (part.calls.saturating_add(1), SiteState::Busy);
         cx.send_now(node, Message::Work(work));
     }
 
     /// The nodes whose part it can't do without, and has no vote from.
     fn needs(&self) -> impl Iterator<Item = NodeId> {
-        let open = !matches!(self.stage, Stage::Failed(_) | Stage::Logging { .. } | Stage::Telling(..));
+        let open = !matches!(self.stage, Stage::Failed(_) | Stage::Logging { .. } | Stage::Finishing(..));
         let parts = self
             .parts
             .iter()
-            .filter(move |(_, part)| open && matches!(part.state, State::Idle | State::Busy));
+            .filter(move |(_, part)| open && matches!(part.state, SiteState::Idle | SiteState::Busy));
         parts.filter_map(|(site, _)| site.node())
     }
 }
@@ -96,18 +53,29 @@ impl TwoPhase {
     /// The nodes at which one of this node's transactions may be waiting.
     pub(in crate::commit) fn whereabouts(&self, id: TransactionId) -> Vec<NodeId> {
         let parts = self.txns.get(&id).into_iter().flat_map(|txn| &txn.parts);
-        parts.filter(|(_, part)| part.state == State::Busy).filter_map(|(site, _)| site.node()).collect()
+        parts.filter(|(_, part)| part.state == SiteState::Busy).filter_map(|(site, _)| site.node()).collect()
     }
 
     pub(super) fn begin(&mut self, attempt: Attempt, cx: &mut Cx<'_>) {
         let incarnation = cx.me().incarnation;
-        if self.memory.life(incarnation).is_none() {
-            let life = Life { incarnation, shared: self.config.shared, delegates: BTreeSet::new() };
-            self.memory.write(Record::Life(life), true, cx);
+        if self.log.incarnation(incarnation).is_none() {
+            let own = IncarnationRecord {
+                incarnation,
+                shared: self.config.shared,
+                one_phase_sites: BTreeSet::new(),
+            };
+            self.log.write(Record::Incarnation(own), true, cx);
             cx.when_durable(Timer::Recorded(None));
         }
         self.begun = self.begun.max(attempt.id.time);
-        let stage = if self.leaving { Stage::Failed(Failure::Closed) } else { Stage::Working(None) };
+        let stage = if self.leaving {
+            Stage::Failed(Failure::Closed)
+        } else if self.txns.len() >= MAX_TRANSACTIONS {
+            let why = format!("it coordinates {MAX_TRANSACTIONS} transactions, which is the limit");
+            Stage::Failed(Failure::at(cx.id(), &why))
+        } else {
+            Stage::Working(None)
+        };
         self.txns.insert(attempt.id, Txn { attempt, stage, parts: BTreeMap::new() });
         self.keep_ticking(cx);
     }
@@ -127,7 +95,7 @@ impl TwoPhase {
                 txn.send(node, steps, Then::Reply, &self.config, cx);
                 set_deadline(id, timeout, cx);
             }
-            Stage::Failed(failure) => cx.emit_now(Event::Told(id, failure.clone().into(), self.clock)),
+            Stage::Failed(failure) => cx.emit_now(Event::Answer(id, failure.clone().into(), self.clock)),
             _ => {}
         }
     }
@@ -142,37 +110,38 @@ impl TwoPhase {
         cx: &mut Cx<'_>,
     ) {
         let part = self.txns.get_mut(&id).and_then(|txn| Some((txn.parts.get_mut(&site)?, &mut txn.stage)));
-        let Some((part, stage)) = part.filter(|(part, _)| matches!(part.state, State::Idle | State::Busy))
+        let Some((part, stage)) =
+            part.filter(|(part, _)| matches!(part.state, SiteState::Idle | SiteState::Busy))
         else {
             return self.on_late_reply(&site, id, &reply, cx);
         };
-        let awaited = part.state == State::Busy && call.is_none_or(|call| call == part.calls - 1);
+        let awaited = part.state == SiteState::Busy && call.is_none_or(|call| call == part.calls - 1);
         match (reply, &*stage) {
-            (reply, Stage::Telling(..)) => self.on_late_reply(&site, id, &reply, cx),
+            (reply, Stage::Finishing(..)) => self.on_late_reply(&site, id, &reply, cx),
             (Reply::Failed(failure), _) => {
                 // An outside participant may have prepared after all, so it is told to abort.
-                part.state = if call.is_some() { State::Over } else { State::Idle };
+                part.state = if call.is_some() { SiteState::Over } else { SiteState::Idle };
                 self.abort(id, failure, cx);
             }
             _ if !awaited => {}
             (reply, Stage::Working(at)) => {
-                part.state = State::Idle;
+                part.state = SiteState::Idle;
                 if *at == site.node() {
                     *stage = Stage::Working(None);
                     cx.cancel_timer(Timer::Deadline(id));
-                    cx.emit_now(Event::Told(id, reply, self.clock));
+                    cx.emit_now(Event::Answer(id, reply, self.clock));
                 }
             }
             (reply @ (Reply::Prepared | Reply::ReadOnly), Stage::Voting) => {
-                part.state = if reply == Reply::Prepared { State::Prepared } else { State::Over };
+                part.state = if reply == Reply::Prepared { SiteState::Prepared } else { SiteState::Over };
                 self.count_votes(id, cx);
             }
             (Reply::Unknown(cause), Stage::Voting) => {
-                part.state = State::Idle;
+                part.state = SiteState::Idle;
                 self.abort(id, Failure::at(site, &cause), cx);
             }
-            (Reply::Committed, Stage::Alone(_)) => self.commit_unlogged(id, cx),
-            (Reply::Unknown(cause), Stage::Alone(_)) => self.lose_alone(id, cause, cx),
+            (Reply::Committed, Stage::OnePhase(_)) => self.commit_unlogged(id, cx),
+            (Reply::Unknown(cause), Stage::OnePhase(_)) => self.end_one_phase_unknown(id, cause, cx),
             _ => {}
         }
     }
@@ -180,7 +149,7 @@ impl TwoPhase {
     fn on_late_reply(&mut self, site: &Site, id: TransactionId, reply: &Reply, cx: &mut Cx<'_>) {
         match (site, reply) {
             (_, Reply::Committed) if self.unanswered.get(site).is_some_and(|ids| ids.has(id)) => {
-                self.memory.write(Record::End(id), false, cx);
+                self.log.write(Record::End(id), false, cx);
             }
             // A store gets its abort behind the prepare. An outside participant's has waited for this.
             (Site::Outside(name), _) => cx.emit_now(Event::Outside(name.clone(), Call::Decide(id, false))),
@@ -191,10 +160,10 @@ impl TwoPhase {
     /// Aborts a transaction that can't have committed. Nothing is logged, and nobody acknowledges it.
     pub(super) fn abort(&mut self, id: TransactionId, failure: Failure, cx: &mut Cx<'_>) {
         let Some(txn) = self.txns.get_mut(&id) else { return };
-        for (site, part) in txn.parts.iter_mut().filter(|(_, part)| part.state != State::Over) {
+        for (site, part) in txn.parts.iter_mut().filter(|(_, part)| part.state != SiteState::Over) {
             match site {
                 Site::Store(node) if part.calls > 0 => cx.send_now(*node, Message::Abort(id)),
-                Site::Outside(name) if part.state != State::Busy => {
+                Site::Outside(name) if part.state != SiteState::Busy => {
                     cx.emit_now(Event::Outside(name.clone(), Call::Decide(id, false)));
                 }
                 _ => {}
@@ -203,11 +172,11 @@ impl TwoPhase {
         if let Stage::Working(waiting) = txn.stage {
             cx.cancel_timer(Timer::Deadline(id));
             if waiting.is_some() {
-                cx.emit_now(Event::Told(id, failure.clone().into(), self.clock));
+                cx.emit_now(Event::Answer(id, failure.clone().into(), self.clock));
             }
             (txn.stage, txn.parts) = (Stage::Failed(failure), BTreeMap::new());
         } else {
-            self.tell(id, failure.into(), cx);
+            self.finish_call(id, failure.into(), cx);
         }
     }
 
@@ -231,11 +200,11 @@ impl TwoPhase {
     }
 
     /// Ends what waits for a node that won't answer.
-    pub(super) fn lose(&mut self, peer: NodeId, reason: &str, failure: &Failure, cx: &mut Cx<'_>) {
+    pub(super) fn on_unreachable(&mut self, peer: NodeId, reason: &str, failure: &Failure, cx: &mut Cx<'_>) {
         let needs = |txn: &Txn| txn.needs().any(|node| node == peer);
         self.abort_open(|txn| needs(txn).then(|| failure.clone()), cx);
         for id in self.txns.iter().filter(|(_, txn)| needs(txn)).map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.lose_alone(id, format!("node {peer} was deciding, and {reason}"), cx);
+            self.end_one_phase_unknown(id, format!("node {peer} was deciding, and {reason}"), cx);
         }
     }
 
@@ -243,14 +212,14 @@ impl TwoPhase {
         let Some(txn) = self.txns.get_mut(&id) else { return };
         match &mut txn.stage {
             Stage::Working(_) | Stage::Queued | Stage::Voting => self.abort(id, Failure::TimedOut, cx),
-            Stage::Alone(overdue) => {
+            Stage::OnePhase(overdue) => {
                 *overdue = Some(0);
                 txn.needs().for_each(|node| cx.send_now(node, Message::Recall(id)));
             }
             Stage::Logging { .. } => {
-                self.stall(id, "the time ran out while the decision was being logged".into(), cx);
+                self.answer_unknown(id, "the time ran out while the decision was being logged".into(), cx);
             }
-            Stage::Telling(..) => self.tell_now(id, cx),
+            Stage::Finishing(..) => self.answer_caller(id, cx),
             Stage::Failed(_) => {}
         }
     }
@@ -259,23 +228,30 @@ impl TwoPhase {
         let needed: BTreeSet<_> = self.txns.values().flat_map(Txn::needs).collect();
         for peer in needed {
             if self.is_silent(peer) {
-                let reason = "it doesn't answer";
-                self.lose(peer, reason, &Failure::at(peer, reason), cx);
+                let reason = match self.has_met(peer, cx) {
+                    true => "it doesn't answer",
+                    false => "it doesn't answer, and never has; check that there is such a node",
+                };
+                self.on_unreachable(peer, reason, &Failure::at(peer, reason), cx);
             } else {
                 peers.insert(peer);
             }
         }
         let mut late = Vec::new();
         for (id, txn) in &mut self.txns {
-            if let Stage::Alone(Some(ticks)) | Stage::Telling(_, ticks) = &mut txn.stage {
+            if let Stage::OnePhase(Some(ticks)) | Stage::Finishing(_, ticks) = &mut txn.stage {
                 *ticks += 1;
-                late.extend((*ticks >= SILENT).then_some((*id, matches!(txn.stage, Stage::Alone(_)))));
+                late.extend((*ticks >= SILENT).then_some((*id, matches!(txn.stage, Stage::OnePhase(_)))));
             }
         }
         for (id, alone) in late {
             match alone {
-                true => self.lose_alone(id, "the time ran out while its only site was deciding".into(), cx),
-                false => self.tell_now(id, cx),
+                true => self.end_one_phase_unknown(
+                    id,
+                    "the time ran out while its only site was deciding".into(),
+                    cx,
+                ),
+                false => self.answer_caller(id, cx),
             }
         }
     }

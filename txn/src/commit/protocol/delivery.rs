@@ -4,21 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use entente_core::NodeId;
 
-use super::memory::Record;
-use super::{Call, Cx, Decision, Event, OVERDUE, Proposal, SILENT, TwoPhase};
+use super::decision::Decision;
+use super::interface::{Call, Event, Proposal};
+use super::log::Record;
+use super::state::{Cx, Delivery, OVERDUE, SILENT, TwoPhase};
 use crate::TransactionId;
 use crate::commit::message::Message;
 use crate::commit::{Doubt, Site};
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Delivery {
-    /// Those that have yet to confirm. For an outside participant, whether a call is under way.
-    pub(super) sites: BTreeMap<Site, bool>,
-    local_ids: BTreeMap<String, String>,
-    /// Whether the shared log is to be told when all have confirmed.
-    pub(super) shared: bool,
-    age: u8,
-}
 
 fn send(site: &Site, id: TransactionId, local_ids: &BTreeMap<String, String>, cx: &mut Cx<'_>) {
     match site {
@@ -36,7 +28,7 @@ impl TwoPhase {
             return;
         }
         let Decision { mut sites, local_ids } = decision;
-        if self.memory.has_given_up_delivering(id) {
+        if self.log.has_given_up_delivering(id) {
             sites.clear();
         }
         sites.iter().for_each(|site| send(site, id, &local_ids, cx));
@@ -58,7 +50,7 @@ impl TwoPhase {
     /// If the record is lost, the commit is only delivered again.
     pub(super) fn finish(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
         let Some(Delivery { shared, .. }) = self.deliveries.remove(&id) else { return };
-        self.memory.write(Record::End(id), false, cx);
+        self.log.write(Record::End(id), false, cx);
         if shared {
             cx.emit_now(Event::Log(Proposal::Finish(id)));
         }

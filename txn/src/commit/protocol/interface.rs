@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use entente_core::{Member, NodeId};
 
-use super::Decision;
-use crate::commit::message::{Failure, Finding, Reply, Step, Work};
+use super::decision::Decision;
+use crate::commit::message::{Finding, Reply, Step, Work};
 use crate::commit::{Heuristic, Outcome, Site};
 use crate::{Attempt, Reason, TransactionId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Request {
     Begin(Attempt),
-    /// Has a node's store take steps. The answer is an [`Event::Told`], unless another call comes first.
+    /// Has a node's store take steps. The answer is an [`Event::Answer`], unless another call comes first.
     Call {
         id: TransactionId,
         node: NodeId,
         steps: Vec<Step>,
         timeout: Option<Duration>,
     },
-    /// Answered by an [`Event::Told`].
+    /// Answered by an [`Event::Answer`].
     Commit {
         id: TransactionId,
-        shares: Vec<Share>,
+        sites: Vec<SiteWork>,
         timeout: Option<Duration>,
     },
     /// Aborts a transaction that hasn't been asked to commit.
@@ -46,16 +46,16 @@ pub(in crate::commit) enum Request {
     /// The shared log has enrolled this life.
     Enrolled,
     /// The decision that stands in the shared log.
-    Stands(TransactionId, Outcome),
+    LogDecided(TransactionId, Outcome),
     /// The shared log no longer knows what came of our proposal to commit.
-    Forgotten(TransactionId),
+    LogForgot(TransactionId),
     /// A call to the shared log, perhaps to commit this, has failed for this reason. It is being repeated.
     LogFailed(Option<TransactionId>, String),
 }
 
 /// One site's share in a commit.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(in crate::commit) struct Share {
+pub(in crate::commit) struct SiteWork {
     pub(in crate::commit) site: Site,
     pub(in crate::commit) writes: bool,
     /// Those that it hasn't been sent yet.
@@ -65,7 +65,7 @@ pub(in crate::commit) struct Share {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Event {
     /// The end of a call or a commit, and the latest Lamport time that any store has shown.
-    Told(TransactionId, Reply, u64),
+    Answer(TransactionId, Reply, u64),
     Found(TransactionId, Finding),
     /// The oldest of an operator's requests that hasn't been answered is durable.
     Synced,
@@ -147,10 +147,4 @@ pub(in crate::commit) enum Proposal {
     Commit(TransactionId, Decision),
     Abort(TransactionId),
     Finish(TransactionId),
-}
-
-impl From<Failure> for Reply {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
-    }
 }

@@ -10,40 +10,24 @@ use std::collections::BTreeMap;
 
 use entente_core::{Member, NodeId};
 
-use super::inquest::Ruling;
-use super::memory::Record;
-use super::{Call, Cx, Event, Returned, Timer, TwoPhase};
+use super::interface::{Call, Event, Returned};
+use super::log::Record;
+use super::outcomes::LogAnswer;
+use super::state::{Cx, Orphan, Timer, TwoPhase};
 use crate::TransactionId;
 use crate::commit::message::{Message, Reply};
 use crate::commit::{Doubt, InDoubt, Site};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Sweep {
-    under_way: bool,
-    /// What the last list had that no transaction here is seeing to.
-    strays: BTreeMap<TransactionId, Stray>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Stray {
-    /// Not ours to decide, and most likely in the middle of another's commit.
-    New,
-    Lingering,
-    /// It lingers, and its coordinator has said that its log has no trace of it.
-    NoRecord,
-    Resolving,
-}
-
 impl TwoPhase {
-    pub(super) fn sweep(&mut self, cx: &mut Cx<'_>) {
-        self.memory.sync_ends(cx);
-        for (name, sweep) in &mut self.sweeps {
-            if !std::mem::replace(&mut sweep.under_way, true) {
+    pub(super) fn scan(&mut self, cx: &mut Cx<'_>) {
+        self.log.sync_ends(cx);
+        for (name, scan) in &mut self.scans {
+            if !std::mem::replace(&mut scan.under_way, true) {
                 cx.emit_now(Event::Outside(name.clone(), Call::List));
             }
         }
-        if !self.sweeps.is_empty() {
-            cx.set_timer(Timer::Sweep, self.config.patience);
+        if !self.scans.is_empty() {
+            cx.set_timer(Timer::RecoveryScan, self.config.timeout);
         }
     }
 
@@ -82,110 +66,110 @@ impl TwoPhase {
         cx: &mut Cx<'_>,
     ) {
         // If it failed, the next list has it again.
-        self.sweeps.get_mut(&name).and_then(|sweep| sweep.strays.remove(&id));
+        self.scans.get_mut(&name).and_then(|scan| scan.orphans.remove(&id));
         let site = Site::Outside(name);
         if commit && done {
             self.on_ack(&site, id, cx);
         } else if let Some(under_way) = self.deliveries.get_mut(&id).and_then(|it| it.sites.get_mut(&site)) {
             *under_way = false;
         }
-        self.tried(&site, id, cx);
+        self.on_decision_tried(&site, id, cx);
     }
 
     /// Records that a life of another node is of this cluster, so that its branches can be told from others'.
-    pub(super) fn remember_peer(&mut self, life: Member, cx: &mut Cx<'_>) {
-        if !self.sweeps.is_empty() && !self.memory.peers.contains(&life) {
-            self.memory.write(Record::Peer(life), true, cx);
+    pub(super) fn remember_peer(&mut self, peer: Member, cx: &mut Cx<'_>) {
+        if !self.scans.is_empty() && !self.log.peers.contains(&peer) {
+            self.log.write(Record::Peer(peer), true, cx);
         }
     }
 
     /// Whether this node knows the transaction to have begun in its own cluster.
     fn is_ours(&self, id: TransactionId, me: NodeId) -> bool {
-        self.life_of(id, me).is_some()
-            || self.cohort.branches.contains_key(&id)
-            || self.memory.peers.contains(&id.origin)
+        self.incarnation_of(id, me).is_some()
+            || self.local.branches.contains_key(&id)
+            || self.log.peers.contains(&id.origin)
     }
 
     fn on_listed(&mut self, name: &str, ids: Option<Vec<TransactionId>>, cx: &mut Cx<'_>) {
-        let Some(sweep) = self.sweeps.get_mut(name) else { return };
-        sweep.under_way = false;
+        let Some(scan) = self.scans.get_mut(name) else { return };
+        scan.under_way = false;
         let Some(ids) = ids else { return };
-        let (before, mut strays) = (std::mem::take(&mut sweep.strays), BTreeMap::new());
+        let (before, mut orphans) = (std::mem::take(&mut scan.orphans), BTreeMap::new());
         let site = Site::Outside(name.to_owned());
         for id in ids {
             let delivering =
                 self.deliveries.get(&id).is_some_and(|delivery| delivery.sites.contains_key(&site));
-            let stray = match (self.ruling(id, cx), before.get(&id)) {
-                (Ruling::Running, _) => continue,
+            let orphan = match (self.log_answer(id, cx), before.get(&id)) {
+                (LogAnswer::Running, _) => continue,
                 _ if delivering || self.txns.get(&id).is_some_and(|txn| txn.is_ending()) => continue,
-                (_, Some(Stray::Resolving)) => Stray::Resolving,
-                (Ruling::Decided(commit), _) => {
+                (_, Some(Orphan::Resolving)) => Orphan::Resolving,
+                (LogAnswer::Decided(commit), _) => {
                     cx.emit_now(Event::Outside(name.to_owned(), Call::Decide(id, commit)));
-                    Stray::Resolving
+                    Orphan::Resolving
                 }
-                (Ruling::NoRecord, _) if let Some(forced) = self.memory.forced.get(&id) => {
+                (LogAnswer::NoRecord, _) if let Some(forced) = self.log.forced.get(&id) => {
                     cx.emit_now(Event::Outside(name.to_owned(), Call::Decide(id, forced.commit)));
-                    Stray::Resolving
+                    Orphan::Resolving
                 }
-                (Ruling::NoRecord, None) => {
+                (LogAnswer::NoRecord, None) => {
                     if self.config.shared && id.origin.id != cx.id() {
                         cx.signal(id.origin.id, Message::Inquire(id));
                     }
-                    Stray::New
+                    Orphan::New
                 }
-                (Ruling::NoRecord, Some(&before)) => {
-                    self.settle(id, cx);
+                (LogAnswer::NoRecord, Some(&before)) => {
+                    self.ask_log_to_abort(id, cx);
                     if !self.is_ours(id, cx.id()) {
-                        if before == Stray::New {
+                        if before == Orphan::New {
                             let (node, participant) = (cx.id(), name);
                             tracing::info!(%node, %id, participant, "a prepared transaction is unclaimed");
                         }
                     } else if id.origin.id != cx.id() {
                         cx.signal(id.origin.id, Message::Inquire(id));
                     }
-                    if before == Stray::New { Stray::Lingering } else { before }
+                    if before == Orphan::New { Orphan::Lingering } else { before }
                 }
             };
-            strays.insert(id, stray);
+            orphans.insert(id, orphan);
         }
-        self.sweeps.entry(name.to_owned()).or_default().strays = strays;
+        self.scans.entry(name.to_owned()).or_default().orphans = orphans;
     }
 
     /// Its coordinator has vouched for it, so on the next list it is new again.
     pub(super) fn on_deciding(&mut self, id: TransactionId) {
-        for sweep in self.sweeps.values_mut().filter(|sweep| sweep.strays.get(&id) == Some(&Stray::New)) {
-            sweep.strays.remove(&id);
+        for scan in self.scans.values_mut().filter(|scan| scan.orphans.get(&id) == Some(&Orphan::New)) {
+            scan.orphans.remove(&id);
         }
     }
 
-    pub(super) fn resolve_strays(&mut self, id: TransactionId, commit: bool, cx: &mut Cx<'_>) {
-        for (name, sweep) in &mut self.sweeps {
-            if let Some(stray) = sweep.strays.get_mut(&id).filter(|stray| **stray != Stray::Resolving) {
-                *stray = Stray::Resolving;
+    pub(super) fn resolve_orphans(&mut self, id: TransactionId, commit: bool, cx: &mut Cx<'_>) {
+        for (name, scan) in &mut self.scans {
+            if let Some(orphan) = scan.orphans.get_mut(&id).filter(|orphan| **orphan != Orphan::Resolving) {
+                *orphan = Orphan::Resolving;
                 cx.emit_now(Event::Outside(name.clone(), Call::Decide(id, commit)));
             }
         }
     }
 
-    pub(super) fn on_stray_without_record(&mut self, from: NodeId, id: TransactionId) {
-        let strays = self.sweeps.values_mut().filter_map(|sweep| sweep.strays.get_mut(&id));
-        for stray in strays.filter(|stray| from == id.origin.id && **stray == Stray::Lingering) {
-            *stray = Stray::NoRecord;
+    pub(super) fn on_orphan_without_record(&mut self, from: NodeId, id: TransactionId) {
+        let orphans = self.scans.values_mut().filter_map(|scan| scan.orphans.get_mut(&id));
+        for orphan in orphans.filter(|orphan| from == id.origin.id && **orphan == Orphan::Lingering) {
+            *orphan = Orphan::NoRecord;
         }
     }
 
     /// The branches that have been on two lists in a row, with nobody here to decide them.
-    fn lingering(&self) -> impl Iterator<Item = (TransactionId, Site, Stray)> {
-        self.sweeps.iter().flat_map(|(name, sweep)| {
-            let strays =
-                sweep.strays.iter().filter(|(_, it)| matches!(it, Stray::Lingering | Stray::NoRecord));
-            strays.map(|(id, stray)| (*id, Site::Outside(name.clone()), *stray))
+    fn lingering(&self) -> impl Iterator<Item = (TransactionId, Site, Orphan)> {
+        self.scans.iter().flat_map(|(name, scan)| {
+            let orphans =
+                scan.orphans.iter().filter(|(_, it)| matches!(it, Orphan::Lingering | Orphan::NoRecord));
+            orphans.map(|(id, orphan)| (*id, Site::Outside(name.clone()), *orphan))
         })
     }
 
-    pub(super) fn strays(&self, me: NodeId) -> impl Iterator<Item = (TransactionId, Site, Doubt)> {
-        self.lingering().filter(move |(id, ..)| self.is_ours(*id, me)).map(move |(id, site, stray)| {
-            let no_record = id.origin.id == me || stray == Stray::NoRecord;
+    pub(super) fn orphans(&self, me: NodeId) -> impl Iterator<Item = (TransactionId, Site, Doubt)> {
+        self.lingering().filter(move |(id, ..)| self.is_ours(*id, me)).map(move |(id, site, orphan)| {
+            let no_record = id.origin.id == me || orphan == Orphan::NoRecord;
             (id, site, if no_record { Doubt::NoRecord } else { Doubt::OtherCoordinator })
         })
     }

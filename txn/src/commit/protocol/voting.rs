@@ -10,18 +10,20 @@
 use std::mem;
 use std::time::Duration;
 
-use super::coordinator::{Part, Stage, State, Txn, set_deadline};
-use super::memory::Record;
-use super::{Call, Cx, Decision, Event, Proposal, Share, Timer, TwoPhase, flawed};
+use super::coordinator::set_deadline;
+use super::decision::Decision;
+use super::interface::{Call, Event, Proposal, SiteWork};
+use super::log::Record;
+use super::state::{Cx, SiteProgress, SiteState, Stage, Timer, TwoPhase, Txn};
 use crate::TransactionId;
 use crate::commit::Site;
-use crate::commit::message::{Failure, Reply, Then};
+use crate::commit::message::{Failure, Message, Reply, Then};
 
 impl TwoPhase {
     pub(super) fn commit(
         &mut self,
         id: TransactionId,
-        shares: Vec<Share>,
+        sites: Vec<SiteWork>,
         timeout: Option<Duration>,
         cx: &mut Cx<'_>,
     ) {
@@ -31,12 +33,12 @@ impl TwoPhase {
             Stage::Failed(failure) => Some(failure.clone()),
             _ => return,
         };
-        for Share { site, writes, steps } in shares {
+        for SiteWork { site, writes, steps } in sites {
             let part = txn.parts.entry(site).or_default();
             (part.writes, part.steps) = (writes, steps);
         }
         // A read that is still out is cancelled by the next call, and its answer is passed over.
-        txn.parts.values_mut().for_each(|part| part.state = State::Idle);
+        txn.parts.values_mut().for_each(|part| part.state = SiteState::Idle);
         txn.stage = Stage::Queued;
         set_deadline(id, timeout, cx);
         match failure {
@@ -45,8 +47,8 @@ impl TwoPhase {
         }
     }
 
-    pub(super) fn on_recorded(&mut self, delegate: Option<Site>, cx: &mut Cx<'_>) {
-        self.recorded.insert(delegate);
+    pub(super) fn on_recorded(&mut self, one_phase_site: Option<Site>, cx: &mut Cx<'_>) {
+        self.recorded.insert(one_phase_site);
         self.start_queued(cx);
     }
 
@@ -55,26 +57,26 @@ impl TwoPhase {
         self.log_failure = Some(Failure::Unavailable(cause.clone()));
         self.start_queued(cx);
         if let Some(id) = id {
-            self.stall(id, cause, cx);
+            self.answer_unknown(id, cause, cx);
         }
     }
 
     /// Lets the caller go, though the decision is still on its way into the log.
-    pub(super) fn stall(&mut self, id: TransactionId, cause: String, cx: &mut Cx<'_>) {
-        if let Some(Txn { stage: Stage::Logging { told }, .. }) = self.txns.get_mut(&id)
-            && !mem::replace(told, true)
+    pub(super) fn answer_unknown(&mut self, id: TransactionId, cause: String, cx: &mut Cx<'_>) {
+        if let Some(Txn { stage: Stage::Logging { answered }, .. }) = self.txns.get_mut(&id)
+            && !mem::replace(answered, true)
         {
-            cx.emit_now(Event::Told(id, Reply::Unknown(cause), self.clock));
+            cx.emit_now(Event::Answer(id, Reply::Unknown(cause), self.clock));
         }
     }
 
-    fn start_queued(&mut self, cx: &mut Cx<'_>) {
+    pub(super) fn start_queued(&mut self, cx: &mut Cx<'_>) {
         let queued = self.txns.iter().filter(|(_, txn)| txn.stage == Stage::Queued);
         queued.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.start_commit(id, cx));
     }
 
     /// The one site of a transaction that can commit in one phase.
-    fn delegate(&self, txn: &Txn) -> Option<Site> {
+    fn one_phase_site(&self, txn: &Txn) -> Option<Site> {
         let (site, _) =
             txn.parts.first_key_value().filter(|(_, part)| txn.parts.len() == 1 && part.writes)?;
         let able = match site {
@@ -86,37 +88,44 @@ impl TwoPhase {
 
     fn start_commit(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
         let Some(txn) = self.txns.get(&id) else { return };
-        let (delegate, writes) = (self.delegate(txn), txn.parts.values().any(|part| part.writes));
-        if writes && delegate.is_none() && self.config.diskless && !self.config.shared {
+        let (one_phase_site, writes) = (self.one_phase_site(txn), txn.parts.values().any(|part| part.writes));
+        if writes && one_phase_site.is_none() && self.config.diskless && !self.config.shared {
             let why = format!(
                 "node {} has no disk to log a decision on, so it can write at one site only",
                 cx.id()
             );
             return self.abort(id, Failure::Invalid(why), cx);
         }
-        if let Some(failure) = self.log_failure.as_ref().filter(|_| writes && delegate.is_none()) {
+        if let Some(failure) = self.log_failure.as_ref().filter(|_| writes && one_phase_site.is_none()) {
             return self.abort(id, failure.clone(), cx);
         }
-        if writes && !self.recorded.contains(&delegate) {
-            if let (Some(site), Some(life)) = (delegate, self.memory.life(id.origin.incarnation))
-                && !life.delegates.contains(&site)
+        // Once an order to commit has been sent, silence leaves the outcome unknown. So it waits until the node
+        // has been met, and if that never happens, the transaction has surely aborted.
+        if let Some(node) =
+            one_phase_site.as_ref().and_then(Site::node).filter(|node| !self.has_met(*node, cx))
+        {
+            return cx.signal(node, Message::Ping);
+        }
+        if writes && !self.recorded.contains(&one_phase_site) {
+            if let (Some(site), Some(own)) = (one_phase_site, self.log.incarnation(id.origin.incarnation))
+                && !own.one_phase_sites.contains(&site)
             {
-                let mut life = life.clone();
-                life.delegates.insert(site.clone());
-                self.memory.write(Record::Life(life), true, cx);
+                let mut own = own.clone();
+                own.one_phase_sites.insert(site.clone());
+                self.log.write(Record::Incarnation(own), true, cx);
                 cx.when_durable(Timer::Recorded(Some(site)));
             }
             return;
         }
         let Some(txn) = self.txns.get_mut(&id) else { return };
-        let Some(site) = delegate else {
+        let Some(site) = one_phase_site else {
             txn.stage = Stage::Voting;
             return self.count_votes(id, cx);
         };
-        txn.stage = Stage::Alone(None);
+        txn.stage = Stage::OnePhase(None);
         let part = txn.parts.entry(site.clone()).or_default();
         let steps = mem::take(&mut part.steps);
-        part.state = State::Busy;
+        part.state = SiteState::Busy;
         match site {
             Site::Store(node) => txn.send(node, steps, Then::Commit, &self.config, cx),
             Site::Outside(name) => cx.emit_now(Event::Outside(name, Call::CommitAlone(id))),
@@ -125,14 +134,13 @@ impl TwoPhase {
 
     /// Asks the writers, then the readers, and decides once all have voted.
     pub(super) fn count_votes(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
-        let all_at_once = flawed!(self, ReadersLetGoEarly);
         let Some(txn) = self.txns.get_mut(&id) else { return };
-        if txn.parts.values().any(|part| part.state == State::Busy) {
+        if txn.parts.values().any(|part| part.state == SiteState::Busy) {
             return;
         }
-        let round = |site: &Site, part: &Part| {
-            (part.state == State::Idle).then_some(match site {
-                _ if part.writes || all_at_once => 0,
+        let round = |site: &Site, part: &SiteProgress| {
+            (part.state == SiteState::Idle).then_some(match site {
+                _ if part.writes => 0,
                 Site::Outside(_) => 1,
                 Site::Store(_) => 2,
             })
@@ -142,7 +150,7 @@ impl TwoPhase {
         };
         let due = txn.parts.iter_mut().filter(|(site, part)| round(site, part) == Some(next));
         let asked = due.map(|(site, part)| {
-            part.state = State::Busy;
+            part.state = SiteState::Busy;
             (site.clone(), part.writes, mem::take(&mut part.steps))
         });
         for (site, writes, steps) in asked.collect::<Vec<_>>() {
@@ -163,11 +171,11 @@ impl TwoPhase {
         if decision.sites.is_empty() {
             return self.commit_unlogged(id, cx);
         }
-        txn.stage = Stage::Logging { told: false };
+        txn.stage = Stage::Logging { answered: false };
         if self.config.shared {
             cx.emit_now(Event::Log(Proposal::Commit(id, decision)));
         } else {
-            self.memory.write(Record::commit(id, decision), !flawed!(self, DecisionNotForced), cx);
+            self.log.write(Record::commit(id, decision), true, cx);
             cx.when_durable(Timer::Logged(id));
         }
     }
@@ -178,7 +186,7 @@ impl TwoPhase {
         match txn.stage {
             Stage::Logging { .. } if commit => {
                 self.deliver(id, txn.decision(), self.config.shared, cx);
-                self.tell(id, Reply::Committed, cx);
+                self.finish_call(id, Reply::Committed, cx);
             }
             Stage::Logging { .. } | Stage::Voting if !commit => {
                 self.abort(id, Failure::at(cx.id(), "the other nodes took it for dead, and aborted"), cx);
@@ -189,46 +197,46 @@ impl TwoPhase {
 
     /// No site is left prepared, so nothing rests on a record here.
     pub(super) fn commit_unlogged(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
-        self.memory.write(Record::End(id), false, cx);
+        self.log.write(Record::End(id), false, cx);
         self.end(id, Reply::Committed, cx);
     }
 
     /// The site that was to decide alone may or may not have committed.
-    pub(super) fn lose_alone(&mut self, id: TransactionId, cause: String, cx: &mut Cx<'_>) {
+    pub(super) fn end_one_phase_unknown(&mut self, id: TransactionId, cause: String, cx: &mut Cx<'_>) {
         if let Some((site, _)) = self.txns.get(&id).and_then(|txn| txn.parts.first_key_value()) {
             self.unanswered.entry(site.clone()).or_default().add(id);
             self.end(id, Reply::Unknown(cause), cx);
         }
     }
 
-    pub(super) fn lose_decision(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+    pub(super) fn on_log_forgot(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
         self.forgotten.insert(id);
         self.end(id, Reply::Unknown("the shared log has forgotten the decision".into()), cx);
     }
 
     /// Tells the caller, once the outside participants have been tried.
-    pub(super) fn tell(&mut self, id: TransactionId, reply: Reply, cx: &mut Cx<'_>) {
+    pub(super) fn finish_call(&mut self, id: TransactionId, reply: Reply, cx: &mut Cx<'_>) {
         let Some(txn) = self.txns.get_mut(&id) else { return };
-        txn.parts.retain(|site, part| site.node().is_none() && part.state != State::Over);
-        if txn.parts.is_empty() || txn.stage == (Stage::Logging { told: true }) {
+        txn.parts.retain(|site, part| site.node().is_none() && part.state != SiteState::Over);
+        if txn.parts.is_empty() || txn.stage == (Stage::Logging { answered: true }) {
             self.end(id, reply, cx);
         } else {
-            txn.stage = Stage::Telling(reply, 0);
+            txn.stage = Stage::Finishing(reply, 0);
         }
     }
 
     /// An outside participant has been given the decision, whether or not it took it.
-    pub(super) fn tried(&mut self, site: &Site, id: TransactionId, cx: &mut Cx<'_>) {
-        if let Some(Txn { stage: Stage::Telling(..), parts, .. }) = self.txns.get_mut(&id) {
+    pub(super) fn on_decision_tried(&mut self, site: &Site, id: TransactionId, cx: &mut Cx<'_>) {
+        if let Some(Txn { stage: Stage::Finishing(..), parts, .. }) = self.txns.get_mut(&id) {
             parts.remove(site);
             if parts.is_empty() {
-                self.tell_now(id, cx);
+                self.answer_caller(id, cx);
             }
         }
     }
 
-    pub(super) fn tell_now(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
-        if let Some(Txn { stage: Stage::Telling(reply, _), .. }) = self.txns.get(&id) {
+    pub(super) fn answer_caller(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        if let Some(Txn { stage: Stage::Finishing(reply, _), .. }) = self.txns.get(&id) {
             let reply = self.heuristic_cause(id).map_or_else(|| reply.clone(), Reply::Unknown);
             self.end(id, reply, cx);
         }
@@ -236,8 +244,8 @@ impl TwoPhase {
 
     fn end(&mut self, id: TransactionId, reply: Reply, cx: &mut Cx<'_>) {
         cx.cancel_timer(Timer::Deadline(id));
-        if self.txns.remove(&id).is_some_and(|txn| txn.stage != Stage::Logging { told: true }) {
-            cx.emit_now(Event::Told(id, reply, self.clock));
+        if self.txns.remove(&id).is_some_and(|txn| txn.stage != Stage::Logging { answered: true }) {
+            cx.emit_now(Event::Answer(id, reply, self.clock));
         }
     }
 }
@@ -245,7 +253,7 @@ impl TwoPhase {
 impl Txn {
     fn decision(&self) -> Decision {
         let mut decision = Decision::default();
-        for (site, part) in self.parts.iter().filter(|(_, part)| part.state == State::Prepared) {
+        for (site, part) in self.parts.iter().filter(|(_, part)| part.state == SiteState::Prepared) {
             decision.sites.push(site.clone());
             if let (Site::Outside(name), Some(local_id)) = (site, &part.local_id) {
                 decision.local_ids.insert(name.clone(), local_id.clone());

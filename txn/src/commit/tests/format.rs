@@ -9,7 +9,7 @@ use entente_io::{LocalNetwork, MemoryStorage, SimulatedDisk, SystemClock};
 
 use super::{DATABASE, config};
 use crate::commit::message::{Message, Reply};
-use crate::commit::protocol::{Request, Returned, Share, TwoPhase};
+use crate::commit::protocol::{Request, Returned, SiteWork, TwoPhase};
 use crate::commit::{Coordinator, Doubt, Outcome, Site};
 use crate::{Attempt, Concurrency, TransactionId};
 
@@ -37,10 +37,10 @@ fn write_log(storage: &dyn Storage, times: impl Iterator<Item = u64>, retention:
     while let Some(time) = times.next() {
         let (id, mut step) = (id(time), |input| step(time, input));
         let sites = [NodeId(2).into(), Site::Outside(DATABASE.into())];
-        let shares = sites.map(|site| Share { site, writes: true, steps: Vec::new() }).into();
+        let sites = sites.map(|site| SiteWork { site, writes: true, steps: Vec::new() }).into();
         step(Input::Tick);
         step(Input::Request(Request::Begin(Attempt::new(id))));
-        step(Input::Request(Request::Commit { id, shares, timeout: None }));
+        step(Input::Request(Request::Commit { id, sites, timeout: None }));
         step(Input::Message(NodeId(2), Message::Reply { id, call: 0, time, reply: Reply::Prepared }));
         step(Input::Request(Request::Outside(DATABASE.into(), Returned::Reply(id, Reply::Prepared))));
         if times.peek().is_some() {
@@ -94,7 +94,7 @@ fn the_stored_sample_opens_and_is_what_would_be_written_today() {
         [committed, aborted, committed, committed]
     );
     assert_eq!(coordinator.outcome("3.1.ac".parse().unwrap()), Outcome::Unknown);
-    coordinator.crash();
+    crate::internal::CoordinatorControl::of(&coordinator).halt();
 }
 
 #[test]

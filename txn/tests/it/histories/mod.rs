@@ -5,15 +5,17 @@
 mod client;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Deref;
 use std::task::Poll;
 
 use entente_io::MemoryStorage;
 use entente_sim::history::{Anomaly, AnomalyKind, History, Outcome};
-use entente_txn::{Concurrency, Conflict, Error, Operations, Policy, Reason, Store};
+use entente_txn::internal::{StoreSteps, with_origin};
+use entente_txn::{Concurrency, Conflict, Error, Operations, Policy, Reason};
 use fastrand::Rng;
 
 use self::client::{Client, Part};
-use crate::support::{Flag, SCHEDULERS, builder, member, seeds, setups};
+use crate::support::{Flag, PumpedStore, SCHEDULERS, builder, member, seeds, setups};
 
 /// A store and a key in it.
 type Place = (usize, u8);
@@ -32,7 +34,7 @@ enum Weakness {
 
 struct Site {
     storage: MemoryStorage,
-    store: Store,
+    store: PumpedStore,
 }
 
 struct World {
@@ -54,10 +56,12 @@ fn number(bytes: Vec<u8>) -> u64 {
 
 impl World {
     fn open(&mut self, node: usize, storage: MemoryStorage) -> Site {
-        let builder =
-            builder(self.setup.0).deadlock_policy(self.setup.1).origin(member(node as u64, self.rng.u64(..)));
+        let builder = with_origin(
+            builder(self.setup.0).deadlock_policy(self.setup.1),
+            member(node as u64, self.rng.u64(..)),
+        );
         let store =
-            builder.escalate_after(5).checkpoint_slack(200).pump_by_hand().open(storage.clone()).unwrap();
+            PumpedStore::open(builder.escalate_after(5).checkpoint_slack(200), storage.clone()).unwrap();
         Site { storage, store }
     }
 
@@ -95,7 +99,7 @@ impl World {
     fn cut_power(&mut self, site: usize) {
         self.sites[site].storage.power_cut();
         self.sites[site] = self.open(site, self.sites[site].storage.clone());
-        let store = self.sites[site].store.clone();
+        let store = self.sites[site].store.deref().clone();
         let mut in_doubt: BTreeSet<_> = store.prepared().iter().map(|prepared| prepared.attempt.id).collect();
         for mut client in std::mem::take(&mut self.clients) {
             let id = client.attempt.id;

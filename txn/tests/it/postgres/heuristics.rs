@@ -61,7 +61,8 @@ impl Scene {
     /// Cuts the power, and starts again with no memory but the log.
     fn restart(self, address: String) -> Self {
         self.storage.power_cut();
-        self.coordinator.crash();
+        entente_txn::internal::CoordinatorControl::of(&self.coordinator).halt();
+        self.coordinator.close();
         Self::on(self.storage.clone(), address, PATIENT)
     }
 

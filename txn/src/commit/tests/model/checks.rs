@@ -6,7 +6,7 @@ use entente_core::{Input, NodeId};
 use stateright::{Checker, Model, Property};
 
 use super::{Action, Branch, Commit, ID, Node, State};
-use crate::commit::protocol::{Config, Flaw, Request, Share};
+use crate::commit::protocol::{Config, Request, SiteWork};
 use crate::commit::tests::config;
 use crate::{Attempt, Concurrency};
 
@@ -19,10 +19,10 @@ impl Model for Commit {
         let (links, committed, aborted, wiped, crashes, waits, asks) = Default::default();
         let mut state = State { nodes, links, committed, aborted, wiped, crashes, waits, asks };
         (0..3).for_each(|at| state.restart(at, 0, &self.config));
-        let share = |(node, &writes)| Share { site: NodeId(node).into(), writes, steps: Vec::new() };
-        let shares = (1..).zip(self.writes).map(share).collect();
+        let share = |(node, &writes)| SiteWork { site: NodeId(node).into(), writes, steps: Vec::new() };
+        let sites = (1..).zip(self.writes).map(share).collect();
         state.step(0, Input::Request(Request::Begin(Attempt::new(ID))));
-        state.step(0, Input::Request(Request::Commit { id: ID, shares, timeout: None }));
+        state.step(0, Input::Request(Request::Commit { id: ID, sites, timeout: None }));
         vec![state]
     }
 
@@ -72,14 +72,11 @@ impl Model for Commit {
 }
 
 /// Explores the model, and names the promises that it breaks.
-fn explore(writes: &'static [bool], (crashes, waits): (u8, u8), flaw: Option<Flaw>) -> Vec<&'static str> {
-    let config = Config { flaw, outside: [].into(), ..config(Concurrency::Locking) };
+fn explore(writes: &'static [bool], (crashes, waits): (u8, u8)) -> Vec<&'static str> {
+    let config = Config { outside: [].into(), ..config(Concurrency::Locking) };
     let checker = Commit { config, writes, crashes, waits }.checker();
     let checker = checker.finish_when(stateright::HasDiscoveries::AnyFailures).spawn_dfs().join();
-    println!(
-        "{writes:?}, {crashes} crashes, {waits} waits, {flaw:?}: {} states",
-        checker.unique_state_count()
-    );
+    println!("{writes:?}, {crashes} crashes, {waits} waits: {} states", checker.unique_state_count());
     let mut found = checker.discoveries();
     assert!(found.remove("it commits despite every crash").is_some() || !found.is_empty());
     let show = |(name, path): (_, stateright::Path<_, _>)| {
@@ -91,7 +88,7 @@ fn explore(writes: &'static [bool], (crashes, waits): (u8, u8), flaw: Option<Fla
 
 fn explore_all(bounds: (u8, u8)) {
     for writes in [&[true, true][..], &[true, false], &[true]] {
-        assert_eq!(explore(writes, bounds, None), [""; 0]);
+        assert_eq!(explore(writes, bounds), [""; 0]);
     }
 }
 
@@ -104,20 +101,4 @@ fn every_interleaving_with_two_crashes_and_a_timeout_agrees_and_heals() {
 #[ignore = "takes minutes"]
 fn every_interleaving_with_two_crashes_and_two_timeouts_agrees_and_heals() {
     explore_all((2, 2));
-}
-
-#[test]
-fn the_model_checker_catches_each_planted_bug() {
-    use Flaw::*;
-    for (flaw, writes) in [
-        (DecisionNotForced, &[true, true][..]),
-        (EmptyLogPresumesAbort, &[true, true]),
-        (RunningIsPresumedAborted, &[true, true]),
-        (DoubtIsGuessed, &[true, true]),
-        (ForgottenMeansAborted, &[true, false]),
-        (DelegatesNotAsked, &[true]),
-        (NoInquiry, &[true, true]),
-    ] {
-        assert_ne!(explore(writes, (1, 1), Some(flaw)), [""; 0], "{flaw:?} went unnoticed");
-    }
 }

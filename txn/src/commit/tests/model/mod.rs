@@ -97,12 +97,12 @@ impl State {
                 Output::Compact(_) => unreachable!("one transaction doesn't fill a log"),
                 Output::Event(Event::Store(job)) => self.serve(at, job),
                 Output::Event(
-                    Event::Told(_, Reply::Committed, _) | Event::Found(_, Finding::Is(Outcome::Committed)),
+                    Event::Answer(_, Reply::Committed, _) | Event::Found(_, Finding::Is(Outcome::Committed)),
                 ) => {
                     self.committed = true;
                 }
                 Output::Event(
-                    Event::Told(_, Reply::Failed(_), _) | Event::Found(_, Finding::Is(Outcome::Aborted)),
+                    Event::Answer(_, Reply::Failed(_), _) | Event::Found(_, Finding::Is(Outcome::Aborted)),
                 ) => {
                     self.aborted = true;
                 }

@@ -1,0 +1,67 @@
+//! What a `Node` does with its coordinator, and a user doesn't.
+
+use std::time::Duration;
+
+use entente_core::NodeId;
+
+use super::coordinator::Coordinator;
+use super::protocol::{Decision, Request};
+use crate::TransactionId;
+
+/// Controls the lifecycle of a [`Coordinator`], and tells it of the cluster.
+#[derive(Clone, Debug)]
+pub struct CoordinatorControl(Coordinator);
+
+impl CoordinatorControl {
+    /// The control of `coordinator`, which keeps it running as a clone would.
+    pub fn of(coordinator: &Coordinator) -> Self {
+        Self(coordinator.clone())
+    }
+
+    /// Aborts open transactions, waits briefly for those that are committing, stops, syncs and closes both
+    /// logs, and lets go of the storage.
+    pub async fn close(&self) {
+        self.0.0.close().await;
+    }
+
+    /// Stops at once, without blocking and without telling other nodes. After this, [`close`](Self::close)
+    /// only waits until the storage is free.
+    pub fn halt(&self) {
+        self.0.0.halt();
+    }
+
+    /// How long the oldest unfinished write of either log has taken, or zero if there is none.
+    pub fn writing_for(&self) -> Duration {
+        self.0.0.runner.writing_for().max(self.0.0.store.writing_for())
+    }
+
+    /// Takes note of nodes that have left the cluster for good, and so may never confirm a commit.
+    pub fn write_off(&self, nodes: impl IntoIterator<Item = NodeId>) {
+        self.0.0.runner.request(Request::Removed(nodes.into_iter().collect()));
+    }
+
+    /// Delivers a commit that stands in the shared log, in its coordinator's place, and then tells that log
+    /// that the transaction is finished. `note` is what was logged with the commit.
+    pub fn adopt(&self, id: TransactionId, note: &[u8]) {
+        if let Some(decision) = Decision::from_note(note) {
+            self.0.0.runner.request(Request::Adopt(id, decision));
+        }
+    }
+}
+
+// These go once `Node` and the replica use the control.
+#[doc(hidden)]
+impl Coordinator {
+    pub fn adopt(&self, id: TransactionId, note: &[u8]) {
+        CoordinatorControl::of(self).adopt(id, note);
+    }
+
+    pub fn write_off(&self, nodes: impl IntoIterator<Item = NodeId>) {
+        CoordinatorControl::of(self).write_off(nodes);
+    }
+
+    pub fn crash(&self) {
+        self.0.halt();
+        self.close();
+    }
+}

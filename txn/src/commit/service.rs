@@ -1,0 +1,102 @@
+//! One node's running two-phase commit, which its [`Coordinator`](super::Coordinator) and its transactions share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use entente_core::runtime::{Handle, may_block};
+use entente_core::wait::{Answer, block_on};
+use entente_core::{Member, Runner};
+
+use super::deadlocks::Transactions;
+use super::decision_log::DecisionLogCalls;
+use super::host::CommitHost;
+use super::message::Reply;
+use super::outside_calls::OutsideCalls;
+use super::protocol::Request;
+use crate::{Error, Store, TransactionId};
+
+/// Closing waits at most this long for the transactions that are committing.
+const LONGEST_CLOSE: Duration = Duration::from_secs(2);
+
+/// The protocol with all that it drives. It closes when it is dropped.
+pub(super) struct Service {
+    pub(super) me: Member,
+    pub(super) runner: Runner<Transactions, CommitHost>,
+    pub(super) store: Store,
+    pub(super) outside: Arc<OutsideCalls>,
+    pub(super) decision_log: Option<Arc<DecisionLogCalls>>,
+    /// How long a peer may be silent.
+    pub(super) timeout: Duration,
+    pub(super) runtime: Handle,
+}
+
+impl Service {
+    /// Makes a request whose answer the transaction's caller waits for. If it fails, nothing was done.
+    pub(super) fn ask(&self, id: TransactionId, request: Request) -> Result<Answer<(Reply, u64)>, Error> {
+        self.runner.turn(|turn| {
+            let (host, after) = turn.host_and_after();
+            host.stopped.clone().map_or(Ok(()), Err)?;
+            let answer = host.callers.insert(id, after);
+            turn.request(request);
+            Ok(answer)
+        })
+    }
+
+    /// Aborts a transaction that its caller has dropped.
+    pub(super) fn abort(&self, id: TransactionId) {
+        self.runner.turn(|turn| {
+            turn.request(Request::Abort(id));
+            let (host, after) = turn.host_and_after();
+            host.callers.cancel(&id, after);
+        });
+    }
+
+    /// Why a request got no answer.
+    pub(super) fn why_stopped(&self) -> Error {
+        self.runner.turn(|turn| turn.host().stopped.clone()).unwrap_or(Error::Closed)
+    }
+
+    /// Aborts the open transactions, and begins no more. The answer comes once the others have ended.
+    fn leave(&self) -> Option<Answer<()>> {
+        self.runner.turn(|turn| {
+            turn.is_running().then(|| {
+                let (host, after) = turn.host_and_after();
+                let left = host.await_left(after);
+                turn.request(Request::Leave);
+                left
+            })
+        })
+    }
+
+    /// Stops at once, without waiting for either log to be closed.
+    pub(super) fn halt(&self) {
+        self.runner.halt();
+        self.store.begin_close();
+    }
+
+    /// Lets the commits that are under way end, stops, and waits until both logs are closed.
+    pub(super) async fn close(&self) {
+        if let Some(left) = self.leave() {
+            self.runtime.timeout(self.timeout.min(LONGEST_CLOSE), left).await;
+        }
+        self.halt();
+        self.runner.stopped().await;
+        self.store.closed().await;
+    }
+
+    /// [Closes](Self::close), but waits for nothing on a thread that may not block.
+    pub(super) fn close_from_this_thread(&self) {
+        if may_block() {
+            block_on(self.close());
+        } else {
+            drop(self.leave());
+            self.halt();
+        }
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.close_from_this_thread();
+    }
+}

@@ -1,0 +1,282 @@
+//! Does the protocol's [`Job`]s on a store. It never blocks, and has no thread or clock of its own.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker, ready};
+
+use entente_core::NodeId;
+
+use super::message::{Reply, Step, Then, Work, sendable};
+use super::protocol::{Job, Report};
+use super::{Nesting, Outcome};
+use crate::kv::key::Key;
+use crate::store::branch::Branch;
+use crate::store::branches::StoreSteps;
+use crate::store::log::Durable;
+use crate::{Error, Operations, Rows, Store, TransactionId, Vote};
+
+/// A reply takes no more rows once it has this many bytes.
+const FULL_REPLY: usize = 512 << 10;
+/// A branch of more steps than this may keep the store busy for longer than a moment.
+const MANY_STEPS: usize = 1024;
+
+#[derive(Debug)]
+pub(super) enum Input {
+    Job(Job),
+    /// A branch, or else the log, is worth another poll.
+    Woken(Option<TransactionId>),
+    /// The protocol has stopped.
+    Stop,
+}
+
+/// Arranges for the agent to be given an input.
+pub(super) type Notify = Arc<dyn Fn(Input) + Send + Sync>;
+
+struct Notifier(Notify, Option<TransactionId>);
+
+impl Wake for Notifier {
+    fn wake(self: Arc<Self>) {
+        self.0(Input::Woken(self.1));
+    }
+}
+
+pub(super) struct StoreParticipant {
+    store: Store,
+    node: NodeId,
+    notify: Notify,
+    branches: BTreeMap<TransactionId, OpenBranch>,
+    /// Those that wait for the log, in its order. One sync serves many, and their votes leave together.
+    syncing: VecDeque<TransactionId>,
+    /// Decisions that aren't durable yet, and who is owed the news.
+    unsynced: VecDeque<(TransactionId, Option<NodeId>, Durable)>,
+    /// The large branches, prepared or not.
+    large: BTreeSet<TransactionId>,
+}
+
+struct OpenBranch {
+    branch: Branch,
+    waker: Waker,
+    steps: VecDeque<Step>,
+    taken: usize,
+    /// The call that it is working on.
+    call: Option<(u32, Then)>,
+    recalled: bool,
+}
+
+/// The branches that `store` has in doubt, each with the stores that take part.
+pub(super) fn prepared_branches(store: &Store) -> Vec<(TransactionId, Vec<NodeId>)> {
+    let stores = |note: &[u8]| postcard::from_bytes::<(u8, _)>(note).ok().filter(|note| note.0 == NOTE);
+    let ours = |it: crate::Prepared| Some((it.attempt.id, stores(&it.note)?.1));
+    store.prepared().into_iter().filter_map(ours).collect()
+}
+
+/// A prepared branch's note is this version byte, and then the ids of the stores.
+const NOTE: u8 = 1;
+
+impl StoreParticipant {
+    pub(super) fn new(store: Store, node: NodeId, notify: Notify) -> Self {
+        let large = store.prepared().into_iter().map(|prepared| prepared.attempt.id).collect();
+        Self {
+            store,
+            node,
+            notify,
+            branches: BTreeMap::new(),
+            syncing: VecDeque::new(),
+            unsynced: VecDeque::new(),
+            large,
+        }
+    }
+
+    /// Whether `input` may run a user's code, or take long.
+    pub(super) fn is_slow(&self, input: &Input) -> bool {
+        let id = match input {
+            Input::Job(Job::Work(Work { steps, .. }))
+                if steps.len() > MANY_STEPS || matches!(steps.last(), Some(Step::Scan(..))) =>
+            {
+                return true;
+            }
+            Input::Job(Job::Work(work)) => work.attempt.id,
+            Input::Job(Job::Commit(id, _) | Job::Abort(id) | Job::Recall(id)) | Input::Woken(Some(id)) => *id,
+            Input::Job(Job::Victim(..) | Job::Flush | Job::Forget) | Input::Woken(None) | Input::Stop => {
+                return false;
+            }
+        };
+        !self.store.constraints().is_empty() || self.large.contains(&id)
+    }
+
+    pub(super) fn handle(&mut self, input: Input, out: &mut Vec<Report>) {
+        match input {
+            Input::Job(Job::Work(work)) => self.take(work, out),
+            Input::Job(Job::Commit(id, to)) => {
+                self.large.remove(&id);
+                self.unsynced.push_back((id, to, self.store.commit_prepared(id)));
+            }
+            Input::Job(Job::Abort(id)) => {
+                self.large.remove(&id);
+                if self.branches.remove(&id).is_none() {
+                    self.unsynced.push_back((id, None, self.store.abort_prepared(id)));
+                }
+            }
+            Input::Job(Job::Recall(id)) => self.recall(id, out),
+            Input::Job(Job::Victim(wait, reason)) => drop(self.store.abort_waiter(wait, reason)),
+            Input::Job(Job::Flush) => {
+                if let Some((.., durable)) = self.unsynced.back_mut() {
+                    let waker = Arc::new(Notifier(self.notify.clone(), None)).into();
+                    if let Poll::Ready(Err(_)) = Pin::new(durable).poll(&mut Context::from_waker(&waker)) {
+                        self.unsynced.clear();
+                    }
+                }
+            }
+            Input::Job(Job::Forget) => self.store.with(|engine| engine.receipts.rotate()),
+            Input::Woken(Some(id)) => match self.branches.get(&id).map(|open| open.branch.is_open()) {
+                Some(true) => self.poll(id, out),
+                Some(false) => {
+                    self.poll(id, out);
+                    self.poll_syncing(out);
+                }
+                None => {}
+            },
+            Input::Woken(None) => {}
+            Input::Stop => self.branches.clear(),
+        }
+        while let Some((id, to, _)) = self.unsynced.pop_front_if(|(.., durable)| durable.is_done()) {
+            out.extend(to.map(|to| Report::Applied(id, to)));
+        }
+    }
+
+    fn take(&mut self, Work { attempt, call, steps, then, .. }: Work, out: &mut Vec<Report>) {
+        let id = attempt.id;
+        if call == 0 {
+            let begun = self.store.with(|engine| engine.begin_fresh(attempt));
+            let (mut branch, waker) =
+                (Branch::new(&self.store, attempt, begun), Notifier(self.notify.clone(), Some(id)));
+            branch.receipt = true;
+            let (waker, steps) = (Arc::new(waker).into(), VecDeque::new());
+            self.branches
+                .insert(id, OpenBranch { branch, waker, steps, taken: 0, call: None, recalled: false });
+        }
+        // If it has failed, that is being reported.
+        let Some(open) = self.branches.get_mut(&id) else { return };
+        let unwanted = open.steps.pop_back_if(|step| matches!(step, Step::Get { .. } | Step::Scan(..)));
+        if unwanted.is_some() && open.steps.is_empty() {
+            open.branch.cancel();
+        }
+        open.taken += steps.len();
+        if open.taken > MANY_STEPS || matches!(steps.last(), Some(Step::Scan(..))) {
+            self.large.insert(id);
+        }
+        open.steps.extend(steps);
+        open.call = Some((call, then));
+        self.poll(id, out);
+    }
+
+    fn poll(&mut self, id: TransactionId, out: &mut Vec<Report>) {
+        let Some(open) = self.branches.get_mut(&id) else { return };
+        let (Some((call, _)), was_open) = (&open.call, open.branch.is_open()) else { return };
+        let (call, panicked) = (*call, |_| Poll::Ready(Err(Error::invalid("a constraint panicked"))));
+        let reply = match catch_unwind(AssertUnwindSafe(|| open.poll())).unwrap_or_else(panicked) {
+            Poll::Ready(reply) => reply.unwrap_or_else(|error| Reply::of(self.node, error)),
+            Poll::Pending if open.branch.is_open() => return out.push(Report::Blocked),
+            Poll::Pending => return self.syncing.extend(was_open.then_some(id)),
+        };
+        open.call = None;
+        let recalled = open.recalled;
+        if !matches!(reply, Reply::Value(_) | Reply::Rows(..) | Reply::Done) {
+            self.branches.remove(&id);
+            if reply != Reply::Prepared {
+                self.large.remove(&id);
+            }
+        }
+        out.push(Report::Reply { id, call, time: self.store.time(), reply });
+        if recalled {
+            self.recall(id, out);
+        }
+    }
+
+    fn poll_syncing(&mut self, out: &mut Vec<Report>) {
+        while let Some(&id) = self.syncing.front() {
+            self.poll(id, out);
+            if self.branches.contains_key(&id) {
+                return;
+            }
+            self.syncing.pop_front();
+        }
+    }
+
+    fn recall(&mut self, id: TransactionId, out: &mut Vec<Report>) {
+        if let Some(open) =
+            self.branches.get_mut(&id).filter(|open| matches!(open.call, Some((_, Then::Commit))))
+        {
+            if !open.branch.is_open() {
+                open.recalled = true;
+                return;
+            }
+            self.branches.remove(&id);
+            self.large.remove(&id);
+            return out.push(Report::Recalled(id, Outcome::Aborted));
+        }
+        // After a failure, a receipt in memory may never reach the disk.
+        let receipt = self.store.with(|engine| engine.receipts.look_up(id));
+        out.push(Report::Recalled(id, receipt.filter(|_| self.store.check().is_ok()).into()));
+    }
+}
+
+impl OpenBranch {
+    fn poll(&mut self) -> Poll<Result<Reply, Error>> {
+        let (branch, cx, mut reply) = (&mut self.branch, &mut Context::from_waker(&self.waker), Reply::Done);
+        while let Some(step) = self.steps.front() {
+            reply = ready!(poll_step(branch, cx, step))?;
+            self.steps.pop_front();
+        }
+        match &self.call {
+            Some((_, Then::Prepare(stores))) => {
+                let note = postcard::to_stdvec(&(NOTE, stores)).expect("ids can be written to memory");
+                let voted = |vote| if vote == Vote::Prepared { Reply::Prepared } else { Reply::ReadOnly };
+                branch.poll_prepare(cx, &note).map_ok(voted)
+            }
+            Some((_, Then::Release)) if branch.is_open() && branch.has_writes() => {
+                Poll::Ready(Err(Error::invalid("a branch that has written was taken for read-only")))
+            }
+            Some((_, Then::Release)) => branch.poll_commit(cx).map_ok(|()| Reply::ReadOnly),
+            Some((_, Then::Commit)) => branch.poll_commit(cx).map_ok(|()| Reply::Committed),
+            Some((_, Then::Reply)) | None => Poll::Ready(Ok(reply)),
+        }
+    }
+}
+
+fn poll_step(branch: &mut Branch, cx: &mut Context<'_>, step: &Step) -> Poll<Result<Reply, Error>> {
+    match step {
+        Step::Get { key, claim } => {
+            let value = ready!(match claim {
+                true => branch.poll_get_for_update(cx, table(key)?, key.own()),
+                false => branch.poll_get(cx, table(key)?, key.own()),
+            })?;
+            return Poll::Ready(Ok(Reply::Value(value.as_deref().map(sendable).transpose()?)));
+        }
+        Step::Scan(table, range) => return Poll::Ready(page(ready!(branch.poll_scan(cx, table, range))?)),
+        Step::Write(key, value) => ready!(branch.poll_write(cx, table(key)?, key.own(), value.as_deref())),
+        Step::Nest(Nesting::Begin) => branch.begin_nested(),
+        Step::Nest(Nesting::Commit) => branch.commit_nested(),
+        Step::Nest(Nesting::Abort) => branch.abort_nested(),
+    }?;
+    Poll::Ready(Ok(Reply::Done))
+}
+
+fn table(key: &Key) -> Result<&str, Error> {
+    str::from_utf8(key.table()).map_err(|_| Error::invalid("a table's name must be UTF-8"))
+}
+
+fn page(rows: Rows) -> Result<Reply, Error> {
+    let (mut page, mut size) = (Vec::new(), 0);
+    for (key, value) in &rows {
+        if size >= FULL_REPLY {
+            break;
+        }
+        size += key.len() + value.len() + 8;
+        page.push((key[..].into(), sendable(value)?));
+    }
+    let more = page.len() < rows.len();
+    Ok(Reply::Rows(page, more))
+}

@@ -1,0 +1,55 @@
+//! What Entente's other crates need from this one. It is no part of the public interface, and may change in
+//! any release.
+//!
+//! | Who | Uses |
+//! |---|---|
+//! | `entente` | [`start_coordinator`] and [`CoordinatorControl`], to run two-phase commit within a `Node` |
+//! | `entente-replica` | Keys, write sets and the retry loop for its own transactions, and [`attach`] to take part in two-phase commit |
+//! | Tests and fuzz targets | [`StoreSteps`], [`with_runtime`] and [`with_origin`], to drive a store one step at a time |
+
+use entente_core::Member;
+use entente_core::measure::Stopwatch;
+use entente_core::runtime::Handle;
+
+pub use crate::commit::builder::{NodeSetup, attach, start_coordinator};
+pub use crate::commit::control::CoordinatorControl;
+pub use crate::commit::decision_log::DecisionLog;
+pub use crate::kv::bytes::Bytes;
+pub use crate::kv::key::{Key, Span};
+pub use crate::kv::retry::{Caller, Retries, Retryable};
+pub use crate::kv::table::Rewrite;
+pub use crate::kv::writes::{WriteSet, Writes};
+pub use crate::store::branch::Branch;
+pub use crate::store::branches::StoreSteps;
+pub use crate::store::log::Durable;
+use crate::{Builder, Error, KeyRange, Nested};
+
+/// The keys of `table` that are in `range`.
+pub fn span_of(range: &KeyRange, table: &str) -> Result<Span, Error> {
+    range.span(table)
+}
+
+/// The handle of a child that `parent` has just begun. `end` ends the child, and is told whether it commits.
+pub fn nested<T>(parent: &mut T, end: fn(&mut T, bool) -> Result<(), Error>) -> Nested<'_, T> {
+    Nested::new(parent, end)
+}
+
+/// Records in `metric` how long a commit took, under its outcome, and passes the result on.
+#[inline]
+pub fn record_commit<T>(
+    metric: &'static str,
+    since: Stopwatch,
+    result: Result<T, Error>,
+) -> Result<T, Error> {
+    Error::timed(metric, since, result)
+}
+
+/// Makes a store take its timers and its log's task from `runtime`.
+pub fn with_runtime(builder: Builder, runtime: Handle) -> Builder {
+    builder.runtime(runtime)
+}
+
+/// Sets the node and incarnation in a store's transaction ids. Stores that share transactions must differ in it.
+pub fn with_origin(builder: Builder, origin: Member) -> Builder {
+    builder.origin(origin)
+}

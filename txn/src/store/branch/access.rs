@@ -1,0 +1,123 @@
+//! A branch's reads and writes.
+
+use std::task::{Context, Poll, ready};
+
+use super::{Branch, BranchState};
+use crate::error::Polled;
+use crate::kv::bytes::Bytes;
+use crate::kv::key::Key;
+use crate::limits::{self, MAX_VALUE};
+use crate::store::engine::overlay;
+use crate::{Concurrency, Error, KeyRange, Operations, Rows};
+
+/// A scan reads at most this many rows each time that it takes the engine's mutex.
+const SCAN_STRIDE: usize = 512;
+
+impl Branch {
+    /// Reads the committed value, ignoring the branch's own writes. With `claim`, it first gets the right to
+    /// write the key.
+    pub(crate) fn poll_committed(
+        &mut self,
+        cx: &Context<'_>,
+        key: &Key,
+        claim: bool,
+    ) -> Polled<Option<Vec<u8>>> {
+        let value = self.step(cx, |engine, slot, _| {
+            if claim {
+                ready!(engine.write(slot, key))?;
+            }
+            engine.read(slot, key)
+        });
+        value.map_ok(|value| value.map(|value| value.to_vec()))
+    }
+
+    fn poll_read(
+        &mut self,
+        cx: &Context<'_>,
+        table: &str,
+        key: &[u8],
+        claim: bool,
+    ) -> Polled<Option<Vec<u8>>> {
+        self.slot()?;
+        let key = Key::new(table, key)?;
+        match self.writes.set.get(&key) {
+            Some(own) => Poll::Ready(Ok(own.as_deref().map(<[u8]>::to_vec))),
+            None => self.poll_committed(cx, &key, claim),
+        }
+    }
+
+    fn check_writable(&self) -> Result<(), Error> {
+        match self.store.settings().diskless {
+            _ if self.read_only => Err(Error::invalid("a read-only transaction can't write")),
+            Some(node) => Err(Error::Invalid(format!(
+                "node {node} has no disk, so its store takes no writes; give it storage, or use another node's store"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Operations for Branch {
+    fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Polled<Option<Vec<u8>>> {
+        self.poll_read(cx, table, key, false)
+    }
+
+    fn poll_get_for_update(
+        &mut self,
+        cx: &mut Context<'_>,
+        table: &str,
+        key: &[u8],
+    ) -> Polled<Option<Vec<u8>>> {
+        self.check_writable()?;
+        self.poll_read(cx, table, key, true)
+    }
+
+    fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        table: &str,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Polled<()> {
+        self.slot()?;
+        self.check_writable()?;
+        limits::check("the value's length", value.map_or(0, <[u8]>::len), MAX_VALUE)?;
+        let (key, value) = (Key::new(table, key)?, value.map(Bytes::from));
+        self.writes.check_room(&key, &value)?;
+        if self.store.concurrency() != Concurrency::Optimistic {
+            ready!(self.step(cx, |engine, slot, _| engine.write(slot, &key)))?;
+        }
+        self.writes.write(key, value);
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Polled<Rows> {
+        self.slot()?;
+        let (mut span, limit, mut rows) =
+            (range.span(table)?, range.limit.unwrap_or(usize::MAX), Rows::new());
+        while span.start < span.end && rows.len() < limit {
+            let wanted = limit - rows.len();
+            let (found, end) =
+                ready!(self.step(cx, |engine, slot, _| engine.scan(slot, &span, wanted.min(SCAN_STRIDE))))?;
+            // The branch's own writes after its first `wanted` puts would fall beyond the limit, so they
+            // aren't merged.
+            let own =
+                self.writes.set.range(&span.start..&end).map(|(key, value)| (key.clone(), value.clone()));
+            let mut puts = 0;
+            let own = own.take_while(|(_, value)| {
+                puts += usize::from(value.is_some());
+                puts <= wanted
+            });
+            let merged = overlay(found, own).into_iter().take(wanted);
+            rows.extend(merged.map(|(key, value)| (key.own().to_vec(), value.to_vec())));
+            span.start = end;
+        }
+        Poll::Ready(Ok(rows))
+    }
+
+    fn cancel(&mut self) {
+        if let (BranchState::Open(slot), true) = (&self.state, std::mem::take(&mut self.waiting)) {
+            self.store.with(|engine| engine.cancel(*slot));
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The embedded store.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | [`Transaction`] | What a user holds: a branch with a timeout |
+//! | [`branch`] | One transaction's private writes, and its operations as polls that never block |
+//! | [`engine`] | The committed rows, the waits and the order of commits, under one mutex |
+//! | [`scheduler`] | Decides who may read or write now, who waits and who aborts |
+//! | [`lock`] | The lock table behind two-phase locking |
+//! | [`log`] | Group commit, checkpoints and recovery |
+
+pub(crate) mod branch;
+pub(crate) mod branches;
+pub(crate) mod builder;
+pub(crate) mod constraint;
+mod engine;
+pub mod lock;
+pub(crate) mod log;
+pub(crate) mod scheduler;
+mod tables;
+mod timeout;
+pub(crate) mod transaction;
+mod typed;
+pub(crate) mod waits;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use entente_core::runtime::{Handle, may_block};
+use entente_core::sync::Mutex;
+use entente_core::wait::{block_on, wake};
+
+use self::branch::Branch;
+use self::builder::Settings;
+use self::constraint::Constraint;
+use self::engine::Engine;
+use self::log::{Durable, Position, Wal};
+use crate::kv::retry::{Caller, Retries};
+use crate::{Attempt, Builder, Concurrency, Error, Transaction};
+
+/// Ordered byte keys in named tables, with serializable transactions. Clones share the store.
+///
+/// All of the data is held in memory. The store closes when its last clone and transaction are dropped.
+#[derive(Clone)]
+pub struct Store(Arc<Inner>);
+
+struct Inner {
+    engine: Mutex<Engine>,
+    wal: Option<Arc<Wal>>,
+    settings: Settings,
+    runtime: Handle,
+}
+
+impl Store {
+    /// Starts to describe a store.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn new(engine: Engine, wal: Option<Arc<Wal>>, settings: Settings, runtime: Handle) -> Self {
+        Self(Arc::new(Inner { engine: Mutex::new(engine), wal, settings, runtime }))
+    }
+
+    /// The scheduler in use.
+    pub fn concurrency(&self) -> Concurrency {
+        self.0.settings.concurrency
+    }
+
+    /// Begins a transaction. If it meets a conflict, retrying is up to you; see [`transact`](Self::transact).
+    pub fn begin(&self) -> Transaction {
+        self.begin_after(None, false)
+    }
+
+    /// Begins a transaction that refuses to write. Under timestamp ordering no conflict aborts it.
+    pub fn begin_read_only(&self) -> Transaction {
+        self.begin_after(None, true)
+    }
+
+    fn begin_after(&self, last: Option<Attempt>, read_only: bool) -> Transaction {
+        let (attempt, begun) = self.with(|engine| {
+            let attempt = engine.stamp(last, false);
+            (attempt, engine.begin(attempt))
+        });
+        let mut branch = Branch::new(self, attempt, begun);
+        branch.read_only = read_only;
+        Transaction::new(branch, self.0.settings.timeout)
+    }
+
+    /// Runs `body` in a transaction and commits it. After a conflict it pauses and runs `body` again,
+    /// at the same age, so that a long transaction finishes among short ones.
+    ///
+    /// If `body` returns an error of its own, the transaction aborts and the error is returned. What
+    /// `body` read was a consistent and durable state even then.
+    pub fn transact<T, E: From<Error>>(
+        &self,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.retries().run_blocking(|last| self.begin_after(last, false), body)
+    }
+
+    /// [`transact`](Self::transact) with a [read-only](Self::begin_read_only) transaction.
+    pub fn read<T, E: From<Error>>(
+        &self,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.retries().run_blocking(|last| self.begin_after(last, true), body)
+    }
+
+    /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
+    ///
+    /// Each try runs a clone of `body`, so it may borrow, but not mutably. That lets the future be `Send`.
+    pub async fn transact_async<T, E: From<Error>>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
+    ) -> Result<T, E> {
+        self.retries().run(|last| self.begin_after(last, false), body).await
+    }
+
+    /// [`read`](Self::read) as a future, like [`transact_async`](Self::transact_async).
+    pub async fn read_async<T, E: From<Error>>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
+    ) -> Result<T, E> {
+        self.retries().run(|last| self.begin_after(last, true), body).await
+    }
+
+    pub(crate) fn retries(&self) -> Retries<'_> {
+        Retries { runtime: &self.0.runtime, limit: self.0.settings.retry_limit }
+    }
+
+    /// Writes a checkpoint now, and trims the log. Others go on committing meanwhile.
+    ///
+    /// Checkpoints happen by themselves; this one only makes the next start quicker.
+    pub fn checkpoint(&self) -> Result<(), Error> {
+        let goal = self.with(Engine::begin_checkpoint);
+        loop {
+            self.check()?;
+            let (ended, position) = self.with(|engine| (engine.step_checkpoint(), engine.log_end()));
+            self.durable(position).wait()?;
+            if ended >= goal {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Aborts every open transaction, syncs the log and lets go of the storage. Prepared branches come
+    /// back when it is opened again. Every later call, on any clone, fails with [`Error::Closed`].
+    pub fn close(&self) -> Result<(), Error> {
+        self.with(Engine::close);
+        self.0.close_log()
+    }
+
+    /// Like [`close`](Self::close), but leaves the writing to the log's task and doesn't wait for it.
+    pub(crate) fn begin_close(&self) {
+        self.with(Engine::close);
+        self.wal().inspect(|wal| wal.begin_close());
+    }
+
+    /// Waits until the log is closed and the storage is free. A failure has been traced by then.
+    pub(crate) async fn closed(&self) {
+        if let Some(wal) = self.wal() {
+            let _ = wal.close(Caller::Async).await;
+        }
+    }
+
+    /// How long the log's write that is under way has taken so far, or zero if there is none.
+    pub(crate) fn writing_for(&self) -> Duration {
+        self.wal().map_or(Duration::ZERO, Wal::writing_for)
+    }
+
+    /// Runs `work` under the engine's mutex. Then, outside the mutex, wakes the transactions whose waits it ended.
+    #[inline]
+    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> R {
+        let mut engine = self.0.engine.lock();
+        let result = work(&mut engine);
+        if !engine.wakers.is_empty() {
+            let wakers = std::mem::take(&mut engine.wakers);
+            drop(engine);
+            wakers.into_iter().for_each(wake);
+        }
+        result
+    }
+
+    /// Fails once the log has stopped: what is in memory may then be ahead of it.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.0.wal.as_ref().map_or(Ok(()), |wal| wal.check())
+    }
+
+    pub(crate) fn wal(&self) -> Option<&Wal> {
+        self.0.wal.as_deref()
+    }
+
+    pub(crate) fn durable(&self, position: Position) -> Durable {
+        Durable::new(self.0.wal.clone(), position)
+    }
+
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.0.runtime
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    pub(crate) fn constraints(&self) -> &[Constraint] {
+        &self.0.settings.constraints
+    }
+}
+
+impl Inner {
+    /// Syncs and closes the log. On a thread that may not block, it leaves that to the log's task.
+    fn close_log(&self) -> Result<(), Error> {
+        let Some(wal) = &self.wal else { return Ok(()) };
+        if may_block() {
+            return block_on(wal.close(Caller::Blocking));
+        }
+        wal.begin_close();
+        Ok(())
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // A failure has been traced, and has been reported to any commit that it concerns.
+        let _ = self.close_log();
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("concurrency", &self.concurrency()).finish_non_exhaustive()
+    }
+}
