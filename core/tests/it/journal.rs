@@ -1,4 +1,4 @@
-//! What a later life reads back, and which logs it refuses.
+//! What a later incarnation reads back, and which logs it refuses.
 
 use entente_core::{Context, Driver, MIN_PACKET, Settings, StartError, StorageError, Time};
 
@@ -13,7 +13,7 @@ fn open(disk: &Disk, id: u64, settings: Settings) -> Result<Driver<Puppet>, Star
     Ok(Driver::open(member(id, 10), Puppet::default(), settings, MIN_PACKET, disk, "votes")?.0)
 }
 
-/// Lives one life as node 1, with one write.
+/// Starts node 1 on `disk`, and writes one batch.
 fn write(disk: &Disk, script: fn(&mut Context<'_, Puppet>)) -> Result<usize, StorageError> {
     let mut driver = open(disk, 1, lease("1s")).unwrap();
     driver.step(Time::ZERO, order(script), &mut drop);

@@ -5,38 +5,6 @@ use fastrand::Rng;
 
 use crate::wire::{Burst, End, GAP, News, got, member, met, talk};
 
-/// What a network that loses, repeats and reorders lets through of `flying` for now.
-fn storm(rng: &mut Rng, flying: &mut Burst) -> Burst {
-    rng.shuffle(flying);
-    let mut arriving = flying.split_off(rng.usize(0..=flying.len()));
-    flying.extend(arriving.iter().filter(|_| rng.u8(0..5) == 0).cloned());
-    arriving.retain(|_| rng.u8(0..4) > 0);
-    arriving
-}
-
-#[test]
-fn messages_arrive_once_and_in_order_through_loss_repeats_and_reordering() {
-    for seed in 0..100 {
-        let mut rng = Rng::with_seed(seed);
-        let mut ends = [End::new(1, 10), End::new(2, 20)];
-        let (mut flying, mut due) = ([Burst::new(), Burst::new()], [vec![met(20)], vec![met(10)]]);
-        for round in 0..2000 {
-            let (from, to) = if rng.bool() { (0, 1) } else { (1, 0) };
-            if round < 100 {
-                let length = rng.choice([0, 10, 10, 950, 5000]).unwrap() + rng.usize(0..20);
-                let text = format!("{round:length$}");
-                ends[from].send(to as u64 + 1, &text);
-                due[to].push(News::Got(text));
-            }
-            ends[from].wait(rng.u64(0..60));
-            flying[to].extend(ends[from].packets());
-            assert!(flying[to].iter().all(|packet| packet.len() <= MIN_PACKET), "seed {seed}");
-            ends[to].receive(from as u64 + 1, &storm(&mut rng, &mut flying[to]));
-        }
-        assert!(ends.each_mut().map(End::news) == due, "seed {seed}");
-    }
-}
-
 #[test]
 fn the_largest_message_is_cut_up_and_put_together() {
     let [mut one, mut two] = [1, 2].map(|id| End::with(member(id, id), Settings::default(), 60_000));
@@ -133,37 +101,37 @@ fn a_signal_overtakes_the_stream_and_is_not_repeated() {
 }
 
 #[test]
-fn what_was_meant_for_a_dead_life_never_reaches_the_next() {
+fn what_was_meant_for_a_dead_incarnation_never_reaches_the_next() {
     let (mut one, _) = End::pair();
-    one.send(2, "for the old life");
+    one.send(2, "for the old incarnation");
     let late = one.packets();
 
     let mut two = End::new(2, 21);
     talk(&mut one, &mut two, 300);
     two.receive(1, &late);
-    one.send(2, "for the new life");
+    one.send(2, "for the new incarnation");
     talk(&mut one, &mut two, 300);
     assert_eq!(one.news(), [met(21)]);
-    assert_eq!(two.news(), [met(10), got("for the new life")]);
+    assert_eq!(two.news(), [met(10), got("for the new incarnation")]);
 }
 
-/// Every packet of each dead life comes again, in any order. Incarnations fall as well as rise.
+/// Every packet of each dead incarnation comes again, in any order. Incarnations fall as well as rise.
 #[test]
 fn a_dead_life_never_wins_the_link_back() {
     let (mut rng, mut one, mut past) = (Rng::with_seed(1), End::new(1, 10), Burst::new());
-    for life in [50, 20, 90, 30] {
-        let mut two = End::new(2, life);
+    for incarnation in [50, 20, 90, 30] {
+        let mut two = End::new(2, incarnation);
         two.send(1, "first");
         let mut sent = talk(&mut two, &mut one, 100);
         rng.shuffle(&mut past);
         one.receive(2, &past);
         two.send(1, "second");
         sent.extend(talk(&mut two, &mut one, 100));
-        assert_eq!(one.news(), [met(life), got("first"), got("second")]);
+        assert_eq!(one.news(), [met(incarnation), got("first"), got("second")]);
         assert_eq!(two.news(), [met(10)]);
 
         two.send(1, "last words");
-        two.signal(1, "last breath");
+        two.signal(1, "last signal");
         past.extend(sent.into_iter().chain(two.packets()));
     }
 }

@@ -86,7 +86,7 @@ fn a_lazy_record_holds_nothing_back() {
 #[test]
 fn a_held_message_is_dropped_if_its_receiver_restarts_meanwhile() {
     let mut bench = Bench::new();
-    let meet = |life| Input::Peer(PEER, PeerEvent::Met(Incarnation(life)));
+    let meet = |incarnation| Input::Peer(PEER, PeerEvent::Met(Incarnation(incarnation)));
     let vote = |cx: &mut Context<'_, Puppet>| {
         cx.persist("vote".into());
         cx.send(PEER, "vote".into());

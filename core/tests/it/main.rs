@@ -2,6 +2,7 @@
 
 #![cfg(not(entente_loom))]
 
+mod codecs;
 mod disk;
 mod journal;
 mod link;
@@ -9,4 +10,13 @@ mod machine;
 mod meeting;
 mod order;
 mod runner;
+mod schedules;
 mod wire;
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// Has a property test try the same `cases` in every run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` in the
+/// environment choose more, or others.
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

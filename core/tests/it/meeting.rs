@@ -5,8 +5,8 @@ use fastrand::Rng;
 
 use crate::wire::{End, GAP, got, member, met, talk};
 
-fn with_lease(id: u64, life: u64, lease: &str) -> End {
-    End::with(member(id, life), Settings::default().with("lease", lease), MIN_PACKET)
+fn with_lease(id: u64, incarnation: u64, lease: &str) -> End {
+    End::with(member(id, incarnation), Settings::default().with("lease", lease), MIN_PACKET)
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn a_process_that_claims_our_own_id_is_named() {
     assert_eq!(one.refusal(1), Some("id 1 is used twice: another process claims it"));
 }
 
-/// Both processes with id 2 beat, and both get whatever node 1 sends to that id.
+/// Both processes with id 2 send heartbeats, and both get whatever node 1 sends to that id.
 fn quarrel(one: &mut End, twos: &mut [&mut End], millis: u64) {
     for _ in 0..millis / 10 {
         for two in &mut *twos {
@@ -103,22 +103,6 @@ fn the_younger_of_two_gets_the_id_once_the_elder_is_gone() {
     younger.send(1, "my turn");
     talk(&mut younger, &mut one, 100);
     assert!(one.news().contains(&got("my turn")));
-}
-
-#[test]
-fn garbage_in_a_peers_name_harms_nothing() {
-    let ((mut one, mut two), mut rng) = (End::pair(), Rng::with_seed(1));
-    for round in 0..50 {
-        let mut garbage = |_| {
-            let header = [2, rng.u8(0..4)].into_iter().take(rng.usize(0..=2));
-            header.chain((0..rng.usize(0..80)).map(|_| rng.u8(..) >> rng.u8(0..8))).collect()
-        };
-        two.receive(1, &(0..200).map(&mut garbage).collect::<Vec<_>>());
-        one.send(2, round.to_string());
-        talk(&mut one, &mut two, 20);
-        assert_eq!((one.news(), two.news()), (vec![], vec![got(&round.to_string())]));
-    }
-    assert_eq!(two.refusal(1), None);
 }
 
 /// A transport must not alter packets. If one does, the link may stick, but only until a restart.

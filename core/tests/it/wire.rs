@@ -4,8 +4,8 @@ use std::mem;
 use std::time::Duration;
 
 use entente_core::{
-    Context, Driver, Incarnation, Input, MIN_PACKET, Member, NodeId, Packets, PeerEvent, Protocol, Settings,
-    Time,
+    Checkpoint, Context, Driver, Incarnation, Input, MIN_PACKET, Member, NodeId, Packets, PeerEvent,
+    Protocol, Settings, Time,
 };
 
 use crate::disk::Disk;
@@ -28,6 +28,10 @@ pub(crate) enum News {
 
 pub(crate) const GAP: News = News::Peer(PeerEvent::Gap);
 
+/// The records that a `Puppet` takes for the two ends of a checkpoint.
+pub(crate) const BEGIN_CHECKPOINT: &str = "a checkpoint begins";
+pub(crate) const END_CHECKPOINT: &str = "a checkpoint ends";
+
 pub(crate) fn order(script: impl FnOnce(&mut Context<'_, Puppet>) + Send + 'static) -> Input<Puppet> {
     Input::<Puppet>::Request(Box::new(script))
 }
@@ -36,12 +40,12 @@ pub(crate) fn got(text: &str) -> News {
     News::Got(text.into())
 }
 
-pub(crate) fn met(life: u64) -> News {
-    News::Peer(PeerEvent::Met(Incarnation(life)))
+pub(crate) fn met(incarnation: u64) -> News {
+    News::Peer(PeerEvent::Met(Incarnation(incarnation)))
 }
 
-pub(crate) fn member(id: u64, life: u64) -> Member {
-    Member { id: NodeId(id), incarnation: Incarnation(life) }
+pub(crate) fn member(id: u64, incarnation: u64) -> Member {
+    Member { id: NodeId(id), incarnation: Incarnation(incarnation) }
 }
 
 impl Protocol for Puppet {
@@ -53,6 +57,14 @@ impl Protocol for Puppet {
 
     fn recover(&mut self, record: String) {
         self.recovered.push(record);
+    }
+
+    fn checkpoint(record: &String) -> Option<Checkpoint> {
+        match record.as_str() {
+            BEGIN_CHECKPOINT => Some(Checkpoint::Begin),
+            END_CHECKPOINT => Some(Checkpoint::End),
+            _ => None,
+        }
     }
 
     fn on_request(&mut self, script: Script, cx: &mut Context<'_, Self>) {
@@ -82,8 +94,8 @@ pub(crate) struct End {
 pub(crate) type Burst = Vec<Vec<u8>>;
 
 impl End {
-    pub(crate) fn new(id: u64, life: u64) -> Self {
-        Self::with(member(id, life), Settings::default(), MIN_PACKET)
+    pub(crate) fn new(id: u64, incarnation: u64) -> Self {
+        Self::with(member(id, incarnation), Settings::default(), MIN_PACKET)
     }
 
     pub(crate) fn with(me: Member, settings: Settings, max_packet: usize) -> Self {
@@ -93,7 +105,7 @@ impl End {
         end
     }
 
-    /// Nodes 1 and 2, in lives 10 and 20, which have met and have nothing more to say.
+    /// Nodes 1 and 2, in incarnations 10 and 20, which have met and have nothing more to say.
     pub(crate) fn pair() -> (Self, Self) {
         let (mut one, mut two) = (Self::new(1, 10), Self::new(2, 20));
         one.signal(2, "");
