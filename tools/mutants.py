@@ -36,8 +36,9 @@ ROOT = Path(__file__).resolve().parent.parent
 SCRATCH = ROOT / "target" / "mutants"
 # What OFF becomes. It needs nothing but std, so it compiles in any crate.
 SWITCH = (
-    "({ static SWITCH: ::std::sync::LazyLock<bool> = ::std::sync::LazyLock::new("
-    '|| ::std::env::var("MUTANT").is_ok_and(|it| it == "NAME")); *SWITCH })'
+    "::std::convert::identity({ static SWITCH: ::std::sync::LazyLock<bool> = "
+    '::std::sync::LazyLock::new(|| ::std::env::var("MUTANT")'
+    '.is_ok_and(|it| it == "NAME")); *SWITCH })'
 )
 
 
@@ -216,8 +217,8 @@ def build(wanted: set[Target]) -> dict[Target, str]:
     """Builds the copy, and returns the test program of each target."""
     command = ["cargo", "test", "--no-run", "--all-features", "--target-dir=target"]
     command += ["--message-format=json-render-diagnostics"]
-    command += {f"--package={it.package}" for it in wanted}
-    command += {it.flag() for it in wanted}
+    command += sorted({f"--package={it.package}" for it in wanted})
+    command += sorted({it.flag() for it in wanted})
     run = subprocess.run(command, cwd=SCRATCH, stdout=subprocess.PIPE, check=False)
     if run.returncode != 0:
         sys.exit(f"the mutated copy in {SCRATCH} does not build")

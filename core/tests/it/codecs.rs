@@ -24,7 +24,7 @@ fn text(most: usize) -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(seeded(256))]
+    #![proptest_config(seeded())]
 
     #[test]
     fn packets_carry_any_ids_incarnations_settings_and_messages(
@@ -119,7 +119,7 @@ fn needed(records: &[String]) -> &[String] {
 }
 
 proptest! {
-    #![proptest_config(seeded(256))]
+    #![proptest_config(seeded())]
 
     #[test]
     fn a_journal_gives_back_what_was_synced_in_any_batches(actions in vec(action(), 0..60)) {

@@ -15,8 +15,8 @@ mod wire;
 
 use proptest::test_runner::{Config, RngSeed};
 
-/// Has a property test try the same `cases` in every run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` in the
+/// Has a property test try the same cases in every run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` in the
 /// environment choose more, or others.
-fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -186,7 +186,7 @@ fn check(sender: &Node, receiver: &Node) {
 }
 
 proptest! {
-    #![proptest_config(seeded(256))]
+    #![proptest_config(seeded())]
 
     #[test]
     fn any_schedule_gives_each_message_once_and_in_order_or_reports_a_gap(

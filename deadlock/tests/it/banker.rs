@@ -33,6 +33,8 @@ fn claims() -> impl Strategy<Value = Vec<Amounts>> {
 }
 
 proptest! {
+    #![proptest_config(crate::seeded())]
+
     #[test]
     fn grants_exactly_the_safe_states(
         claims in claims(),

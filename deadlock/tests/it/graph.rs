@@ -50,6 +50,8 @@ fn age(owner: &usize) -> Standing {
 }
 
 proptest! {
+    #![proptest_config(crate::seeded())]
+
     #[test]
     fn finds_every_cycle_and_no_other(steps in steps()) {
         let (mut graph, mut model) = (WaitForGraph::new(), Model::default());

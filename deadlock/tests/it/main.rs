@@ -13,6 +13,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use entente_deadlock::{Acquire, Deadlock, Error};
+use proptest::test_runner::{Config, RngSeed};
+
+/// Has a property test try the same cases in every run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` in the
+/// environment choose more, or others.
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
 
 fn poll<G>(request: &mut Acquire<'_, G>) -> Poll<Result<G, Error>> {
     Pin::new(request).poll(&mut Context::from_waker(Waker::noop()))

@@ -134,6 +134,8 @@ fn steps() -> impl Strategy<Value = Vec<(u8, u64, u32, u32)>> {
 }
 
 proptest! {
+    #![proptest_config(crate::seeded())]
+
     #[test]
     fn finds_every_deadlock_and_no_other(steps in steps()) {
         run(Policy::default(), steps)?;
