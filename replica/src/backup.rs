@@ -12,15 +12,15 @@ use std::{fmt, iter};
 
 use crc32fast::Hasher;
 use entente_core::StorageError;
-use entente_txn::bytes::Bytes;
-use entente_txn::key::Key;
+use entente_txn::internal::{Bytes, Key};
 use serde::{Deserialize, Serialize};
 
-use crate::MAX_TRANSACTION;
-use crate::state::{Data, Map, Row, chunks};
+use crate::limits::MAX_TRANSACTION;
+use crate::state::{Data, Row, RowTree, chunks};
 
 const MAGIC: &[u8; 8] = b"ENTEBACK";
 const VERSION: u32 = 1;
+/// The size in bytes at which a frame of rows is full.
 const CHUNK: usize = 256 << 10;
 const MAX_FRAME: usize = 2 * MAX_TRANSACTION;
 
@@ -37,8 +37,8 @@ enum Frame {
 #[derive(Clone)]
 pub struct Backup {
     revision: u64,
-    token_floor: u64,
-    pub(crate) rows: Map<Key, Row>,
+    pub(crate) token_floor: u64,
+    pub(crate) rows: RowTree,
 }
 
 impl Backup {
@@ -54,12 +54,6 @@ impl Backup {
     /// What the fencing tokens of a cluster that is restored from it will be above.
     pub fn token_floor(&self) -> u64 {
         self.token_floor
-    }
-
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_token_floor(self, token_floor: u64) -> Self {
-        Self { token_floor, ..self }
     }
 
     /// Writes it to a file and syncs that. A file that was there is replaced whole or not at all.
@@ -93,7 +87,7 @@ impl Backup {
         Self::decode(&mut reader, "the backup")
     }
 
-    /// Tells one backup from another.
+    /// The checksum of its file, by which voters tell whether they were given the same backup.
     pub(crate) fn checksum(&self) -> u32 {
         self.encode(&mut io::sink()).unwrap_or_default()
     }
@@ -124,7 +118,7 @@ impl Backup {
             0 => return Err(source.damaged("there is no version 0")),
             found => return Err(StorageError::NewerFormat { what: name.into(), found, supported: VERSION }),
         }
-        let (mut rows, mut sum) = (Map::default(), Hasher::new());
+        let (mut rows, mut sum) = (RowTree::default(), Hasher::new());
         loop {
             source.mark = source.offset;
             let (length, expected) = (source.number()? as usize, source.number()?);
@@ -138,8 +132,7 @@ impl Backup {
             }
             match postcard::from_bytes(&body) {
                 Ok(Frame::Rows(more)) => {
-                    more.into_iter()
-                        .for_each(|(key, value)| rows.insert_mut(key, Row { revision: 0, value }));
+                    more.into_iter().for_each(|(key, value)| rows.insert(key, Row { revision: 0, value }));
                 }
                 Ok(Frame::End { revision, token_floor }) if revision < u64::MAX / 2 => {
                     source.mark = source.offset;
@@ -186,6 +179,6 @@ impl Source<'_> {
 impl fmt::Debug for Backup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut debug = f.debug_struct("Backup");
-        debug.field("revision", &self.revision).field("rows", &self.rows.size()).finish_non_exhaustive()
+        debug.field("revision", &self.revision).field("rows", &self.rows.count()).finish_non_exhaustive()
     }
 }

@@ -2,16 +2,18 @@
 
 use std::time::{Duration, SystemTime};
 
+use entente_core::runtime::{Handle, Threads};
 use entente_core::{
     Clock, Environment, NodeId, Runner, Settings, StartError, Storage, StorageError, Transport,
 };
 
-use crate::desk::Desk;
+use crate::backup::Backup;
+use crate::host::ReplicaHost;
 use crate::limits::Tuning;
 use crate::protocol::{Plan, Replication};
+use crate::replica::Replica;
 use crate::restore::Restore;
 use crate::state::Roster;
-use crate::{Backup, Replica};
 
 const LOG: &str = "replica";
 /// The version of the records and messages. Peers must have the same, and the log may have an earlier one.
@@ -22,11 +24,10 @@ const FORMAT: u32 = 2;
 #[must_use = "a builder does nothing until it is started"]
 pub struct Builder {
     cluster: String,
-    roster: Option<Roster>,
+    pub(crate) legacy: (Option<Roster>, bool),
     bootstrap: bool,
     /// With the time of the restore, unless that is to be read from the wall clock.
     backup: Option<(Backup, Option<SystemTime>)>,
-    was_restored: bool,
     pub(crate) tuning: Tuning,
 }
 
@@ -34,12 +35,18 @@ impl Default for Builder {
     fn default() -> Self {
         Self {
             cluster: "entente".into(),
-            roster: None,
+            legacy: (None, false),
             bootstrap: false,
             backup: None,
-            was_restored: false,
             tuning: Tuning::default(),
         }
+    }
+}
+
+impl Replica {
+    /// Starts to describe a replica.
+    pub fn builder() -> Builder {
+        Builder::default()
     }
 }
 
@@ -89,18 +96,6 @@ impl Builder {
         Self { backup: Some((backup, Some(time))), ..self }
     }
 
-    /// Says that the node's fencing tokens are those of a cluster that was once restored.
-    #[doc(hidden)]
-    pub fn was_restored(self, was_restored: bool) -> Self {
-        Self { was_restored, ..self }
-    }
-
-    /// The voters as far as this node knows, which may be none, in place of the transport's peers.
-    #[doc(hidden)]
-    pub fn roster(self, version: u64, voters: impl IntoIterator<Item = NodeId>) -> Self {
-        Self { roster: Some(Roster { version, voters: voters.into_iter().collect() }), ..self }
-    }
-
     /// Starts the replica of node `id`. It and the transport's peers are the voters. It doesn't wait
     /// for them, and they may start in any order.
     pub fn start(
@@ -110,25 +105,36 @@ impl Builder {
         clock: impl Clock,
         storage: impl Storage,
     ) -> Result<Replica, StartError> {
-        let Self { cluster, roster, bootstrap, backup, was_restored, tuning } = self;
-        #[expect(clippy::disallowed_methods, reason = "it is read here and handed to the protocol")]
-        let restore = backup.map(|(backup, time)| Restore::new(backup, time.unwrap_or_else(SystemTime::now)));
         let (id, peers) = (id.into(), transport.peers().into_iter().collect());
-        let roster = roster.unwrap_or_else(|| Roster { version: 0, voters: &peers | &[id].into() });
-        let protocol = Replication::new(Plan { roster, peers, bootstrap, restore, was_restored }, tuning);
-        let settings = Settings::new(&cluster).with("replica format", FORMAT);
-        let environment = Environment::new(id, transport, clock, &storage).log(LOG).settings(settings);
-        launch(Runner::start(protocol, Desk::default(), environment)?, Box::new(storage))
+        let roster = Roster { version: 0, voters: &peers | &[id].into() };
+        let (roster, was_restored) = (self.legacy.0.clone().unwrap_or(roster), self.legacy.1);
+        let (plan, runtime) =
+            (Plan { roster, peers, was_restored, ..Plan::default() }, Handle::new(Threads::new(clock)));
+        let runner =
+            self.launch(plan, &runtime, Environment::on(runtime.clone(), id, transport, &storage))?;
+        Ok(Replica::new(runner, runtime, storage))
     }
-}
 
-fn launch(runner: Runner<Replication, Desk>, storage: Box<dyn Storage>) -> Result<Replica, StartError> {
-    runner.turn(|turn| match turn.driver().protocol() {
-        Replication::Refused(reason) => Err(StartError::Restore(reason.clone())),
-        _ => Ok(()),
-    })?;
-    if let Some(error) = runner.turn(|turn| turn.host().stopped.clone()) {
-        return Err(StorageError::Unreadable { log: LOG.into(), index: 0, reason: error.to_string() }.into());
+    /// Recovers the log and starts the protocol, with these settings added to `plan`.
+    pub(crate) fn launch(
+        self,
+        plan: Plan,
+        runtime: &Handle,
+        environment: Environment<'_>,
+    ) -> Result<Runner<Replication, ReplicaHost>, StartError> {
+        let Self { cluster, bootstrap, backup, tuning, legacy: _ } = self;
+        let restore = backup.map(|(backup, time)| Restore::new(backup, time.unwrap_or(runtime.wall_clock())));
+        let protocol = Replication::new(Plan { bootstrap, restore, ..plan }, tuning);
+        let environment =
+            environment.log(LOG).settings(Settings::new(&cluster).with("replica format", FORMAT));
+        let runner = Runner::start(protocol, ReplicaHost::new(runtime.clone()), environment)?;
+        runner.turn(|turn| match (turn.host().stopped.clone(), turn.protocol()) {
+            (_, Replication::Refused(reason)) => Err(StartError::Restore(reason.clone())),
+            (Some(error), _) => {
+                Err(StorageError::Unreadable { log: LOG.into(), index: 0, reason: error.to_string() }.into())
+            }
+            (None, _) => Ok(()),
+        })?;
+        Ok(runner)
     }
-    Ok(Replica::new(runner.turn(|turn| turn.driver().me()), Box::new(runner), Some(storage)))
 }

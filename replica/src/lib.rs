@@ -30,15 +30,19 @@
 
 mod backup;
 mod builder;
-mod commit;
-mod desk;
+mod executor;
+mod garbage;
+mod host;
+mod instance;
+#[doc(hidden)]
+pub mod internal;
+mod legacy;
 mod limits;
-mod planted;
+mod participant;
 mod protocol;
 mod raft;
 mod replica;
 mod restore;
-mod runtime;
 mod state;
 mod status;
 mod table;

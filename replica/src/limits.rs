@@ -1,4 +1,4 @@
-//! Sizes and spans.
+//! Size limits, and the settings that may differ from node to node.
 
 use std::time::Duration;
 
@@ -10,24 +10,35 @@ use serde::Serialize;
 /// its table's name and a few bytes. A transaction that writes nothing sends nothing.
 pub const MAX_TRANSACTION: usize = 4 << 20;
 
+/// The pause between two slices of long work. It ends the present step, so that heartbeats and requests are
+/// handled before the work goes on.
+pub(crate) const SLICE_PAUSE: Duration = Duration::from_micros(20);
+
+/// How many bytes `value` takes in postcard.
 pub(crate) fn encoded_size(value: &impl Serialize) -> usize {
     postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default()).unwrap_or(usize::MAX)
 }
 
-/// What may differ from node to node. Tests make the sizes tiny.
+/// The settings of one replica. Its peers may have others.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {
-    /// How long a leader can be silent before it has been replaced.
+    /// How long it takes until a silent leader has been replaced.
     pub(crate) failover: Duration,
     /// How long a call waits for a majority.
     pub(crate) timeout: Duration,
+    /// The bytes of memory for the past revisions that watches read.
     pub(crate) history: usize,
-    /// The size at which a message, a proposal or a piece of a snapshot is full.
+    /// The size in bytes at which a message, a proposal or a chunk of a snapshot is full.
     pub(crate) chunk: usize,
-    /// The log takes this much memory, and as much disk as the last snapshot, before the next is taken.
+    /// No snapshot is taken until the entries since the last one take this many bytes of memory.
     pub(crate) compact_at: usize,
-    /// The entries that are kept past a snapshot, for followers that are only a little behind.
+    /// How many entries are kept although a snapshot covers them, for followers that are a little behind.
     pub(crate) spare_entries: u64,
+    /// How many bytes are handed to the disk at once. It is well within [`entente_core::MAX_RECORD`]. A leader
+    /// declines proposals while as many again are waiting.
+    pub(crate) max_writing: usize,
+    /// About how many keys, revisions or watches one step handles before it [pauses](SLICE_PAUSE).
+    pub(crate) slice: usize,
 }
 
 impl Default for Tuning {
@@ -39,11 +50,19 @@ impl Default for Tuning {
             chunk: 256 << 10,
             compact_at: 16 << 20,
             spare_entries: 64,
+            max_writing: 16 << 20,
+            slice: 4096,
         }
     }
 }
 
 impl Tuning {
+    /// The same with tiny sizes, so that a short test takes many snapshots, each of many chunks.
+    pub(crate) fn with_small_limits(self) -> Self {
+        Self { chunk: 300, compact_at: 1500, spare_entries: 2, max_writing: 2048, slice: 8, ..self }
+    }
+
+    /// The time between a leader's heartbeats.
     pub(crate) fn heartbeat(&self) -> Duration {
         self.failover / 10
     }

@@ -1,101 +1,51 @@
 //! One node's copy of the store, and running transactions on it.
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
+use entente_core::runtime::{Handle, TaskKind, may_block};
 use entente_core::wait::block_on;
-use entente_core::{Member, NodeId, Storage};
-use entente_txn::{Attempt, Error, KeyRange, Operations, TransactionId};
-use parking_lot::Mutex;
+use entente_core::{Runner, Storage};
+use entente_txn::internal::{Retries, span_of};
+use entente_txn::{Attempt, Error, KeyRange, Operations, TransactionId, commit};
 
-use crate::commit::Branches;
-use crate::desk::{Pending, Port};
-use crate::protocol::{Answer, Ask};
-use crate::state::{Command, Data, Roster, Verdict};
-use crate::transaction::Mode;
-use crate::{Backup, Builder, Status, Transaction, Watch};
+use crate::backup::Backup;
+use crate::host::ReplicaHost;
+use crate::instance::Instance;
+use crate::participant::Branches;
+use crate::protocol::Replication;
+use crate::state::Command;
+use crate::status::Status;
+use crate::transaction::{Mode, Transaction};
+use crate::watch::Watch;
 
 /// One node's copy of a replicated store. Clones are cheap and share it.
 ///
-/// Any node takes any call. One that finds no majority in [time](Builder::timeout) fails with
+/// Any node takes any call. One that finds no majority in [time](crate::Builder::timeout) fails with
 /// [`Error::Unavailable`] and has done nothing, or with [`Error::Unknown`] if it may yet commit.
 /// The replica stops when it is [closed](Self::close), or its last clone and transaction are dropped.
 #[derive(Clone)]
-pub struct Replica(Arc<Shared>);
-
-struct Shared {
-    me: Member,
-    transactions: AtomicU64,
-    port: Box<dyn Port>,
-    branches: Branches,
-    /// Kept open, and so locked, until the replica stops.
-    storage: Mutex<Option<Box<dyn Storage>>>,
-}
-
-pub(crate) async fn answer(pending: Pending) -> Result<Answer, Error> {
-    pending.await.unwrap_or(Err(Error::Closed))
-}
-
-impl Answer {
-    pub(crate) fn into_data(self) -> Data {
-        let Self::Data(data) = self else { unreachable!("a read is answered with data") };
-        data
-    }
+pub struct Replica {
+    pub(crate) instance: Arc<Instance>,
+    pub(crate) branches: Arc<Branches>,
 }
 
 impl Replica {
-    /// Starts to describe a replica.
-    pub fn builder() -> Builder {
-        Builder::default()
+    pub(crate) fn new(
+        runner: Runner<Replication, ReplicaHost>,
+        runtime: Handle,
+        storage: impl Storage,
+    ) -> Self {
+        Self { instance: Arc::new(Instance::new(runner, runtime, storage)), branches: Arc::default() }
     }
 
-    pub(crate) fn new(me: Member, port: Box<dyn Port>, storage: Option<Box<dyn Storage>>) -> Self {
-        Self(Arc::new(Shared {
-            me,
-            transactions: AtomicU64::new(1),
-            port,
-            branches: Branches::default(),
-            storage: Mutex::new(storage),
-        }))
-    }
-
-    pub(crate) fn branches(&self) -> &Branches {
-        &self.0.branches
-    }
-
-    pub(crate) fn ask(&self, ask: Ask) -> Pending {
-        self.0.port.ask(ask)
-    }
-
-    /// The data, with every commit that has been acknowledged anywhere.
-    pub(crate) async fn fresh(&self) -> Result<Data, Error> {
-        answer(self.ask(Ask::Fresh)).await.map(Answer::into_data)
-    }
-
-    /// Sends a command through the log, whether or not the future is polled.
-    pub(crate) fn submit(&self, command: Command) -> impl Future<Output = Result<Verdict, Error>> + use<> {
-        let pending = self.ask(Ask::Submit(command));
-        async {
-            let Answer::Verdict(verdict) = answer(pending).await? else {
-                unreachable!("a command gets a verdict")
-            };
-            Ok(verdict)
-        }
-    }
-
+    /// Begins a new transaction, or the attempt that comes after `last`.
     fn begin_after(&self, last: Option<Attempt>, mode: Mode) -> Transaction {
-        let id =
-            TransactionId { time: self.0.transactions.fetch_add(1, Ordering::Relaxed), origin: self.0.me };
-        Transaction::new(self.clone(), last.map_or(Attempt::new(id), |last| last.again(id)), mode)
+        Transaction::new(self.instance.clone(), self.instance.next_attempt(last), mode)
     }
 
-    /// Leaves out ids that can't commit, because somebody once asked about a later one.
-    pub(crate) fn skip_past(&self, time: u64) {
-        self.0.transactions.fetch_max(time.saturating_add(1), Ordering::Relaxed);
+    fn retries(&self) -> Retries<'_> {
+        Retries { runtime: &self.instance.runtime, limit: None }
     }
 
     /// Begins a transaction. If it meets a conflict, retrying is up to you; see [`transact`](Self::transact).
@@ -123,8 +73,7 @@ impl Replica {
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        let body = RefCell::new(body);
-        block_on(self.retry(Mode::ReadWrite, async |txn| body.borrow_mut()(txn)))
+        self.retries().run_blocking(|last| self.begin_after(last, Mode::ReadWrite), body)
     }
 
     /// [`transact`](Self::transact) with a [read-only](Self::begin_read_only) transaction.
@@ -132,8 +81,7 @@ impl Replica {
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        let body = RefCell::new(body);
-        block_on(self.retry(Mode::ReadOnly, async |txn| body.borrow_mut()(txn)))
+        self.retries().run_blocking(|last| self.begin_after(last, Mode::ReadOnly), body)
     }
 
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
@@ -143,7 +91,7 @@ impl Replica {
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
-        self.retry(Mode::ReadWrite, body).await
+        self.retries().run(|last| self.begin_after(last, Mode::ReadWrite), body).await
     }
 
     /// [`read`](Self::read) as a future, like [`transact_async`](Self::transact_async).
@@ -151,39 +99,16 @@ impl Replica {
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
-        self.retry(Mode::ReadOnly, body).await
+        self.retries().run(|last| self.begin_after(last, Mode::ReadOnly), body).await
     }
 
-    async fn retry<T, E: From<Error>>(
-        &self,
-        mode: Mode,
-        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
-    ) -> Result<T, E> {
-        let mut txn = self.begin_after(None, mode);
-        loop {
-            let attempt = txn.attempt;
-            match body.clone()(&mut txn).await {
-                Ok(value) => match txn.commit_async().await {
-                    Err(Error::Conflict(_)) => {}
-                    committed => return Ok(committed.map(|()| value)?),
-                },
-                // The user's type hides what the error was, so the transaction is asked.
-                Err(_) if txn.failure.as_ref().is_some_and(Error::is_conflict) => {}
-                Err(error) => return Err(error),
-            }
-            txn = self.retry_of(attempt, mode).await?;
-        }
-    }
-
-    /// The first retries come at once. Later ones pause for up to a bound that doubles to about 16 ms.
-    async fn retry_of(&self, attempt: Attempt, mode: Mode) -> Result<Transaction, Error> {
-        if attempt.retries >= 2 {
-            let random =
-                (attempt.id.time ^ self.0.me.incarnation.0).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
-            answer(self.ask(Ask::Pause(Duration::from_micros(random % (128 << attempt.retries.min(7))))))
-                .await?;
-        }
-        Ok(self.begin_after(Some(attempt), mode))
+    /// This store's part in a transaction of its node's, beside nodes' own stores and outside databases.
+    /// It commits when that transaction does.
+    ///
+    /// The whole is serializable, unless it also uses nodes' own stores and those use timestamp ordering:
+    /// then it is only atomic.
+    pub fn on<'a>(&self, txn: &'a mut commit::Transaction) -> Result<&'a mut Transaction, Error> {
+        self.branches.part_of(txn, &self.instance)
     }
 
     /// Sets a key to `new` if it is now `expected`, and says whether it was. `None` is an absent key.
@@ -207,18 +132,14 @@ impl Replica {
         expected: Option<&[u8]>,
         new: Option<&[u8]>,
     ) -> Result<bool, Error> {
-        let (key, mut txn) = (key.as_ref(), self.begin());
-        loop {
+        let key = key.as_ref();
+        let swap = self.transact_async(async move |txn| {
             if txn.get_async(table, key).await?.as_deref() != expected {
                 return Ok(false);
             }
-            std::future::poll_fn(|cx| txn.poll_write(cx, table, key, new)).await?;
-            let attempt = txn.attempt;
-            match txn.commit_async().await {
-                Err(Error::Conflict(_)) => txn = self.retry_of(attempt, Mode::ReadWrite).await?,
-                committed => return committed.map(|()| true),
-            }
-        }
+            std::future::poll_fn(|cx| txn.poll_write(cx, table, key, new)).await.map(|()| true)
+        });
+        swap.await
     }
 
     /// Whether a transaction that wrote has committed, for one whose commit gave [`Error::Unknown`].
@@ -231,7 +152,8 @@ impl Replica {
 
     /// [`has_committed`](Self::has_committed) as a future.
     pub async fn has_committed_async(&self, id: TransactionId) -> Result<bool, Error> {
-        self.submit(Command::Recall(id)).await?.into_outcome(id).map(|()| true).or_else(|error| match error {
+        let verdict = self.instance.submit(Command::Recall(id)).await?;
+        verdict.into_outcome(id).map(|()| true).or_else(|error| match error {
             Error::Conflict(_) => Ok(false),
             error => Err(error),
         })
@@ -245,7 +167,7 @@ impl Replica {
     /// If the store no longer has those changes, or has never had that revision, the watch fails with
     /// [`Compacted`](crate::WatchError::Compacted).
     pub fn watch(&self, table: &str, range: impl Into<KeyRange>, after: u64) -> Result<Watch, Error> {
-        Ok(Watch::new(self.clone(), range.into().span(table)?, after))
+        Ok(Watch::new(self.instance.clone(), span_of(&range.into(), table)?, after))
     }
 
     /// Takes a backup with every commit that has been acknowledged. Others go on committing meanwhile.
@@ -255,67 +177,34 @@ impl Replica {
 
     /// [`backup`](Self::backup) as a future.
     pub async fn backup_async(&self) -> Result<Backup, Error> {
-        self.fresh().await.map(Backup::of)
+        self.instance.fresh().await.map(Backup::of)
     }
 
     /// What this replica knows of its group. It doesn't wait.
     pub fn status(&self) -> Result<Status, Error> {
-        let Answer::Status(status) = block_on(answer(self.ask(Ask::Status)))? else {
-            unreachable!("it was asked")
-        };
-        Ok(status)
-    }
-
-    /// Has the voters become `voters`, unless a later version is known, whether or not the future is
-    /// polled. The change goes on after a timeout.
-    #[doc(hidden)]
-    pub fn follow(
-        &self,
-        version: u64,
-        voters: BTreeSet<NodeId>,
-    ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
-        let pending = self.ask(Ask::Follow(Roster { version, voters }));
-        async { answer(pending).await.map(drop) }
-    }
-
-    /// Waits until this node has a copy, and gives the minutes by which a restore moved the revisions on.
-    #[doc(hidden)]
-    pub fn restored_minutes(&self) -> impl Future<Output = Result<u64, Error>> + Send + use<> {
-        let pending = self.ask(Ask::Founded);
-        async { Ok(answer(pending).await?.into_data().origin.map_or(0, |origin| origin.minutes)) }
-    }
-
-    /// Waits until a node is a voter or a learner.
-    #[doc(hidden)]
-    pub async fn until_member(&self, node: NodeId) -> Result<(), Error> {
-        answer(self.ask(Ask::Member(node))).await.map(drop)
-    }
-
-    /// Stops serving, and gives every caller the reason.
-    #[doc(hidden)]
-    pub fn retire(&self, reason: String) {
-        drop(self.ask(Ask::Retire(reason)));
+        self.instance.status()
     }
 
     /// Hands over the lead if this node has it, stops, and lets go of the transport and the storage.
     /// Every later call, on any clone, fails with [`Error::Closed`].
     pub fn close(&self) {
-        // If no successor steps up, the others hold an election.
-        drop(self.ask(Ask::Resign).wait());
-        self.crash();
+        if may_block() {
+            return block_on(self.close_async());
+        }
+        // The replica's own tasks may be waiting for this thread, so another task lets go of the storage.
+        self.instance.runner.halt();
+        let replica = self.clone();
+        drop(self.instance.runtime.spawn(TaskKind::Quick, async move { replica.close_async().await }));
     }
 
-    /// Stops without a word to the others.
-    #[doc(hidden)]
-    pub fn crash(&self) {
-        self.0.port.stop();
-        self.0.branches.clear();
-        let _closed_once_unlocked = self.0.storage.lock().take();
+    pub(crate) async fn close_async(&self) {
+        self.instance.close().await;
+        self.branches.clear();
     }
 }
 
 impl fmt::Debug for Replica {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Replica").field(&self.0.me.id.0).finish()
+        f.debug_tuple("Replica").field(&self.instance.me.id.0).finish()
     }
 }

@@ -8,11 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use entente_core::FencingToken;
 
-use crate::Backup;
+use crate::backup::Backup;
 use crate::state::{Origin, State, minute_of};
 
 /// How many views a cluster may go through after a backup, and a restored one still outrank it.
-#[doc(hidden)]
 pub const EPOCH_MARGIN: u64 = 1 << 20;
 /// How far the wall clocks of the voters may be from each other's.
 pub(crate) const MAX_SKEW: Duration = Duration::from_secs(120);

@@ -22,7 +22,8 @@ pub struct Status {
     pub learners: BTreeSet<NodeId>,
     /// The voters that this node should hear and doesn't.
     pub silent: BTreeSet<NodeId>,
-    /// The nodes that would found the store with other voters or from another backup.
+    /// The nodes that would found the store with other voters or from another backup, or that are to vote and
+    /// have no disk.
     pub dissenting: BTreeSet<NodeId>,
     /// The nodes that hold up a restore, since their wall clocks are over two minutes from this node's.
     pub skewed: BTreeSet<NodeId>,
@@ -43,7 +44,7 @@ impl fmt::Display for Status {
             ("voters", &self.voters),
             ("learners", &self.learners),
             ("no word from", &self.silent),
-            ("other voters or another backup were given to", &self.dissenting),
+            ("no disk, other voters or another backup were given to", &self.dissenting),
             (
                 "set the wall clocks and restart, since this node's is over two minutes from that of",
                 &self.skewed,

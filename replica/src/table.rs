@@ -3,11 +3,13 @@
 use std::fmt;
 
 use entente_core::wait::block_on;
-use entente_txn::{AsKey, Error, KeyBounds, OrderedKey, Rewrite, Table};
+use entente_txn::internal::Rewrite;
+use entente_txn::{AsKey, Error, KeyBounds, OrderedKey, Table};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Change, Replica, Watch, WatchError};
+use crate::replica::Replica;
+use crate::watch::{Change, Watch, WatchError};
 
 /// A [`Table`] of the replicated store, for the calls that need no transaction. See [`Replica::table`].
 pub struct ReplicatedTable<'a, K, V> {

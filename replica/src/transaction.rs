@@ -3,31 +3,31 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 use std::{fmt, mem};
 
 use entente_core::measure::Stopwatch;
 use entente_core::wait::block_on;
-use entente_txn::bytes::Bytes;
-use entente_txn::key::{Key, Span};
-use entente_txn::writes::Writes;
+use entente_txn::internal::{Bytes, Caller, Key, Retryable, Span, Writes, nested, record_commit, span_of};
 use entente_txn::{Attempt, Conflict, Error, KeyRange, Nested, Operations, Rows, TransactionId};
 use futures_util::FutureExt;
 
-use crate::Replica;
-use crate::desk::Pending;
+use crate::host::PendingResponse;
+use crate::instance::{Instance, data_of};
 use crate::limits::{MAX_TRANSACTION, encoded_size};
-use crate::protocol::Ask;
+use crate::protocol::Request;
 use crate::state::{Command, Data, Footprint, Reads, Verdict, first_in};
 
-type Step<T> = Poll<Result<T, Error>>;
+type Polled<T> = Poll<Result<T, Error>>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Mode {
     ReadWrite,
-    /// Part of a transaction with other sites. A prepared writer may be waiting for its locks there, where
-    /// this store can't see it, so it gives way to one that takes long.
+    /// A branch of a distributed transaction. It waits only briefly for a prepared writer, and then aborts:
+    /// that writer may be waiting for this transaction's locks elsewhere, a deadlock that this store can't see.
     Part,
     ReadOnly,
+    /// It reads this node's copy as it is, and asks no other node.
     Stale,
 }
 
@@ -38,16 +38,19 @@ pub(crate) enum Mode {
 /// found. It holds no lock, and its writes stay with it until it commits.
 #[must_use = "a transaction that is dropped aborts"]
 pub struct Transaction {
-    pub(crate) replica: Replica,
+    instance: Arc<Instance>,
     pub(crate) attempt: Attempt,
     mode: Mode,
-    view: Option<Data>,
-    pending: Option<Pending>,
+    /// The revision that it reads from, once it has read.
+    data: Option<Data>,
+    /// The request for a revision to read from, while that is under way.
+    pending: Option<PendingResponse>,
     reads: Reads,
     pub(crate) writes: Writes,
+    /// The error that has ended it.
     pub(crate) failure: Option<Error>,
-    /// Whether an earlier try may have left a claim, which this one must take up or release.
-    claims: bool,
+    /// Whether an earlier attempt may have left a reservation, which this one must use or release.
+    reserved: bool,
 }
 
 fn check_size(size: usize) -> Result<(), Error> {
@@ -56,6 +59,7 @@ fn check_size(size: usize) -> Result<(), Error> {
 }
 
 impl Verdict {
+    /// The verdict as the result of a commit.
     pub(crate) fn into_outcome(self, id: TransactionId) -> Result<(), Error> {
         let unknown = |cause: &str| Err(Error::Unknown { id, cause: cause.into() });
         match self {
@@ -71,10 +75,10 @@ impl Verdict {
 }
 
 impl Transaction {
-    pub(crate) fn new(replica: Replica, attempt: Attempt, mode: Mode) -> Self {
-        let (reads, writes, claims) =
-            (Reads::default(), Writes::default(), attempt.retries > Attempt::PATIENCE);
-        Self { replica, attempt, mode, view: None, pending: None, reads, writes, failure: None, claims }
+    pub(crate) fn new(instance: Arc<Instance>, attempt: Attempt, mode: Mode) -> Self {
+        let (reads, writes) = (Reads::default(), Writes::default());
+        let reserved = attempt.retries > Attempt::PATIENCE;
+        Self { instance, attempt, mode, data: None, pending: None, reads, writes, failure: None, reserved }
     }
 
     /// Its id.
@@ -83,21 +87,21 @@ impl Transaction {
     }
 
     /// The revision that it reads, which goes up by one with each transaction that writes. A
-    /// [watch](Replica::watch) from it gives every later change. It waits as a first read does.
+    /// [watch](crate::Replica::watch) from it gives every later change. It waits as a first read does.
     pub fn revision(&mut self) -> Result<u64, Error> {
         block_on(self.revision_async())
     }
 
     /// [`revision`](Self::revision) as a future.
     pub async fn revision_async(&mut self) -> Result<u64, Error> {
-        poll_fn(|cx| self.poll_view(cx, None).map_ok(|view| view.revision)).await
+        poll_fn(|cx| self.poll_data(cx, None).map_ok(|data| data.revision)).await
     }
 
     /// Begins a child, which can abort alone, and commits only into this transaction.
     pub fn nested(&mut self) -> Result<Nested<'_, Self>, Error> {
         self.check()?;
         self.writes.begin_child()?;
-        Ok(Nested::new(self, |txn, commit| txn.writes.end_child(commit).and_then(|()| txn.check())))
+        Ok(nested(self, |txn, commit| txn.writes.end_child(commit).and_then(|()| txn.check())))
     }
 
     /// Commits, unless what it read has changed. It returns once a majority has synced the commit.
@@ -112,20 +116,20 @@ impl Transaction {
         let stopwatch = Stopwatch::start();
         let (attempt, writes) = (self.attempt, !self.writes.set.is_empty());
         let sent = if writes {
-            self.seal().map(|footprint| Some(self.replica.submit(Command::Commit(attempt, footprint))))
+            self.seal().map(|footprint| Some(self.instance.submit(Command::Commit(attempt, footprint))))
         } else {
             self.check().map(|()| None)
         };
-        let replica = self.replica.clone();
+        let instance = self.instance.clone();
         let outcome = async move {
             let Some(verdict) = sent? else { return Ok(()) };
             let verdict = verdict.await?;
             if let Verdict::Aborted(Some(Conflict::TooOld { time })) = verdict {
-                replica.skip_past(time);
+                instance.skip_ids_up_to(time);
             }
             verdict.into_outcome(attempt.id)
         };
-        async move { Error::timed("entente_replica_commit_seconds", stopwatch, outcome.await) }
+        async move { record_commit("entente_replica_commit_seconds", stopwatch, outcome.await) }
     }
 
     /// Undoes it.
@@ -142,21 +146,21 @@ impl Transaction {
             Footprint { reads: mem::take(&mut self.reads), writes: mem::take(&mut self.writes).set.into() };
         if !footprint.writes.is_empty() {
             check_size(encoded_size(&footprint))?;
-            self.claims = false;
+            self.reserved = false;
         }
         Ok(Arc::new(footprint))
     }
 
-    /// The revision to read from, once no prepared transaction writes within `span`. Such a one may
-    /// have committed elsewhere already.
-    fn poll_view(&mut self, cx: &mut Context<'_>, span: Option<&dyn Fn() -> Span>) -> Step<&Data> {
+    /// The revision to read from. It waits until no prepared transaction writes within `span`, since that
+    /// transaction may have committed at its other participants already.
+    fn poll_data(&mut self, cx: &mut Context<'_>, span: Option<&dyn Fn() -> Span>) -> Polled<&Data> {
         loop {
             self.check()?;
             if let Some(pending) = &mut self.pending {
-                let answer = ready!(pending.poll_unpin(cx)).unwrap_or(Err(Error::Closed));
+                let response = data_of(ready!(pending.poll_unpin(cx)));
                 self.pending = None;
-                self.failure = match answer {
-                    Ok(answer) => self.move_to(answer.into_data()).err(),
+                self.failure = match response {
+                    Ok(data) => self.move_to(data).err(),
                     Err(Error::TimedOut) if self.mode == Mode::Part => Some(
                         Conflict::Outside("it read a key that a prepared transaction writes".into()).into(),
                     ),
@@ -164,46 +168,52 @@ impl Transaction {
                 };
                 continue;
             }
-            let ask = match (&self.view, self.mode) {
-                (None, Mode::Stale) => Ask::Stale,
-                (None, _) => Ask::Fresh,
+            let request = match (&self.data, self.mode) {
+                (None, Mode::Stale) => Request::Stale,
+                (None, _) => Request::Fresh,
                 (Some(_), Mode::Stale) => break,
-                (Some(view), _) => {
+                (Some(data), _) => {
                     let writes =
                         |held: &Footprint| span.is_some_and(|span| first_in(&held.writes, &span()).is_some());
-                    let Some((id, _)) = view.prepared.iter().find(|(_, held)| writes(held)) else { break };
-                    Ask::Resolved { id: *id, briefly: self.mode == Mode::Part }
+                    let Some((id, _)) = data.prepared.iter().find(|(_, held)| writes(held)) else { break };
+                    Request::Resolved { id: *id, briefly: self.mode == Mode::Part }
                 }
             };
-            self.pending = Some(self.replica.ask(ask));
+            self.pending = Some(self.instance.request(request));
         }
-        Poll::Ready(self.view.as_ref().ok_or(Error::Closed))
+        Poll::Ready(self.data.as_ref().ok_or(Error::Closed))
     }
 
-    /// Reads on from a later revision, if what was read so far is the same there.
-    fn move_to(&mut self, view: Data) -> Result<(), Error> {
+    /// Goes on to read from a later revision, unless what it has read so far has changed there.
+    fn move_to(&mut self, data: Data) -> Result<(), Error> {
         let so_far = Footprint { reads: mem::take(&mut self.reads), ..Footprint::default() };
-        view.objection(&so_far).map_or(Ok(()), Err)?;
-        self.reads = Reads { revision: view.revision, ..so_far.reads };
-        self.view = Some(view);
+        data.conflict(&so_far).map_or(Ok(()), Err)?;
+        self.reads = Reads { revision: data.revision, ..so_far.reads };
+        self.data = Some(data);
         Ok(())
     }
 }
 
 impl Operations for Transaction {
-    fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Step<Option<Vec<u8>>> {
+    fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Polled<Option<Vec<u8>>> {
         self.check()?;
         let key = Key::new(table, key)?;
         if let Some(own) = self.writes.set.get(&key) {
             return Poll::Ready(Ok(own.as_deref().map(<[u8]>::to_vec)));
         }
-        let view = ready!(self.poll_view(cx, Some(&|| key.clone()..key.next())))?;
-        let value = view.rows.get(&key).map(|row| row.value.to_vec());
+        let data = ready!(self.poll_data(cx, Some(&|| key.clone()..key.next())))?;
+        let value = data.rows.get(&key).map(|row| row.value.to_vec());
         self.reads.keys.insert(key, value.is_some());
         Poll::Ready(Ok(value))
     }
 
-    fn poll_write(&mut self, _: &mut Context<'_>, table: &str, key: &[u8], value: Option<&[u8]>) -> Step<()> {
+    fn poll_write(
+        &mut self,
+        _: &mut Context<'_>,
+        table: &str,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Polled<()> {
         self.check()?;
         if matches!(self.mode, Mode::ReadOnly | Mode::Stale) {
             return Poll::Ready(Err(Error::Invalid("a read-only transaction can't write".into())));
@@ -215,11 +225,11 @@ impl Operations for Transaction {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Step<Rows> {
-        let (span, limit) = (range.span(table)?, range.limit.unwrap_or(usize::MAX));
-        let view = ready!(self.poll_view(cx, Some(&|| span.clone())))?.clone();
+    fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Polled<Rows> {
+        let (span, limit) = (span_of(range, table)?, range.limit.unwrap_or(usize::MAX));
+        let data = ready!(self.poll_data(cx, Some(&|| span.clone())))?.clone();
         let (mut stored, mut own) =
-            (view.scan(&span).peekable(), self.writes.set.range(span.clone()).peekable());
+            (data.rows.scan(&span).peekable(), self.writes.set.range(span.clone()).peekable());
         let (mut rows, mut passed, mut last) = (Rows::new(), 0, None);
         let end = loop {
             if rows.len() == limit {
@@ -242,10 +252,26 @@ impl Operations for Transaction {
     }
 }
 
+impl Retryable for Transaction {
+    const PAUSE: Duration = Duration::from_micros(128);
+
+    fn attempt(&self) -> Attempt {
+        self.attempt
+    }
+
+    fn has_conflict(&self) -> bool {
+        self.failure.as_ref().is_some_and(Error::is_conflict)
+    }
+
+    fn finish(self, _: Caller) -> impl Future<Output = Result<(), Error>> + Send {
+        self.commit_async()
+    }
+}
+
 impl Drop for Transaction {
     fn drop(&mut self) {
-        if self.claims && !self.failure.as_ref().is_some_and(Error::is_conflict) {
-            drop(self.replica.submit(Command::Release(self.attempt.age)));
+        if self.reserved && !self.has_conflict() {
+            drop(self.instance.submit(Command::Release(self.attempt.age)));
         }
     }
 }

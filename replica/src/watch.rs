@@ -8,27 +8,26 @@ use std::task::{Context, Poll, ready};
 
 use entente_core::wait::block_on;
 use entente_txn::Error;
-use entente_txn::key::Span;
-use entente_txn::writes::WriteSet;
+use entente_txn::internal::{Span, WriteSet};
 use futures_util::FutureExt;
 
-use crate::Replica;
-use crate::desk::Pending;
-use crate::protocol::{Answer, Ask, Cursor};
+use crate::host::PendingResponse;
+use crate::instance::Instance;
+use crate::protocol::{Advance, Cursor, Request, Response};
 
 /// The changes to a range of keys: every one, once, in the order of their commits.
 ///
 /// It reads this node's copy, so it waits while the node is cut off and then catches up. To resume on
 /// another node, or after a restart, begin a new watch after the last revision that you handled.
 pub struct Watch {
-    replica: Replica,
+    instance: Arc<Instance>,
     /// It stands after the last revision that was fetched.
     cursor: Cursor,
     fetched: VecDeque<(u64, Arc<WriteSet>)>,
-    pending: Option<Pending>,
+    pending: Option<PendingResponse>,
     /// A watch that was refused stays so, even if the store reaches its revision later.
     refusal: Option<WatchError>,
-    /// Keeps the cursor's requests alive.
+    /// The protocol drops a request for changes once this is gone.
     _alive: Arc<()>,
 }
 
@@ -83,11 +82,11 @@ fn why_compacted(after: u64, oldest: u64) -> String {
 
 impl Watch {
     /// It asks at once, so that its revision is checked before later writes can bring the store up to it.
-    pub(crate) fn new(replica: Replica, span: Span, after: u64) -> Self {
+    pub(crate) fn new(instance: Arc<Instance>, span: Span, after: u64) -> Self {
         let alive = Arc::default();
-        let cursor = Cursor { after, span, watcher: Arc::downgrade(&alive) };
-        let pending = Some(replica.ask(Ask::Changes(cursor.clone())));
-        Self { replica, cursor, fetched: VecDeque::new(), pending, refusal: None, _alive: alive }
+        let cursor = Cursor { after, span, watch: Arc::downgrade(&alive) };
+        let pending = Some(instance.request(Request::Changes(cursor.clone())));
+        Self { instance, cursor, fetched: VecDeque::new(), pending, refusal: None, _alive: alive }
     }
 
     /// Blocks until there is another change.
@@ -109,13 +108,16 @@ impl Watch {
                     within.map(|(key, value)| (key.own().to_vec(), value.as_deref().map(<[u8]>::to_vec)));
                 return Poll::Ready(Ok(Change { revision, writes: writes.collect() }));
             }
-            let pending =
-                self.pending.get_or_insert_with(|| self.replica.ask(Ask::Changes(self.cursor.clone())));
-            let answer = ready!(pending.poll_unpin(cx));
+            let pending = self
+                .pending
+                .get_or_insert_with(|| self.instance.request(Request::Changes(self.cursor.clone())));
+            let response = ready!(pending.poll_unpin(cx));
             self.pending = None;
-            match answer.unwrap_or(Err(Error::Closed))? {
-                Answer::Changes(changes, seen) => (self.fetched, self.cursor.after) = (changes.into(), seen),
-                Answer::Compacted(oldest) => {
+            match response.unwrap_or(Err(Error::Closed))? {
+                Response::Changes(Advance::Changes { changes, seen }) => {
+                    (self.fetched, self.cursor.after) = (changes.into(), seen);
+                }
+                Response::Changes(Advance::Compacted { oldest }) => {
                     self.refusal = Some(WatchError::Compacted { after: self.cursor.after, oldest });
                 }
                 _ => unreachable!("a watch is answered with changes"),

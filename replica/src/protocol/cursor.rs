@@ -1,43 +1,57 @@
 //! Where a watch stands, and what it is given next.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
-use entente_txn::key::Span;
+use entente_txn::internal::{Span, WriteSet};
 
-use super::Answer;
 use crate::state::{State, first_in};
 
 /// The most revisions that a watch is handed at once.
-const STRIDE: usize = 256;
+const MAX_CHANGES: usize = 256;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Cursor {
+    /// The watch has seen every revision up to this one.
     pub(crate) after: u64,
     pub(crate) span: Span,
-    /// The request is dropped once this is gone.
-    pub(crate) watcher: Weak<()>,
+    /// The watch holds the other end. Once that is gone, the request is dropped.
+    pub(crate) watch: Weak<()>,
+}
+
+/// What a watch is told.
+#[derive(Debug)]
+pub(crate) enum Advance {
+    /// The revisions that write within the range, up to the revision `seen`. There may be none.
+    Changes { changes: Vec<(u64, Arc<WriteSet>)>, seen: u64 },
+    /// The cursor is outside the history, which has only the changes after `oldest`.
+    Compacted { oldest: u64 },
 }
 
 impl Cursor {
     pub(super) fn is_abandoned(&self) -> bool {
-        self.watcher.strong_count() == 0
+        self.watch.strong_count() == 0
     }
 
-    /// Moves on to the next changes in the range, if there are any yet.
+    /// Moves on over at most `limit` revisions, and adds their number to `work`. It gives `None` if it has
+    /// reached the latest and found no change in the range, so that the watch must wait.
     ///
     /// A cursor that is ahead of `state` is refused, so the caller must know that `state` isn't lagging.
-    pub(super) fn advance(&mut self, state: &State) -> Option<Answer> {
+    pub(super) fn advance(&mut self, state: &State, limit: usize, work: &mut usize) -> Option<Advance> {
         let (data, oldest) = (&state.data, state.oldest());
         let restored = data.origin.filter(|origin| origin.backup == Some(self.after));
-        let after = restored.map_or(self.after, |origin| origin.revision);
-        if !(oldest..=data.revision).contains(&after) {
-            return Some(Answer::Compacted(oldest));
+        let mut seen = restored.map_or(self.after, |origin| origin.revision);
+        if !(oldest..=data.revision).contains(&seen) {
+            return Some(Advance::Compacted { oldest });
         }
-        let unseen = state.history.revisions.range((after - oldest) as usize..);
-        let touching = unseen.zip(1..).filter(|(writes, _)| first_in(writes, &self.span).is_some());
-        let changes: Vec<_> =
-            touching.take(STRIDE).map(|(writes, nth)| (after + nth, writes.clone())).collect();
-        self.after = changes.get(STRIDE - 1).map_or(data.revision, |last| last.0);
-        (!changes.is_empty()).then_some(Answer::Changes(changes, self.after))
+        let mut changes = Vec::new();
+        for writes in state.history.revisions.range((seen - oldest) as usize..).take(limit) {
+            (seen, *work) = (seen + 1, *work + 1);
+            changes.extend(first_in(writes, &self.span).map(|_| (seen, writes.clone())));
+            if changes.len() == MAX_CHANGES {
+                break;
+            }
+        }
+        self.after = seen;
+        (!changes.is_empty() || seen < data.revision).then_some(Advance::Changes { changes, seen })
     }
 }

@@ -1,58 +1,75 @@
-//! Proposals and reads, at the leader.
+//! Serving proposals and reads, as the leader.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
 use entente_core::{NodeId, Time};
 use openraft::ReadPolicy;
+use parking_lot::Mutex;
 
-use super::{Message, Reply, Running, Serial};
-use crate::raft::Post;
+use super::message::{Message, Reply};
+use crate::raft::{CallId, Consensus};
 use crate::state::{Command, Proposal};
 
-impl Running {
-    /// The term in which this node leads.
-    pub(super) fn term_as_leader(&self) -> Option<u64> {
-        self.route()
-            .filter(|(leader, _)| *leader == self.me.node && self.raft.is_leader())
-            .map(|route| route.1)
+#[derive(Default)]
+pub(super) struct Leader {
+    /// The term of this node's last proposal, and the time up to which it has moved the state's clock on.
+    counted: Option<(u64, Time)>,
+    /// The replies that are ready to be sent. Tasks add to them.
+    replies: Arc<Mutex<Vec<(NodeId, Message)>>>,
+}
+
+impl Leader {
+    /// Takes out the replies that are to be sent.
+    pub(super) fn outgoing(&self) -> Vec<(NodeId, Message)> {
+        mem::take(&mut self.replies.lock())
     }
 
-    fn reply(&self, to: NodeId, serial: Serial, reply: impl Future<Output = Reply> + Send + 'static) {
-        let network = self.network.clone();
-        self.executor
-            .spawn(async move { network.post(to, Message::Reply(serial, reply.await), Post::Ordered) });
+    /// A function that sends the reply to a call.
+    fn replier(&self, to: NodeId, id: CallId) -> impl FnOnce(Reply) + Send + use<> {
+        let replies = self.replies.clone();
+        move |reply| replies.lock().push((to, Message::Reply(id, reply)))
+    }
+
+    /// Says that nothing was done about a call.
+    pub(super) fn decline(&self, from: NodeId, id: CallId) {
+        self.replier(from, id)(Reply::Declined);
     }
 
     pub(super) fn on_propose(
         &mut self,
-        from: NodeId,
-        serial: Serial,
+        consensus: &Consensus,
+        (from, id): (NodeId, CallId),
         commands: Vec<Arc<Command>>,
         now: Time,
     ) {
-        let Some(term) = self.term_as_leader().filter(|_| !self.machine.log.journal.is_congested()) else {
-            return self.network.post(from, Message::Reply(serial, Reply::Declined), Post::Ordered);
+        let Some(term) = consensus.term_as_leader().filter(|_| !consensus.log().journal.is_congested())
+        else {
+            return self.decline(from, id);
         };
-        // Another leader may have counted the time since this one's last term.
-        let since = if self.stamped.0 == term { self.stamped.1 } else { now };
+        // The count begins afresh in each term, since another leader may have counted the time in between.
+        let since = self.counted.filter(|(of, _)| *of == term).map_or(now, |(_, until)| until);
         let elapsed = (now - since).as_millis() as u64;
-        self.stamped = (term, since + Duration::from_millis(elapsed));
-        let raft = self.raft.clone();
-        self.reply(from, serial, async move {
+        self.counted = Some((term, since + Duration::from_millis(elapsed)));
+        let reply = self.replier(from, id);
+        consensus.spawn(async move |raft| {
             let written = raft.client_write(Arc::new(Proposal { elapsed, commands })).await;
-            written.map_or(Reply::Deposed, |written| Reply::Verdicts(written.data))
+            reply(written.map_or(Reply::Deposed, |written| Reply::Verdicts(written.data)));
         });
     }
 
-    /// A majority confirms the lead after the read has come, so reads rest on no clock.
-    pub(super) fn on_read_index(&self, from: NodeId, serial: Serial) {
-        let raft = self.raft.clone();
-        self.reply(from, serial, async move {
+    /// A majority confirms the lead after the request has come, so reads rest on no clock.
+    pub(super) fn on_read_index(&self, consensus: &Consensus, from: NodeId, id: CallId) {
+        if consensus.term_as_leader().is_none() {
+            return self.decline(from, id);
+        }
+        let reply = self.replier(from, id);
+        consensus.spawn(async move |raft| {
             let confirmed = raft.get_read_linearizer(ReadPolicy::ReadIndex).await;
-            confirmed.map_or(Reply::Declined, |confirmed| {
-                Reply::ReadFrom((*confirmed.read_log_id().log_id()).into())
-            })
+            reply(
+                confirmed.map_or(Reply::Declined, |it| Reply::ReadFrom((*it.read_log_id().log_id()).into())),
+            );
         });
     }
 }

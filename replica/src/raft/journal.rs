@@ -1,186 +1,144 @@
-//! The records of a replica, on their way to the disk and back.
+//! The records of a replica, on their way to the disk.
 //!
 //! Votes, entries and snapshots share one log, so they become durable in the order in which openraft
 //! asked. A snapshot is a [checkpoint](entente_core::Checkpoint): it restates the identity, the vote
-//! and the entries after it, and then goes out a piece at a time, among the entries that keep coming.
+//! and the entries after it, and then goes out a chunk at a time, among the entries that keep coming.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
+use entente_core::Time;
 use openraft::storage::IOFlushed;
 use openraft::type_config::TypeConfigExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::forms::{self, Ballot, Label, Position};
-use super::log::{Entries, Growth};
-use super::{Entry, Identity, Snapshot, SnapshotMeta, Types};
+use super::encoding::{EncodedEntry, EncodedLogId, EncodedSnapshotMeta, EncodedVote};
+use super::types::{Identity, Types};
 use crate::limits::encoded_size;
-use crate::planted::Bug;
-use crate::state::{Piece, State};
-
-/// What the driver is given at once stays well within [`entente_core::MAX_RECORD`].
-const MAX_WRITING: usize = 16 << 20;
+use crate::state::Piece;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Record {
     Identity(Identity),
-    Vote(Ballot),
-    Entry(forms::Entry),
+    Vote(EncodedVote),
+    Entry(EncodedEntry),
     /// The entries from this index on are dropped.
     Truncate(u64),
-    Committed(Position),
-    BeginSnapshot(Label),
-    Pieces(Vec<Piece>),
+    /// The entries up to this one are committed.
+    Committed(EncodedLogId),
+    BeginSnapshot(EncodedSnapshotMeta),
+    /// A chunk of the snapshot that has begun.
+    Chunk(Vec<Piece>),
     EndSnapshot,
 }
 
-/// Records that are yet to be written or synced, and those who wait for them.
-#[derive(Clone, Default)]
-pub(crate) struct Journal(Arc<Mutex<Queues>>);
-
-#[derive(Default)]
-struct Queues {
-    waiting: VecDeque<Item>,
-    waiting_size: usize,
-    /// For each handful that the driver has: its size, and whom to tell.
-    writing: VecDeque<(usize, Vec<IOFlushed<Types>>)>,
-    writing_size: usize,
-    /// It is worth no write of its own.
-    committed: Option<Position>,
+/// Records that are not durable yet, and the callbacks that wait for them. Clones share them.
+#[derive(Clone)]
+pub(crate) struct Journal {
+    backlog: Arc<Mutex<Backlog>>,
+    /// How many bytes the driver is given at once.
+    max_writing: usize,
 }
 
-enum Item {
+#[derive(Default)]
+struct Backlog {
+    /// What the driver has not been given yet.
+    waiting: VecDeque<Waiting>,
+    waiting_size: usize,
+    /// For each batch that the driver has: its size, and the callbacks that wait for it.
+    writing: VecDeque<(usize, Vec<IOFlushed<Types>>)>,
+    writing_size: usize,
+    /// When the first of `writing` became the first, which is when the disk could begin to write it.
+    writing_since: Time,
+    /// The latest commit index. It isn't worth a write of its own, so it goes along with the next batch.
+    committed: Option<EncodedLogId>,
+}
+
+enum Waiting {
+    /// With its size.
     Record(Record, usize),
-    Tell(IOFlushed<Types>),
+    Callback(IOFlushed<Types>),
 }
 
 impl Journal {
-    /// Returns the record's size.
-    pub(crate) fn push(&self, record: Record) -> usize {
-        let (size, mut queues) = (encoded_size(&record), self.0.lock());
-        queues.waiting_size += size;
-        queues.waiting.push_back(Item::Record(record, size));
+    pub(super) fn new(max_writing: usize) -> Self {
+        Self { backlog: Arc::default(), max_writing }
+    }
+
+    /// Queues a record, and gives its size.
+    pub(super) fn push(&self, record: Record) -> usize {
+        let (size, mut backlog) = (encoded_size(&record), self.backlog.lock());
+        backlog.waiting_size += size;
+        backlog.waiting.push_back(Waiting::Record(record, size));
         size
     }
 
-    pub(super) fn note_committed(&self, position: Position) {
-        self.0.lock().committed = Some(position);
+    pub(super) fn note_committed(&self, id: EncodedLogId) {
+        self.backlog.lock().committed = Some(id);
     }
 
-    /// Has `callback` told once all that was pushed is durable.
-    pub(super) fn tell(&self, callback: IOFlushed<Types>) {
-        if Bug::NoSync.is_planted() {
-            return callback.io_completed(Ok(()));
-        }
-        self.0.lock().waiting.push_back(Item::Tell(callback));
+    /// Completes `callback` once all that has been pushed is durable.
+    pub(super) fn when_synced(&self, callback: IOFlushed<Types>) {
+        self.backlog.lock().waiting.push_back(Waiting::Callback(callback));
     }
 
-    /// Waits until all that was pushed is durable. If the disk fails, the replica stops first.
-    pub(crate) async fn synced(&self) {
+    /// Waits until all that has been pushed is durable. If the disk fails, the replica stops and this never ends.
+    pub(super) async fn synced(&self) {
         let (sender, receiver) = Types::oneshot();
-        self.0.lock().waiting.push_back(Item::Tell(IOFlushed::signal(sender)));
+        self.when_synced(IOFlushed::signal(sender));
         drop(receiver.await);
     }
 
-    /// Whether the disk is far behind.
+    /// Whether the disk is so far behind that a whole batch waits for it.
     pub(crate) fn is_congested(&self) -> bool {
-        self.0.lock().waiting_size > MAX_WRITING
+        self.backlog.lock().waiting_size > self.max_writing
     }
 
-    /// The next handful of records to write, which may be of none. Each handful is to be followed by a
-    /// call of [`durable`](Self::durable).
-    pub(crate) fn take(&self) -> Option<Vec<Record>> {
-        let queues = &mut *self.0.lock();
-        if queues.waiting.is_empty() || queues.writing_size >= MAX_WRITING {
+    /// How long the disk has been busy with its present write, or zero if it has none.
+    pub(crate) fn writing_for(&self, now: Time) -> Duration {
+        let backlog = self.backlog.lock();
+        if backlog.writing.is_empty() { Duration::ZERO } else { now - backlog.writing_since }
+    }
+
+    /// The next batch of records to write. It may be empty, if only callbacks wait. For each batch, the caller
+    /// must call [`on_durable`](Self::on_durable) once it is synced.
+    pub(crate) fn next_batch(&self, now: Time) -> Option<Vec<Record>> {
+        let backlog = &mut *self.backlog.lock();
+        if backlog.waiting.is_empty() || backlog.writing_size >= self.max_writing {
             return None;
         }
-        let (mut records, mut callbacks, mut taken) = (Vec::new(), Vec::new(), 0);
-        while queues.writing_size + taken < MAX_WRITING {
-            match queues.waiting.pop_front() {
-                Some(Item::Record(record, size)) => {
+        let (mut records, mut callbacks, mut size) = (Vec::new(), Vec::new(), 0);
+        while backlog.writing_size + size < self.max_writing {
+            match backlog.waiting.pop_front() {
+                Some(Waiting::Record(record, its_size)) => {
                     records.push(record);
-                    taken += size;
+                    size += its_size;
                 }
-                Some(Item::Tell(callback)) => callbacks.push(callback),
+                Some(Waiting::Callback(callback)) => callbacks.push(callback),
                 None => break,
             }
         }
         if !records.is_empty() {
-            records.extend(queues.committed.take().map(Record::Committed));
+            records.extend(backlog.committed.take().map(Record::Committed));
         }
-        (queues.waiting_size, queues.writing_size) =
-            (queues.waiting_size - taken, queues.writing_size + taken);
-        queues.writing.push_back((taken, callbacks));
+        if backlog.writing.is_empty() {
+            backlog.writing_since = now;
+        }
+        backlog.waiting_size -= size;
+        backlog.writing_size += size;
+        backlog.writing.push_back((size, callbacks));
         Some(records)
     }
 
-    /// The oldest handful is durable.
-    pub(crate) fn durable(&self) {
-        let mut queues = self.0.lock();
-        let (size, callbacks) = queues.writing.pop_front().unwrap_or_default();
-        queues.writing_size -= size;
-        drop(queues);
+    /// Says that the oldest batch is durable.
+    pub(crate) fn on_durable(&self, now: Time) {
+        let mut backlog = self.backlog.lock();
+        let (size, callbacks) = backlog.writing.pop_front().unwrap_or_default();
+        backlog.writing_size -= size;
+        backlog.writing_since = now;
+        drop(backlog);
         callbacks.into_iter().for_each(|callback| callback.io_completed(Ok(())));
-    }
-}
-
-/// What the records of earlier lives come to.
-///
-/// They may start anywhere before the last whole snapshot. That does no harm: what a later part of the
-/// log leaves standing is so, and the snapshot restates the rest.
-#[derive(Default)]
-pub(crate) struct Recovery {
-    pub(super) entries: Entries,
-    pub(super) snapshot: Option<Snapshot>,
-    partial: Option<(SnapshotMeta, State, usize)>,
-}
-
-impl Recovery {
-    pub(crate) fn add(&mut self, record: Record) {
-        let (entries, size) = (&mut self.entries, encoded_size(&record));
-        match record {
-            Record::Identity(identity) => entries.identity = Some(identity),
-            Record::Vote(ballot) => entries.vote = Some(ballot.into()),
-            Record::Entry(entry) => entries.insert(Entry::from(entry), size),
-            Record::Truncate(index) => drop(entries.by_index.split_off(&index)),
-            Record::Committed(position) => entries.committed = Some(position.into()),
-            Record::BeginSnapshot(label) => self.partial = Some((label.into(), State::default(), 0)),
-            Record::Pieces(pieces) => {
-                if let Some((_, state, total)) = &mut self.partial {
-                    state.extend(pieces);
-                    *total += size;
-                }
-            }
-            Record::EndSnapshot => {
-                if let Some((meta, state, size)) = self.partial.take() {
-                    meta.last_log_id.iter().for_each(|last| entries.purge(*last));
-                    entries.grown = Growth::default();
-                    entries.by_index.values().for_each(|(entry, size)| entries.grown.add(entry, *size));
-                    entries.snapshot_size = size;
-                    self.snapshot = Some(Snapshot { meta, snapshot: Arc::new(state) });
-                }
-            }
-        }
-    }
-
-    pub(crate) fn identity(&self) -> Option<Identity> {
-        self.entries.identity
-    }
-
-    pub(crate) fn is_blank(&self) -> bool {
-        self.entries.is_blank()
-    }
-
-    /// Makes sure that the entries follow on from the snapshot.
-    pub(crate) fn check(&mut self) -> Result<(), String> {
-        let Entries { by_index, purged, committed, .. } = &mut self.entries;
-        let first = purged.map_or(0, |purged| purged.index.saturating_add(1));
-        if let Some((_, missing)) = by_index.keys().zip(first..=u64::MAX).find(|(index, due)| *index != due) {
-            return Err(format!("entry {missing} is missing"));
-        }
-        // A note may have overtaken its entry on the way to the disk.
-        *committed = committed.filter(|id| by_index.get(&id.index).is_some_and(|(it, _)| it.log_id == *id));
-        Ok(())
     }
 }

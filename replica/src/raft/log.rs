@@ -2,27 +2,32 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
+use std::{io, mem};
 
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader};
 use parking_lot::Mutex;
 
-use super::{Entry, Identity, Journal, LogId, Record, Snapshot, Types, Vote};
+use super::journal::{Journal, Record};
+use super::types::{Entry, Identity, LogId, Snapshot, Types, Vote};
+use crate::garbage::Garbage;
 use crate::limits::Tuning;
 use crate::state::chunks;
 
+/// The entries in memory, and what else Raft keeps durably.
 #[derive(Default)]
 pub(super) struct Entries {
     pub(super) identity: Option<Identity>,
     pub(super) vote: Option<Vote>,
-    /// Each with its size.
+    /// Each entry with its encoded size.
     pub(super) by_index: BTreeMap<u64, (Entry, usize)>,
+    /// The last entry that was dropped because a snapshot covers it.
     pub(super) purged: Option<LogId>,
     pub(super) committed: Option<LogId>,
     pub(super) grown: Growth,
+    /// The bytes that the last snapshot takes on the disk.
     pub(super) snapshot_size: usize,
 }
 
@@ -55,27 +60,31 @@ impl Entries {
         self.by_index.insert(entry.log_id.index, (entry, size));
     }
 
-    pub(super) fn purge(&mut self, last: LogId) {
+    /// Takes out the entries up to `last`, and gives them.
+    pub(super) fn purge(&mut self, last: LogId) -> BTreeMap<u64, (Entry, usize)> {
         self.purged = self.purged.max(Some(last));
-        self.by_index = self.by_index.split_off(&last.index);
-        self.by_index.remove(&last.index);
+        let mut kept = self.by_index.split_off(&last.index);
+        kept.remove(&last.index);
+        mem::replace(&mut self.by_index, kept)
     }
 }
 
+/// Clones share the log.
 #[derive(Clone)]
 pub(crate) struct Log {
     entries: Arc<Mutex<Entries>>,
     pub(crate) journal: Journal,
+    pub(crate) garbage: Garbage,
     pub(super) tuning: Tuning,
 }
 
 impl Log {
     pub(super) fn new(mut entries: Entries, identity: Identity, tuning: Tuning) -> Self {
-        let journal = Journal::default();
+        let journal = Journal::new(tuning.max_writing);
         if entries.identity.replace(identity).is_none() {
             journal.push(Record::Identity(identity));
         }
-        Self { entries: Arc::new(Mutex::new(entries)), journal, tuning }
+        Self { entries: Arc::new(Mutex::new(entries)), journal, garbage: Garbage::default(), tuning }
     }
 
     /// Whether it has never had an entry.
@@ -83,14 +92,20 @@ impl Log {
         self.entries.lock().is_blank()
     }
 
-    /// Waiting for as many bytes as the last snapshot took keeps the cost of snapshots in proportion.
+    /// The term of the latest vote, whether or not that is durable yet.
+    pub(super) fn term(&self) -> Option<u64> {
+        self.entries.lock().vote.map(|vote| vote.leader_id.term)
+    }
+
+    /// Whether a snapshot is due. The log must also have outgrown the last one, so that snapshots of a large
+    /// store never take more than half of what is written.
     pub(crate) fn needs_snapshot(&self) -> bool {
         let entries = self.entries.lock();
         entries.grown.in_memory > self.tuning.compact_at && entries.grown.on_disk > entries.snapshot_size
     }
 
     /// Makes a snapshot durable, after which no earlier record is needed.
-    pub(super) async fn write(&self, snapshot: &Snapshot) {
+    pub(super) async fn write_snapshot(&self, snapshot: &Snapshot) {
         {
             let mut entries = self.entries.lock();
             entries.grown = Growth::default();
@@ -103,7 +118,7 @@ impl Log {
         }
         let mut size = 0;
         for pieces in chunks(snapshot.snapshot.pieces(), self.tuning.chunk) {
-            size += self.journal.push(Record::Pieces(pieces));
+            size += self.journal.push(Record::Chunk(pieces));
             self.journal.synced().await;
         }
         self.journal.push(Record::EndSnapshot);
@@ -161,7 +176,7 @@ impl RaftLogStorage<Types> for Log {
         Ok(())
     }
 
-    /// With this, a restart replays the log before it serves, and stale reads go back little.
+    /// With this, a restart applies the committed entries before it serves, so stale reads don't go back far.
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
         self.entries.lock().committed = committed;
         committed.into_iter().for_each(|id| self.journal.note_committed(id.into()));
@@ -181,7 +196,7 @@ impl RaftLogStorage<Types> for Log {
             let size = self.journal.push(Record::Entry((&entry).into()));
             entries.insert(entry, size);
         }
-        self.journal.tell(callback);
+        self.journal.when_synced(callback);
         Ok(())
     }
 
@@ -191,9 +206,10 @@ impl RaftLogStorage<Types> for Log {
         Ok(())
     }
 
-    /// On the disk, the snapshot that allows this has already taken their place.
+    /// It writes nothing, since the snapshot that covers these entries has already replaced them on the disk.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        self.entries.lock().purge(last);
+        let purged = self.entries.lock().purge(last);
+        self.garbage.add(purged);
         Ok(())
     }
 }
@@ -207,7 +223,7 @@ mod tests {
     fn entries_until_due(size: usize, snapshot_size: usize) -> u64 {
         let me = Identity::from(1);
         let log = Log::new(Entries { snapshot_size, ..Entries::default() }, me, Tuning::default());
-        let commands = vec![Arc::new(Command::Follow(Roster::default()))];
+        let commands = vec![Arc::new(Command::SetVoters(Roster::default()))];
         let payload = EntryPayload::Normal(Arc::new(Proposal { elapsed: 0, commands }));
         let mut count = 0;
         while !log.needs_snapshot() {

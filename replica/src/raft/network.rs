@@ -1,9 +1,11 @@
 //! The calls that openraft makes to its peers.
 //!
-//! Heartbeats and votes are signals, which pass whatever is queued. Entries and snapshots take the
-//! ordered link. That loses nothing without saying so, so such a call has no timeout, however large it
-//! is: it fails when the link breaks or the peer falls silent. A signal can be lost, so it does have a
+//! Heartbeats and votes are signals, which pass whatever is queued. A signal can be lost, so such a call has a
 //! timeout. Without one, a single lost heartbeat would be the last, since openraft waits for each answer.
+//!
+//! Entries and snapshots take the ordered link, which says so when it loses something. Such a call therefore
+//! has no timeout, however large it is. It fails when the link breaks, when the peer falls silent, or when the
+//! peer says that its disk hangs.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -23,133 +25,99 @@ use openraft::raft::{
 use openraft::type_config::TypeConfigExt;
 use openraft::{AnyError, RaftNetworkFactory, RaftNetworkV2};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::forms::{Ballot, Entry, Label, Position};
-use super::{Identity, Snapshot, Types, Vote};
+use super::rpc::{Call, CallId, Delivery, Return, Rpc};
+use super::types::{Identity, Snapshot, SnapshotData, Types, Vote};
 use crate::limits::Tuning;
-use crate::protocol::{Message, Serial};
-use crate::state::{Piece, State, chunks};
+use crate::state::chunks;
 
 /// How many appends may be on their way to one follower.
 const PIPELINE: usize = 4;
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Call {
-    Append {
-        vote: Ballot,
-        previous: Option<Position>,
-        entries: Vec<Entry>,
-        committed: Option<Position>,
-    },
-    Vote {
-        trial: bool,
-        vote: Ballot,
-        last: Option<Position>,
-        /// The vote of the leader that asked the candidate to take over, if one did.
-        handover: Option<Ballot>,
-    },
-    HandOver {
-        vote: Ballot,
-        to: Identity,
-        last: Option<Position>,
-    },
-    /// The `number`th part of a snapshot.
-    Pieces {
-        transfer: Serial,
-        number: u64,
-        pieces: Vec<Piece>,
-    },
-    /// Installs a snapshot of `number` parts.
-    Install {
-        transfer: Serial,
-        number: u64,
-        vote: Ballot,
-        label: Label,
-    },
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Return {
-    Done,
-    /// It was meant for another identity, or made no sense.
-    Refused,
-    Conflict,
-    Vote(Ballot),
-    Voted {
-        vote: Ballot,
-        granted: bool,
-        last: Option<Position>,
-    },
-}
-
-/// How a message travels.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Post {
-    Ordered,
-    Signal,
-}
-
-/// Messages that tasks want sent, and calls that await their return.
+/// The messages that tasks want sent, and the calls that await their return. Clones share them.
 #[derive(Clone)]
 pub(crate) struct Network {
-    shared: Arc<Mutex<Shared>>,
+    traffic: Arc<Mutex<Traffic>>,
     tuning: Tuning,
 }
 
-struct Shared {
-    outbox: Vec<(NodeId, Message, Post)>,
-    calls: BTreeMap<Serial, (NodeId, oneshot::Sender<Return>)>,
-    serial: Serial,
+struct Traffic {
+    outbox: Vec<(NodeId, Rpc, Delivery)>,
+    /// For each call that is in progress: its receiver, and where its return goes.
+    calls: BTreeMap<CallId, (NodeId, oneshot::Sender<Return>)>,
+    last_id: CallId,
     /// The peers that aren't silent, and when each was last heard.
     heard: BTreeMap<NodeId, Time>,
+    /// The peers whose disks hang, and when each last said so.
+    hung: BTreeMap<NodeId, Time>,
+    /// What this node says of itself in each [`Call::Append`].
+    serving: bool,
 }
 
 impl Network {
-    pub(crate) fn new(serial: Serial, tuning: Tuning) -> Self {
-        let shared = Shared { outbox: Vec::new(), calls: BTreeMap::new(), serial, heard: BTreeMap::new() };
-        Self { shared: Arc::new(Mutex::new(shared)), tuning }
+    pub(super) fn new(last_id: CallId, tuning: Tuning) -> Self {
+        let (outbox, calls, heard, hung) = Default::default();
+        let traffic = Traffic { outbox, calls, last_id, heard, hung, serving: false };
+        Self { traffic: Arc::new(Mutex::new(traffic)), tuning }
     }
 
-    pub(crate) fn post(&self, to: NodeId, message: Message, post: Post) {
-        self.shared.lock().outbox.push((to, message, post));
+    pub(super) fn send(&self, to: NodeId, rpc: Rpc, delivery: Delivery) {
+        self.traffic.lock().outbox.push((to, rpc, delivery));
     }
 
-    pub(crate) fn outgoing(&self) -> Vec<(NodeId, Message, Post)> {
-        std::mem::take(&mut self.shared.lock().outbox)
+    /// Takes out the messages that are to be sent.
+    pub(crate) fn outgoing(&self) -> Vec<(NodeId, Rpc, Delivery)> {
+        std::mem::take(&mut self.traffic.lock().outbox)
     }
 
+    /// Sets whether this node's appends say that it has a majority and takes proposals.
+    pub(crate) fn set_serving(&self, serving: bool) {
+        self.traffic.lock().serving = serving;
+    }
+
+    /// Notes that a message has come from a peer.
     pub(crate) fn hear(&self, peer: NodeId, now: Time) {
-        self.shared.lock().heard.insert(peer, now);
+        self.traffic.lock().heard.insert(peer, now);
     }
 
+    /// Whether a peer has been heard within the failover time.
     pub(crate) fn hears(&self, peer: NodeId) -> bool {
-        self.shared.lock().heard.contains_key(&peer)
+        self.traffic.lock().heard.contains_key(&peer)
     }
 
-    pub(crate) fn on_return(&self, from: NodeId, serial: Serial, value: Return) {
-        let mut shared = self.shared.lock();
-        if let Some((_, (_, caller))) =
-            shared.calls.extract_if(serial..=serial, |_, call| call.0 == from).next()
-        {
+    pub(super) fn on_return(&self, from: NodeId, id: CallId, value: Return) {
+        let mut traffic = self.traffic.lock();
+        if let Some((_, (_, caller))) = traffic.calls.extract_if(id..=id, |_, call| call.0 == from).next() {
             drop(caller.send(value));
         }
     }
 
     /// Fails the calls to a peer whose link has lost messages.
-    pub(crate) fn broken(&self, peer: NodeId) {
-        self.shared.lock().calls.retain(|_, (to, _)| *to != peer);
+    pub(crate) fn fail_calls(&self, peer: NodeId) {
+        self.traffic.lock().calls.retain(|_, (to, _)| *to != peer);
+    }
+
+    /// Notes that a peer's disk hangs. It is sent no entries and no snapshot for as long as it keeps saying so.
+    ///
+    /// The calls to it must fail, because openraft purges no entry that it is still sending to anyone. The
+    /// leader's log would otherwise grow in memory for as long as a follower's disk hangs.
+    pub(crate) fn on_hung_disk(&self, peer: NodeId, now: Time) {
+        if self.traffic.lock().hung.insert(peer, now).is_none() {
+            self.fail_calls(peer);
+        }
     }
 
     /// Fails the calls to peers that have fallen silent, and forgets those that nobody waits for.
-    pub(crate) fn tick(&self, now: Time) {
-        let Shared { calls, heard, .. } = &mut *self.shared.lock();
+    pub(super) fn tick(&self, now: Time) {
+        let Traffic { calls, heard, hung, .. } = &mut *self.traffic.lock();
+        hung.retain(|_, at| now - *at <= self.tuning.failover);
         let silent: Vec<_> = heard.extract_if(.., |_, at| now - *at > self.tuning.failover).collect();
         calls.retain(|_, (to, caller)| !caller.is_canceled() && silent.iter().all(|(peer, _)| peer != to));
     }
 
-    pub(crate) fn serial(&self) -> Serial {
-        self.shared.lock().serial.advance()
+    /// An id that no other call has.
+    pub(crate) fn next_id(&self) -> CallId {
+        self.traffic.lock().last_id.advance()
     }
 }
 
@@ -157,42 +125,46 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, to: Identity, (): &()) -> Peer {
-        Peer { network: self.clone(), to, appends: Post::Ordered }
+        Peer { network: self.clone(), to, appends: Delivery::Ordered }
     }
 
     async fn new_heartbeat_client(&mut self, to: Identity, (): &()) -> Peer {
-        Peer { network: self.clone(), to, appends: Post::Signal }
+        Peer { network: self.clone(), to, appends: Delivery::Signal }
     }
 }
 
+/// What openraft calls one peer through.
 pub(crate) struct Peer {
     network: Network,
     to: Identity,
-    appends: Post,
+    /// Heartbeats are appends too, but openraft sends them through a `Peer` of their own.
+    appends: Delivery,
 }
 
-type Rpc<T> = Result<T, RPCError<Types>>;
+type CallResult<T> = Result<T, RPCError<Types>>;
 
 fn unreachable() -> Unreachable<Types> {
-    Unreachable::new(&AnyError::error("the peer is silent, or has lost its storage"))
+    Unreachable::new(&AnyError::error("the peer is silent, or its storage is lost or hangs"))
 }
 
 impl Peer {
-    /// Sends at once, so calls leave in the order in which they are made. Nothing is queued for a peer
-    /// that is silent.
-    fn call(&self, call: Call, post: Post) -> impl Future<Output = Return> + use<> {
-        let (shared, (caller, returned)) = (&mut *self.network.shared.lock(), oneshot::channel());
-        if post == Post::Signal || shared.heard.contains_key(&self.to.node) {
-            let serial = shared.serial.advance();
-            shared.calls.insert(serial, (self.to.node, caller));
-            shared.outbox.push((self.to.node, Message::Call { serial, to: self.to, post, call }, post));
+    /// Sends a call before its future is polled, so calls leave in the order in which they are made. An ordered
+    /// call to a peer that is silent, or whose disk hangs, is refused at once and not queued.
+    fn call(&self, call: Call, delivery: Delivery) -> impl Future<Output = Return> + use<> {
+        let (traffic, (caller, returned)) = (&mut *self.network.traffic.lock(), oneshot::channel());
+        let node = self.to.node;
+        let is_ready = traffic.heard.contains_key(&node) && !traffic.hung.contains_key(&node);
+        if delivery == Delivery::Signal || is_ready {
+            let id = traffic.last_id.advance();
+            traffic.calls.insert(id, (node, caller));
+            traffic.outbox.push((node, Rpc::Call { id, to: self.to, delivery, call }, delivery));
         }
         returned.map(|value| value.unwrap_or(Return::Refused))
     }
 
     /// Makes a call as a signal, and gives up on it when the time that openraft allows is over.
     fn signal(&self, call: Call, option: &RPCOption) -> impl Future<Output = Return> + use<> {
-        Types::timeout(option.hard_ttl(), self.call(call, Post::Signal))
+        Types::timeout(option.hard_ttl(), self.call(call, Delivery::Signal))
             .map(|it| it.unwrap_or(Return::Refused))
     }
 
@@ -200,7 +172,7 @@ impl Peer {
         &self,
         request: AppendEntriesRequest<Types>,
         option: &RPCOption,
-    ) -> impl Future<Output = Rpc<AppendResult<Types>>> + use<> {
+    ) -> impl Future<Output = CallResult<AppendResult<Types>>> + use<> {
         let previous = request.prev_log_id;
         let last = request.entries.last().map(|entry| entry.log_id).or(previous);
         let call = Call::Append {
@@ -208,10 +180,11 @@ impl Peer {
             previous: previous.map(Into::into),
             entries: request.entries.iter().map(Into::into).collect(),
             committed: request.leader_commit.map(Into::into),
+            serving: self.network.traffic.lock().serving,
         };
         let returned = match self.appends {
-            Post::Ordered => self.call(call, Post::Ordered).left_future(),
-            Post::Signal => self.signal(call, option).right_future(),
+            Delivery::Ordered => self.call(call, Delivery::Ordered).left_future(),
+            Delivery::Signal => self.signal(call, option).right_future(),
         };
         returned.map(move |value| match (value, previous) {
             (Return::Done, _) => Ok(Ok(last)),
@@ -221,43 +194,52 @@ impl Peer {
         })
     }
 
-    async fn canvass(
+    async fn request_vote(
         &self,
         request: VoteRequest<Types>,
-        trial: bool,
+        pre_vote: bool,
         option: RPCOption,
-    ) -> Rpc<VoteResponse<Types>> {
+    ) -> CallResult<VoteResponse<Types>> {
         let (vote, last) = (request.vote.into(), request.last_log_id.map(Into::into));
-        let call =
-            Call::Vote { trial, vote, last, handover: request.leadership_transfer_from.map(Into::into) };
+        let call = Call::Vote {
+            pre_vote,
+            vote,
+            last,
+            transferred_from: request.leadership_transfer_from.map(Into::into),
+        };
         let Return::Voted { vote, granted, last } = self.signal(call, &option).await else {
             return Err(unreachable().into());
         };
         Ok(VoteResponse::new(Vote::from(vote), last.map(Into::into), granted))
     }
 
-    async fn transmit(&self, vote: Vote, snapshot: Snapshot) -> Option<Vote> {
-        let (transfer, mut number) = (self.network.serial(), 0);
+    /// Sends a snapshot a chunk at a time, and gives the peer's vote once it is installed.
+    async fn send_snapshot(&self, vote: Vote, snapshot: Snapshot) -> Option<Vote> {
+        let (transfer, mut number) = (self.network.next_id(), 0);
         for pieces in chunks(snapshot.snapshot.pieces(), self.network.tuning.chunk) {
-            let Return::Done = self.call(Call::Pieces { transfer, number, pieces }, Post::Ordered).await
+            let Return::Done = self.call(Call::Chunk { transfer, number, pieces }, Delivery::Ordered).await
             else {
                 return None;
             };
             number += 1;
         }
-        let call = Call::Install { transfer, number, vote: vote.into(), label: (&snapshot.meta).into() };
-        if let Return::Vote(vote) = self.call(call, Post::Ordered).await { Some(vote.into()) } else { None }
+        let call = Call::Install { transfer, number, vote: vote.into(), meta: (&snapshot.meta).into() };
+        if let Return::Vote(vote) = self.call(call, Delivery::Ordered).await {
+            Some(vote.into())
+        } else {
+            None
+        }
     }
 }
 
 impl RaftNetworkV2<Types> for Peer {
-    type SnapshotData = Arc<State>;
+    type SnapshotData = SnapshotData;
 
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
         option: RPCOption,
-    ) -> Rpc<AppendResult<Types>> {
+    ) -> CallResult<AppendResult<Types>> {
         self.append(request, &option).await
     }
 
@@ -265,7 +247,7 @@ impl RaftNetworkV2<Types> for Peer {
         &'s mut self,
         requests: S,
         option: RPCOption,
-    ) -> BoxFuture<'s, Rpc<BoxStream<'s, Rpc<AppendResult<Types>>>>>
+    ) -> BoxFuture<'s, CallResult<BoxStream<'s, CallResult<AppendResult<Types>>>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
@@ -273,13 +255,21 @@ impl RaftNetworkV2<Types> for Peer {
         std::future::ready(Ok(calls.buffered(PIPELINE).boxed())).boxed()
     }
 
-    async fn vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Rpc<VoteResponse<Types>> {
-        self.canvass(request, false, option).await
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> CallResult<VoteResponse<Types>> {
+        self.request_vote(request, false, option).await
     }
 
-    /// Left to its default, this would grant every trial vote without asking.
-    async fn pre_vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Rpc<VoteResponse<Types>> {
-        self.canvass(request, true, option).await
+    /// Left to its default, this would grant every pre-vote without asking.
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> CallResult<VoteResponse<Types>> {
+        self.request_vote(request, true, option).await
     }
 
     async fn full_snapshot(
@@ -289,20 +279,23 @@ impl RaftNetworkV2<Types> for Peer {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        match select(self.transmit(vote, snapshot).boxed(), pin!(cancel)).await {
+        match select(self.send_snapshot(vote, snapshot).boxed(), pin!(cancel)).await {
             Either::Left((vote, _)) => vote.map(SnapshotResponse::new).ok_or_else(|| unreachable().into()),
             Either::Right((closed, _)) => Err(closed.into()),
         }
     }
 
-    /// It follows the entries that the successor needs. If it is lost, an election follows.
+    /// The call is ordered, so it arrives after the entries that the successor needs.
     async fn transfer_leader(
         &mut self,
         request: TransferLeaderRequest<Types>,
         _: RPCOption,
-    ) -> Rpc<TransferLeaderResponse<Types>> {
+    ) -> CallResult<TransferLeaderResponse<Types>> {
         let (vote, last) = ((*request.from_leader()).into(), request.last_log_id().map(|id| (*id).into()));
-        match self.call(Call::HandOver { vote, to: *request.to_node_id(), last }, Post::Ordered).await {
+        match self
+            .call(Call::TransferLeader { vote, to: *request.to_node_id(), last }, Delivery::Ordered)
+            .await
+        {
             Return::Done => Ok(Ok(())),
             _ => Err(unreachable().into()),
         }

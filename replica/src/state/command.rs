@@ -1,17 +1,15 @@
-//! What goes into the replicated log, and what comes of it.
+//! The commands that go into the replicated log, and their verdicts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
 use entente_core::{Member, NodeId};
-use entente_txn::bytes::Bytes;
-use entente_txn::key::{Key, Span};
-use entente_txn::writes::WriteSet;
+use entente_txn::internal::{Bytes, Key, Span, WriteSet};
 use entente_txn::{Attempt, Conflict, TransactionId};
 use serde::{Deserialize, Serialize};
 
-/// One entry of the log: all that one node had ready.
+/// One entry of the log: the commands that one node sent to the leader in one batch.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Proposal {
     /// The milliseconds since this leader's last proposal. Their sum is the state's clock, which is
@@ -26,25 +24,27 @@ impl fmt::Display for Proposal {
     }
 }
 
-/// Each can be repeated, at any later time, to no further effect.
+/// A change to the replicated state. Applying one a second time, however late, has no further effect, so a
+/// node may send it again when it gets no reply.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
     /// Commits a transaction, unless what it read has changed.
     Commit(Attempt, Arc<Footprint>),
-    /// Checks the same, and keeps its keys from others until it is decided.
+    /// Prepares a transaction, unless what it read has changed. Others can't use its keys until it is decided.
     Prepare(Attempt, Arc<Footprint>),
-    /// Decides a transaction, unless it has been decided. A commit with a note is kept until it is finished.
+    /// Decides a transaction, unless it has been decided. The note of a commit lists its participants, and is
+    /// kept until [`Finish`](Self::Finish).
     Decide { id: TransactionId, commit: bool, note: Option<Bytes> },
-    /// Keeps a transaction from writing here, unless it has been decided or is prepared here.
+    /// Asks for a transaction's outcome. If it has none and isn't prepared, it can never write here afterwards.
     Recall(TransactionId),
-    /// Every participant has been told of a commit.
+    /// Says that every participant has been told of a commit.
     Finish(TransactionId),
-    /// This life of a coordinator keeps its decisions here.
+    /// Says that this incarnation of a coordinator keeps its decisions here.
     Enrol(Member),
-    /// The transaction of this age won't be tried again.
+    /// Drops the reservation of the transaction whose first attempt had this id. It won't be tried again.
     Release(TransactionId),
-    /// These are to be the voters, unless a later roster is known.
-    Follow(Roster),
+    /// Says who the voters are to be, unless a roster with a later version is known.
+    SetVoters(Roster),
     /// Gives revisions of its own to a store that was restored in format 1, drawn with this random number.
     /// They are those of minute 1, and so below those of any later restore.
     Renumber(u64),
@@ -61,23 +61,26 @@ impl Command {
     }
 }
 
+/// The nodes that should be the voters. The leader changes the Raft group until they are.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Roster {
+    /// A roster replaces one with a lower version.
     pub(crate) version: u64,
     pub(crate) voters: BTreeSet<NodeId>,
 }
 
+/// What came of a command, or of the transaction that it is about.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Verdict {
-    /// It is committed, or else the command has no verdict of its own.
+    /// The transaction has committed, or the command is about no transaction.
     Done,
     Prepared,
-    /// It is aborted, for this reason if it was this very command that found one.
+    /// The transaction has aborted. Only the command that aborts it is given the conflict.
     Aborted(Option<Conflict>),
-    /// It has written nothing here, and never will. It may have committed without this store.
+    /// The transaction has written nothing here, and never will. It may have committed without this store.
     Recalled,
-    /// It is so old that its outcome, if it had one, is no longer known. It can't commit now, nor can
-    /// any of the same life up to this time.
+    /// The transaction is so old that its outcome, if it had one, is no longer known. It can't commit now, nor
+    /// can any from the same incarnation whose id has a time up to this one.
     Forgotten(u64),
 }
 
@@ -88,11 +91,13 @@ pub(crate) struct Footprint {
     pub(crate) writes: Arc<WriteSet>,
 }
 
-/// What was read is unchanged if it has as many rows as it had, and none is newer than `revision`.
+/// The keys and ranges that a transaction read. One of them is unchanged if it has as many rows as it had,
+/// and none of those is newer than `revision`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Reads {
+    /// The revision at which they were read.
     pub(crate) revision: u64,
-    /// Each key, with whether it was there.
+    /// Each key, with whether it had a row.
     pub(crate) keys: BTreeMap<Key, bool>,
     /// Each range, with its number of rows.
     pub(crate) spans: Vec<(Span, u64)>,
@@ -104,18 +109,18 @@ pub(crate) fn first_in<'a>(writes: &'a WriteSet, span: &Span) -> Option<&'a Key>
 }
 
 impl Reads {
-    /// A key that these depend on and `writes` changes.
-    pub(crate) fn spoilt_by<'a>(&self, writes: &'a WriteSet) -> Option<&'a Key> {
+    /// A key of `writes` that was read, or that lies in a range that was.
+    pub(crate) fn overwritten_by<'a>(&self, writes: &'a WriteSet) -> Option<&'a Key> {
         let key = writes.keys().find(|key| self.keys.contains_key(key));
         key.or_else(|| self.spans.iter().find_map(|(span, _)| first_in(writes, span)))
     }
 }
 
 impl Footprint {
-    /// A key that one of the two writes and the other uses.
-    pub(crate) fn clash<'a>(&'a self, other: &'a Self) -> Option<&'a Key> {
+    /// A key that one of the two transactions writes, and the other reads or writes.
+    pub(crate) fn overlap<'a>(&'a self, other: &'a Self) -> Option<&'a Key> {
         (self.writes.keys().find(|key| other.writes.contains_key(key)))
-            .or_else(|| other.reads.spoilt_by(&self.writes))
-            .or_else(|| self.reads.spoilt_by(&other.writes))
+            .or_else(|| other.reads.overwritten_by(&self.writes))
+            .or_else(|| self.reads.overwritten_by(&other.writes))
     }
 }

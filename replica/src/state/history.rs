@@ -3,17 +3,18 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use entente_txn::writes::WriteSet;
+use entente_txn::internal::WriteSet;
 
 /// What each of the latest revisions wrote, oldest first. It is part of every snapshot, so a watch
 /// can resume on a node that has restarted or been wiped.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct History {
     pub(crate) revisions: VecDeque<Arc<WriteSet>>,
+    /// An estimate of the bytes of memory that they take.
     size: usize,
 }
 
-/// About the memory that it takes.
+/// An estimate of the bytes of memory that a revision takes.
 fn size_of(writes: &WriteSet) -> usize {
     let rows =
         writes.iter().map(|(key, value)| 64 + key.len() + value.as_ref().map_or(0, |value| value.len()));
@@ -26,6 +27,7 @@ impl History {
         self.revisions.push_back(writes);
     }
 
+    /// Drops the oldest revisions until the rest take at most `size` bytes.
     pub(crate) fn trim(&mut self, size: usize) {
         while self.size > size
             && let Some(oldest) = self.revisions.pop_front()

@@ -29,7 +29,8 @@ pub(crate) fn minute_of(revision: u64) -> u64 {
 pub(crate) struct Origin {
     /// The revision that the store had before its first write.
     pub(crate) revision: u64,
-    /// The backup's revision, if it can only mean these rows. A watch can then resume from it too.
+    /// The backup's revision, unless another store may have had other rows at that revision. A watch can
+    /// resume from it as from `revision`.
     pub(crate) backup: Option<u64>,
     /// The minutes from the backup's revision to this one, by which fencing tokens are raised.
     pub(crate) minutes: u64,

@@ -1,34 +1,43 @@
-//! The state as a series of pieces, which is how it goes to a disk, a peer or a backup.
+//! The state as a series of small pieces, which is how a snapshot goes to a disk or a peer.
 
 use std::sync::Arc;
 
 use entente_core::Member;
 use entente_txn::TransactionId;
-use entente_txn::bytes::Bytes;
-use entente_txn::key::Key;
-use entente_txn::writes::WriteSet;
+use entente_txn::internal::{Bytes, Key, WriteSet};
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{Life, Page};
-use super::{Claim, Footprint, Origin, Roster, Row, State};
+use super::apply::State;
+use super::command::{Footprint, Roster};
+use super::data::Reservation;
+use super::origin::Origin;
+use super::outcomes::{Originator, Page};
+use super::rows::Row;
 use crate::limits::encoded_size;
 
+/// One item of a snapshot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Piece {
-    Head { revision: u64, clock: u64, roster: Option<Arc<Roster>> },
+    Head {
+        revision: u64,
+        clock: u64,
+        roster: Option<Arc<Roster>>,
+    },
     Row(Key, Row),
     Prepared(TransactionId, Arc<Footprint>),
-    Claim(TransactionId, Claim),
+    Reservation(TransactionId, Reservation),
     Page(Member, u64, Page),
-    Life(Member, Life),
+    Originator(Member, Originator),
     Unfinished(TransactionId, Bytes),
+    /// The writes of one revision of the history. The oldest comes first.
     Revision(Arc<WriteSet>),
     Origin(Origin),
 }
 
 impl State {
+    /// The pieces that, added to an empty state with [`Extend`], make this one.
     pub(crate) fn pieces(&self) -> impl Iterator<Item = Piece> + Send {
-        let (data, ledger) = (&self.data, &self.data.ledger);
+        let (data, outcomes) = (&self.data, &self.data.outcomes);
         std::iter::once(Piece::Head {
             revision: data.revision,
             clock: data.clock,
@@ -37,10 +46,10 @@ impl State {
         .chain(data.origin.map(Piece::Origin))
         .chain(data.rows.iter().map(|(key, row)| Piece::Row(key.clone(), row.clone())))
         .chain(data.prepared.iter().map(|(id, held)| Piece::Prepared(*id, held.clone())))
-        .chain(data.claims.iter().map(|(age, claim)| Piece::Claim(*age, claim.clone())))
-        .chain(ledger.pages.iter().map(|((life, number), page)| Piece::Page(*life, *number, *page)))
-        .chain(ledger.lives.iter().map(|(member, life)| Piece::Life(*member, *life)))
-        .chain(ledger.unfinished.iter().map(|(id, note)| Piece::Unfinished(*id, note.clone())))
+        .chain(data.reservations.iter().map(|(age, it)| Piece::Reservation(*age, it.clone())))
+        .chain(outcomes.pages.iter().map(|((member, number), page)| Piece::Page(*member, *number, *page)))
+        .chain(outcomes.originators.iter().map(|(member, it)| Piece::Originator(*member, *it)))
+        .chain(outcomes.unfinished.iter().map(|(id, note)| Piece::Unfinished(*id, note.clone())))
         .chain(self.history.revisions.iter().cloned().map(Piece::Revision))
     }
 }
@@ -53,12 +62,12 @@ impl Extend<Piece> for State {
                 Piece::Head { revision, clock, roster } => {
                     (data.revision, data.clock, data.roster) = (revision, clock, roster);
                 }
-                Piece::Row(key, row) => data.rows.insert_mut(key, row),
+                Piece::Row(key, row) => data.rows.insert(key, row),
                 Piece::Prepared(id, held) => data.prepared.insert_mut(id, held),
-                Piece::Claim(age, claim) => data.claims.insert_mut(age, claim),
-                Piece::Page(life, number, page) => data.ledger.pages.insert_mut((life, number), page),
-                Piece::Life(member, life) => data.ledger.lives.insert_mut(member, life),
-                Piece::Unfinished(id, note) => data.ledger.unfinished.insert_mut(id, note),
+                Piece::Reservation(age, it) => data.reservations.insert_mut(age, it),
+                Piece::Page(member, number, page) => data.outcomes.pages.insert_mut((member, number), page),
+                Piece::Originator(member, it) => data.outcomes.originators.insert_mut(member, it),
+                Piece::Unfinished(id, note) => data.outcomes.unfinished.insert_mut(id, note),
                 Piece::Revision(writes) => self.history.push(writes),
                 Piece::Origin(origin) => data.origin = Some(origin),
             }
@@ -66,7 +75,7 @@ impl Extend<Piece> for State {
     }
 }
 
-/// Gathers items into runs, each of which ends with the item that takes it to `size` bytes.
+/// Gathers items into chunks, each of which ends with the item that takes it to `size` bytes.
 pub(crate) fn chunks<T: Serialize>(
     mut items: impl Iterator<Item = T>,
     size: usize,

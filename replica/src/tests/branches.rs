@@ -6,14 +6,23 @@ use entente_core::wait::block_on;
 use entente_core::{Incarnation, Member, NodeId};
 use entente_io::MemoryStorage;
 use entente_sim::conformance::check_participant;
-use entente_txn::commit::{DecisionLog, Outcome, Participant};
+use entente_txn::commit::{Outcome, Participant};
+use entente_txn::internal::DecisionLog;
 use entente_txn::{Operations, TransactionId};
 
 use super::api::{alone, patient};
 use super::world::{SECOND, World, net, tiny};
 use crate::Replica;
-use crate::commit::Attached;
+use crate::participant::Attached;
 use crate::state::{Command, Verdict};
+
+fn attached(replica: &Replica) -> Attached {
+    Attached { instance: replica.instance.clone(), branches: replica.branches.clone() }
+}
+
+fn replica_of(attached: &Attached) -> Replica {
+    Replica { instance: attached.instance.clone(), branches: attached.branches.clone() }
+}
 
 #[test]
 fn it_passes_the_participants_conformance_suite() {
@@ -22,21 +31,21 @@ fn it_passes_the_participants_conformance_suite() {
         let mut last = last.lock().unwrap();
         last.iter().for_each(Replica::close);
         let replica = last.insert(alone(patient(), storage.clone())?);
-        block_on(replica.fresh())?;
-        Ok(Attached(replica.clone()))
+        block_on(replica.instance.fresh())?;
+        Ok(attached(replica))
     };
     check_participant(
         open,
-        |it, txn, number| Ok(it.0.on(txn)?.put("t", number.to_string(), "v")?),
+        |it, txn, number| Ok(replica_of(it).on(txn)?.put("t", number.to_string(), "v")?),
         // Any other read would wait for the branch.
-        |it, number| Ok(it.0.begin_stale().get("t", number.to_string())?.is_some()),
+        |it, number| Ok(replica_of(it).begin_stale().get("t", number.to_string())?.is_some()),
     )
     .unwrap();
 }
 
 #[test]
 fn the_first_decision_stands_and_a_recall_is_no_decision() {
-    let log = Attached(alone(patient(), MemoryStorage::new()).unwrap());
+    let log = attached(&alone(patient(), MemoryStorage::new()).unwrap());
     let origin = Member { id: NodeId(2), incarnation: Incarnation(7) };
     let [committed, aborted, recalled] = [1, 2, 3].map(|time| TransactionId { time, origin });
     let commit = |id| block_on(DecisionLog::commit(&log, id, b"note")).unwrap();
@@ -58,7 +67,7 @@ fn a_prepared_branch_holds_its_keys_through_snapshots_and_wipes_until_it_is_deci
     let id = world.run(1, async |replica| {
         let mut txn = replica.begin();
         txn.get_async("t", "read").await.and(txn.put("t", "written", "v")).unwrap();
-        let prepared = replica.submit(Command::Prepare(txn.attempt, txn.seal().unwrap())).await;
+        let prepared = replica.instance.submit(Command::Prepare(txn.attempt, txn.seal().unwrap())).await;
         assert_eq!(prepared.unwrap(), Verdict::Prepared);
         txn.id()
     });
@@ -74,7 +83,7 @@ fn a_prepared_branch_holds_its_keys_through_snapshots_and_wipes_until_it_is_deci
     world.pass(SECOND);
     assert!(reader.borrow().is_none(), "it may have committed elsewhere, so the reader waits");
     let decide = Command::Decide { id, commit: true, note: None };
-    world.run(1, async |replica| replica.submit(decide).await).unwrap();
+    world.run(1, async |replica| replica.instance.submit(decide).await).unwrap();
     world.pass(SECOND);
     assert_eq!(reader.take().unwrap().unwrap().unwrap(), b"v");
     world.put(2, "read", "w").unwrap();

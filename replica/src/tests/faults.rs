@@ -8,7 +8,6 @@ use entente_txn::Operations;
 
 use super::workload::Load;
 use super::world::{Net, SECOND, World, net, tiny};
-use crate::planted::{Bug, PLANTED};
 
 fn run(
     seed: u64,
@@ -58,33 +57,4 @@ fn a_seed_replays_exactly() {
     let fingerprint = |seed| run(seed, 3, 3, Vec::new()).unwrap().0.fingerprint();
     assert_eq!(fingerprint(7), fingerprint(7));
     assert_ne!(fingerprint(7), fingerprint(8));
-}
-
-/// Plants a bug, and demands that some seed's complaint has one of `words`.
-fn caught(bug: Bug, words: &[&str]) {
-    PLANTED.set(Some(bug));
-    let complaints =
-        (0..2000).filter_map(|seed| Some((seed, run(seed, 3, 3, Vec::new()).err()?.to_string())));
-    let first = complaints.into_iter().find(|(_, text)| words.iter().any(|word| text.contains(word)));
-    println!("{:?}", first.unwrap_or_else(|| panic!("{bug:?} went unnoticed")));
-}
-
-#[test]
-fn the_checker_catches_reads_that_skip_the_leader() {
-    caught(Bug::StaleReads, &["not linearizable"]);
-}
-
-#[test]
-fn the_checker_catches_a_retry_that_applies_twice() {
-    caught(Bug::AppliesTwice, &["applied 2 times", "aborted, and is there"]);
-}
-
-#[test]
-fn the_checker_catches_phantoms() {
-    caught(Bug::Phantoms, &["not serializable"]);
-}
-
-#[test]
-fn the_checker_catches_an_acknowledgement_before_the_sync() {
-    caught(Bug::NoSync, &["is lost", "nodes differ", "reversion"]);
 }

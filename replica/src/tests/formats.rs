@@ -14,10 +14,10 @@ use entente_txn::{Attempt, Operations, TransactionId};
 
 use super::api::{alone, patient};
 use super::restores::at;
-use crate::desk::Desk;
+use crate::host::ReplicaHost;
 use crate::limits::Tuning;
 use crate::protocol::{Plan, Replication};
-use crate::state::{Command, Data, Verdict};
+use crate::state::{Command, Data, Roster, Verdict};
 use crate::transaction::Mode;
 use crate::{Backup, Replica, Transaction};
 
@@ -40,9 +40,10 @@ fn id(time: u64) -> TransactionId {
 
 /// One of every command, under the ids from `first` on.
 fn issue_every_command(replica: &Replica, first: u64) {
-    let submit = |command| block_on(replica.submit(command)).unwrap();
+    let submit = |command| block_on(replica.instance.submit(command)).unwrap();
     let footprint = |nth: u64, key: &str| {
-        let mut txn = Transaction::new(replica.clone(), Attempt::new(id(first + nth)), Mode::ReadWrite);
+        let mut txn =
+            Transaction::new(replica.instance.clone(), Attempt::new(id(first + nth)), Mode::ReadWrite);
         txn.get("t", "absent").and(txn.scan("u", "a".."b")).unwrap();
         txn.put("t", format!("{key}{first}"), "v").and(txn.delete("t", format!("gone{first}{nth}"))).unwrap();
         (txn.attempt, txn.seal().unwrap())
@@ -60,7 +61,7 @@ fn issue_every_command(replica: &Replica, first: u64) {
     submit(Command::Recall(id(first + 5)));
     submit(Command::Enrol(id(0).origin));
     submit(Command::Renumber(7));
-    block_on(replica.follow(first, [NodeId(1)].into())).unwrap();
+    submit(Command::SetVoters(Roster { version: first, voters: [NodeId(1)].into() }));
 }
 
 /// The store is restored from an empty backup. The first round of commands is in a snapshot, and the second is
@@ -93,11 +94,11 @@ fn the_sample_logs_open() {
 fn check_sample(sample: &str) -> Data {
     let copy = copy_of(sample);
     let replica = alone(patient(), FileStorage::open(copy.path()).unwrap()).unwrap();
-    let data = block_on(replica.fresh()).unwrap();
+    let data = block_on(replica.instance.fresh()).unwrap();
     assert_eq!(replica.begin_stale().scan("t", ..).unwrap(), committed_rows());
     assert_eq!(replica.watch("t", .., 0).unwrap().wait().unwrap().writes.len(), 2);
-    assert!(data.ledger.is_enrolled(id(0).origin) && data.roster.as_ref().unwrap().version == 20);
-    assert!(data.ledger.unfinished.keys().eq(&[id(13), id(23)]));
+    assert!(data.outcomes.is_enrolled(id(0).origin) && data.roster.as_ref().unwrap().version == 20);
+    assert!(data.outcomes.unfinished.keys().eq(&[id(13), id(23)]));
     for first in [10, 20] {
         use Verdict::*;
         let verdicts = [Done, Prepared, Aborted(None), Done, Done, Recalled].map(Some);
@@ -111,12 +112,12 @@ fn start_in_format_1(
     id: u64,
     transport: impl Transport,
     storage: &dyn Storage,
-) -> Result<Runner<Replication, Desk>, StartError> {
+) -> Result<Runner<Replication, ReplicaHost>, StartError> {
     let environment = Environment::new(NodeId(id), transport, SystemClock, storage).log("replica");
     let settings = Settings::default().with("replica format", 1);
     Runner::start(
         Replication::new(Plan::default(), Tuning::default()),
-        Desk::default(),
+        ReplicaHost::new(entente_core::runtime::Handle::new(entente_core::runtime::Threads::default())),
         environment.settings(settings),
     )
 }

@@ -9,7 +9,6 @@ mod nonsense;
 mod reads;
 mod restores;
 mod scenes;
-mod suites;
 mod upgrades;
 mod workload;
 mod world;

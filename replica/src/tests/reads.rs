@@ -33,7 +33,7 @@ fn a_read_ends_after_two_failovers_though_the_log_has_become_shorter() {
     seeds(3, |seed| {
         let mut world = World::new(net(seed, 3, 3, Tuning { timeout: 30 * SECOND, ..Tuning::default() }));
         let [first, one, two] = world.roles(1);
-        let applied = |world: &World| running(&world.sim, first).unwrap().machine.applied().last.unwrap();
+        let applied = |world: &World| running(&world.sim, first).unwrap().consensus.applied().last.unwrap();
         world.put(first, "k", "v").unwrap();
         world.pass(SECOND);
         let before = applied(&world);
@@ -66,7 +66,8 @@ fn a_read_ends_after_two_failovers_though_the_log_has_become_shorter() {
 fn reads_go_on_after_heartbeats_were_lost() {
     let mut world = World::new(net(1, 3, 3, Tuning::default()));
     let [leader, one, two] = world.roles(1);
-    let term = |world: &World| running(&world.sim, leader).unwrap().machine.applied().last.unwrap().leader_id;
+    let term =
+        |world: &World| running(&world.sim, leader).unwrap().consensus.applied().last.unwrap().leader_id;
     let before = term(&world);
     [one, two].into_iter().for_each(|id| world.sim.cut(leader, id));
     world.pass(SECOND / 8);

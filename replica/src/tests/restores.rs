@@ -222,6 +222,6 @@ fn a_voter_whose_clock_is_far_from_the_others_holds_up_the_restore_and_is_named(
         let status = world.status(wrong % 3 + 1);
         assert!(!status.founded, "{status}");
         assert!(status.to_string().ends_with(&format!("that of {wrong}")), "{status}");
-        assert!((1..=3).all(|id| running(&world.sim, id).unwrap().machine.log.is_blank()));
+        assert!((1..=3).all(|id| running(&world.sim, id).unwrap().consensus.log().is_blank()));
     }
 }

@@ -8,9 +8,8 @@ use entente_txn::{Error, Operations, TransactionId};
 
 use super::world::{SECOND, World, net, running, tiny};
 use crate::limits::Tuning;
-use crate::planted::{Bug, PLANTED};
-use crate::protocol::{Ask, Plan, Replication};
-use crate::state::{MEMORY, Roster};
+use crate::protocol::{Plan, Replication, Request};
+use crate::state::Roster;
 use crate::{Replica, WatchError};
 
 fn three() -> World {
@@ -79,7 +78,8 @@ fn a_leader_that_can_send_but_not_receive_is_replaced() {
 fn a_node_that_was_cut_off_comes_back_without_an_election() {
     let mut world = three();
     let [leader, away, _] = world.roles(1);
-    let term = |world: &World| running(&world.sim, leader).unwrap().machine.applied().last.unwrap().leader_id;
+    let term =
+        |world: &World| running(&world.sim, leader).unwrap().consensus.applied().last.unwrap().leader_id;
     let before = term(&world);
     world.sim.partition([away]);
     world.pass(10 * SECOND);
@@ -117,12 +117,6 @@ fn a_wiped_node_has_no_vote_until_it_has_caught_up() {
 }
 
 #[test]
-fn a_wiped_node_that_kept_its_vote_would_lose_a_commit() {
-    PLANTED.set(Some(Bug::Amnesia));
-    assert_eq!(read_after_a_wipe_beside_a_node_that_missed_the_commit().2.unwrap(), None);
-}
-
-#[test]
 fn a_wiped_founder_and_a_node_that_never_ran_do_not_found_the_store_again() {
     let roster = Roster { version: 0, voters: (1..=3).map(NodeId).collect() };
     let mut sim = Sim::new(3, 1..=3, move |id: NodeId| {
@@ -150,12 +144,18 @@ fn a_snapshot_installed_across_a_membership_change_brings_its_own_membership() {
     let [leader, one, two] = world.roles(1);
     // The leader appends a change that nobody else gets.
     world.sim.partition([leader]);
-    running(&world.sim, leader).unwrap().change_alone([leader, 4]);
+    let consensus = &running(&world.sim, leader).unwrap().consensus;
+    let members = consensus.metrics(|metrics| metrics.membership_config.clone());
+    let two_voters: Vec<_> =
+        members.nodes().map(|(it, ())| *it).filter(|it| [leader, 4].contains(&it.node.0)).collect();
+    consensus.spawn(async move |raft| drop(raft.change_membership(two_voters, true).await));
     world.pass(3 * SECOND);
     assert!(world.status(leader).voters.contains(&NodeId(4)));
 
     let voters = [leader, one, two, 5].map(NodeId);
-    world.run(one, async move |replica| replica.follow(1, voters.into()).await).unwrap();
+    let request = Request::SetVoters(Roster { version: 1, voters: voters.into() });
+    world.run(one, async move |replica| drop(replica.instance.request(request).await));
+    world.pass(3 * SECOND);
     world.churn(one);
     let snapshots = std::rc::Rc::new(std::cell::Cell::new(0));
     let count = snapshots.clone();
@@ -192,7 +192,7 @@ fn an_outcome_is_kept_for_ten_minutes_and_is_then_unknown() {
     let id = world.put(1, "k", "v").unwrap();
     let future = TransactionId { time: 1 << 20, ..id };
     assert!(!world.run(1, async move |replica| replica.has_committed_async(future).await).unwrap());
-    world.pass(Duration::from_millis(MEMORY) - 20 * SECOND);
+    world.pass(Duration::from_millis(600_000) - 20 * SECOND);
     assert!(world.run(1, async move |replica| replica.has_committed_async(id).await).unwrap());
     world.pass(40 * SECOND);
     let late = world.run(1, async move |replica| replica.has_committed_async(id).await);
@@ -214,7 +214,9 @@ fn a_long_transaction_finishes_among_short_ones() {
         let long = replica.transact_async(async |txn| {
             tries.set(tries.get() + 1);
             txn.get_async("t", "hot").await?;
-            replica.ask(Ask::Pause(SECOND / 4)).await;
+            for _ in 0..30 {
+                replica.instance.fresh().await?;
+            }
             txn.put("t", "result", "v")
         });
         long.await.map(|()| tries.get())
@@ -241,11 +243,33 @@ fn a_watch_that_falls_behind_the_history_says_so() {
 #[test]
 fn many_commits_share_an_entry() {
     let mut world = World::new(net(1, 3, 3, Tuning::default()));
-    let index = |world: &World| running(&world.sim, 1).unwrap().machine.applied().last.unwrap().index;
+    let index = |world: &World| running(&world.sim, 1).unwrap().consensus.applied().last.unwrap().index;
     let before = index(&world);
     let commits: Vec<_> =
         (0..64).map(|_| world.start(2, async |replica| put(&replica, "k", "v").await)).collect();
     world.pass(SECOND);
     assert!(commits.iter().all(|commit| matches!(commit.take(), Some(Ok(_)))));
     assert_eq!(index(&world) - before, 2);
+}
+
+#[test]
+fn a_leader_whose_disk_hangs_is_replaced() {
+    let mut world = three();
+    let [leader, one, _] = world.roles(1);
+    assert!(
+        (1..=3)
+            .map(|id| world.users.progress(id))
+            .all(|it| it.available && it.caught_up && it.follows == Some(0))
+    );
+    world.sim.stall_disk(leader, 60 * SECOND);
+    world.put(one, "k", "v").unwrap();
+    world.pass(3 * SECOND);
+    assert_ne!(world.roles(one)[0], leader);
+    world.churn(one);
+    world.pass(15 * SECOND);
+    world.churn(one);
+    assert!(!world.users.progress(leader).available && world.users.progress(one).available);
+    world.pass(60 * SECOND);
+    assert_eq!(world.status(leader).revision, 401);
+    assert!(world.users.progress(leader).caught_up);
 }

@@ -148,17 +148,27 @@ impl Load {
     fn operate(&mut self, sim: &mut Net, id: NodeId) {
         let (followed, done) = (self.followed.clone(), self.followed.get());
         let Some(voters) = self.rosters.get(done) else { return };
-        let change = self.users.replica(id).follow(done as u64 + 1, voters.clone().map(NodeId).collect());
-        self.users.spawn(sim, id, async move {
-            change.await.into_iter().for_each(|()| followed.set(followed.get().max(done + 1)));
-        });
+        let roster =
+            crate::state::Roster { version: done as u64 + 1, voters: voters.clone().map(NodeId).collect() };
+        drop(self.users.replica(id).instance.request(crate::protocol::Request::SetVoters(roster)));
+        self.users.poll(sim, id);
+        if self.users.progress(id).follows > Some(done as u64) {
+            followed.set(done + 1);
+        }
     }
+}
+
+fn is_settled(running: &crate::protocol::Running) -> bool {
+    let (members, me) = (&running.consensus.applied().membership, running.consensus.me);
+    members.get_node(&me).is_some()
+        && members.get_joint_config().len() == 1
+        && members.voter_ids().all(|voter| voter.node != me.node || voter == me)
 }
 
 impl Workload<Replication> for Load {
     fn act(&mut self, sim: &mut Net) -> Duration {
         let ids = sim.ids();
-        self.unsure.retain(|id| !running(sim, *id).is_some_and(|running| running.is_settled()));
+        self.unsure.retain(|id| !running(sim, *id).is_some_and(is_settled));
         ids.iter().for_each(|id| self.users.poll(sim, *id));
         for _ in 0..sim.rng().number(1..=3) {
             let id = sim.rng().pick(&ids);

@@ -15,9 +15,9 @@ use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
 use crate::Replica;
-use crate::desk::{Desk, Pending, Port};
+use crate::host::ReplicaHost;
 use crate::limits::Tuning;
-use crate::protocol::{Ask, Event, Plan, Replication, Running, Ticket};
+use crate::protocol::{Event, Plan, Replication, Request, RequestId, Running};
 use crate::state::Roster;
 
 pub(super) type Net = Sim<Replication>;
@@ -26,7 +26,7 @@ pub(super) const SECOND: Duration = Duration::from_secs(1);
 
 /// So small that a short run compacts often, and a snapshot has many parts.
 pub(super) fn tiny() -> Tuning {
-    Tuning { chunk: 300, compact_at: 1500, spare_entries: 2, timeout: 2 * SECOND, ..Tuning::default() }
+    Tuning { timeout: 2 * SECOND, ..Tuning::default().with_small_limits() }
 }
 
 /// Of the nodes from 1 to `nodes`, the first `voters` found the store.
@@ -40,20 +40,58 @@ pub(super) fn running(sim: &Net, id: impl Into<NodeId>) -> Option<&Running> {
     if let Replication::Running(running) = sim.protocol(id)? { Some(running) } else { None }
 }
 
-type Requests = Vec<(Ticket, Ask)>;
+/// A runtime whose sleeps end at once, and which runs no tasks.
+struct Idle(std::sync::atomic::AtomicU64);
 
-#[derive(Clone, Default)]
-struct Counter(Arc<Mutex<(Desk, Requests)>>);
+impl entente_core::Clock for Idle {
+    fn now(&self) -> entente_core::Time {
+        entente_core::Time::from_nanos(self.0.fetch_add(1 << 30, std::sync::atomic::Ordering::Relaxed))
+    }
+}
 
-impl Port for Counter {
-    fn ask(&self, ask: Ask) -> Pending {
-        let (desk, requests) = &mut *self.0.lock();
-        let (request, pending) = desk.admit(ask, &mut After::new());
-        requests.extend(request);
-        pending
+impl entente_core::runtime::Runtime for Idle {
+    fn wall_clock(&self) -> std::time::SystemTime {
+        std::time::UNIX_EPOCH
     }
 
-    fn stop(&self) {}
+    fn random(&self) -> u64 {
+        0
+    }
+
+    fn set_timer(&self, _: entente_core::runtime::TimerId, _: &Waker) {}
+
+    fn cancel_timer(&self, _: entente_core::runtime::TimerId) {}
+
+    fn spawn(
+        &self,
+        _: entente_core::runtime::TaskKind,
+        _: entente_core::runtime::Task,
+    ) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Clone)]
+struct Counter(Arc<Mutex<(ReplicaHost, Vec<(RequestId, Request)>)>>);
+
+fn process(me: Member) -> Process {
+    let runtime = entente_core::runtime::Handle::new(Idle(0.into()));
+    let counter = Counter(Arc::new(Mutex::new((ReplicaHost::new(runtime.clone()), Vec::new()))));
+    let (storage, transport) =
+        (entente_io::MemoryStorage::new(), entente_io::LocalNetwork::new([1]).transport(1));
+    let environment = entente_core::Environment::on(runtime.clone(), NodeId(1), transport, &storage);
+    let runner =
+        entente_core::Runner::start(Replication::Stopped, ReplicaHost::new(runtime.clone()), environment);
+    let mut replica = Replica::new(runner.unwrap(), runtime, storage);
+    let (instance, shared) = (Arc::get_mut(&mut replica.instance).unwrap(), counter.clone());
+    instance.me = me;
+    instance.diverted = Some(Box::new(move |request| {
+        let (host, requests) = &mut *shared.0.lock();
+        let (id, response) = host.register(&request, &mut After::new());
+        requests.push((id, request));
+        response
+    }));
+    Process { counter, replica, tasks: Vec::new() }
 }
 
 struct Process {
@@ -72,6 +110,10 @@ pub(super) struct Users {
 impl Users {
     pub(super) fn replica(&self, id: impl Into<NodeId>) -> Replica {
         self.processes[&id.into()].replica.clone()
+    }
+
+    pub(super) fn progress(&self, id: impl Into<NodeId>) -> crate::internal::Progress {
+        self.processes[&id.into()].counter.0.lock().0.progress.get()
     }
 
     pub(super) fn tasks(&self, id: NodeId) -> usize {
@@ -101,9 +143,7 @@ impl Users {
         match happening {
             Happening::Started => {
                 self.lives += 1;
-                let (me, counter) = (Member { id, incarnation: Incarnation(self.lives) }, Counter::default());
-                let replica = Replica::new(me, Box::new(counter.clone()), None);
-                self.processes.insert(id, Process { counter, replica, tasks: Vec::new() });
+                self.processes.insert(id, process(Member { id, incarnation: Incarnation(self.lives) }));
             }
             Happening::Event(Event::Failed(why)) => {
                 return Err(Violation::new(format!("{id:?} stopped: {why}")));

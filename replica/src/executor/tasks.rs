@@ -1,8 +1,6 @@
-//! Tasks and timers that move only when they are told to.
+//! An executor that runs only when it is called, and is told the time.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::ops::{Add, AddAssign, Sub, SubAssign};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,33 +9,35 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use entente_core::Time;
+use entente_core::runtime::{Failure, TimerId, Timers};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 
+use super::instant::Instant;
+
 /// A sleep that ends this soon is ended at once. openraft sleeps for a microsecond after a sync, and
 /// waking a thread for that would take many times as long.
-const TRIFLE: Duration = Duration::from_micros(5);
+const NEGLIGIBLE: Duration = Duration::from_micros(5);
 
 thread_local! {
-    /// openraft reaches its runtime through functions that take no `self`.
+    /// The executor that is running on this thread. openraft reaches it through functions that take no `self`.
     static CURRENT: RefCell<Option<Arc<Mutex<Reactor>>>> = const { RefCell::new(None) };
 }
 
-/// A reading of the node's clock, in nanoseconds. It is wide enough never to overflow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Instant(i128);
-
+/// The part of the executor that its tasks can reach.
 #[derive(Debug, Default)]
 struct Reactor {
-    now: Instant,
+    now: Time,
     spawned: Spawned,
-    alarms: BTreeMap<(Instant, u64), Waker>,
+    timers: Timers,
+    /// How many sleeps have been made, which gives each its number.
     sleeps: u64,
     seed: u64,
 }
 
+/// New tasks that the executor is yet to take over.
 #[derive(Default)]
 struct Spawned(Vec<BoxFuture<'static, ()>>);
 
@@ -90,11 +90,10 @@ impl Executor {
 
     /// When the next sleep ends.
     pub(crate) fn deadline(&self) -> Option<Time> {
-        let (at, _) = *self.reactor.lock().alarms.first_key_value()?.0;
-        Some(Time::from_nanos(at.0.try_into().unwrap_or(u64::MAX)))
+        self.reactor.lock().timers.deadline()
     }
 
-    /// Calls `work` as if it were one of the tasks.
+    /// Calls `work` as if it were one of the tasks, so that it can spawn, sleep and read the time.
     pub(super) fn enter<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> std::thread::Result<R> {
         let outer = CURRENT.replace(Some(self.reactor.clone()));
         let result = catch_unwind(AssertUnwindSafe(|| work(self)));
@@ -102,22 +101,18 @@ impl Executor {
         result
     }
 
-    /// Runs until every task waits. If one panics it gives the message, and is not to be run again.
+    /// Runs until every task waits. If a task panics this gives the message, and must not be called again.
     pub(crate) fn run(&mut self, now: Time) -> Result<(), String> {
-        self.enter(|this| this.run_until_idle(Instant(now.as_nanos().into()))).map_err(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
-        })
+        self.enter(|this| this.run_until_idle(now)).map_err(|panic| Failure::of_panic(&*panic).to_string())
     }
 
-    fn run_until_idle(&mut self, now: Instant) {
+    fn run_until_idle(&mut self, now: Time) {
         let waker = Waker::from(self.woken.clone());
         loop {
             let mut reactor = self.reactor.lock();
             reactor.now = reactor.now.max(now);
-            let due = reactor.alarms.first_entry().filter(|first| first.key().0 <= now + TRIFLE);
-            if let Some(((at, _), sleeper)) = due.map(|due| due.remove_entry()) {
-                reactor.now = reactor.now.max(at);
+            if let Some((timer, sleeper)) = reactor.timers.pop_due(now + NEGLIGIBLE) {
+                reactor.now = reactor.now.max(timer.at);
                 sleeper.wake();
                 continue;
             }
@@ -132,7 +127,7 @@ impl Executor {
 }
 
 impl Drop for Executor {
-    /// Tasks that never ran may hold the reactor that holds them.
+    /// A task that never ran may hold a reference to the reactor, which holds the task. This breaks that cycle.
     fn drop(&mut self) {
         let _dropped_once_unlocked = std::mem::take(&mut self.reactor.lock().spawned);
     }
@@ -140,7 +135,7 @@ impl Drop for Executor {
 
 impl openraft::Instant for Instant {
     fn now() -> Self {
-        current().lock().now
+        current().lock().now.into()
     }
 
     /// A span that is longer than the node's clock can count is an overflow to openraft.
@@ -153,46 +148,11 @@ impl openraft::Instant for Instant {
     }
 }
 
-impl Add<Duration> for Instant {
-    type Output = Self;
-
-    fn add(self, span: Duration) -> Self {
-        Self(self.0 + span.as_nanos().cast_signed())
-    }
-}
-
-impl Sub<Duration> for Instant {
-    type Output = Self;
-
-    fn sub(self, span: Duration) -> Self {
-        Self(self.0 - span.as_nanos().cast_signed())
-    }
-}
-
-impl Sub for Instant {
-    type Output = Duration;
-
-    fn sub(self, earlier: Self) -> Duration {
-        Duration::from_nanos((self.0 - earlier.0).max(0).try_into().unwrap_or(u64::MAX))
-    }
-}
-
-impl AddAssign<Duration> for Instant {
-    fn add_assign(&mut self, span: Duration) {
-        *self = *self + span;
-    }
-}
-
-impl SubAssign<Duration> for Instant {
-    fn sub_assign(&mut self, span: Duration) {
-        *self = *self - span;
-    }
-}
-
+/// A future that is ready at a given time of the executor.
 #[derive(Debug)]
 pub(crate) struct Sleep {
     reactor: Arc<Mutex<Reactor>>,
-    alarm: (Instant, u64),
+    timer: TimerId,
 }
 
 impl Sleep {
@@ -200,9 +160,9 @@ impl Sleep {
         let reactor = current();
         let mut locked = reactor.lock();
         locked.sleeps += 1;
-        let alarm = (deadline, locked.sleeps);
+        let timer = TimerId { at: deadline.into(), number: locked.sleeps };
         drop(locked);
-        Self { reactor, alarm }
+        Self { reactor, timer }
     }
 }
 
@@ -211,16 +171,16 @@ impl Future for Sleep {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let mut reactor = self.reactor.lock();
-        if reactor.now >= self.alarm.0 {
+        if reactor.now >= self.timer.at {
             return Poll::Ready(());
         }
-        reactor.alarms.insert(self.alarm, cx.waker().clone());
+        reactor.timers.set(self.timer, cx.waker().clone());
         Poll::Pending
     }
 }
 
 impl Drop for Sleep {
     fn drop(&mut self) {
-        self.reactor.lock().alarms.remove(&self.alarm);
+        self.reactor.lock().timers.cancel(self.timer);
     }
 }

@@ -1,12 +1,4 @@
-//! openraft's runtime trait, on an executor with no thread, clock or randomness of its own.
-//!
-//! That turns openraft into a state machine like any other here: it runs within a step of the
-//! [protocol](crate::protocol), on whichever thread brought the input, and a seed replays it exactly.
-//! The channels are ours since tokio's consult the caller's tokio task, when there is one.
-
-mod executor;
-mod mpsc;
-mod watch;
+//! openraft's runtime trait, implemented on the [`Executor`].
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
@@ -19,13 +11,15 @@ use openraft::{AsyncRuntime, Instant as _};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use self::executor::Sleep;
-pub(crate) use self::executor::{Executor, Instant};
+use super::instant::Instant;
+use super::mpsc::Queues;
+use super::tasks::{self, Executor, Sleep};
+use super::watch::Watches;
 
 #[derive(Debug)]
-pub(crate) struct Runtime(Executor);
+pub(crate) struct RaftRuntime(Executor);
 
-impl AsyncRuntime for Runtime {
+impl AsyncRuntime for RaftRuntime {
     type JoinError = oneshot::Canceled;
     type JoinHandle<T: openraft::OptionalSend + 'static> = oneshot::Receiver<T>;
     type Sleep = Sleep;
@@ -33,14 +27,14 @@ impl AsyncRuntime for Runtime {
     type TimeoutError = &'static str;
     type Timeout<R, T: Future<Output = R> + openraft::OptionalSend> = Timeout<T>;
     type ThreadLocalRng = SmallRng;
-    type Mpsc = Self;
-    type Watch = Self;
+    type Mpsc = Queues;
+    type Watch = Watches;
     type Oneshot = Self;
     type Mutex<T: openraft::OptionalSend + 'static> = Lock<T>;
 
     fn spawn<T: Future<Output: Send> + Send + 'static>(future: T) -> oneshot::Receiver<T::Output> {
         let (done, handle) = oneshot::channel();
-        executor::spawn(future.map(|output| drop(done.send(output))).boxed());
+        tasks::spawn(future.map(|output| drop(done.send(output))).boxed());
         handle
     }
 
@@ -66,14 +60,14 @@ impl AsyncRuntime for Runtime {
     }
 
     fn thread_rng() -> SmallRng {
-        SmallRng::seed_from_u64(executor::next_seed())
+        SmallRng::seed_from_u64(tasks::next_seed())
     }
 
     fn new(_threads: usize) -> Self {
         Self(Executor::default())
     }
 
-    /// Time leaps to the end of each sleep. Only openraft's test suites come here.
+    /// Only openraft's test suites call this. It moves the executor's time on by itself, and never waits.
     fn block_on<F: Future<Output = T>, T>(&mut self, future: F) -> T {
         let (mut future, mut now) = (pin!(future), entente_core::Time::ZERO);
         let mut poll = |_: &mut Executor| future.as_mut().poll(&mut Context::from_waker(Waker::noop()));
@@ -101,20 +95,20 @@ impl<F: Future> Future for Timeout<F> {
     }
 }
 
-pub(crate) struct Once<T>(oneshot::Sender<T>);
+pub(crate) struct OnceSender<T>(oneshot::Sender<T>);
 
-impl openraft::rt::Oneshot for Runtime {
-    type Sender<T: openraft::OptionalSend> = Once<T>;
+impl openraft::rt::Oneshot for RaftRuntime {
+    type Sender<T: openraft::OptionalSend> = OnceSender<T>;
     type Receiver<T: openraft::OptionalSend> = oneshot::Receiver<T>;
     type ReceiverError = oneshot::Canceled;
 
-    fn channel<T: Send>() -> (Once<T>, oneshot::Receiver<T>) {
+    fn channel<T: Send>() -> (OnceSender<T>, oneshot::Receiver<T>) {
         let (sender, receiver) = oneshot::channel();
-        (Once(sender), receiver)
+        (OnceSender(sender), receiver)
     }
 }
 
-impl<T: Send> openraft::rt::OneshotSender<T> for Once<T> {
+impl<T: Send> openraft::rt::OneshotSender<T> for OnceSender<T> {
     fn send(self, value: T) -> Result<(), T> {
         self.0.send(value)
     }
@@ -131,22 +125,5 @@ impl<T: Send + 'static> openraft::rt::Mutex<T> for Lock<T> {
 
     fn lock(&self) -> impl Future<Output = MutexGuard<'_, T>> + Send {
         self.0.lock()
-    }
-}
-
-/// Tasks that wait for a channel, each once.
-#[derive(Default)]
-struct Waiters(Vec<Waker>);
-
-impl Waiters {
-    fn add<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
-        if !self.0.iter().any(|waker| waker.will_wake(cx.waker())) {
-            self.0.push(cx.waker().clone());
-        }
-        Poll::Pending
-    }
-
-    fn wake(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
     }
 }

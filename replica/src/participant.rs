@@ -1,45 +1,57 @@
 //! The replicated store in two-phase commit: as a participant, and as the log of decisions.
 //!
-//! Both are the one ledger, so the entry that decides a transaction also resolves its branch here.
+//! Both roles use the same record of outcomes, so the entry that decides a transaction also resolves its
+//! branch here.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use entente_core::Member;
-use entente_core::wait::block_on;
-use entente_txn::commit::{self, Coordinator, DecisionLog, Fault, Nesting, Outcome, Part, Participant};
+use entente_txn::commit::{self, Fault, Nesting, Outcome, Part, Participant};
+use entente_txn::internal::DecisionLog;
 use entente_txn::{Error, TransactionId, Vote};
 use parking_lot::Mutex;
 
-use crate::protocol::Ask;
-use crate::replica::answer;
-use crate::state::{Command, Data, Verdict};
-use crate::transaction::Mode;
-use crate::{Replica, Transaction};
+use crate::instance::Instance;
+use crate::state::{Command, Verdict};
+use crate::transaction::{Mode, Transaction};
 
 /// The store's name among a coordinator's participants.
 const NAME: &str = "*";
 
-/// What this node's coordinator has under way.
+/// The store's branches of the distributed transactions that this node coordinates.
 #[derive(Default)]
 pub(crate) struct Branches {
-    /// Those that have begun to commit. `None` is one that is known to have left nothing behind.
+    /// Those whose commit has begun, until they are sent through the log. `None` stands for one that the store
+    /// has refused, and that has therefore left nothing there to abort.
     sealed: Mutex<BTreeMap<TransactionId, Option<Transaction>>>,
-    /// The commits that have been proposed and not answered.
+    /// The transactions for which a decision to commit has been proposed, and no verdict has come.
     proposed: Mutex<BTreeSet<TransactionId>>,
 }
 
 impl Branches {
-    /// They hold the replica that holds them.
+    /// The store's branch of a distributed transaction, which begins at the first call.
+    pub(crate) fn part_of<'a>(
+        self: &Arc<Self>,
+        txn: &'a mut commit::Transaction,
+        instance: &Arc<Instance>,
+    ) -> Result<&'a mut Transaction, Error> {
+        let begin = |attempt| Branch(Transaction::new(instance.clone(), attempt, Mode::Part), self.clone());
+        Ok(&mut txn.part(NAME, begin)?.0)
+    }
+
+    /// Drops the branches that were never sent, once the replica has stopped.
     pub(crate) fn clear(&self) {
         let _dropped_once_unlocked = std::mem::take(&mut *self.sealed.lock());
     }
 }
 
-struct Branch(Transaction);
+/// A branch while it is in the caller's hands, and where it goes when the commit begins.
+struct Branch(Transaction, Arc<Branches>);
 
 impl Part for Branch {
     fn seal(self: Box<Self>) {
-        self.0.replica.clone().branches().sealed.lock().insert(self.0.id(), Some(self.0));
+        self.1.sealed.lock().insert(self.0.id(), Some(self.0));
     }
 
     fn has_writes(&self) -> bool {
@@ -58,61 +70,28 @@ impl Part for Branch {
     }
 }
 
-impl Replica {
-    /// This store's part in a transaction of its node's, beside nodes' own stores and outside databases.
-    /// It commits when that transaction does.
-    ///
-    /// The whole is serializable, unless it also uses nodes' own stores and those use timestamp ordering:
-    /// then it is only atomic.
-    pub fn on<'a>(&self, txn: &'a mut commit::Transaction) -> Result<&'a mut Transaction, Error> {
-        let begin = |attempt| Branch(Transaction::new(self.clone(), attempt, Mode::Part));
-        Ok(&mut txn.part(NAME, begin)?.0)
-    }
-
-    /// Makes it a participant of a coordinator, and its log of decisions.
-    #[doc(hidden)]
-    pub fn attach(&self, coordinator: commit::Builder) -> commit::Builder {
-        coordinator.participant(Attached(self.clone())).decision_log(Attached(self.clone()))
-    }
-
-    /// If this node leads, has `coordinator` deliver the commits that were unfinished at the last call
-    /// and still are.
-    #[doc(hidden)]
-    pub fn adopt(&self, coordinator: &Coordinator, seen: &mut BTreeSet<TransactionId>) -> Result<(), Error> {
-        let before = std::mem::take(seen);
-        if self.status()?.leader != Some(coordinator.id()) {
-            return Ok(());
-        }
-        for (id, note) in &block_on(self.stale())?.ledger.unfinished {
-            seen.insert(*id);
-            if before.contains(id) {
-                coordinator.adopt(*id, note);
-            }
-        }
-        Ok(())
-    }
-
-    async fn stale(&self) -> Result<Data, Error> {
-        Ok(answer(self.ask(Ask::Stale)).await?.into_data())
-    }
+/// The store as a coordinator sees it.
+#[derive(Clone)]
+pub(crate) struct Attached {
+    pub(crate) instance: Arc<Instance>,
+    pub(crate) branches: Arc<Branches>,
 }
-
-pub(crate) struct Attached(pub(crate) Replica);
 
 impl Attached {
     fn take(&self, id: TransactionId) -> Result<Transaction, Error> {
-        let sealed = self.0.branches().sealed.lock().remove(&id);
+        let sealed = self.branches.sealed.lock().remove(&id);
         sealed.flatten().ok_or_else(|| Error::Invalid(format!("the replicated store has no work of {id}")))
     }
 
-    /// Spares the abort that follows a refusal its trip through the log.
+    /// Notes that a branch has left nothing in the store, so that the abort that follows need not go through
+    /// the log.
     fn refuse(&self, id: TransactionId, error: Error) -> Fault {
-        self.0.branches().sealed.lock().insert(id, None);
+        self.branches.sealed.lock().insert(id, None);
         error.into()
     }
 
     async fn decide(&self, id: TransactionId, commit: bool) -> Result<Verdict, Error> {
-        self.0.submit(Command::Decide { id, commit, note: None }).await
+        self.instance.submit(Command::Decide { id, commit, note: None }).await
     }
 }
 
@@ -125,38 +104,43 @@ impl Participant for Attached {
         let mut txn = self.take(id)?;
         let footprint = txn.seal().map_err(|error| self.refuse(id, error))?;
         if footprint.writes.is_empty() {
-            // The writers have prepared, so this moment will do as the transaction's place in the order.
-            let checked =
-                self.0.fresh().await.and_then(|data| Ok(data.objection(&footprint).map_or(Ok(()), Err)?));
+            // A branch that only reads is asked after all writers have prepared. If what it read is unchanged
+            // now, this moment is the transaction's place in the serial order, and nothing need be held.
+            let checked = self
+                .instance
+                .fresh()
+                .await
+                .and_then(|data| Ok(data.conflict(&footprint).map_or(Ok(()), Err)?));
             return checked.map(|()| Vote::ReadOnly).map_err(|error| self.refuse(id, error));
         }
-        match self.0.submit(Command::Prepare(txn.attempt, footprint)).await? {
+        match self.instance.submit(Command::Prepare(txn.attempt, footprint)).await? {
             Verdict::Prepared => Ok(Vote::Prepared),
             verdict => Err(self.refuse(id, verdict.into_outcome(id).err().unwrap_or(Error::TimedOut))),
         }
     }
 
     async fn commit(&self, id: TransactionId) -> Result<(), Fault> {
-        if self.0.stale().await?.verdict(id) != Some(Verdict::Done) {
+        if self.instance.stale().await?.verdict(id) != Some(Verdict::Done) {
             self.decide(id, true).await?;
         }
         Ok(())
     }
 
     async fn abort(&self, id: TransactionId) -> Result<(), Fault> {
-        let unsent = self.0.branches().sealed.lock().remove(&id);
+        let unsent = self.branches.sealed.lock().remove(&id);
         if unsent.is_none() {
             self.decide(id, false).await?;
         }
         Ok(())
     }
 
-    /// This node's copy will do: whoever acts on the list asks the log first.
+    /// The list comes from this node's copy, and may be old. That is safe, since whoever resolves a transaction
+    /// on it first asks the log for the decision.
     async fn prepared(&self) -> Result<Vec<TransactionId>, Fault> {
-        if !self.0.status()?.founded {
+        if !self.instance.status()?.founded {
             return Ok(Vec::new());
         }
-        Ok(self.0.stale().await?.prepared.keys().copied().collect())
+        Ok(self.instance.stale().await?.prepared.keys().copied().collect())
     }
 
     fn commits_alone(&self) -> bool {
@@ -171,7 +155,7 @@ impl Participant for Attached {
     }
 
     async fn recall(&self, id: TransactionId) -> Result<Outcome, Fault> {
-        Ok(match self.0.submit(Command::Recall(id)).await? {
+        Ok(match self.instance.submit(Command::Recall(id)).await? {
             Verdict::Done => Outcome::Committed,
             Verdict::Aborted(_) | Verdict::Recalled | Verdict::Prepared => Outcome::Aborted,
             Verdict::Forgotten(_) => Outcome::Unknown,
@@ -180,34 +164,36 @@ impl Participant for Attached {
 }
 
 impl DecisionLog for Attached {
-    async fn enrol(&self, life: Member) -> Result<(), Fault> {
-        self.0.submit(Command::Enrol(life)).await?;
+    async fn enrol(&self, coordinator: Member) -> Result<(), Fault> {
+        self.instance.submit(Command::Enrol(coordinator)).await?;
         Ok(())
     }
 
     async fn commit(&self, id: TransactionId, note: &[u8]) -> Result<Outcome, Fault> {
         let note = Some(note.into());
-        let first = self.0.branches().proposed.lock().insert(id);
-        let verdict = self.0.submit(Command::Decide { id, commit: true, note }).await?;
-        self.0.branches().proposed.lock().remove(&id);
+        let first = self.branches.proposed.lock().insert(id);
+        let verdict = self.instance.submit(Command::Decide { id, commit: true, note }).await?;
+        self.branches.proposed.lock().remove(&id);
         Ok(match verdict {
             Verdict::Done => Outcome::Committed,
+            // It is too old to be remembered, and an earlier proposal may have committed it.
             Verdict::Aborted(Some(_)) if !first => Outcome::Unknown,
             Verdict::Aborted(_) => Outcome::Aborted,
             _ => Outcome::Unknown,
         })
     }
 
-    /// A commit isn't forgotten while any site may be in doubt, so for such a site "forgotten" is an abort.
+    /// A commit is remembered until every participant has it. So if one that is in doubt asks about a
+    /// transaction that is too old to be remembered, that transaction has aborted.
     async fn abort(&self, id: TransactionId) -> Result<Outcome, Fault> {
-        if !self.0.fresh().await?.ledger.is_enrolled(id.origin) {
+        if !self.instance.fresh().await?.outcomes.is_enrolled(id.origin) {
             return Ok(Outcome::Unknown);
         }
         Ok(Some(self.decide(id, false).await? == Verdict::Done).into())
     }
 
     async fn look_up(&self, id: TransactionId) -> Result<Outcome, Fault> {
-        Ok(match self.0.fresh().await?.verdict(id) {
+        Ok(match self.instance.fresh().await?.verdict(id) {
             Some(Verdict::Done) => Outcome::Committed,
             Some(Verdict::Aborted(_)) => Outcome::Aborted,
             _ => Outcome::Unknown,
@@ -215,7 +201,7 @@ impl DecisionLog for Attached {
     }
 
     async fn finish(&self, id: TransactionId) -> Result<(), Fault> {
-        drop(self.0.submit(Command::Finish(id)));
+        drop(self.instance.submit(Command::Finish(id)));
         Ok(())
     }
 }

@@ -1,0 +1,104 @@
+//! Requests on their way to the leader.
+//!
+//! One batch is under way at a time, and whatever gathers meanwhile goes into the next. So under load
+//! many commits share an entry and a sync, and many reads share a round of heartbeats.
+
+use std::collections::VecDeque;
+
+use entente_core::{NodeId, Time};
+
+use super::request::RequestId;
+use crate::raft::{CallId, Leadership};
+
+/// One request.
+pub(super) struct Item<T> {
+    /// `None` once it has timed out, or if nobody waits for it.
+    pub(super) id: Option<RequestId>,
+    pub(super) deadline: Time,
+    pub(super) payload: T,
+    /// The bytes that it adds to a batch.
+    size: usize,
+    /// Whether it was sent before and got no reply, so that it may be in the log already.
+    pub(super) in_doubt: bool,
+}
+
+/// A batch that has been sent, and awaits its reply.
+struct Sent<T> {
+    id: CallId,
+    to: Leadership,
+    at: Time,
+    items: Vec<Item<T>>,
+}
+
+pub(super) struct Batcher<T> {
+    queue: VecDeque<Item<T>>,
+    sent: Option<Sent<T>>,
+    /// Whether the leader has just declined a batch. Nothing is sent while this is set.
+    pub(super) backing_off: bool,
+}
+
+impl<T> Batcher<T> {
+    pub(super) fn new() -> Self {
+        Self { queue: VecDeque::new(), sent: None, backing_off: false }
+    }
+
+    pub(super) fn push(&mut self, id: Option<RequestId>, deadline: Time, payload: T, size: usize) {
+        self.queue.push_back(Item { id, deadline, payload, size, in_doubt: false });
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.queue.is_empty() && self.sent.is_none()
+    }
+
+    /// The batch to send to `leader` now, if any. It ends with the item that takes it to `room` bytes.
+    pub(super) fn next_batch(
+        &mut self,
+        leader: Leadership,
+        now: Time,
+        mut room: usize,
+        new_id: impl FnOnce() -> CallId,
+    ) -> Option<(CallId, &[Item<T>])> {
+        self.resend_if(|to, _| to != leader);
+        if self.sent.is_some() || self.backing_off || self.queue.is_empty() {
+            return None;
+        }
+        let mut items = Vec::new();
+        while let Some(item) = self.queue.pop_front_if(|_| room > 0) {
+            room = room.saturating_sub(item.size);
+            items.push(item);
+        }
+        let sent = self.sent.insert(Sent { id: new_id(), to: leader, at: now, items });
+        Some((sent.id, &sent.items))
+    }
+
+    /// Takes out the batch that a reply is about, if that is the one under way.
+    pub(super) fn take_answered(&mut self, from: NodeId, id: CallId) -> Option<Vec<Item<T>>> {
+        Some(self.sent.take_if(|sent| sent.id == id && sent.to.node == from)?.items)
+    }
+
+    /// Queues the batch under way again, if `is_lost` says so of where and when it was sent.
+    pub(super) fn resend_if(&mut self, is_lost: impl FnOnce(Leadership, Time) -> bool) {
+        if let Some(sent) = self.sent.take_if(|sent| is_lost(sent.to, sent.at)) {
+            self.requeue(sent.items, true);
+        }
+    }
+
+    /// Puts the items that somebody still waits for back at the front of the queue.
+    pub(super) fn requeue(&mut self, items: Vec<Item<T>>, in_doubt: bool) {
+        for item in items.into_iter().rev().filter(|item| item.id.is_some()) {
+            self.queue.push_front(Item { in_doubt: item.in_doubt || in_doubt, ..item });
+        }
+    }
+
+    /// Calls `fail` for each request whose time is up, with whether it may have reached the log.
+    pub(super) fn expire(&mut self, now: Time, mut fail: impl FnMut(RequestId, &T, bool)) {
+        for item in self.sent.iter_mut().flat_map(|sent| &mut sent.items) {
+            if let Some(id) = item.id.take_if(|_| item.deadline <= now) {
+                fail(id, &item.payload, true);
+            }
+        }
+        while let Some(item) = self.queue.pop_front_if(|item| item.deadline <= now) {
+            item.id.into_iter().for_each(|id| fail(id, &item.payload, item.in_doubt));
+        }
+    }
+}

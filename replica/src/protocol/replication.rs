@@ -1,0 +1,109 @@
+//! A replica from the recovery of its log until it stops.
+
+use entente_core::{Checkpoint, Context, NodeId, PeerEvent, Protocol};
+
+use super::effects::{Event, Timer};
+use super::founding::Plan;
+use super::message::Message;
+use super::request::{Request, RequestId};
+use super::running::{Outer, Running};
+use crate::limits::Tuning;
+use crate::raft::{Consensus, Record, Recovery};
+use crate::status::Status;
+
+pub(crate) enum Replication {
+    /// It is being shown the records of its log.
+    Recovering(Box<(Plan, Tuning, Recovery)>),
+    Running(Box<Running>),
+    /// It didn't start, since its backup can't be restored for this reason.
+    Refused(String),
+    Stopped,
+}
+
+impl Outer for Replication {}
+
+impl Replication {
+    pub(crate) fn new(plan: Plan, tuning: Tuning) -> Self {
+        Self::Recovering(Box::new((plan, tuning, Recovery::default())))
+    }
+
+    /// What it knows of its group, while it runs.
+    pub(crate) fn status(&self) -> Option<Status> {
+        if let Self::Running(running) = self { Some(running.status()) } else { None }
+    }
+
+    fn step(&mut self, cx: &mut Context<'_, Self>, input: impl FnOnce(&mut Running, &mut Context<'_, Self>)) {
+        let Self::Running(running) = self else { return };
+        input(running, cx);
+        if let Err(reason) = running.finish_step(cx) {
+            self.fail(reason, cx);
+        }
+    }
+
+    fn fail(&mut self, reason: String, cx: &mut Context<'_, Self>) {
+        tracing::error!(reason, "the replica has stopped");
+        *self = Self::Stopped;
+        cx.emit_now(Event::Failed(reason));
+    }
+}
+
+impl Protocol for Replication {
+    type Message = Message;
+    type Request = (RequestId, Request);
+    type Event = Event;
+    type Record = Record;
+    type Timer = Timer;
+
+    fn recover(&mut self, record: Record) {
+        if let Self::Recovering(recovering) = self {
+            recovering.2.add(record);
+        }
+    }
+
+    fn checkpoint(record: &Record) -> Option<Checkpoint> {
+        match record {
+            Record::BeginSnapshot(_) => Some(Checkpoint::Begin),
+            Record::EndSnapshot => Some(Checkpoint::End),
+            _ => None,
+        }
+    }
+
+    fn start(&mut self, cx: &mut Context<'_, Self>) {
+        let Self::Recovering(recovering) = std::mem::replace(self, Self::Stopped) else { return };
+        let (mut plan, tuning, recovery) = *recovering;
+        // A store that exists ignores the backup, so its start doesn't pay for the backup's checksum.
+        plan.restore.take_if(|_| !recovery.is_blank());
+        if let Some(restore) = &plan.restore
+            && plan.roster.voters.contains(&cx.id())
+            && let Err(reason) = restore.check()
+        {
+            return *self = Self::Refused(reason);
+        }
+        match Consensus::start(cx.me(), recovery, plan.was_restored, tuning, cx.now()) {
+            Ok(consensus) => {
+                *self =
+                    Self::Running(Box::new(Running::new(consensus, plan, cx.me().incarnation.0, cx.now())));
+            }
+            Err(reason) => self.fail(reason, cx),
+        }
+        // This step writes the identity of new storage, and the first tick waits until that is durable.
+        self.step(cx, |_, _| {});
+        cx.when_durable(Timer::Tick);
+    }
+
+    fn on_request(&mut self, (id, request): (RequestId, Request), cx: &mut Context<'_, Self>) {
+        self.step(cx, |running, cx| running.on_request(id, request, cx));
+    }
+
+    fn on_message(&mut self, from: NodeId, message: Message, cx: &mut Context<'_, Self>) {
+        self.step(cx, |running, cx| running.on_message(from, message, cx));
+    }
+
+    fn on_timer(&mut self, timer: Timer, cx: &mut Context<'_, Self>) {
+        self.step(cx, |running, cx| running.on_timer(timer, cx));
+    }
+
+    fn on_peer(&mut self, peer: NodeId, _: PeerEvent, cx: &mut Context<'_, Self>) {
+        self.step(cx, |running, cx| running.on_link_reset(peer, cx));
+    }
+}

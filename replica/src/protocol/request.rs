@@ -1,0 +1,48 @@
+//! What this node's users ask of the protocol, and what it answers.
+
+use entente_txn::TransactionId;
+
+use super::cursor::{Advance, Cursor};
+use crate::state::{Command, Data, Roster, Verdict};
+
+/// Pairs a request with its response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RequestId {
+    pub(crate) number: u64,
+    /// The transaction that the request may commit or abort. If no verdict comes, its outcome is unknown.
+    pub(crate) decides: Option<TransactionId>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Request {
+    /// Asks for the data, with every commit that was acknowledged anywhere before now.
+    Fresh,
+    /// Asks for the data as this node has it, however old.
+    Stale,
+    /// Asks for the data once this transaction is no longer prepared.
+    Resolved {
+        id: TransactionId,
+        /// Whether to wait for only about a heartbeat, and not for the whole timeout.
+        briefly: bool,
+    },
+    /// Sends a command through the log, and asks for its verdict.
+    Submit(Command),
+    /// Asks for the next revisions that write within a watch's range. It has no timeout.
+    Changes(Cursor),
+    /// Hands the lead to another node, if this one has it.
+    Resign,
+    /// Says who the voters are to be, unless a later roster is known.
+    SetVoters(Roster),
+    /// Lets this node found the store, if it was told to wait.
+    AllowFounding,
+    /// Says why this node refuses some of its peers, so that errors can name the reason.
+    SetRefusals(Option<String>),
+}
+
+#[derive(Debug)]
+pub(crate) enum Response {
+    Done,
+    Data(Data),
+    Verdict(Verdict),
+    Changes(Advance),
+}
