@@ -24,7 +24,7 @@ use self::hello::{Identity, Parsed};
 
 /// Reads as the handshake does: never more than the parser asks for.
 fn handshake(script: &mut Script) {
-    let identity = |id| Identity { id: NodeId(id), life: id, cluster: "entente".into() };
+    let identity = |id| Identity { id: NodeId(id), incarnation: id, cluster: "entente".into() };
     let mut bytes = identity(2).hello(NodeId(1), script.pick(&["", "no"]));
     script.spoil(&mut bytes);
     let mut read = 0;

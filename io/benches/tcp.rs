@@ -87,10 +87,10 @@ impl Client {
     }
 
     /// Sends a packet, and says whether the answer came in time.
-    fn ask(&self, number: u64, packet: &mut [u8], patience: Duration) -> bool {
+    fn ask(&self, number: u64, packet: &mut [u8], timeout: Duration) -> bool {
         packet[..8].copy_from_slice(&number.to_le_bytes());
         self.0.send(NodeId(2), packet);
-        !self.1.1.wait_while_for(&mut self.1.0.lock(), |answered| *answered < number, patience).timed_out()
+        !self.1.1.wait_while_for(&mut self.1.0.lock(), |answered| *answered < number, timeout).timed_out()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Entente's ways to the world: implementations of the three traits of `entente-core`.
+//! Entente's network, storage and clock: implementations of the three traits of `entente-core`.
 //!
 //! | Trait | Between processes | Within one process |
 //! |---|---|---|
@@ -14,6 +14,7 @@ mod file;
 mod frames;
 mod local;
 mod memory;
+mod panics;
 mod rules;
 mod tcp;
 

@@ -8,7 +8,8 @@ use std::{fmt, mem};
 use entente_core::{Inbox, NodeId, Transport, TransportError};
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
-use crate::frames::{MAX_PACKET, Queue};
+use crate::frames::{MAX_PACKET, PacketQueue};
+use crate::panics::restart_on_panic;
 
 /// A network between nodes of one process, whose links a test can cut. Clones are the same network.
 ///
@@ -29,20 +30,20 @@ use crate::frames::{MAX_PACKET, Queue};
 #[derive(Clone)]
 pub struct LocalNetwork {
     ids: Arc<BTreeSet<NodeId>>,
-    wires: Arc<RwLock<Wires>>,
+    links: Arc<RwLock<Links>>,
 }
 
 #[derive(Default)]
-struct Wires {
+struct Links {
     running: BTreeMap<NodeId, Arc<Mailbox>>,
-    /// Pairs of sender and receiver.
+    /// The links that drop packets, each as its sender and its receiver.
     cut: BTreeSet<(NodeId, NodeId)>,
 }
 
 impl LocalNetwork {
     /// A network of these nodes, with every link working.
     pub fn new(ids: impl IntoIterator<Item = impl Into<NodeId>>) -> Self {
-        Self { ids: Arc::new(ids.into_iter().map(Into::into).collect()), wires: Arc::default() }
+        Self { ids: Arc::new(ids.into_iter().map(Into::into).collect()), links: Arc::default() }
     }
 
     /// A transport for node `id`, whose peers are the network's other nodes. To restart a node, ask
@@ -64,37 +65,37 @@ impl LocalNetwork {
         other_side: impl IntoIterator<Item = impl Into<NodeId>>,
     ) {
         let others: Vec<NodeId> = other_side.into_iter().map(Into::into).collect();
-        let links: Vec<_> = (side.into_iter().map(Into::into))
+        let pairs: Vec<_> = (side.into_iter().map(Into::into))
             .flat_map(|one| others.iter().flat_map(move |&other| [(one, other), (other, one)]))
             .collect();
-        self.wires.write().cut.extend(links);
+        self.links.write().cut.extend(pairs);
     }
 
     /// Drops all that `from` sends to `to` from now on. The other direction is left as it is.
     pub fn cut(&self, from: impl Into<NodeId>, to: impl Into<NodeId>) {
         let link = (from.into(), to.into());
-        self.wires.write().cut.insert(link);
+        self.links.write().cut.insert(link);
     }
 
     /// Undoes a [`cut`](Self::cut).
     pub fn mend(&self, from: impl Into<NodeId>, to: impl Into<NodeId>) {
         let link = (from.into(), to.into());
-        self.wires.write().cut.remove(&link);
+        self.links.write().cut.remove(&link);
     }
 
-    /// Mends every link.
+    /// Undoes every cut and partition.
     pub fn heal(&self) {
-        self.wires.write().cut.clear();
+        self.links.write().cut.clear();
     }
 }
 
 impl fmt::Debug for LocalNetwork {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LocalNetwork").field("ids", &self.ids).field("cut", &self.wires.read().cut).finish()
+        f.debug_struct("LocalNetwork").field("ids", &self.ids).field("cut", &self.links.read().cut).finish()
     }
 }
 
-/// One life of one node on a [`LocalNetwork`]. Dropping it stops it.
+/// The transport of one node on a [`LocalNetwork`]. It can be started once. Dropping it stops it.
 pub struct LocalTransport {
     network: LocalNetwork,
     id: NodeId,
@@ -110,17 +111,17 @@ impl LocalTransport {
         self
     }
 
-    fn post(&self, to: NodeId, packet: &[u8], urgent: bool) {
-        let wires = self.network.wires.read();
-        let (Some(mine), Some(theirs)) = (wires.running.get(&self.id), wires.running.get(&to)) else {
+    fn enqueue(&self, to: NodeId, packet: &[u8], urgent: bool) {
+        let links = self.network.links.read();
+        let (Some(mine), Some(theirs)) = (links.running.get(&self.id), links.running.get(&to)) else {
             return;
         };
-        // A life that has ended stays silent, also once the next has begun.
+        // A transport that has stopped sends nothing, even after another has started with its id.
         let alive = self.mailbox.get().is_some_and(|own| Arc::ptr_eq(own, mine));
-        if alive && packet.len() <= MAX_PACKET && !wires.cut.contains(&(self.id, to)) {
+        if alive && packet.len() <= MAX_PACKET && !links.cut.contains(&(self.id, to)) {
             let mut mail = theirs.mail.lock();
             mail.from.entry(self.id).or_default().push(&[packet], urgent);
-            mail.waiting = true;
+            mail.has_packets = true;
             drop(mail);
             theirs.arrived.notify_one();
         }
@@ -135,26 +136,28 @@ impl Transport for LocalTransport {
         if inbox.id() != self.id {
             return Err(fail(format!("its transport was given to node {}", inbox.id())));
         }
-        let mut wires = self.network.wires.write();
-        if wires.running.contains_key(&self.id) {
+        let mut links = self.network.links.write();
+        if links.running.contains_key(&self.id) {
             return Err(fail("a node with that id is running".into()));
         }
         let mailbox = Arc::new(Mailbox::default());
         self.mailbox.set(mailbox.clone()).map_err(|_| fail("this transport was started before".into()))?;
         let served = mailbox.clone();
         let thread = thread::Builder::new().name(format!("entente-local-{}", self.id));
-        let thread = thread.spawn(move || served.serve(&inbox)).map_err(|error| fail(error.to_string()))?;
+        let thread = thread
+            .spawn(move || restart_on_panic(|| served.serve(&inbox)))
+            .map_err(|error| fail(error.to_string()))?;
         *self.thread.lock() = Some(thread);
-        wires.running.insert(self.id, mailbox);
+        links.running.insert(self.id, mailbox);
         Ok(())
     }
 
     fn send(&self, to: NodeId, packet: &[u8]) {
-        self.post(to, packet, false);
+        self.enqueue(to, packet, false);
     }
 
     fn send_urgent(&self, to: NodeId, packet: &[u8]) {
-        self.post(to, packet, true);
+        self.enqueue(to, packet, true);
     }
 
     fn max_packet(&self) -> usize {
@@ -167,12 +170,11 @@ impl Transport for LocalTransport {
 
     fn stop(&self) {
         let Some(thread) = self.thread.lock().take() else { return };
-        if let Some(mailbox) = self.network.wires.write().running.remove(&self.id) {
+        if let Some(mailbox) = self.network.links.write().running.remove(&self.id) {
             mailbox.mail.lock().closed = true;
             mailbox.arrived.notify_one();
         }
         if thread.thread().id() != thread::current().id() {
-            // A panic in a delivery has been printed already.
             let _ = thread.join();
         }
     }
@@ -190,6 +192,8 @@ impl fmt::Debug for LocalTransport {
     }
 }
 
+/// The packets that wait for one node. A crossbeam channel would need an allocation for each packet, and
+/// could neither limit each sender's bytes nor put urgent packets first.
 #[derive(Default)]
 struct Mailbox {
     mail: Mutex<Mail>,
@@ -198,18 +202,18 @@ struct Mailbox {
 
 #[derive(Default)]
 struct Mail {
-    from: BTreeMap<NodeId, Queue>,
-    waiting: bool,
+    from: BTreeMap<NodeId, PacketQueue>,
+    has_packets: bool,
     closed: bool,
 }
 
 impl Mailbox {
     fn serve(&self, inbox: &Inbox) {
-        // Swapped with the senders' queues, so that their memory is used again.
-        let mut taken = BTreeMap::<NodeId, Queue>::new();
+        // This map and the mailbox's are swapped each time, so that their buffers are used again.
+        let mut taken = BTreeMap::<NodeId, PacketQueue>::new();
         let mut mail = self.mail.lock();
         while !mail.closed {
-            if !mem::take(&mut mail.waiting) {
+            if !mem::take(&mut mail.has_packets) {
                 self.arrived.wait(&mut mail);
                 continue;
             }

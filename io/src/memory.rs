@@ -38,12 +38,12 @@ pub struct MemoryStorage {
 #[derive(Default)]
 struct Records {
     kept: VecDeque<Arc<[u8]>>,
-    /// The index of the first of `kept`.
+    /// The index of the first record in `kept`.
     first: u64,
     /// The index of the first record that isn't synced.
     synced: u64,
     open: bool,
-    /// A handle from before the latest power cut is dead.
+    /// How many power cuts there have been. A log that was opened before the latest one fails every call.
     power_cuts: u64,
 }
 

@@ -1,4 +1,4 @@
-//! What every storage here refuses, and in which words.
+//! The checks of names and records that both kinds of storage make, and their errors.
 
 use entente_core::{MAX_RECORD, StorageError};
 
@@ -6,7 +6,7 @@ pub(crate) fn is_name(name: &str) -> bool {
     (1..=64).contains(&name.len()) && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
 
-/// Names become paths, so nothing outside the alphabet may pass.
+/// A log's name becomes part of a path, so only harmless characters are allowed.
 pub(crate) fn check_name(name: &str) -> Result<(), StorageError> {
     if is_name(name) {
         return Ok(());

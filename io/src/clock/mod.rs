@@ -20,8 +20,8 @@ use entente_core::{Clock, Time};
 /// | FreeBSD | `CLOCK_MONOTONIC`, which counts sleep there | By about 0.5% at most |
 /// | OpenBSD | `CLOCK_BOOTTIME` | By about 0.5% at most |
 /// | NetBSD | `CLOCK_MONOTONIC`: check that it counts sleep, if your machines ever do | By about 0.5% at most |
-/// | illumos | `CLOCK_MONOTONIC`: check likewise | Never |
-/// | Other Unix | `CLOCK_MONOTONIC`: check likewise | Check this too |
+/// | illumos | `CLOCK_MONOTONIC`: check that it counts sleep | Never |
+/// | Other Unix | `CLOCK_MONOTONIC`: check that it counts sleep | Check this too |
 ///
 /// ```
 /// use entente_core::Clock;

@@ -24,8 +24,9 @@ pub(super) struct Directory {
     system: Box<dyn FileSystem>,
     pub(super) path: PathBuf,
     pub(super) max_segment: u64,
-    /// `None` if it is only read.
+    /// It is `None` if the directory was opened read-only.
     lock: Option<Lock>,
+    /// The logs that are open, or are being removed.
     claimed: Mutex<BTreeSet<String>>,
 }
 
@@ -48,7 +49,7 @@ impl Directory {
             _ => failed("lock directory", &path)(cause),
         })?;
         let directory = Self { max_segment, lock: Some(lock), ..Self::read_only(system, path) };
-        // What a killed process left unsynced must not be seen now and gone after a power cut.
+        // A killed process may have left unsynced entries. Once we have seen them, no power cut may undo them.
         directory.sync()?;
         Ok(directory)
     }
@@ -61,7 +62,7 @@ impl Directory {
         self.system.sync_dir(&self.path).map_err(failed("sync directory", &self.path))
     }
 
-    /// Our files, by log.
+    /// Lists the files that belong to logs, by the name of the log.
     pub(super) fn contents(&self) -> Result<BTreeMap<String, Parts>, StorageError> {
         let mut logs = BTreeMap::<String, Parts>::new();
         let names = self.system.list(&self.path).map_err(failed("list directory", &self.path))?;
@@ -71,13 +72,13 @@ impl Directory {
         Ok(logs)
     }
 
-    /// Takes sole charge of one log's files.
-    pub(super) fn claim(self: &Arc<Self>, log: &str) -> Result<Files, StorageError> {
+    /// Takes exclusive use of one log's files, and fails if they are in use.
+    pub(super) fn claim(self: &Arc<Self>, log: &str) -> Result<LogFiles, StorageError> {
         rules::check_name(log)?;
         if !self.claimed.lock().insert(log.to_owned()) {
             return Err(rules::in_use(log));
         }
-        Ok(Files { directory: self.clone(), log: log.to_owned() })
+        Ok(LogFiles { directory: self.clone(), log: log.to_owned() })
     }
 }
 
@@ -103,21 +104,22 @@ fn create_durably(system: &dyn FileSystem, path: &Path) -> Result<(), StorageErr
 pub(super) struct Parts(pub(super) Vec<Part>);
 
 impl Parts {
-    /// Segments with neither head nor tombstone are a log that has lost its head: it exists, and
+    /// Whether these files are a log, and not the leftovers of one that was removed or never finished.
+    /// Segments with neither head nor tombstone count as a log that has lost its head: it exists, and
     /// opening it fails.
-    pub(super) fn make_a_log(&self) -> bool {
+    pub(super) fn is_a_log(&self) -> bool {
         let segments = self.0.iter().any(|part| matches!(part, Part::Segment(_)));
         self.0.contains(&Part::Head) || segments && !self.0.contains(&Part::Tombstone)
     }
 }
 
-/// The right to one log's files. It keeps the directory locked.
-pub(super) struct Files {
+/// Exclusive use of one log's files. The directory stays locked for as long as this exists.
+pub(super) struct LogFiles {
     pub(super) directory: Arc<Directory>,
     pub(super) log: String,
 }
 
-impl Files {
+impl LogFiles {
     fn path(&self, part: Part) -> PathBuf {
         self.directory.path.join(part.file_name(&self.log))
     }
@@ -126,7 +128,8 @@ impl Files {
         Ok(self.directory.contents()?.remove(&self.log).unwrap_or_default())
     }
 
-    /// Never zero.
+    /// A random number for a stamp or a salt. It is never zero, which in a head means that there is no
+    /// stamp.
     pub(super) fn random(&self) -> u64 {
         self.directory.system.random().max(1)
     }
@@ -154,7 +157,8 @@ impl Files {
         static ZEROS: [u8; 16 << 10] = [0; _];
 
         let file = self.open(part, Mode::Create)?;
-        // With its whole length from the start, even as a hole, a shorter file is always damage.
+        // The file has its full length from the start, even if as a hole, so a shorter one is always
+        // damage.
         file.set_len(size)?;
         for offset in (0..if fill { size } else { 0 }).step_by(ZEROS.len()).skip(contents.len() / ZEROS.len())
         {
@@ -217,7 +221,7 @@ impl Files {
     }
 }
 
-impl Drop for Files {
+impl Drop for LogFiles {
     fn drop(&mut self) {
         self.directory.claimed.lock().remove(&self.log);
     }

@@ -1,4 +1,4 @@
-//! The bytes and the file names. `docs/formats.md` has them as tables.
+//! The layout of a log's files, and their names. `docs/formats.md` has the same as tables.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ pub(super) const VERSION: u32 = 2;
 pub(super) const HEAD_MAGIC: &[u8; 8] = b"ENT-HEAD";
 pub(super) const SEGMENT_MAGIC: &[u8; 8] = b"ENT-SEGM";
 
-/// Every file begins with its magic and the version.
+/// Every file begins with a preamble of this many bytes: its magic number and the version.
 pub(super) const PREAMBLE: usize = 12;
 
 pub(super) fn preamble(magic: &[u8; 8], version: u32) -> Vec<u8> {
@@ -18,7 +18,8 @@ pub(super) fn preamble(magic: &[u8; 8], version: u32) -> Vec<u8> {
 /// The size of the largest sector. A power cut may ruin all of a block if any of it is being written.
 pub(super) const BLOCK: usize = 4096;
 
-/// The offsets of a segment's two slots. The preamble has the block before them to itself.
+/// The offsets of a segment's two slots, which hold copies of its unfinished block (see `tail.rs`). The
+/// preamble has the block before them to itself.
 pub(super) const SLOTS: [u64; 2] = [BLOCK as u64, 2 * BLOCK as u64];
 
 /// A slot begins with the offset of the block that it holds a copy of.
@@ -27,14 +28,14 @@ pub(super) const SLOT_HEADER: usize = 8;
 /// The offset of a segment's first frame.
 pub(super) const FIRST_FRAME: u64 = 3 * BLOCK as u64;
 
-/// Where the next frame begins, if one ends at `end`. No frame begins so late in a block that it would
-/// be split, so a block that isn't full always fits in a slot beside the slot's header.
+/// Where the next frame begins, if one ends at `end`. No frame begins so late in a block that its header
+/// would be split, so a block that isn't full always fits in a slot beside the slot's header.
 pub(super) fn pad(end: u64) -> u64 {
     let boundary = end.next_multiple_of(BLOCK as u64);
     if boundary - end < Frame::LEN as u64 { boundary } else { end }
 }
 
-/// What a file is to its log.
+/// The kinds of file that a log consists of.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Part {
     /// Lists the segments. The log exists once this does.
@@ -43,6 +44,7 @@ pub(super) enum Part {
     NewHead,
     /// Says that the log has been removed, though some of its files may be left.
     Tombstone,
+    /// Holds records. The number counts the log's segments.
     Segment(u64),
     /// A trimmed segment that waits to be used again, or the copy that recovery is making of a segment.
     Spare(u64),
@@ -78,8 +80,8 @@ impl fmt::Display for Part {
 /// What a log consists of, and how much of it is known to be durable.
 #[derive(Default, PartialEq)]
 pub(super) struct Head {
-    /// Frames beyond the last segment's `synced` count only if they bear this. It is `None` when
-    /// there are none, because the log was closed or recovered.
+    /// The stamp that frames beyond the last segment's `synced` offset must carry to count. It is `None`
+    /// when there are no such frames, because the log was closed or recovered.
     pub(super) stamp: Option<u64>,
     pub(super) segments: Vec<Segment>,
 }
@@ -89,7 +91,8 @@ pub(super) struct Segment {
     pub(super) number: u64,
     /// The index of its first record.
     pub(super) first: u64,
-    /// Goes into each checksum, so that frames of another segment, or of this file's last use, fail.
+    /// A random number that goes into each checksum, so that frames of another segment, or of this file's
+    /// previous use, fail their check.
     pub(super) salt: u64,
     /// The file's length, which never changes.
     pub(super) size: u64,
@@ -113,7 +116,8 @@ impl Segment {
         if self.has_slots() { pad(end) } else { end }
     }
 
-    /// Reads one entry of a head, if it makes sense. No arithmetic on what passes can overflow.
+    /// Reads one entry of a head, or returns `None` if it is invalid. The limits that it checks keep later
+    /// arithmetic from overflowing.
     fn decode(entry: &[u64]) -> Option<Self> {
         let (&[number, first, salt, size, synced], rest) = entry.split_first_chunk()?;
         let version = rest.first().copied().unwrap_or(1).try_into().ok()?;
@@ -127,7 +131,7 @@ impl Segment {
 }
 
 impl Head {
-    /// Room for the segments of a log of more than ten tebibytes.
+    /// The most bytes of a head that are read. That is enough for a log of more than ten tebibytes.
     pub(super) const MAX_LEN: u64 = 64 << 20;
 
     pub(super) fn encode(&self) -> Vec<u8> {
@@ -142,7 +146,7 @@ impl Head {
         bytes
     }
 
-    /// The preamble has been checked, and `version` comes from it.
+    /// Decodes a head whose preamble has been checked already. `version` is the one in that preamble.
     pub(super) fn decode(bytes: &[u8], version: u32) -> Option<Self> {
         let (body, checksum) = bytes.split_last_chunk()?;
         if crc32fast::hash(body) != u32::from_le_bytes(*checksum) {
@@ -161,7 +165,7 @@ impl Head {
     }
 }
 
-/// What stands before each record, and alone as a mark.
+/// The header that stands before each record. One with no record is a mark.
 #[derive(PartialEq)]
 pub(super) struct Frame {
     pub(super) stamp: u64,

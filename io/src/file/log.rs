@@ -4,36 +4,38 @@ use std::mem;
 
 use entente_core::{Log, StorageError, Visitor};
 
-use super::directory::{Files, OpenFile};
+use super::directory::{LogFiles, OpenFile};
 use super::format::{self, FIRST_FRAME, Head, Part, SEGMENT_MAGIC, Segment, VERSION};
 use super::scan::scan;
 use super::system::Mode;
 use super::tail::{Tail, size_for};
 use crate::rules;
 
+/// The size of a log's first segment. Each later one is twice as large, up to a limit.
 const FIRST_SEGMENT: u64 = 16 << 10;
 
 /// The segments of a log that is always trimmed down to its last one grow no further than this.
-const MODEST_SEGMENT: u64 = 256 << 10;
+const MAX_LONE_SEGMENT: u64 = 256 << 10;
 
+/// How many trimmed segments are kept to be used again.
 const MAX_SPARES: usize = 2;
 
 pub(super) struct FileLog {
-    files: Files,
+    files: LogFiles,
     head: Head,
     /// The last segment, from the first append on.
     tail: Option<Tail>,
     next: u64,
     spares: Vec<Segment>,
-    /// After a failed write or sync nobody knows what is on the disk, and a later sync may well
-    /// succeed without writing it. Only recovery can find out.
+    /// The first error, with which every later call fails. After a failed write or sync nobody knows what
+    /// is on the disk, and a later sync may succeed without writing it. Only recovery can find out.
     failure: Option<StorageError>,
 }
 
 impl FileLog {
-    pub(super) fn open(files: Files, visit: &mut Visitor<'_>) -> Result<Self, StorageError> {
+    pub(super) fn open(files: LogFiles, visit: &mut Visitor<'_>) -> Result<Self, StorageError> {
         let parts = files.parts()?;
-        let (head, next) = if parts.make_a_log() {
+        let (head, next) = if parts.is_a_log() {
             let mut head = files.read_head()?;
             let end = scan(&files, &head, visit)?;
             // The head that we read may be from a rename whose sync failed.
@@ -86,8 +88,8 @@ impl FileLog {
         Ok(())
     }
 
-    /// Goes on in the last segment or in a new one, under a fresh stamp: whatever lies ahead in the
-    /// file from its last use can't be taken for a record then.
+    /// Prepares to write `record` in the last segment or in a new one. It draws a new stamp, so that old
+    /// bytes further on in the file can't be mistaken for records.
     fn make_room(&mut self, record: &[u8]) -> Result<&mut Tail, StorageError> {
         let fill = Tail::syncs_often(self.tail.as_ref(), record);
         self.seal()?;
@@ -108,7 +110,7 @@ impl FileLog {
         let number = self.head.segments.last().map_or(0, |last| last.number + 1);
         let size = match *self.head.segments {
             [] => FIRST_SEGMENT,
-            [only] if only.size >= MODEST_SEGMENT => only.size,
+            [only] if only.size >= MAX_LONE_SEGMENT => only.size,
             [.., last] => 2 * last.size,
         };
         let size = size.max(FIRST_SEGMENT).min(self.files.directory.max_segment).max(least);
@@ -121,14 +123,15 @@ impl FileLog {
             }
             None => self.files.create(part, &format::preamble(SEGMENT_MAGIC, VERSION), size, fill)?,
         };
-        // The file must be there for good before the head names it.
+        // The file must be durable before the head names it.
         self.files.sync_directory()?;
         let (first, salt) = (self.next, self.files.random());
         self.head.segments.push(Segment { number, first, salt, size, synced: FIRST_FRAME, version: VERSION });
         Ok(file)
     }
 
-    /// The number of a spare of this size. Those of other sizes have been outgrown.
+    /// Returns the number of a spare segment of this size. It removes spares of other sizes, since the log
+    /// has outgrown them.
     fn take_spare(&mut self, size: u64) -> Result<Option<u64>, StorageError> {
         while let Some(spare) = self.spares.pop() {
             if spare.size == size {
@@ -175,7 +178,7 @@ impl FileLog {
 /// last segment is replaced by a new file that has only its `intact` bytes. That also removes what the
 /// crash left beyond them, so no segment ever holds two different frames for one offset. Both files
 /// show the same records, so a crash on the way is harmless.
-fn recover(files: &Files, head: &mut Head, intact: &[u8]) -> Result<(), StorageError> {
+fn recover(files: &LogFiles, head: &mut Head, intact: &[u8]) -> Result<(), StorageError> {
     let (Some(_), Some(last)) = (head.stamp.take(), head.segments.last_mut()) else { return Ok(()) };
     files.create(Part::Spare(last.number), intact, last.size, last.version == VERSION)?;
     files.rename(Part::Spare(last.number), Part::Segment(last.number))?;

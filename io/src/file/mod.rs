@@ -5,14 +5,14 @@
 //! A sync then has no metadata to write, which halves its cost, but the end of the file no longer
 //! tells where the log ends. Two things do:
 //!
-//! - Each record bears a random *stamp*, drawn anew and put in the head whenever writing starts in
+//! - Each record carries a random *stamp*, drawn anew and put in the head whenever writing starts in
 //!   a segment. Whatever else lies in the file has another stamp.
 //! - After each sync a *mark* is appended. A bad record before a mark was durable once, so it is
 //!   damage. One with no mark after it is an append that a crash cut short.
 //!
 //! A power cut may ruin the whole of a sector that is being written. So nothing here ever writes to a
 //! block that holds the only durable copy of a synced record. `tail.rs` says how appends avoid it;
-//! heads, and the segment that recovery mends, are written as new files and renamed into place.
+//! heads, and the segment that recovery repairs, are written as new files and renamed into place.
 
 mod directory;
 mod format;
@@ -22,6 +22,8 @@ mod scan;
 pub(crate) mod simulated;
 mod system;
 mod tail;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -29,7 +31,7 @@ use std::sync::Arc;
 
 use entente_core::{Log, Storage, StorageError, Visitor};
 
-use self::directory::{Directory, Files};
+use self::directory::{Directory, LogFiles};
 use self::log::FileLog;
 use self::system::{FileSystem, Os};
 
@@ -40,9 +42,11 @@ const MAX_SEGMENT: u64 = 8 << 20;
 ///
 /// An append is one write, and a sync is one `fdatasync`. After a crash, records that were not
 /// synced may be dropped. Synced ones are kept even if a power cut ruins the sectors that were being
-/// written. A synced record that is damaged or missing is refused by file and offset,
-/// and the files are left as they are. After a failed write or sync, a log fails every call until it
-/// is opened anew. Dropping a log syncs it. Files with other names than ours are left alone.
+/// written. If a synced record is damaged or missing, opening the log fails with an error that names the
+/// file and the offset, and the files are left as they are.
+///
+/// After a failed write or sync, a log fails every call until it
+/// is opened anew. Dropping a log syncs it. Other files in the directory are left alone.
 ///
 /// ```
 /// use entente_core::Storage;
@@ -70,7 +74,7 @@ impl FileStorage {
     /// Opens a directory to look at its logs, with no lock and no change to any file.
     ///
     /// [`Storage::open`] shows a log's records, including those that aren't synced yet, and checks
-    /// them as recovery would. All that would write is refused. A node may be running meanwhile;
+    /// them as recovery would. Every call that would write fails. A node may be running meanwhile;
     /// if it trims the part being read, the error is [`StorageError::InUse`].
     pub fn open_read_only(directory: impl AsRef<Path>) -> Result<Self, StorageError> {
         let directory = Directory::read_only(Box::new(Os), absolute(directory.as_ref())?);
@@ -80,14 +84,14 @@ impl FileStorage {
 
     fn on(system: Box<dyn FileSystem>, path: PathBuf, max_segment: u64) -> Result<Self, StorageError> {
         let directory = Arc::new(Directory::lock(system, path, max_segment)?);
-        for (log, leftovers) in directory.contents()?.into_iter().filter(|(_, parts)| !parts.make_a_log()) {
+        for (log, leftovers) in directory.contents()?.into_iter().filter(|(_, parts)| !parts.is_a_log()) {
             directory.claim(&log)?.remove_all(leftovers)?;
         }
         Ok(Self { directory })
     }
 }
 
-/// The process may change its working directory later.
+/// Makes the path absolute, since the process may change its working directory later.
 fn absolute(path: &Path) -> Result<PathBuf, StorageError> {
     std::path::absolute(path).map_err(|cause| StorageError::io(format!("use {path:?} as a directory"), cause))
 }
@@ -103,7 +107,7 @@ impl Storage for FileStorage {
     }
 
     fn list(&self) -> Result<Vec<String>, StorageError> {
-        let logs = self.directory.contents()?.into_iter().filter(|(_, parts)| parts.make_a_log());
+        let logs = self.directory.contents()?.into_iter().filter(|(_, parts)| parts.is_a_log());
         Ok(logs.map(|(name, _)| name).collect())
     }
 
@@ -123,8 +127,8 @@ impl fmt::Debug for FileStorage {
 }
 
 /// Reads a log that somebody else may be writing.
-fn read(files: &Files, visit: &mut Visitor<'_>) -> Result<(), StorageError> {
-    if !files.parts()?.make_a_log() {
+fn read(files: &LogFiles, visit: &mut Visitor<'_>) -> Result<(), StorageError> {
+    if !files.parts()?.is_a_log() {
         let directory = files.directory.path.display();
         return Err(StorageError::Refused(format!("there is no log `{}` in {directory}", files.log)));
     }

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use entente_core::{MAX_RECORD, StorageError, Visitor};
 
-use super::directory::{Files, OpenFile};
+use super::directory::{LogFiles, OpenFile};
 use super::format::{self, BLOCK, Frame, Head, Part, SEGMENT_MAGIC, SLOT_HEADER, SLOTS, Segment};
 use super::system::Mode;
 
@@ -23,7 +23,7 @@ use super::system::Mode;
 const CHUNK: usize = 128 << 10;
 
 /// Where a log ends.
-pub(super) struct End {
+pub(super) struct LogEnd {
     /// The index that the next record gets.
     pub(super) next: u64,
     /// If the log wasn't closed, the last segment up to the end of its frames, with each frame in its
@@ -31,9 +31,10 @@ pub(super) struct End {
     pub(super) intact: Vec<u8>,
 }
 
-/// Shows `visit` every record.
-pub(super) fn scan(files: &Files, head: &Head, visit: &mut Visitor<'_>) -> Result<End, StorageError> {
-    let mut end = End { next: head.segments.first().map_or(0, |segment| segment.first), intact: Vec::new() };
+/// Calls `visit` with every record, in order.
+pub(super) fn scan(files: &LogFiles, head: &Head, visit: &mut Visitor<'_>) -> Result<LogEnd, StorageError> {
+    let mut end =
+        LogEnd { next: head.segments.first().map_or(0, |segment| segment.first), intact: Vec::new() };
     let mut buffer = Vec::new();
     for segment in &head.segments {
         let file = files.open(Part::Segment(segment.number), Mode::Read)?;
@@ -53,21 +54,21 @@ pub(super) fn scan(files: &Files, head: &Head, visit: &mut Visitor<'_>) -> Resul
             return Err(file.damaged(segment.first_frame(), reason));
         }
         let stamp = head.stamp.filter(|_| head.segments.last() == Some(segment));
-        let mut reader = Reader {
+        let mut reader = SegmentReader {
             file,
             segment,
             stamp,
             slots: Vec::new(),
             overlay: None,
             buffer: &mut buffer,
-            held: 0..0,
+            buffered: 0..0,
         };
         end = reader.read(visit)?;
     }
     Ok(end)
 }
 
-/// What a slot holds. Nothing vouches for it but the checksums of the frames in it.
+/// What a slot holds. It has no checksum of its own: only the frames in it are checked.
 struct Slot {
     /// The offset of the block that it is a copy of.
     block: u64,
@@ -91,22 +92,22 @@ impl Slot {
     }
 }
 
-struct Reader<'a> {
+struct SegmentReader<'a> {
     file: OpenFile,
     segment: &'a Segment,
     /// The stamp of the frames that may follow the synced ones, if the segment was being written.
     stamp: Option<u64>,
-    /// Empty unless the segment was being written.
+    /// The contents of the two slots. It is empty unless the segment was being written.
     slots: Vec<Slot>,
     /// The index of the slot that is read in place of its block.
     overlay: Option<usize>,
     buffer: &'a mut Vec<u8>,
     /// The part of the file that is at the start of `buffer`.
-    held: Range<u64>,
+    buffered: Range<u64>,
 }
 
-impl Reader<'_> {
-    fn read(&mut self, visit: &mut Visitor<'_>) -> Result<End, StorageError> {
+impl SegmentReader<'_> {
+    fn read(&mut self, visit: &mut Visitor<'_>) -> Result<LogEnd, StorageError> {
         let (segment, open) = (self.segment, self.stamp.is_some());
         let (mut offset, mut next, mut synced) = (segment.first_frame(), segment.first, segment.synced);
         let mut intact = format::preamble(SEGMENT_MAGIC, segment.version);
@@ -135,7 +136,7 @@ impl Reader<'_> {
                 synced = mark;
                 self.read_slots()?;
             } else {
-                return Ok(End { next, intact });
+                return Ok(LogEnd { next, intact });
             }
         }
     }
@@ -151,7 +152,7 @@ impl Reader<'_> {
     }
 
     fn use_overlay(&mut self, overlay: Option<usize>) {
-        (self.overlay, self.held) = (overlay, 0..0);
+        (self.overlay, self.buffered) = (overlay, 0..0);
     }
 
     /// The frame at `offset`, from its own place or from a slot. Only one frame is ever written for an
@@ -189,8 +190,8 @@ impl Reader<'_> {
         Ok(intact.then_some(frame))
     }
 
-    /// Finds a mark by its bytes, since lengths can't be trusted beyond a frame that failed. No
-    /// record can pass for one: the stamp is random and never shown.
+    /// Searches byte by byte for a mark after `offset`, since lengths can't be trusted beyond a bad frame. No
+    /// record can be mistaken for a mark, since the stamp is random and users never see it.
     fn mark_after(&mut self, offset: u64) -> Result<Option<u64>, StorageError> {
         let Some(stamp) = self.stamp else { return Ok(None) };
         let Segment { salt, size, .. } = *self.segment;
@@ -215,9 +216,9 @@ impl Reader<'_> {
         Ok(None)
     }
 
-    /// The range lies within the segment.
+    /// Returns `len` bytes from `offset`, through the buffer. They must lie within the segment.
     fn bytes_at(&mut self, offset: u64, len: usize) -> Result<&[u8], StorageError> {
-        if offset < self.held.start || offset + len as u64 > self.held.end {
+        if offset < self.buffered.start || offset + len as u64 > self.buffered.end {
             let wanted = len.max(CHUNK).min((self.segment.size - offset) as usize);
             if self.buffer.len() < wanted {
                 *self.buffer = vec![0; wanted];
@@ -226,8 +227,8 @@ impl Reader<'_> {
             if let Some(slot) = self.overlay {
                 self.slots[slot].lay_over(offset, &mut self.buffer[..wanted]);
             }
-            self.held = offset..offset + wanted as u64;
+            self.buffered = offset..offset + wanted as u64;
         }
-        Ok(&self.buffer[(offset - self.held.start) as usize..][..len])
+        Ok(&self.buffer[(offset - self.buffered.start) as usize..][..len])
     }
 }

@@ -1,4 +1,4 @@
-//! The little that file storage asks of a file system, and the real one.
+//! The operations that file storage needs from a file system, and their implementation on the real one.
 
 use std::fs::{self, OpenOptions};
 use std::hash::{BuildHasher, RandomState};

@@ -50,7 +50,7 @@ pub(super) struct Tail {
 }
 
 impl Tail {
-    /// Goes on after the synced frames of a segment that is new or sealed.
+    /// Begins to append after the synced frames of a segment that is new or sealed.
     pub(super) fn open(file: OpenFile, segment: Segment, stamp: u64) -> Result<Self, StorageError> {
         let used = (segment.synced % BLOCK as u64) as usize;
         let (block, mut buffer) = (segment.synced - used as u64, vec![0; SLOT_HEADER + used]);
@@ -97,7 +97,7 @@ impl Tail {
         self.write_frame(Some(record))
     }
 
-    /// Makes all records durable. Unless they were so already, it returns the offset at which they end.
+    /// Makes all records durable. It returns the offset at which they end, or `None` if there were no new ones.
     pub(super) fn sync(&mut self) -> Result<Option<u64>, StorageError> {
         if !self.dirty {
             return Ok(None);
@@ -106,7 +106,7 @@ impl Tail {
         self.dirty = false;
         self.syncs += 1;
         let synced = self.offset();
-        // The mark is true from now on, so it needs no sync of its own: it goes with the next.
+        // What the mark says is true already, so it needs no sync of its own. The next sync covers it.
         self.write_frame(None)?;
         Ok(Some(synced))
     }

@@ -18,7 +18,7 @@ pub(super) fn parse(text: &str) -> Result<Address, String> {
     }
 }
 
-/// As [`parse`], for an address that will be dialled.
+/// Parses an address that will be dialled, and checks that it may be.
 pub(super) fn parse_peer(text: &str, beyond_loopback: bool) -> Result<Address, String> {
     match parse(text)? {
         address if address.port() == 0 => Err(format!("{address} can't be dialled, as its port is 0")),
@@ -27,7 +27,8 @@ pub(super) fn parse_peer(text: &str, beyond_loopback: bool) -> Result<Address, S
     }
 }
 
-/// Whoever reaches a plain port can take locks and write data, so that must be asked for.
+/// Refuses an address other than loopback unless the user has allowed it or set up TLS, since whoever
+/// reaches a plain port can take locks and write data.
 pub(super) fn permit(address: SocketAddr, beyond_loopback: bool) -> Result<SocketAddr, String> {
     if beyond_loopback || address.ip().to_canonical().is_loopback() {
         return Ok(address);
@@ -52,7 +53,7 @@ impl Address {
         }
     }
 
-    /// It may block for long.
+    /// Looks the name up, which may block for a long time.
     pub(super) fn resolve(&self) -> std::io::Result<Vec<SocketAddr>> {
         match self {
             Self::Literal(literal) => Ok(vec![*literal]),

@@ -1,5 +1,5 @@
-//! A frame on a connection is a packet's CRC-32 and the packet, or is empty. TCP's own checksum is
-//! weak, and ends at a proxy.
+//! A frame on a connection holds a packet's CRC-32 and the packet, or is empty and serves as a keep-alive.
+//! TCP's own checksum isn't enough: it is weak, and it doesn't cover what a proxy does to the bytes.
 
 use crate::frames::{Frames, MAX_PACKET, PREFIX};
 
@@ -9,7 +9,8 @@ pub(super) fn of(packet: &[u8]) -> [u8; CHECKSUM] {
     crc32fast::hash(packet).to_le_bytes()
 }
 
-/// How many of `bytes` are good frames, whether any holds a packet, and whether the rest may be one.
+/// Checks the frames at the start of `bytes`. Returns the length of those that are whole and intact,
+/// whether any of them holds a packet, and an error if what follows them can't be a valid frame.
 pub(super) fn check(bytes: &[u8]) -> (usize, bool, Result<(), &'static str>) {
     let (mut whole, mut has_packets) = (0, false);
     let intact = |(sum, packet): (&[u8; CHECKSUM], &[u8])| packet.len() <= MAX_PACKET && *sum == of(packet);

@@ -1,4 +1,4 @@
-//! When to dial whom, and where.
+//! Decides when to dial each peer, and at which of its addresses.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,13 +15,14 @@ use super::address::{self, Address};
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const MAX_BACKOFF: Duration = Duration::from_millis(80);
 
-/// A refusal or an unknown name lasts until somebody mends it, and each try is logged or looked up.
+/// The wait after a refusal or a failed lookup. Those last until somebody fixes the cause, and each try
+/// costs a log line or a lookup.
 const LONG_BACKOFF: Duration = Duration::from_millis(500);
 
 /// Dials each peer that has an address and needs a connection.
 ///
 /// A dial that hangs doesn't hold up the next, which starts a tick later, at the name's next
-/// address. So a path that swallowed one handshake is used soon after it works again.
+/// address. So a network path that dropped one handshake is used again soon after it recovers.
 pub(super) struct Dialler {
     shared: Arc<Shared>,
     targets: BTreeMap<NodeId, Target>,
@@ -40,7 +41,7 @@ impl Dialler {
         Self { shared, targets: BTreeMap::new() }
     }
 
-    /// The dials to make now, and when to ask again.
+    /// Returns the dials to make now, and the time at which to call this again.
     pub(super) fn due(&mut self, now: Instant) -> (Vec<(NodeId, SocketAddr)>, Option<Instant>) {
         let shared = &self.shared;
         let addresses = shared.peers.addresses();
@@ -57,7 +58,7 @@ impl Dialler {
                 Ok(address) => dials.extend(address.map(|address| (id, address))),
                 Err(reason) => {
                     target.due = now + LONG_BACKOFF;
-                    shared.outbox_gives_up(id);
+                    shared.discard_queued(id);
                     shared.refuse(id, &reason);
                 }
             }
@@ -71,7 +72,8 @@ impl Dialler {
         self.targets.get(&id).map(|target| &target.address)
     }
 
-    /// A dial came to an end. Even a good one backs off, in case its connection doesn't last.
+    /// Notes that a dial has ended. The backoff grows even after a success, in case the connection doesn't
+    /// last.
     pub(super) fn ended(&mut self, id: NodeId, refused: bool) {
         if let Some(target) = self.targets.get_mut(&id) {
             target.due = Instant::now() + if refused { LONG_BACKOFF } else { target.backoff };
@@ -81,6 +83,7 @@ impl Dialler {
 }
 
 impl Target {
+    /// The address to dial now, or `None` if it is too early or a lookup is under way.
     fn next_address(&mut self, shared: &Arc<Shared>, now: Instant) -> Result<Option<SocketAddr>, String> {
         let found = match (&self.lookup, &self.address) {
             (Some(lookup), _) => match lookup.try_recv() {
@@ -116,7 +119,7 @@ fn look_up(name: Address, shared: &Arc<Shared>) -> io::Result<mpsc::Receiver<io:
     let shared = Arc::downgrade(shared);
     thread::Builder::new().name("entente-resolve".into()).spawn(move || {
         if let (Ok(()), Some(shared)) = (sender.send(name.resolve()), shared.upgrade()) {
-            shared.wake_greeter();
+            shared.wake_connector();
         }
     })?;
     Ok(receiver)

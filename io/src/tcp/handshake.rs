@@ -1,4 +1,4 @@
-//! One connection on its way through the handshake.
+//! The steps of one connection's handshake. `hello.rs` describes its messages.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -8,83 +8,88 @@ use entente_core::NodeId;
 
 use super::Shared;
 use super::address::Address;
-use super::channel::Channel;
 use super::hello::{self, Hello, Parsed};
+use super::stream::Stream;
 
 pub(super) struct Handshake {
-    pub(super) channel: Channel,
+    pub(super) stream: Stream,
     pub(super) remote: SocketAddr,
-    /// Whom we are dialling, or `None` if we accepted.
+    /// The node that we are dialling and its address, or `None` if we accepted the connection.
     pub(super) target: Option<(NodeId, Address)>,
     pub(super) began: Instant,
     pub(super) stage: Stage,
     received: Vec<u8>,
 }
 
-/// In the order of how much the other end has shown of itself.
+/// How far a handshake has got, in order of progress.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stage {
     Connecting,
+    /// We accepted the connection, and no byte has come yet.
     Silent,
     AwaitingHello,
-    AwaitingConfirmation { peer: NodeId, life: u64 },
+    AwaitingConfirmation {
+        peer: NodeId,
+        incarnation: u64,
+    },
 }
 
-pub(super) enum Failure {
+pub(super) enum HandshakeError {
     /// Nothing more can be done until the socket is ready.
-    NotYet,
+    WouldBlock,
     /// Nobody is there, or the connection broke.
     Lost(io::Error),
-    /// The two won't talk. The peer is unknown if it dialled us and never said hello.
+    /// One side refused the other, for this reason. The peer is unknown if it dialled us and sent no hello.
     Refused(Option<NodeId>, String),
 }
 
 impl Handshake {
-    pub(super) fn new(channel: Channel, remote: SocketAddr, target: Option<(NodeId, Address)>) -> Self {
+    pub(super) fn new(stream: Stream, remote: SocketAddr, target: Option<(NodeId, Address)>) -> Self {
         let stage = if target.is_some() { Stage::Connecting } else { Stage::Silent };
-        Self { channel, remote, target, began: Instant::now(), stage, received: Vec::new() }
+        Self { stream, remote, target, began: Instant::now(), stage, received: Vec::new() }
     }
 
     pub(super) fn dialled(&self) -> Option<NodeId> {
         self.target.as_ref().map(|(id, _)| *id)
     }
 
-    /// Goes on as far as it can. In the end it returns the peer and its life.
-    pub(super) fn advance(&mut self, shared: &Shared) -> Result<(NodeId, u64), Failure> {
+    /// Takes every step that it can without blocking. Once the handshake is complete, it returns the peer
+    /// and its incarnation.
+    pub(super) fn advance(&mut self, shared: &Shared) -> Result<(NodeId, u64), HandshakeError> {
         loop {
             match (self.stage, self.dialled()) {
                 (Stage::Connecting, Some(peer)) => {
                     self.connected().map_err(|error| self.failure(error))?;
-                    self.say(shared, peer, "")?;
+                    self.send_hello(shared, peer, "")?;
                     self.stage = Stage::AwaitingHello;
                 }
                 (Stage::Connecting | Stage::Silent, _) => {
-                    self.channel
+                    self.stream
                         .socket
                         .peek(&mut [0])
-                        .and_then(|_| self.channel.tune())
+                        .and_then(|_| self.stream.tune())
                         .map_err(|e| self.failure(e))?;
                     self.stage = Stage::AwaitingHello;
                 }
                 (Stage::AwaitingHello, dialled) => {
-                    let hello = self.hear()?;
-                    let (peer, life) = (dialled.unwrap_or(hello.from), hello.life);
-                    if let Err(reason) = self.judge(shared, peer, &hello) {
-                        let _ = self.say(shared, peer, &reason);
-                        return Err(Failure::Refused(Some(peer), reason));
+                    let hello = self.read_hello()?;
+                    let (peer, incarnation) = (dialled.unwrap_or(hello.from), hello.incarnation);
+                    if let Err(reason) = self.check_hello(shared, peer, &hello) {
+                        let _ = self.send_hello(shared, peer, &reason);
+                        return Err(HandshakeError::Refused(Some(peer), reason));
                     }
-                    self.say(shared, peer, "")?;
+                    self.send_hello(shared, peer, "")?;
                     if dialled.is_some() {
-                        return Ok((peer, life));
+                        return Ok((peer, incarnation));
                     }
-                    self.stage = Stage::AwaitingConfirmation { peer, life };
+                    self.stage = Stage::AwaitingConfirmation { peer, incarnation };
                 }
-                (Stage::AwaitingConfirmation { peer, life }, _) => {
-                    let Hello { refusal, .. } = self.hear()?;
+                (Stage::AwaitingConfirmation { peer, incarnation }, _) => {
+                    let Hello { refusal, .. } = self.read_hello()?;
                     return if refusal.is_empty() {
-                        Ok((peer, life))
+                        Ok((peer, incarnation))
                     } else {
-                        Err(Failure::Refused(Some(peer), refusal))
+                        Err(HandshakeError::Refused(Some(peer), refusal))
                     };
                 }
             }
@@ -92,20 +97,21 @@ impl Handshake {
     }
 
     fn connected(&self) -> io::Result<()> {
-        let socket = &self.channel.socket;
+        let socket = &self.stream.socket;
         socket.take_error()?.map_or(Ok(()), Err)?;
         let remote = socket.peer_addr().map_err(|_| ErrorKind::WouldBlock)?;
-        // Dial a local port that nobody listens on often enough, and the system lends you that one.
+        // A dial to a local port that nobody listens on can be given that same port as its source, and
+        // then connects to itself.
         if socket.local_addr()? == remote {
             return Err(ErrorKind::ConnectionRefused.into());
         }
-        self.channel.tune()
+        self.stream.tune()
     }
 
-    fn judge(&self, shared: &Shared, peer: NodeId, hello: &Hello) -> Result<(), String> {
+    fn check_hello(&self, shared: &Shared, peer: NodeId, hello: &Hello) -> Result<(), String> {
         let me = shared.identity.id;
-        // First, so that nobody can put words in another's mouth.
-        self.channel.authenticate(peer)?;
+        // The certificate is checked first, so that a refusal from an impostor is never reported as the peer's.
+        self.stream.authenticate(peer)?;
         if !hello.refusal.is_empty() {
             return Err(hello.refusal.clone());
         } else if hello.from != peer {
@@ -115,15 +121,16 @@ impl Handshake {
             ));
         }
         shared.identity.check(hello)?;
-        shared.peers.admit(me, peer, hello.life)
+        shared.peers.admit(me, peer, hello.incarnation)
     }
 
-    /// A new socket always has room for a hello, and TLS keeps it until its own handshake is over.
-    fn say(&self, shared: &Shared, to: NodeId, refusal: &str) -> Result<(), Failure> {
-        self.channel.write(&shared.identity.hello(to, refusal), &mut 0).map_err(Failure::Lost)
+    /// Sends a hello in one write. A new socket always has room for it, and TLS buffers it until its own
+    /// handshake is over.
+    fn send_hello(&self, shared: &Shared, to: NodeId, refusal: &str) -> Result<(), HandshakeError> {
+        self.stream.write(&shared.identity.hello(to, refusal), &mut 0).map_err(HandshakeError::Lost)
     }
 
-    fn hear(&mut self) -> Result<Hello, Failure> {
+    fn read_hello(&mut self) -> Result<Hello, HandshakeError> {
         loop {
             match hello::parse(&self.received) {
                 Parsed::Hello(hello) => {
@@ -132,7 +139,7 @@ impl Handshake {
                 }
                 Parsed::Needs(count) => {
                     let bytes = &mut [0; 2 * hello::MAX_TEXT][..count];
-                    let count = self.channel.read(bytes).map_err(|error| self.failure(error))?;
+                    let count = self.stream.read(bytes).map_err(|error| self.failure(error))?;
                     self.received.extend(&bytes[..count]);
                 }
                 Parsed::Garbage => {
@@ -140,24 +147,24 @@ impl Handshake {
                     let reason = match self.received[..] {
                         [0x15 | 0x16, 3, ..] => {
                             // Any plain text tells a TLS dialler what is wrong; a bare close would not.
-                            let _ = self.channel.write(hello::MAGIC, &mut 0);
+                            let _ = self.stream.write(hello::MAGIC, &mut 0);
                             format!("{} speaks TLS, and this node is not set up for it", self.remote)
                         }
                         _ => format!("{} does not speak as an Entente node does", self.remote),
                     };
-                    return Err(Failure::Refused(self.dialled(), reason));
+                    return Err(HandshakeError::Refused(self.dialled(), reason));
                 }
             }
         }
     }
 
-    fn failure(&self, error: io::Error) -> Failure {
+    fn failure(&self, error: io::Error) -> HandshakeError {
         match error.kind() {
-            ErrorKind::WouldBlock => Failure::NotYet,
+            ErrorKind::WouldBlock => HandshakeError::WouldBlock,
             ErrorKind::InvalidData => {
-                Failure::Refused(self.dialled(), format!("TLS with {} failed: {error}", self.remote))
+                HandshakeError::Refused(self.dialled(), format!("TLS with {} failed: {error}", self.remote))
             }
-            _ => Failure::Lost(error),
+            _ => HandshakeError::Lost(error),
         }
     }
 }

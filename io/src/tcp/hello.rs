@@ -1,19 +1,19 @@
 //! The one message of the handshake.
 //!
 //! The dialler says hello, the acceptor answers, and the dialler confirms. Either of the last two
-//! may carry a refusal, so both sides learn the reason. Without the third, a node that wakes from a
-//! pause would trade a good connection for each abandoned one in its backlog.
+//! may carry a refusal, so both sides learn the reason. Without the confirmation, a node that wakes from
+//! a pause would replace a working connection with each abandoned dial in its listener's backlog.
 //!
 //! | Bytes | Field, little-endian |
 //! |---|---|
 //! | 8 | `ENT-WIRE` |
 //! | 2, 2 | the oldest and the newest version that the sender speaks |
 //! | 8, 8 | the sender's id, and the id that it expects of the other |
-//! | 8 | a random number for this life of the sender |
+//! | 8 | the sender's incarnation: a random number that it draws at each start |
 //! | 1, 1 | the lengths of the next two |
 //! | | the cluster's name, and the refusal, if any |
 //!
-//! This layout is the same in every version, so that any two can tell why they won't talk.
+//! This layout is the same in every version, so that any two nodes can tell why they can't connect.
 
 use entente_core::NodeId;
 
@@ -27,31 +27,32 @@ pub(super) struct Hello {
     versions: (u16, u16),
     pub(super) from: NodeId,
     to: NodeId,
-    pub(super) life: u64,
+    pub(super) incarnation: u64,
     cluster: String,
-    /// Empty if there is none.
+    /// Why the sender refuses the connection. It is empty if the sender accepts.
     pub(super) refusal: String,
 }
 
-/// What the bytes read so far amount to.
+/// The result of parsing the bytes that have been read so far.
 pub(super) enum Parsed {
     Hello(Hello),
-    /// Read no more than this many next, since frames may follow the hello.
+    /// The hello is incomplete. Read no more than this many bytes next, since frames may follow it.
     Needs(usize),
     Garbage,
 }
 
 /// Who this node is.
+#[derive(Debug)]
 pub(super) struct Identity {
     pub(super) id: NodeId,
-    pub(super) life: u64,
+    pub(super) incarnation: u64,
     pub(super) cluster: String,
 }
 
 impl Identity {
     pub(super) fn hello(&self, to: NodeId, refusal: &str) -> Vec<u8> {
         let refusal = &refusal[..refusal.floor_char_boundary(MAX_TEXT)];
-        let ids = [self.id.0, to.0, self.life].map(u64::to_le_bytes);
+        let ids = [self.id.0, to.0, self.incarnation].map(u64::to_le_bytes);
         let lengths = [self.cluster.len() as u8, refusal.len() as u8];
         let version = VERSION.to_le_bytes();
         [
@@ -66,7 +67,8 @@ impl Identity {
         .concat()
     }
 
-    /// The reason is worded so that it reads the same on both nodes.
+    /// Checks a peer's hello. The reason for a refusal names both nodes, so that it makes sense in either
+    /// one's log.
     pub(super) fn check(&self, hello: &Hello) -> Result<(), String> {
         let (me, Hello { versions: (oldest, newest), from, to, cluster, .. }) = (self.id, hello);
         Err(if !(oldest..=newest).contains(&&VERSION) {
@@ -102,9 +104,9 @@ pub(super) fn parse(bytes: &[u8]) -> Parsed {
         versions: (version(8), version(10)),
         from: NodeId(number(12)),
         to: NodeId(number(20)),
-        life: number(28),
+        incarnation: number(28),
         cluster: String::from_utf8_lossy(&texts[..cluster_len]).into_owned(),
-        // It ends up in logs, where it must not pass for lines of its own.
+        // The refusal is logged, so it must not be able to start a new line of the log.
         refusal: String::from_utf8_lossy(&texts[cluster_len..]).replace(char::is_control, " "),
     })
 }

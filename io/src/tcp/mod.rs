@@ -1,21 +1,24 @@
 //! Packets over TCP.
 //!
 //! Waking a thread costs more than TCP does, so no packet passes from one thread to another.
-//! Whoever sends writes to the socket (`outbox`), and the one thread that reads (`pump`) runs the
-//! node on what it read. A second thread makes connections (`greeter`), and sleeps while all is well.
+//! The thread that sends a packet writes it to the socket itself (`outbox.rs`). One thread reads all the
+//! sockets and delivers what it read to the node (`reader.rs`). A second thread makes connections
+//! (`connector.rs`), and sleeps while every peer is connected.
 
 mod address;
-mod channel;
 mod checksum;
+mod connector;
 mod dialler;
-mod greeter;
 mod handshake;
 mod hello;
 mod outbox;
 mod peers;
-mod pump;
+mod reader;
 mod shared;
 mod spin;
+mod stream;
+#[cfg(test)]
+mod tests;
 #[cfg(feature = "tls")]
 pub(crate) mod tls;
 
@@ -32,12 +35,12 @@ use entente_core::{Inbox, NodeId, Transport, TransportError};
 use mio::{Events, Interest, Poll, Token, Waker};
 use parking_lot::Mutex;
 
-use self::channel::Security;
-use self::greeter::Greeter;
+use self::connector::Connector;
 use self::hello::Identity;
 use self::peers::Peers;
-use self::pump::Pump;
-use self::shared::{News, Shared, TICKS};
+use self::reader::Reader;
+use self::shared::{Notice, Shared, TICKS_PER_TIMEOUT};
+use self::stream::Security;
 use crate::frames::MAX_PACKET;
 
 const WAKER: Token = Token(0);
@@ -105,8 +108,8 @@ impl Tcp {
         self
     }
 
-    /// The address at which to dial this node, for nodes that weren't set up with it. Unless set it is
-    /// the one that it listens at, or none if that is a wildcard such as `0.0.0.0`.
+    /// The address at which to dial this node, for nodes that weren't set up with it. The default is the
+    /// address that it listens at, or none if that is a wildcard such as `0.0.0.0`.
     pub fn advertise(mut self, address: impl Display) -> Self {
         self.advertised = Some(address.to_string());
         self
@@ -129,8 +132,8 @@ impl Tcp {
     }
 
     /// How long a handshake may take, and a connection be silent, before it is closed. The default
-    /// is 2 seconds, and the range 80 ms to an hour. An idle connection carries a few bytes four to
-    /// eight times in that span, so give all nodes the same.
+    /// is 2 seconds, and the range 80 ms to an hour. An idle connection carries a keep-alive four to
+    /// eight times in that span, so give all nodes the same timeout.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -206,20 +209,20 @@ impl Tcp {
     fn spawn(&self, inbox: Inbox, peers: Peers, listener: TcpListener) -> io::Result<()> {
         listener.set_nonblocking(true)?;
         let (address, mut listener) = (listener.local_addr()?, mio::net::TcpListener::from_std(listener));
-        let (greeter, pump) = (Poll::new()?, Poll::new()?);
-        greeter.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
-        let wakers = [Waker::new(greeter.registry(), WAKER)?, Waker::new(pump.registry(), WAKER)?];
-        let life = RandomState::new().hash_one(());
-        let identity = Identity { id: inbox.id(), life, cluster: inbox.cluster().to_owned() };
+        let (connector, reader) = (Poll::new()?, Poll::new()?);
+        connector.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        let wakers = [Waker::new(connector.registry(), WAKER)?, Waker::new(reader.registry(), WAKER)?];
+        let incarnation = RandomState::new().hash_one(());
+        let identity = Identity { id: inbox.id(), incarnation, cluster: inbox.cluster().to_owned() };
         let shared = Arc::new(Shared::new(identity, peers, self.security.clone(), self.timeout, wakers));
 
-        let greeter = Greeter::new(shared.clone(), greeter, listener, pump.registry().try_clone()?);
-        let pump = Pump::new(shared.clone(), inbox, pump, self.spin);
-        // The first delivery may send, or stop, before this returns.
+        let connector = Connector::new(shared.clone(), connector, listener, reader.registry().try_clone()?);
+        let reader = Reader::new(shared.clone(), inbox, reader, self.spin);
+        // The first delivery may call `send` or `stop` before this returns, so both must work by then.
         let mut threads = self.threads.lock();
         self.running.set((shared, address)).map_err(|_| io::Error::other("it was started before"))?;
-        threads.push(thread::Builder::new().name("entente-greeter".into()).spawn(|| greeter.run())?);
-        threads.push(thread::Builder::new().name("entente-tcp".into()).spawn(|| pump.run())?);
+        threads.push(thread::Builder::new().name("entente-connect".into()).spawn(|| connector.run())?);
+        threads.push(thread::Builder::new().name("entente-tcp".into()).spawn(|| reader.run())?);
         Ok(())
     }
 
@@ -227,7 +230,7 @@ impl Tcp {
         self.running.get().map(|(shared, _)| &**shared).filter(|shared| !shared.is_stopping())
     }
 
-    fn post(&self, to: NodeId, packet: &[u8], urgent: bool) {
+    fn enqueue(&self, to: NodeId, packet: &[u8], urgent: bool) {
         if packet.len() <= MAX_PACKET
             && let Some(outbox) = self.shared().and_then(|shared| shared.peers.outbox(to))
         {
@@ -249,7 +252,7 @@ fn bind_first(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
     result
 }
 
-/// Polls, and says whether the thread can go on.
+/// Waits for events. It returns false if polling has failed, in which case the transport must stop.
 fn wait(poll: &mut Poll, events: &mut Events, timeout: Option<Duration>) -> bool {
     let error = poll.poll(events, timeout).err().filter(|error| error.kind() != io::ErrorKind::Interrupted);
     error.inspect(|error| tracing::error!(%error, "could not wait for sockets, so TCP has stopped")).is_none()
@@ -265,11 +268,11 @@ impl Transport for Tcp {
     }
 
     fn send(&self, to: NodeId, packet: &[u8]) {
-        self.post(to, packet, false);
+        self.enqueue(to, packet, false);
     }
 
     fn send_urgent(&self, to: NodeId, packet: &[u8]) {
-        self.post(to, packet, true);
+        self.enqueue(to, packet, true);
     }
 
     fn max_packet(&self) -> usize {
@@ -301,17 +304,17 @@ impl Transport for Tcp {
             Some(Err(reason)) => shared.refuse(node, &reason),
             None => shared.peers.remove(node),
         }
-        shared.wake_greeter();
+        shared.wake_connector();
     }
 
     fn stop(&self) {
         let Some((shared, _)) = self.running.get() else { return };
         shared.stop();
         let threads = std::mem::take(&mut *self.threads.lock());
-        // A panic in a delivery has been printed already.
+        // A thread can't join itself, as it would if a delivery stops the transport.
         let others = threads.into_iter().filter(|thread| thread.thread().id() != thread::current().id());
         if others.map(JoinHandle::join).count() == 2 {
-            // The greeter may have finished a handshake after the pump had ended.
+            // The connector may have finished a handshake after the reader had ended.
             shared.close_all();
         }
     }

@@ -1,4 +1,4 @@
-//! The way out to one peer.
+//! Sending to one peer.
 
 use std::net::Shutdown;
 use std::sync::Arc;
@@ -8,37 +8,39 @@ use std::time::Instant;
 use entente_core::NodeId;
 use parking_lot::Mutex;
 
-use super::channel::Channel;
-use crate::frames::Queue;
+use super::stream::Stream;
+use crate::frames::PacketQueue;
 
 /// A connection that has passed the handshake.
 pub(super) struct Connection {
-    pub(super) channel: Channel,
+    pub(super) stream: Stream,
     pub(super) peer: NodeId,
-    /// The random number of the peer's process.
-    pub(super) life: u64,
+    /// The random number that the peer drew when it started.
+    pub(super) incarnation: u64,
+    /// Whether this node dialled, and the peer accepted.
     pub(super) dialled: bool,
     pub(super) since: Instant,
 }
 
-/// Packets for one peer, and the connection that they take. Whoever sends writes to the socket;
-/// only what the socket won't take at once is left for the pump.
+/// The packets for one peer, and the connection that they are sent on. The sender writes to the socket
+/// itself, and leaves to the reader thread only what the socket can't take at once.
 #[derive(Default)]
 pub(super) struct Outbox {
-    state: Mutex<State>,
-    /// The socket is full. The pump looks here and not under the lock, which a sender may be holding
-    /// while it is off the core.
+    state: Mutex<OutboxState>,
+    /// Whether the socket is full. It is outside the lock so that the reader thread can check it without
+    /// waiting for a sender that was preempted.
     blocked: AtomicBool,
 }
 
 #[derive(Default)]
-struct State {
+struct OutboxState {
     connection: Option<Arc<Connection>>,
-    /// Whole frames, of which `written` bytes have left. Nothing may cut in before their end.
+    /// The whole frames that are being written, of which `written` bytes have been sent. Not even an urgent
+    /// packet may overtake them.
     batch: Vec<u8>,
     written: usize,
-    queue: Queue,
-    sent_lately: bool,
+    queue: PacketQueue,
+    sent_this_tick: bool,
 }
 
 impl Outbox {
@@ -50,14 +52,14 @@ impl Outbox {
     /// Sends an empty frame if nothing was sent since the last call.
     pub(super) fn keep_alive(&self) {
         let state = &mut *self.state.lock();
-        if !state.sent_lately && state.connection.is_some() {
+        if !state.sent_this_tick && state.connection.is_some() {
             self.push(state, &[], true);
         }
-        state.sent_lately = false;
+        state.sent_this_tick = false;
     }
 
-    fn push(&self, state: &mut State, parts: &[&[u8]], urgent: bool) {
-        state.sent_lately = true;
+    fn push(&self, state: &mut OutboxState, parts: &[&[u8]], urgent: bool) {
+        state.sent_this_tick = true;
         if state.connection.is_some() && !self.is_blocked() {
             crate::frames::push(&mut state.batch, parts);
             self.write(state);
@@ -77,12 +79,12 @@ impl Outbox {
         self.blocked.load(SeqCst)
     }
 
-    fn write(&self, state: &mut State) {
-        let State { connection: Some(connection), batch, written, queue, .. } = state else { return };
+    fn write(&self, state: &mut OutboxState) {
+        let OutboxState { connection: Some(connection), batch, written, queue, .. } = state else { return };
         loop {
-            if connection.channel.write(batch, written).is_err() {
-                // Room may have come, and the pump been told of it, before the flag was up: so try
-                // once more. A broken connection counts as full until the pump closes it.
+            if connection.stream.write(batch, written).is_err() {
+                // The socket may have drained, and the reader seen that event, before `blocked` was set, so
+                // try once more. A broken connection counts as full until the reader closes it.
                 if self.blocked.swap(true, SeqCst) {
                     return;
                 }
@@ -112,7 +114,7 @@ impl Outbox {
     pub(super) fn switch(&self, connection: Option<Arc<Connection>>) {
         let state = &mut *self.state.lock();
         if let Some(old) = std::mem::replace(&mut state.connection, connection) {
-            old.channel.shutdown(Shutdown::Write);
+            old.stream.shutdown(Shutdown::Write);
         }
         // A new stream must begin with a whole frame.
         state.written = 0;
@@ -120,8 +122,9 @@ impl Outbox {
         self.write(state);
     }
 
-    /// Packets wait while a dial may yet succeed, but not for a peer that is down.
-    pub(super) fn give_up(&self) {
+    /// Drops the queued packets unless there is a connection. They are kept while a dial may still succeed,
+    /// but not for a peer that is down.
+    pub(super) fn discard_if_disconnected(&self) {
         let state = &mut *self.state.lock();
         if state.connection.is_none() {
             state.batch.clear();

@@ -11,7 +11,8 @@ use parking_lot::RwLock;
 use super::address::Address;
 use super::outbox::{Connection, Outbox};
 
-/// How many nodes that we have no address for may be connected at once.
+/// How many guests may be connected at once. A guest is a node that has dialled in and that we have no
+/// address for.
 const MAX_GUESTS: usize = 256;
 
 #[derive(Default)]
@@ -19,11 +20,11 @@ pub(super) struct Peers(RwLock<BTreeMap<NodeId, Peer>>);
 
 #[derive(Default)]
 struct Peer {
-    /// A peer without one is a guest, and is known only while it is connected.
+    /// A peer without an address is a guest, and is remembered only while it is connected.
     address: Option<Address>,
     outbox: Arc<Outbox>,
-    /// The last two processes that used this id, in the order in which we first met them.
-    lives: [Option<u64>; 2],
+    /// The last two incarnations that used this id, in the order in which we first met them.
+    incarnations: [Option<u64>; 2],
 }
 
 impl Peers {
@@ -34,7 +35,7 @@ impl Peers {
     /// Whether a peer has no connection, or one that was made with a certificate since replaced.
     pub(super) fn needs_connection(&self, id: NodeId) -> bool {
         let connection = self.outbox(id).and_then(|outbox| outbox.connection());
-        connection.is_none_or(|connection| connection.channel.is_outdated())
+        connection.is_none_or(|connection| connection.stream.is_outdated())
     }
 
     pub(super) fn addresses(&self) -> BTreeMap<NodeId, Address> {
@@ -44,9 +45,9 @@ impl Peers {
     pub(super) fn set_address(&self, id: NodeId, address: Address) {
         let mut peers = self.0.write();
         let peer = peers.entry(id).or_default();
-        // What runs at the old address may live on for a while, but it is no longer this node.
+        // What runs at the old address may keep running for a while, but it is no longer this node.
         if peer.address.replace(address.clone()).is_some_and(|old| old != address) {
-            peer.lives = [None; 2];
+            peer.incarnations = [None; 2];
             peer.outbox.switch(None);
         }
     }
@@ -57,13 +58,15 @@ impl Peers {
         }
     }
 
-    /// Says why a process that is otherwise in order can't be let in now.
-    pub(super) fn admit(&self, me: NodeId, id: NodeId, life: u64) -> Result<(), String> {
+    /// Refuses a peer whose hello is valid if its id is in use by another process, or if there are too many
+    /// guests.
+    pub(super) fn admit(&self, me: NodeId, id: NodeId, incarnation: u64) -> Result<(), String> {
         let peers = self.0.read();
         let Some(peer) = peers.get(&id) else { return room_for_guest(&peers, me) };
-        // A process that was displaced and came back didn't die, so the later one is no restart.
-        let connected = peer.outbox.connection().map(|connection| connection.life);
-        if connected.is_some() && peer.lives == [connected, Some(life)] {
+        // The earlier incarnation was replaced by this one and has connected again since. So it is still
+        // running, and this one is not its restart.
+        let connected = peer.outbox.connection().map(|connection| connection.incarnation);
+        if connected.is_some() && peer.incarnations == [connected, Some(incarnation)] {
             return Err(format!("two running processes use the id {id}"));
         }
         Ok(())
@@ -73,28 +76,24 @@ impl Peers {
     ///
     /// A pair should share one connection, so that TCP's acknowledgements ride on data. A node dials
     /// only when it needs one, so the newer connection wins as a rule. But if both dialled within
-    /// `crossing` of each other, they must pick the same: the one that the lower id dialled.
-    pub(super) fn connect(
-        &self,
-        me: NodeId,
-        new: &Arc<Connection>,
-        crossing: Duration,
-    ) -> Option<Arc<Outbox>> {
+    /// `window` of each other, they must keep the same one: the one that the lower id dialled.
+    pub(super) fn connect(&self, me: NodeId, new: &Arc<Connection>, window: Duration) -> Option<Arc<Outbox>> {
         let mut peers = self.0.write();
         if !peers.contains_key(&new.peer) {
             room_for_guest(&peers, me).ok()?;
         }
         let peer = peers.entry(new.peer).or_default();
         let old = peer.outbox.connection();
-        if !peer.lives.contains(&Some(new.life)) {
-            peer.lives = [old.as_ref().map(|old| old.life).or(peer.lives[1]), Some(new.life)];
+        if !peer.incarnations.contains(&Some(new.incarnation)) {
+            peer.incarnations =
+                [old.as_ref().map(|old| old.incarnation).or(peer.incarnations[1]), Some(new.incarnation)];
         }
         let stays = |old: &Connection| {
-            let crossed = old.dialled && !new.dialled && new.since - old.since < crossing;
-            crossed && me < new.peer && old.life == new.life
+            let simultaneous = old.dialled && !new.dialled && new.since - old.since < window;
+            simultaneous && me < new.peer && old.incarnation == new.incarnation
         };
         match old {
-            Some(old) if stays(&old) => new.channel.shutdown(Shutdown::Write),
+            Some(old) if stays(&old) => new.stream.shutdown(Shutdown::Write),
             _ => peer.outbox.switch(Some(new.clone())),
         }
         Some(peer.outbox.clone())
@@ -113,7 +112,7 @@ impl Peers {
     pub(super) fn clear(&self) {
         for peer in self.0.write().values_mut() {
             peer.outbox.switch(None);
-            peer.outbox.give_up();
+            peer.outbox.discard_if_disconnected();
         }
     }
 }

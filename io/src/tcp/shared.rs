@@ -1,29 +1,31 @@
-//! What the greeter, the pump and the senders have in common.
+//! The state that the connector thread, the reader thread and the senders share.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use crossbeam_queue::SegQueue;
 use entente_core::{NodeId, measure};
 use mio::{Token, Waker};
 use parking_lot::Mutex;
 
-use super::channel::Security;
 use super::hello::Identity;
 use super::outbox::{Connection, Outbox};
 use super::peers::Peers;
+use super::stream::Security;
 
-/// How many ticks make a timeout.
-pub(super) const TICKS: u32 = 8;
+/// The transport's periodic work is done once a tick, and this many ticks make one timeout.
+pub(super) const TICKS_PER_TIMEOUT: u32 = 8;
 
-/// Strangers decide how often there is cause to complain, so each second has only this many
-/// complaints about one node, and about this many nodes. All without an id count as one.
-const COMPLAINTS: u32 = 4;
-const SUBJECTS: usize = 64;
+/// Anyone who can reach the port can cause warnings, so they are limited. This many are logged in a second
+/// about one node. All connections without an id count as one node.
+const WARNINGS_PER_NODE: u32 = 4;
+/// Once this many nodes have been warned about in a second, unknown ones get no more warnings in it.
+const NODES_WARNED_ABOUT: usize = 64;
 
-/// Work for the pump. Refusals go through it too, so that no other thread runs the node's code.
-pub(super) enum News {
+/// Work for the reader thread. Refusals go through it too, so that no other thread calls the `Inbox`.
+pub(super) enum Notice {
     Connected(Token, Arc<Connection>, Arc<Outbox>),
     Refused(NodeId, String),
 }
@@ -33,11 +35,11 @@ pub(super) struct Shared {
     pub(super) peers: Peers,
     pub(super) security: Security,
     pub(super) timeout: Duration,
-    pub(super) news: Mutex<Vec<News>>,
-    greeter: Waker,
-    pump: Waker,
+    pub(super) notices: SegQueue<Notice>,
+    connector: Waker,
+    reader: Waker,
     stopping: AtomicBool,
-    complaints: Mutex<(Instant, BTreeMap<Option<NodeId>, u32>)>,
+    warnings: Mutex<(Instant, BTreeMap<Option<NodeId>, u32>)>,
 }
 
 impl Shared {
@@ -46,25 +48,25 @@ impl Shared {
         peers: Peers,
         security: Security,
         timeout: Duration,
-        [greeter, pump]: [Waker; 2],
+        [connector, reader]: [Waker; 2],
     ) -> Self {
-        let (news, stopping) = Default::default();
-        let complaints = Mutex::new((Instant::now(), BTreeMap::new()));
-        Self { identity, peers, security, timeout, news, greeter, pump, stopping, complaints }
+        let (notices, stopping) = Default::default();
+        let warnings = Mutex::new((Instant::now(), BTreeMap::new()));
+        Self { identity, peers, security, timeout, notices, connector, reader, stopping, warnings }
     }
 
     pub(super) fn tick(&self) -> Duration {
-        self.timeout / TICKS
+        self.timeout / TICKS_PER_TIMEOUT
     }
 
     pub(super) fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
-        self.wake_greeter();
-        let _ = self.pump.wake();
+        self.wake_connector();
+        let _ = self.reader.wake();
     }
 
     pub(super) fn close_all(&self) {
-        self.news.lock().clear();
+        while self.notices.pop().is_some() {}
         self.peers.clear();
     }
 
@@ -72,44 +74,44 @@ impl Shared {
         self.stopping.load(Ordering::Acquire)
     }
 
-    /// A wake fails only once its thread has ended.
-    pub(super) fn wake_greeter(&self) {
-        let _ = self.greeter.wake();
+    /// An error is ignored, since waking fails only once the thread has ended.
+    pub(super) fn wake_connector(&self) {
+        let _ = self.connector.wake();
     }
 
-    pub(super) fn tell_pump(&self, news: News) {
-        self.news.lock().push(news);
-        let _ = self.pump.wake();
+    pub(super) fn tell_reader(&self, notice: Notice) {
+        self.notices.push(notice);
+        let _ = self.reader.wake();
     }
 
-    pub(super) fn outbox_gives_up(&self, peer: NodeId) {
+    pub(super) fn discard_queued(&self, peer: NodeId) {
         if let Some(outbox) = self.peers.outbox(peer) {
-            outbox.give_up();
+            outbox.discard_if_disconnected();
         }
     }
 
-    /// Logs why we won't talk to a peer, and tells the node.
+    /// Logs why a peer is refused, and tells the node.
     pub(super) fn refuse(&self, peer: NodeId, reason: &str) {
-        if self.complain(Some(peer), reason) {
-            self.tell_pump(News::Refused(peer, reason.to_owned()));
+        if self.warn(Some(peer), reason) {
+            self.tell_reader(Notice::Refused(peer, reason.to_owned()));
         }
     }
 
     /// Logs a warning, unless there have been too many, and says whether it did.
-    pub(super) fn complain(&self, peer: Option<NodeId>, reason: &str) -> bool {
+    pub(super) fn warn(&self, peer: Option<NodeId>, reason: &str) -> bool {
         measure::count("entente_refusals_total");
-        // Made-up ids must not use up the room that real peers need.
+        // Only unknown ids are limited in number, so made-up ones can't silence warnings about real peers.
         let known = peer.is_none_or(|peer| self.peers.outbox(peer).is_some());
-        let mut complaints = self.complaints.lock();
-        let (since, counts) = &mut *complaints;
+        let mut warnings = self.warnings.lock();
+        let (since, counts) = &mut *warnings;
         if since.elapsed() >= Duration::from_secs(1) {
             (*since, *counts) = (Instant::now(), BTreeMap::new());
         }
-        if !known && counts.len() >= SUBJECTS || counts.get(&peer) == Some(&COMPLAINTS) {
+        if !known && counts.len() >= NODES_WARNED_ABOUT || counts.get(&peer) == Some(&WARNINGS_PER_NODE) {
             return false;
         }
         *counts.entry(peer).or_default() += 1;
-        drop(complaints);
+        drop(warnings);
         tracing::warn!(node = self.identity.id.0, peer = peer.map(|peer| peer.0), "{reason}");
         true
     }

@@ -1,32 +1,35 @@
-//! When polling for the next packet is worth it.
+//! Decides whether to poll for the next packet before sleeping.
 //!
 //! Waking a thread on another core costs several times what TCP does over loopback, so in a rapid
 //! exchange it pays to poll for a moment before sleeping. At all other times it is waste, or worse:
-//! it may keep from the core the very thread that would answer. So the pump polls only
+//! it may take the core from the very thread that would answer. So the reader polls only
 //!
 //! - if its last wait was short, which an idle node's never is;
 //! - if the process has more than one core;
 //! - yielding between polls, so that any thread that has work goes first;
 //! - while it has credit. A poll that finds a packet earns a little, and one that doesn't is charged
 //!   all the time that it took, with any that was yielded. When polling doesn't work, it is tried
-//!   only as often as a trickle of new credit allows.
+//!   only as often as the slow refill of credit allows.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// In nanoseconds: less than the cheapest wake-up that a hit spares.
+/// The credit, in nanoseconds, for a poll that finds a packet. It is less than the cheapest wake-up that
+/// the poll saves.
 const REWARD: i64 = 10_000;
 const MAX_CREDIT: i64 = 1_000_000;
 
 /// Credit grows by one part in this many of the time that passes.
-const TRICKLE: u32 = 200;
+const REFILL_DIVISOR: u32 = 200;
 
 pub(super) struct Spinner {
     limit: Duration,
     credit: i64,
     credited: Instant,
+    /// Whether the last wait was short.
     rapid: bool,
-    /// Whether there was more than one core, and when that was. A process can be pinned at any time.
+    /// Whether the process had more than one core, and when that was checked. It can be pinned to one at
+    /// any time.
     cores: Option<(bool, Instant)>,
 }
 
@@ -50,7 +53,7 @@ impl Spinner {
         }
     }
 
-    /// Is told how long the whole wait took.
+    /// Records how long the last wait took, polling and sleeping together.
     pub(super) fn waited(&mut self, span: Duration) {
         self.rapid = span < 2 * self.limit;
     }
@@ -59,13 +62,15 @@ impl Spinner {
         if !self.rapid {
             return false;
         }
-        self.credit = MAX_CREDIT.min(self.credit + ((now - self.credited) / TRICKLE).as_nanos() as i64);
+        self.credit =
+            MAX_CREDIT.min(self.credit + ((now - self.credited) / REFILL_DIVISOR).as_nanos() as i64);
         self.credited = now;
         self.cores.take_if(|(_, asked)| now - *asked > Duration::from_secs(1));
         let ask = || (thread::available_parallelism().is_ok_and(|cores| cores.get() > 1), now);
         self.credit > 0 && self.cores.get_or_insert_with(ask).0
     }
 
+    /// Adds the reward for a poll that ended in time, or charges one that didn't.
     fn settle(&mut self, spent: Duration) {
         // A pause of the whole process says little about polling, so the debt is capped.
         let charge = spent.min(Duration::from_millis(10)).as_nanos() as i64;

@@ -20,19 +20,19 @@ struct Promised {
     being_removed: bool,
 }
 
-struct World {
+struct Workload {
     disk: SimulatedDisk,
     rng: Rng,
     logs: [Promised; 2],
-    story: String,
+    context: String,
 }
 
-impl World {
+impl Workload {
     fn new(seed: u64, moment: u64) -> Self {
         // Small segments are often reused, and larger ones have blocks that fill up.
         let disk = SimulatedDisk::new(seed << 32 | moment).segment_size([2048, 10_000][seed as usize % 2]);
-        let story = format!("ENTENTE_SEED={seed}, fault at {moment}");
-        Self { disk, rng: Rng::with_seed(seed), logs: Default::default(), story }
+        let context = format!("ENTENTE_SEED={seed}, fault at {moment}");
+        Self { disk, rng: Rng::with_seed(seed), logs: Default::default(), context }
     }
 
     fn reopen(&mut self, storage: &impl Storage, which: usize) -> Result<Box<dyn Log>, StorageError> {
@@ -44,13 +44,13 @@ impl World {
         let (log, found) = open(storage, LOGS[which])?;
         let kept =
             found.start <= promised.trimmed && (promised.synced..=promised.appended).contains(&found.end);
-        assert!(kept, "{}: found {found:?} after {promised:?}", self.story);
+        assert!(kept, "{}: found {found:?} after {promised:?}", self.context);
         *promised = Promised { synced: found.end, appended: found.end, being_removed: false, ..*promised };
         Ok(log)
     }
 
-    /// One life of a process, to its first error.
-    fn live(&mut self, steps: u32) -> Result<(), StorageError> {
+    /// Mounts the disk and takes random steps, as one process would, until the first error.
+    fn run(&mut self, steps: u32) -> Result<(), StorageError> {
         let storage = self.disk.mount()?;
         let mut logs = [Some(self.reopen(&storage, 0)?), Some(self.reopen(&storage, 1)?)];
         for _ in 0..steps {
@@ -86,7 +86,7 @@ impl World {
                 assert!(
                     poisoned && self.disk.operations() == operations,
                     "{}: used after a failure",
-                    self.story
+                    self.context
                 );
                 return result;
             }
@@ -94,31 +94,31 @@ impl World {
         Ok(())
     }
 
-    fn live_or_fail(&mut self, steps: u32) {
-        match self.live(steps) {
+    fn run_until_fault(&mut self, steps: u32) {
+        match self.run(steps) {
             Ok(()) | Err(StorageError::Io { .. }) => self.disk.heal(),
-            Err(error) => panic!("{}: {error}", self.story),
+            Err(error) => panic!("{}: {error}", self.context),
         }
     }
 }
 
-/// Strikes at each moment of a workload that `moments` counts. Then the power fails again and again,
+/// Injects a fault at each moment of a workload that `moments` counts. Then the power fails again and again,
 /// during recovery and during more work.
-fn at_every_moment(quick: u64, moments: fn(&SimulatedDisk) -> u64, strike: fn(&SimulatedDisk, u64)) {
+fn at_every_moment(quick: u64, moments: fn(&SimulatedDisk) -> u64, inject: fn(&SimulatedDisk, u64)) {
     for seed in seeds(quick) {
-        let mut rehearsal = World::new(seed, 0);
-        rehearsal.live(70).unwrap();
-        for moment in 0..moments(&rehearsal.disk) {
-            let mut world = World::new(seed, moment);
-            strike(&world.disk, moment);
-            world.live_or_fail(70);
+        let mut dry_run = Workload::new(seed, 0);
+        dry_run.run(70).unwrap();
+        for moment in 0..moments(&dry_run.disk) {
+            let mut workload = Workload::new(seed, moment);
+            inject(&workload.disk, moment);
+            workload.run_until_fault(70);
             for operations in [12, 40, 40] {
-                world.disk.cut_power_after(world.rng.u64(..operations));
-                world.live_or_fail(12);
+                workload.disk.cut_power_after(workload.rng.u64(..operations));
+                workload.run_until_fault(12);
             }
-            world.live(0).unwrap_or_else(|error| panic!("{}: {error}", world.story));
+            workload.run(0).unwrap_or_else(|error| panic!("{}: {error}", workload.context));
             let known = |name: &String| name.ends_with(".head") || name.ends_with(".seg");
-            assert!(world.disk.files().keys().all(known), "{}: files were left over", world.story);
+            assert!(workload.disk.files().keys().all(known), "{}: files were left over", workload.context);
         }
     }
 }
@@ -247,10 +247,10 @@ fn a_file_that_was_created_or_renamed_outlasts_a_power_cut() {
 fn crashes_during_recovery_end_in_the_same_state() {
     for seed in seeds(100) {
         let crashed = || {
-            let mut world = World::new(seed, 0);
-            world.disk.cut_power_after(30 + seed % 100);
-            world.live_or_fail(200);
-            world.disk
+            let mut workload = Workload::new(seed, 0);
+            workload.disk.cut_power_after(30 + seed % 100);
+            workload.run_until_fault(200);
+            workload.disk
         };
         let recover = |disk: &SimulatedDisk| Ok::<_, StorageError>(open(&disk.mount()?, "a")?.1);
         let disk = crashed();
@@ -265,10 +265,10 @@ fn crashes_during_recovery_end_in_the_same_state() {
 #[test]
 fn a_seed_replays_exactly() {
     let run = |moment| {
-        let mut world = World::new(7, moment);
-        world.disk.cut_power_after(90);
-        world.live_or_fail(200);
-        world.disk.files()
+        let mut workload = Workload::new(7, moment);
+        workload.disk.cut_power_after(90);
+        workload.run_until_fault(200);
+        workload.disk.files()
     };
     assert!(run(1) == run(1) && run(1) != run(2));
 }

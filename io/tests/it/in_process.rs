@@ -23,7 +23,7 @@ fn a_cut_stops_one_direction_and_a_partition_both_until_they_heal() {
 }
 
 #[test]
-fn an_id_runs_once_at_a_time_and_its_earlier_life_stays_silent() {
+fn an_id_runs_once_at_a_time_and_its_earlier_incarnation_stays_silent() {
     let network = LocalNetwork::new([1, 2]);
     let [old, two] = [1, 2].map(|id| Node::start(id, network.transport(id)));
     let start =
@@ -51,7 +51,7 @@ fn a_power_cut_ends_open_logs_and_drops_what_was_not_synced() {
     assert_eq!(found, 0..2);
     assert!(old.append(b"late").is_err() && old.sync().is_err());
     drop(old);
-    assert!(open(&storage, "a").is_err(), "the dead handle let go of the live one's claim");
+    assert!(open(&storage, "a").is_err(), "dropping the old handle closed the new one's log");
 }
 
 #[test]
@@ -60,4 +60,12 @@ fn a_node_that_the_network_was_not_made_with_is_heard_and_answered() {
     let [one, joiner] = [1, 9].map(|id| Node::start(id, network.transport(id)));
     joiner.reach(&one);
     one.reach(&joiner);
+}
+
+#[test]
+fn deliveries_go_on_after_one_has_panicked() {
+    let network = LocalNetwork::new([1, 2]);
+    let [one, two] = [1, 2].map(|id| Node::start(id, network.transport(id)));
+    one.poison(&two);
+    one.reach(&two);
 }

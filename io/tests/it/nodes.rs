@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
 use entente_core::{Inbox, NodeId, Receiver, Transport};
@@ -10,16 +11,24 @@ use parking_lot::Mutex;
 
 use crate::sockets::{TIMEOUT, connect, hello, shake_hands, until};
 
+/// A packet that makes its receiver panic.
+const POISON: &[u8] = b"poison";
+
 #[derive(Default)]
 pub(crate) struct Heard {
     pub(crate) packets: Mutex<Vec<(u64, Vec<u8>)>>,
     pub(crate) deliveries: Mutex<Vec<usize>>,
     pub(crate) refusals: Mutex<Vec<(u64, String)>>,
+    panicked: AtomicBool,
 }
 
 impl Receiver for Heard {
     fn receive(&self, from: NodeId, packets: &mut dyn Iterator<Item = &[u8]>) {
         let packets: Vec<_> = packets.map(|packet| (from.0, packet.to_vec())).collect();
+        if packets.iter().any(|(_, packet)| packet == POISON) {
+            self.panicked.store(true, SeqCst);
+            panic!("the receiver was sent POISON");
+        }
         self.deliveries.lock().push(packets.len());
         self.packets.lock().extend(packets);
     }
@@ -61,6 +70,15 @@ impl<T: Transport> Node<T> {
         until("a packet arrives", || {
             self.send(other.id, packet.as_bytes());
             other.has(self.id, packet.as_bytes())
+        });
+    }
+
+    /// Makes the other node's receiver panic during a delivery.
+    #[track_caller]
+    pub(crate) fn poison(&self, other: &Self) {
+        until("the receiver panics", || {
+            self.send(other.id, POISON);
+            other.heard.panicked.load(SeqCst)
         });
     }
 

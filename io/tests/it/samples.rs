@@ -65,9 +65,9 @@ fn a_power_cut_during_the_first_appends_to_a_stored_sample_loses_nothing() {
                     })
                 });
             disk.power_cut();
-            let story = format!("ENTENTE_SEED={seed}, `{name}` of format {format}, cut at {moment}");
-            let (_, found) = read(&disk.mount().unwrap(), name).expect(&story);
-            assert!(found.starts_with(&synced), "{story}: {found:.80}");
+            let context = format!("ENTENTE_SEED={seed}, `{name}` of format {format}, cut at {moment}");
+            let (_, found) = read(&disk.mount().unwrap(), name).expect(&context);
+            assert!(found.starts_with(&synced), "{context}: {found:.80}");
         }
     }
 }

@@ -31,12 +31,12 @@ enum Mode {
 struct Proxy {
     mode: Mutex<Mode>,
     accepted: AtomicUsize,
-    /// The directions that are open of each connection, by the order in which they were accepted.
+    /// How many directions of each connection are open, by the order in which they were accepted.
     open: Mutex<BTreeMap<usize, u8>>,
 }
 
 impl Proxy {
-    /// The address of a new way to `target`.
+    /// Starts forwarding to `target` from a new port, and returns that port's address.
     fn to(self: &Arc<Self>, target: SocketAddr) -> SocketAddr {
         let ((listener, address), proxy) = (port(), self.clone());
         thread::spawn(move || {
@@ -216,4 +216,13 @@ fn a_peer_that_restarts_without_closing_is_reached_once_it_dials() {
     until("it is in", || one.has(2, b"hi"));
     one.reach(&Node::start(2, tolerant_tcp().peer(1, one.address())));
     await_close(dead);
+}
+
+#[test]
+fn deliveries_go_on_after_one_has_panicked() {
+    let two = Node::start(2, tolerant_tcp());
+    let one = Node::start(1, tolerant_tcp().peer(2, two.address()));
+    one.poison(&two);
+    one.reach(&two);
+    two.reach(&one);
 }

@@ -1,4 +1,5 @@
-//! A clock for Linux that counts a suspend and is never slewed. The kernel has none that does both.
+//! A clock for Linux that counts a suspend and is never slewed, which means sped up or slowed down by a
+//! time daemon. The kernel has no clock that does both.
 //!
 //! | Clock | Is slewed | Counts a suspend |
 //! |---|---|---|

@@ -1,4 +1,4 @@
-//! What a simulated disk holds, and what of it a power cut leaves.
+//! What a simulated disk holds, and what is left of that after a power cut.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -11,24 +11,24 @@ const SECTOR: usize = 512;
 
 /// What a directory entry names.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Node {
+pub(super) enum Inode {
     Directory,
     File(u64),
 }
 
 /// One change to a directory, which a power cut keeps or loses whole. A rename has both paths.
 struct Change {
-    node: Node,
+    inode: Inode,
     from: Option<PathBuf>,
     to: Option<PathBuf>,
 }
 
 impl Change {
-    fn apply(&self, entries: &mut BTreeMap<PathBuf, Node>) {
-        if let Some(from) = self.from.as_ref().filter(|&from| entries.get(from) == Some(&self.node)) {
+    fn apply(&self, entries: &mut BTreeMap<PathBuf, Inode>) {
+        if let Some(from) = self.from.as_ref().filter(|&from| entries.get(from) == Some(&self.inode)) {
             entries.remove(from);
         }
-        entries.extend(self.to.clone().map(|to| (to, self.node)));
+        entries.extend(self.to.clone().map(|to| (to, self.inode)));
     }
 
     fn is_in(&self, directory: &Path) -> bool {
@@ -39,16 +39,16 @@ impl Change {
 #[derive(Default)]
 pub(super) struct Medium {
     /// The entries as programs see them.
-    pub(super) entries: BTreeMap<PathBuf, Node>,
-    durable_entries: BTreeMap<PathBuf, Node>,
+    pub(super) entries: BTreeMap<PathBuf, Inode>,
+    durable_entries: BTreeMap<PathBuf, Inode>,
     pending: Vec<Change>,
     pub(super) files: BTreeMap<u64, Contents>,
     files_made: u64,
 }
 
 impl Medium {
-    pub(super) fn change(&mut self, node: Node, from: Option<&Path>, to: Option<&Path>) {
-        let change = Change { node, from: from.map(Path::to_owned), to: to.map(Path::to_owned) };
+    pub(super) fn change(&mut self, inode: Inode, from: Option<&Path>, to: Option<&Path>) {
+        let change = Change { inode, from: from.map(Path::to_owned), to: to.map(Path::to_owned) };
         change.apply(&mut self.entries);
         self.pending.push(change);
     }
@@ -56,7 +56,7 @@ impl Medium {
     pub(super) fn create(&mut self, path: &Path) -> u64 {
         self.files_made += 1;
         self.files.insert(self.files_made, Contents::default());
-        self.change(Node::File(self.files_made), None, Some(path));
+        self.change(Inode::File(self.files_made), None, Some(path));
         self.files_made
     }
 
@@ -64,13 +64,13 @@ impl Medium {
         for change in self.pending.extract_if(.., |change| change.is_in(directory)) {
             change.apply(&mut self.durable_entries);
         }
-        let pending = self.pending.iter().map(|change| &change.node);
+        let pending = self.pending.iter().map(|change| &change.inode);
         let named: BTreeSet<_> = self.durable_entries.values().chain(pending).collect();
-        self.files.retain(|&file, _| named.contains(&Node::File(file)));
+        self.files.retain(|&file, _| named.contains(&Inode::File(file)));
     }
 
     pub(super) fn cut_power(&mut self, rng: &mut Rng) {
-        // The extremes find other bugs than an even mix does.
+        // Keeping everything or nothing finds different bugs from keeping half, so the odds vary.
         let mut odds = || [0.0, 0.2, 0.5, 0.5, 0.9, 1.0][rng.u8(..6) as usize];
         let (entry_odds, sector_odds) = (odds(), odds());
         // Half of the cuts ruin no sector, since a ruined one hides what was kept after it.
@@ -81,9 +81,9 @@ impl Medium {
         }
         self.entries.clear();
         // A parent sorts before its children, which are lost with it.
-        for (path, &node) in &self.durable_entries {
+        for (path, &inode) in &self.durable_entries {
             if path.parent().is_some_and(|parent| self.is_directory(parent)) {
-                self.entries.insert(path.clone(), node);
+                self.entries.insert(path.clone(), inode);
             }
         }
         self.durable_entries = self.entries.clone();
@@ -101,7 +101,7 @@ impl Medium {
     }
 
     pub(super) fn is_directory(&self, path: &Path) -> bool {
-        path.parent().is_none() || self.entries.get(path) == Some(&Node::Directory)
+        path.parent().is_none() || self.entries.get(path) == Some(&Inode::Directory)
     }
 }
 
@@ -169,19 +169,19 @@ impl Contents {
             if rng.f64() >= odds || start >= self.durable.len() {
                 continue;
             }
-            let gentle = rng.f64() < odds;
-            let version = &versions[if gentle { versions.len() - 1 } else { below(rng, versions.len()) }];
+            let intact = rng.f64() < odds;
+            let version = &versions[if intact { versions.len() - 1 } else { below(rng, versions.len()) }];
             let len = version.len().min(self.durable.len() - start);
             let kept = match rng.u8(..3) {
-                0 if !gentle => 0..below(rng, len),
-                1 if !gentle => below(rng, len)..len,
+                0 if !intact => 0..below(rng, len),
+                1 if !intact => below(rng, len)..len,
                 _ => 0..len,
             };
             self.durable[start..][kept.clone()].copy_from_slice(&version[kept]);
         }
     }
 
-    /// Zeroes or garbles the whole of a sector that was being written, with the bytes that it had before.
+    /// Zeroes or garbles the whole of a sector that was being written, including bytes that were synced before.
     fn ruin(&mut self, rng: &mut Rng, start: usize, len: usize) {
         let end = self.durable.len().min(start + len);
         let sector = &mut self.durable[start.min(end)..end];
@@ -195,7 +195,7 @@ pub(super) fn set_len(bytes: &mut Vec<u8>, len: usize) {
     bytes.append(&mut vec![0; len - bytes.len()]);
 }
 
-/// The same on 32-bit and 64-bit machines.
+/// A random number below `bound`, which for a given seed is the same on 32-bit and 64-bit machines.
 pub(super) fn below(rng: &mut Rng, bound: usize) -> usize {
     rng.u64(..bound as u64) as usize
 }

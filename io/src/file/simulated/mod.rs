@@ -12,7 +12,7 @@ use entente_core::StorageError;
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use self::medium::{Medium, Node};
+use self::medium::{Inode, Medium};
 use self::mount::Mount;
 use super::format::FIRST_FRAME;
 use super::{FileStorage, MAX_SEGMENT};
@@ -22,7 +22,7 @@ const DIRECTORY: &str = "/simulated/data";
 /// A disk in memory on which the real [`FileStorage`] runs, for testing what survives a crash.
 /// Clones are the same disk. The same seed and the same calls give the same outcome.
 ///
-/// It knows what is pending from what is durable, for each 512-byte sector and each directory
+/// It tracks what is durable and what is still pending, for each 512-byte sector and each directory
 /// entry. At a power cut each pending entry is kept or lost, and each pending sector is kept, lost,
 /// left as an earlier write had it, or torn, regardless of the order of the writes. It may also
 /// garble or zero the whole of any sector of 512 to 4,096 bytes that was being written, including
@@ -45,9 +45,9 @@ const DIRECTORY: &str = "/simulated/data";
 ///     Ok(())
 /// }
 ///
-/// let rehearsal = SimulatedDisk::new(0);
-/// work(&rehearsal, &mut 0)?;
-/// for moment in 0..rehearsal.operations() {
+/// let dry_run = SimulatedDisk::new(0);
+/// work(&dry_run, &mut 0)?;
+/// for moment in 0..dry_run.operations() {
 ///     let (disk, mut acknowledged, mut found) = (SimulatedDisk::new(moment), 0, 0);
 ///     disk.cut_power_after(moment);
 ///     let _ = work(&disk, &mut acknowledged);
@@ -58,10 +58,10 @@ const DIRECTORY: &str = "/simulated/data";
 /// ```
 #[derive(Clone)]
 pub struct SimulatedDisk {
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<DiskState>>,
 }
 
-struct State {
+struct DiskState {
     medium: Medium,
     rng: Rng,
     max_segment: u64,
@@ -70,7 +70,7 @@ struct State {
     operations: u64,
     syncs: u64,
     written: u64,
-    /// The values of the last three counters at which faults strike.
+    /// This and the next two are the values of `operations`, `syncs` and `written` at which faults strike.
     crash_at: Option<(u64, Crash)>,
     failing_sync: Option<u64>,
     full_at: u64,
@@ -82,7 +82,7 @@ enum Crash {
     Power,
 }
 
-impl State {
+impl DiskState {
     fn crash(&mut self, crash: Crash) {
         self.crashes += 1;
         self.crash_at = None;
@@ -96,7 +96,7 @@ impl State {
 impl SimulatedDisk {
     /// An empty disk.
     pub fn new(seed: u64) -> Self {
-        let state = State {
+        let state = DiskState {
             medium: Medium::default(),
             rng: Rng::with_seed(seed),
             max_segment: MAX_SEGMENT,
@@ -124,12 +124,12 @@ impl SimulatedDisk {
     pub fn mount(&self) -> Result<FileStorage, StorageError> {
         let state = self.state.lock();
         let (mount, max_segment) =
-            (Mount { state: self.state.clone(), life: state.crashes }, state.max_segment);
+            (Mount { state: self.state.clone(), incarnation: state.crashes }, state.max_segment);
         drop(state);
         FileStorage::on(Box::new(mount), DIRECTORY.into(), max_segment)
     }
 
-    /// Cuts the power now. Like any crash, it calls off one that was planned.
+    /// Cuts the power now. Like any crash, it cancels a crash that was planned.
     pub fn power_cut(&self) {
         self.state.lock().crash(Crash::Power);
     }
@@ -161,14 +161,14 @@ impl SimulatedDisk {
         state.failing_sync = state.syncs.checked_add(syncs);
     }
 
-    /// Takes this many more bytes. The write that goes beyond is cut short and fails, as do all
+    /// Lets this many more bytes be written. The write that goes beyond is cut short and fails, as do all
     /// later ones. Overwriting counts, as it does on a copy-on-write file system.
     pub fn fill_after(&self, bytes: u64) {
         let mut state = self.state.lock();
         state.full_at = state.written.saturating_add(bytes);
     }
 
-    /// Calls off every planned fault, and makes room on a disk that is full.
+    /// Cancels every planned fault, and makes room on a disk that is full.
     pub fn heal(&self) {
         let mut state = self.state.lock();
         (state.crash_at, state.failing_sync, state.full_at) = (None, None, u64::MAX);
@@ -197,11 +197,11 @@ impl SimulatedDisk {
     /// The name and the contents of each file, as a program would read them now.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let medium = &self.state.lock().medium;
-        let files = medium.entries.iter().filter_map(|(path, node)| match node {
-            Node::File(file) => {
+        let files = medium.entries.iter().filter_map(|(path, inode)| match inode {
+            Inode::File(file) => {
                 Some((path.file_name()?.to_str()?.to_owned(), medium.files[file].bytes.clone()))
             }
-            Node::Directory => None,
+            Inode::Directory => None,
         });
         files.collect()
     }
@@ -211,8 +211,8 @@ impl SimulatedDisk {
     pub fn set_file(&self, name: &str, contents: Option<&[u8]>) {
         let medium = &mut self.state.lock().medium;
         let path = Path::new(DIRECTORY).join(name);
-        if let Some(&node) = medium.entries.get(&path) {
-            medium.change(node, Some(&path), None);
+        if let Some(&inode) = medium.entries.get(&path) {
+            medium.change(inode, Some(&path), None);
         }
         if let Some(bytes) = contents {
             let file = medium.create(&path);
@@ -222,7 +222,7 @@ impl SimulatedDisk {
         }
         for directory in Path::new(DIRECTORY).ancestors() {
             if !medium.is_directory(directory) {
-                medium.change(Node::Directory, None, Some(directory));
+                medium.change(Inode::Directory, None, Some(directory));
             }
             medium.sync_directory(directory);
         }

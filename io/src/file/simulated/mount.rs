@@ -6,26 +6,26 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::medium::{Contents, Node, below, set_len};
-use super::{Crash, State};
+use super::medium::{Contents, Inode, below, set_len};
+use super::{Crash, DiskState};
 use crate::file::system::{File, FileSystem, Lock, Mode};
 
 #[derive(Clone)]
 pub(super) struct Mount {
-    pub(super) state: Arc<Mutex<State>>,
-    /// The number of crashes before this process began. It dies with the next.
-    pub(super) life: u64,
+    pub(super) state: Arc<Mutex<DiskState>>,
+    /// The number of crashes before this process began. After the next one, all its calls fail.
+    pub(super) incarnation: u64,
 }
 
 impl Mount {
-    fn state(&self) -> io::Result<MutexGuard<'_, State>> {
+    fn state(&self) -> io::Result<MutexGuard<'_, DiskState>> {
         let state = self.state.lock();
-        if state.crashes == self.life { Ok(state) } else { Err(crashed()) }
+        if state.crashes == self.incarnation { Ok(state) } else { Err(crashed()) }
     }
 
     /// Counts one operation that changes the disk. If the crash is due, `work` is told so, does as
     /// much as the dying process got done, and the call fails.
-    fn operate<T>(&self, work: impl FnOnce(&mut State, bool) -> io::Result<T>) -> io::Result<T> {
+    fn operate<T>(&self, work: impl FnOnce(&mut DiskState, bool) -> io::Result<T>) -> io::Result<T> {
         let state = &mut *self.state()?;
         let crash = state.crash_at.take_if(|&mut (at, _)| at == state.operations).map(|(_, crash)| crash);
         state.operations += 1;
@@ -38,8 +38,8 @@ impl Mount {
 
     fn relink(&self, from: &Path, to: Option<&Path>) -> io::Result<()> {
         self.operate(|state, _| {
-            let node = *state.medium.entries.get(from).ok_or(ErrorKind::NotFound)?;
-            state.medium.change(node, Some(from), to);
+            let inode = *state.medium.entries.get(from).ok_or(ErrorKind::NotFound)?;
+            state.medium.change(inode, Some(from), to);
             Ok(())
         })
     }
@@ -49,7 +49,7 @@ fn crashed() -> io::Error {
     io::Error::other("the simulated machine has crashed")
 }
 
-impl State {
+impl DiskState {
     fn count_sync(&mut self) -> io::Result<()> {
         let fails = self.failing_sync == Some(self.syncs);
         self.syncs += 1;
@@ -68,7 +68,7 @@ impl FileSystem for Mount {
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {
         self.operate(|state, _| {
-            state.medium.change(Node::Directory, None, Some(path));
+            state.medium.change(Inode::Directory, None, Some(path));
             Ok(())
         })
     }
@@ -100,8 +100,8 @@ impl FileSystem for Mount {
     }
 
     fn open(&self, path: &Path, mode: Mode) -> io::Result<Box<dyn File>> {
-        let find = |state: &State| match state.medium.entries.get(path) {
-            Some(&Node::File(file)) => Some(file),
+        let find = |state: &DiskState| match state.medium.entries.get(path) {
+            Some(&Inode::File(file)) => Some(file),
             _ => None,
         };
         let file = match mode {
@@ -112,7 +112,7 @@ impl FileSystem for Mount {
                 Ok(file)
             })?,
         };
-        Ok(Box::new(Handle { mount: self.clone(), file }))
+        Ok(Box::new(SimulatedFile { mount: self.clone(), file }))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -128,12 +128,12 @@ impl FileSystem for Mount {
     }
 }
 
-struct Handle {
+struct SimulatedFile {
     mount: Mount,
     file: u64,
 }
 
-impl File for Handle {
+impl File for SimulatedFile {
     fn len(&self) -> io::Result<u64> {
         Ok(self.mount.state()?.contents(self.file)?.bytes.len() as u64)
     }

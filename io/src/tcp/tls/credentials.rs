@@ -23,7 +23,7 @@ pub(super) struct Credentials {
     pub(super) server: Arc<ServerConfig>,
 }
 
-/// It has only two labels, so no wildcard certificate can match it.
+/// The DNS name in a node's certificate. It has only two labels, so no wildcard certificate can match it.
 pub(super) fn name_of(node: NodeId) -> ServerName<'static> {
     ServerName::try_from(format!("node-{node}.entente")).expect("it is a well-formed name")
 }
@@ -38,7 +38,7 @@ fn read(wall_clock: &dyn TimeProvider) -> UnixTime {
     wall_clock.current_time().unwrap_or(UnixTime::since_unix_epoch(Duration::ZERO))
 }
 
-/// Adds what to do, if this node's certificate is refused for its purpose.
+/// Adds advice to the error if this node's certificate lacks a key usage that it needs.
 fn with_advice(error: rustls::Error) -> Cause {
     use CertificateError::{InvalidPurpose, InvalidPurposeContext};
 

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use rustls::time_provider::{DefaultTimeProvider, TimeProvider};
 
 use self::credentials::Credentials;
-pub(super) use self::session::Session;
+pub(super) use self::session::TlsSession;
 
 type Cause = Box<dyn Error + Send + Sync>;
 
@@ -42,9 +42,9 @@ type Cause = Box<dyn Error + Send + Sync>;
 /// # Ok::<(), entente_core::TransportError>(())
 /// ```
 #[derive(Clone)]
-pub struct Tls(Arc<Mutex<Slot>>);
+pub struct Tls(Arc<Mutex<Current>>);
 
-struct Slot {
+struct Current {
     credentials: Arc<Credentials>,
     /// The node that was started with it.
     node: Option<NodeId>,
@@ -52,7 +52,7 @@ struct Slot {
 
 impl Tls {
     /// Takes PEM text: one or more authorities, this node's certificate followed by any intermediate
-    /// ones, and its key. It fails unless the key fits, and the certificate is valid now, comes
+    /// ones, and its key. It fails unless the key matches the certificate, and the certificate is valid now, comes
     /// from one of the authorities, and is good for both servers and clients.
     pub fn from_pem(
         authorities: impl AsRef<[u8]>,
@@ -69,10 +69,10 @@ impl Tls {
         wall_clock: Arc<dyn TimeProvider>,
     ) -> Result<Self, TransportError> {
         let credentials = Arc::new(Credentials::new(authorities, certificate, key, wall_clock)?);
-        Ok(Self(Arc::new(Mutex::new(Slot { credentials, node: None }))))
+        Ok(Self(Arc::new(Mutex::new(Current { credentials, node: None }))))
     }
 
-    /// As [`from_pem`](Self::from_pem), from files. They are read once, now.
+    /// Like [`from_pem`](Self::from_pem), but takes the paths of files. They are read once, now.
     pub fn from_files(
         authorities: impl AsRef<Path>,
         certificate: impl AsRef<Path>,
@@ -82,18 +82,19 @@ impl Tls {
         Self::from_pem(read(authorities.as_ref())?, read(certificate.as_ref())?, read(key.as_ref())?)
     }
 
-    /// Uses the contents of `new` from now on. If its certificate is another node's, nothing changes.
+    /// Uses the contents of `new` from now on. If its certificate is another node's, this fails and changes
+    /// nothing.
     ///
-    /// Within a moment the node disconnects any peer that the new authorities don't vouch for, and
+    /// Within a moment the node disconnects any peer that the new authorities don't trust, and
     /// dials the others anew. Each old connection is used until its successor works, so a peer that
     /// doesn't accept the new certificate yet stays connected.
     pub fn replace(&self, new: &Tls) -> Result<(), TransportError> {
         let credentials = new.credentials();
-        let mut slot = self.0.lock();
-        if let Some(node) = slot.node {
+        let mut current = self.0.lock();
+        if let Some(node) = current.node {
             attempt("replace the certificate", || Ok(credentials.check_name(node)?))?;
         }
-        slot.credentials = credentials;
+        current.credentials = credentials;
         Ok(())
     }
 
@@ -102,9 +103,9 @@ impl Tls {
     }
 
     pub(super) fn assign(&self, node: NodeId) -> Result<(), String> {
-        let mut slot = self.0.lock();
-        slot.credentials.check_name(node)?;
-        slot.node = Some(node);
+        let mut current = self.0.lock();
+        current.credentials.check_name(node)?;
+        current.node = Some(node);
         Ok(())
     }
 }

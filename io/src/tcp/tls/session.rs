@@ -15,18 +15,18 @@ use super::credentials::{Credentials, name_of};
 use super::{Cause, Tls};
 use crate::SystemClock;
 
-pub(crate) struct Session {
+pub(crate) struct TlsSession {
     tls: Tls,
-    /// Those that it began with.
+    /// The credentials with which the session began.
     credentials: Arc<Credentials>,
-    /// Those that were current at the last call of `notice_replacement`.
+    /// The credentials that were current at the last call of `notice_replacement`.
     noticed: Mutex<Arc<Credentials>>,
     /// When it began, by the wall clock and by the monotonic one.
     began: (UnixTime, Time),
     connection: Mutex<Connection>,
 }
 
-impl Session {
+impl TlsSession {
     /// `dialled` is the node that we dial, or `None` if we accepted.
     pub(crate) fn new(tls: &Tls, dialled: Option<NodeId>) -> io::Result<Self> {
         let credentials = tls.credentials();
@@ -71,8 +71,8 @@ impl Session {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 result => return result,
             }
-            // A client's first flight, or an answer to what was read on the last round. If the
-            // socket is full, the writer that filled it sends this too.
+            // TLS may have bytes to send: a client's first message, or an answer to what was just read.
+            // If the socket is full, they go out with the next write.
             let _ = flush(connection, socket);
             connection.read_tls(&mut socket)?;
             if let Err(error) = connection.process_new_packets() {

@@ -1,7 +1,7 @@
 //! Nodes whose wall clocks differ or jump. Each has a clock of its own, which stands still until it is set.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -31,12 +31,17 @@ fn authority() -> Authority {
 struct Host {
     seconds: AtomicU64,
     readings: AtomicU64,
+    /// Makes the next reading on the connector thread panic.
+    panics: AtomicBool,
     last_packet: Mutex<Vec<u8>>,
     refusals: Mutex<String>,
 }
 
 impl TimeProvider for Host {
     fn current_time(&self) -> Option<UnixTime> {
+        if thread::current().name() == Some("entente-connect") && self.panics.swap(false, SeqCst) {
+            panic!("the wall clock is broken");
+        }
         let seconds = self.seconds.load(SeqCst);
         self.readings.fetch_add(1, SeqCst);
         Some(UnixTime::since_unix_epoch(Duration::from_secs(seconds)))
@@ -161,4 +166,16 @@ fn a_certificate_still_expires_on_a_connection_whose_wall_clock_has_jumped_back(
     let [one, _two] = pair(&authority(), START + 2);
     one.host.seconds.store(START - YEAR, SeqCst);
     eventually("it expires", || one.host.refusals.lock().contains("certificate expired"));
+}
+
+#[test]
+fn a_panic_during_a_dial_does_not_end_the_thread_that_makes_connections() {
+    let authority = authority();
+    let [one, two] = pair(&authority, START + YEAR);
+    two.host.panics.store(true, SeqCst);
+    // A new certificate makes the node dial again.
+    two.tls.replace(&load(&authority, two.id, &two.host, [START, START + YEAR])).unwrap();
+    let (shared, _) = two.tcp.running.get().unwrap();
+    eventually("a later dial succeeds", || !shared.peers.needs_connection(one.id));
+    assert!(!two.host.panics.load(SeqCst), "nothing panicked");
 }

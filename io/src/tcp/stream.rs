@@ -8,12 +8,14 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 
 #[cfg(feature = "tls")]
-use super::tls::{Session, Tls};
+use super::tls::{Tls, TlsSession};
 
 /// How connections are protected.
 #[derive(Clone, Debug)]
 pub(super) enum Security {
+    /// Plain TCP, with loopback addresses only.
     Loopback,
+    /// Plain TCP, with any address.
     Plaintext,
     #[cfg(feature = "tls")]
     Tls(Tls),
@@ -25,22 +27,23 @@ impl Security {
     }
 }
 
-/// One thread reads it while any other writes.
-pub(super) struct Channel {
+/// The socket of one connection, with its TLS session if it has one. One thread reads it while any other
+/// may write.
+pub(super) struct Stream {
     pub(super) socket: TcpStream,
     #[cfg(feature = "tls")]
-    session: Option<Session>,
+    session: Option<TlsSession>,
 }
 
 #[cfg_attr(not(feature = "tls"), expect(unused_variables, reason = "only TLS needs these"))]
-impl Channel {
+impl Stream {
     /// `dialled` is the node that we dial, or `None` if we accepted.
     pub(super) fn new(socket: TcpStream, security: &Security, dialled: Option<NodeId>) -> io::Result<Self> {
         Ok(Self {
             socket,
             #[cfg(feature = "tls")]
             session: match security {
-                Security::Tls(tls) => Some(Session::new(tls, dialled)?),
+                Security::Tls(tls) => Some(TlsSession::new(tls, dialled)?),
                 _ => None,
             },
         })
@@ -81,7 +84,8 @@ impl Channel {
         Ok(())
     }
 
-    /// The end of the stream is an error. A failure of TLS is [`io::ErrorKind::InvalidData`].
+    /// Reads some bytes. The end of the stream counts as an error, and a failure of TLS is
+    /// [`io::ErrorKind::InvalidData`].
     pub(super) fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
         let some = |count| if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(count) };
         #[cfg(feature = "tls")]
@@ -91,7 +95,7 @@ impl Channel {
         (&self.socket).read(bytes).and_then(some)
     }
 
-    /// Hands `bytes[*written..]` to the system, as far as it takes them.
+    /// Writes `bytes[*written..]` until all are written or the socket is full, and advances `written`.
     pub(super) fn write(&self, bytes: &[u8], written: &mut usize) -> io::Result<()> {
         #[cfg(feature = "tls")]
         if let Some(session) = &self.session {
@@ -103,8 +107,9 @@ impl Channel {
         Ok(())
     }
 
+    /// Sets the socket's options for low latency.
     pub(super) fn tune(&self) -> io::Result<()> {
-        // Left alone, the kernel holds megabytes, which an urgent packet can't overtake.
+        // Without this limit the kernel buffers megabytes, which an urgent packet can't overtake.
         #[cfg(target_os = "linux")]
         let _ =
             socket2::SockRef::from(&self.socket).set_tcp_notsent_lowat(2 * crate::frames::MAX_PACKET as u32);
@@ -115,7 +120,8 @@ impl Channel {
         registry.register(&mut self.socket, token, Interest::READABLE | Interest::WRITABLE)
     }
 
-    /// Readies it for another poll: mio ties its wrapper to the first for good.
+    /// Prepares the socket for another `Poll`. It is wrapped anew, since mio ties a wrapper to its first
+    /// `Poll` for good.
     pub(super) fn deregister(mut self, registry: &Registry) -> io::Result<Self> {
         registry.deregister(&mut self.socket)?;
         self.socket = TcpStream::from_std(self.socket.into());
