@@ -1,8 +1,8 @@
 //! What each message says, in plain words.
 
-/// The meaning of a message of the algorithm `topic`, going by the first word of its `text`.
-pub(crate) fn meaning(topic: &str, text: &str) -> Option<&'static str> {
-    Some(match (topic, text.split('(').next()?) {
+/// The meaning of a message of the algorithm `algorithm_name`, going by the first word of its `text`.
+pub(crate) fn meaning(algorithm_name: &str, text: &str) -> Option<&'static str> {
+    Some(match (algorithm_name, text.split('(').next()?) {
         ("lamport", "Request") => "Put me in your copy of the queue.",
         ("lamport", "Ack") => "I have. Whatever I ask from now on comes after you.",
         ("lamport", "Release") => "I have left: take me out of the queue.",
@@ -18,7 +18,7 @@ pub(crate) fn meaning(topic: &str, text: &str) -> Option<&'static str> {
         ("maekawa", "Request") => "You are in my row or my column: give me your vote.",
         ("maekawa", "Locked") => "You have my vote.",
         ("maekawa", "Failed") => "An earlier request is ahead of yours.",
-        ("maekawa", "Recall") => "Another is waiting for my vote.",
+        ("maekawa", "Wanted") => "Another is waiting for my vote.",
         ("maekawa", "Inquire") => "An earlier request has come. Can I have my vote back?",
         ("maekawa", "Relinquish") => "You can, since I have to wait anyway.",
         ("maekawa", "Release") => "I have left: your vote is free.",

@@ -9,60 +9,65 @@ use entente::mutex_algos::{Algorithm, AnyAlgorithm, Name};
 use crate::recorder::{DELAY, LEASE, Recorder, cluster_in_view};
 use crate::story::{Story, list};
 
-/// Each node asks once.
+/// Each node asks only once, so one ticket number is enough.
 const TICKET: Ticket = Ticket(1);
 
 /// Node 1 takes the lock, and nodes 2 and 3 ask while it is inside. It leaves, or crashes.
 pub(crate) fn contend(algorithm: AnyAlgorithm, crash: bool) -> Story {
-    let topic = algorithm.name();
-    // A fourth node is the coordinator, or completes the grid.
+    let algorithm_name = algorithm.name();
+    // A fourth node is the centralized algorithm's coordinator, or completes Maekawa's grid.
     let size =
         if matches!(algorithm, AnyAlgorithm::Centralized(_) | AnyAlgorithm::Maekawa(_)) { 4 } else { 3 };
-    let mut play = Recorder::new(cluster_in_view(size, algorithm), move |message| match message {
+    let mut recorder = Recorder::new(cluster_in_view(size, algorithm), move |message| match message {
         views::Message::Service(_, locks::Message::Algorithm(_, time, message)) => {
-            Some((topic, show(message), Some(*time)))
+            Some((algorithm_name, show(message), Some(*time)))
         }
         _ => None,
     });
     let name = Name::new("printer").expect("the name is short");
-    let tell = |play: &mut Recorder<_>, node: NodeId, deed, request| {
-        play.deed(node, deed);
-        play.sim.request(node, views::Request::Service(request));
+    let tell = |recorder: &mut Recorder<_>, node: NodeId, action, request| {
+        recorder.action(node, action);
+        recorder.sim.request(node, views::Request::Service(request));
     };
-    let ask = |play: &mut Recorder<_>, node| {
-        tell(play, NodeId(node), "asks for the lock", Request::Acquire(Acquire::new(name.clone(), TICKET)));
+    let ask = |recorder: &mut Recorder<_>, node| {
+        tell(
+            recorder,
+            NodeId(node),
+            "asks for the lock",
+            Request::Acquire(Acquire::new(name.clone(), TICKET)),
+        );
     };
 
-    ask(&mut play, 1);
-    let (limit, mut entries, mut epoch) = (play.sim.now() + 3 * LEASE, 0, 0);
-    while entries < 3
-        && let Some((node, event)) = play.next_event(limit)
+    ask(&mut recorder, 1);
+    let (limit, mut grants, mut epoch) = (recorder.sim.now() + 3 * LEASE, 0, 0);
+    while grants < 3
+        && let Some((node, event)) = recorder.next_event(limit)
     {
         match event {
             Event::Started(view) if view.epoch() > epoch => {
                 epoch = view.epoch();
-                play.remark(format!(
-                    "Its lease is over. Nodes {} begin a new view, and ask again",
+                recorder.remark(format!(
+                    "Node 1's lease is over. Nodes {} begin a new view, and ask again",
                     list(view.ids())
                 ));
             }
             Event::Service(locks::Event::Granted(_, token)) => {
-                entries += 1;
-                play.deed(node, format!("enters, with fencing token {token:?}"));
-                if entries == 1 {
-                    [3, 2].into_iter().for_each(|other| ask(&mut play, other));
+                grants += 1;
+                recorder.action(node, format!("enters, with fencing token {token:?}"));
+                if grants == 1 {
+                    [3, 2].into_iter().for_each(|other| ask(&mut recorder, other));
                 }
-                play.sim.run_for(10 * DELAY);
-                if crash && entries == 1 {
-                    play.crash(node);
+                recorder.sim.run_for(10 * DELAY);
+                if crash && grants == 1 {
+                    recorder.crash(node);
                 } else {
-                    tell(&mut play, node, "leaves", Request::Release(name.clone(), TICKET));
+                    tell(&mut recorder, node, "leaves", Request::Release(name.clone(), TICKET));
                 }
             }
             _ => {}
         }
     }
-    play.finish(format!("{topic}{}", if crash { ", when the holder crashes" } else { "" }))
+    recorder.finish(format!("{algorithm_name}{}", if crash { ", when the holder crashes" } else { "" }))
 }
 
 fn show(message: &AnyMessage) -> String {
@@ -70,7 +75,7 @@ fn show(message: &AnyMessage) -> String {
         AnyMessage::SuzukiKasami(suzuki_kasami::Message::Token(token)) => {
             format!("{token:?}").replace("Token { ", "Token(").replace(" }", ")")
         }
-        // Without the mode and the priority, which are the same for all.
+        // The mode and the priority are left out, since they are the same for all.
         AnyMessage::Centralized(message) => {
             format!("{message:?}").chars().take_while(|it| *it != '(').collect()
         }

@@ -11,13 +11,14 @@ const INTRODUCTION: &str = "\
 
 # A tour of the algorithms
 
-The `tour` example plays the shipped code in the simulator, where each message takes a millisecond.
+The `tour` example runs Entente's own algorithms in the simulator, where each message takes a millisecond,
+and shows what the nodes send.
 
 ```sh
 cargo run --example tour -- ricart-agrawala             # a narrated trace
 cargo run --example tour -- token-ring --crash          # the holder, or the highest node, crashes
 cargo run --example tour -- maekawa --mermaid           # a sequence diagram
-cargo run --example tour -- partition                   # bare bully beside the fenced one
+cargo run --example tour -- partition                   # bully with and without views
 ```
 
 Messages are shown in the order of sending, each with its sender's Lamport time in brackets. A
@@ -29,20 +30,21 @@ const LOCKS: &str = "
 ## Locks
 
 Node 1 takes a lock, and nodes 2 and 3 ask for it while it is inside. Caching is off. A fencing token is
-shown as its epoch and its Lamport time.
+shown as two numbers: the epoch, which rises with each change of members, and the Lamport time.
 ";
 
 const ELECTIONS: &str = "
 ## Elections
 
-These run bare. Their messages carry no times, so the tour keeps a Lamport clock for each node.
+These run *bare*: by themselves, without the [views](views.md) and leases that a `Node` puts around them.
+Their messages carry no times, so the tour keeps a Lamport clock for each node.
 ";
 
 const PARTITION: &str = "
 ## A partition
 
-Bully can't tell a leader that is cut off from one that is dead, and ends with two. Inside views, the
-old leader's lease is over before the new one begins.
+Bully can't tell a leader that is cut off from one that is dead, so it ends with two leaders. Inside
+views, the old leader's lease is over before the new leader begins.
 ";
 
 fn blocks(name: &str, crash: bool, language: &str, tell: fn(&Story) -> String) -> String {

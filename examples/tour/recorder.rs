@@ -13,7 +13,7 @@ use entente::protocol::{LamportClock, Protocol};
 use entente_sim::locks::Stack;
 use entente_sim::{Happening, Sim, Traffic, Weather};
 
-use crate::story::{Beat, Message, Story};
+use crate::story::{Entry, Message, Story};
 
 /// How long a message takes.
 pub(crate) const DELAY: Duration = Duration::from_millis(1);
@@ -22,7 +22,7 @@ pub(crate) const LEASE: Duration = Config::DEFAULT_LEASE;
 /// A message as a story shows it: its algorithm, its text, and its Lamport time if it carries one.
 pub(crate) type Shown = (&'static str, String, Option<u64>);
 
-/// A running cluster in which nothing is left to chance.
+/// A running cluster with fixed delays and no clock drift.
 pub(crate) fn cluster<P: Protocol>(size: u64, spawn: impl FnMut(NodeId) -> P + 'static) -> Sim<P> {
     let mut sim = Sim::new(0, 1..=size, spawn);
     sim.set_weather(Weather::steady(DELAY));
@@ -45,7 +45,7 @@ pub(crate) fn cluster_in_view(size: u64, algorithm: AnyAlgorithm) -> Sim<Stack<A
 pub(crate) struct Recorder<P: Protocol> {
     pub(crate) sim: Sim<P>,
     began: Duration,
-    beats: Rc<RefCell<Vec<(Duration, Beat)>>>,
+    entries: Rc<RefCell<Vec<(Duration, Entry)>>>,
 }
 
 impl<P: Protocol<Message: 'static>> Recorder<P> {
@@ -53,19 +53,21 @@ impl<P: Protocol<Message: 'static>> Recorder<P> {
     /// get one from a clock that is kept here for each node.
     pub(crate) fn new(mut sim: Sim<P>, show: impl Fn(&P::Message) -> Option<Shown> + 'static) -> Self {
         while sim.next_happening().is_some() {}
-        let (began, beats) = (sim.now(), Rc::new(RefCell::new(Vec::new())));
-        let (log, mut clocks) = (beats.clone(), BTreeMap::new());
+        let (began, entries) = (sim.now(), Rc::new(RefCell::new(Vec::new())));
+        let (log, mut clocks) = (entries.clone(), BTreeMap::new());
         sim.tap(move |Traffic { at, from, to, message, arrived, .. }| {
-            let Some((topic, text, time)) = show(message) else { return };
+            let Some((algorithm_name, text, time)) = show(message) else { return };
             let (node, mut log) = (if arrived { to } else { from }, log.borrow_mut());
             let clock = clocks.entry(node).or_insert_with(|| LamportClock::new(node));
             if !arrived {
                 let time = time.unwrap_or_else(|| clock.tick().time);
-                return log
-                    .push((at - began, Beat::Message(Message { from, to, topic, text, time, arrived })));
+                return log.push((
+                    at - began,
+                    Entry::Message(Message { from, to, algorithm_name, text, time, arrived }),
+                ));
             }
-            let sent = log.iter_mut().find_map(|(_, beat)| match beat {
-                Beat::Message(it) if (it.from, it.to, it.arrived) == (from, to, false) => Some(it),
+            let sent = log.iter_mut().find_map(|(_, entry)| match entry {
+                Entry::Message(it) if (it.from, it.to, it.arrived) == (from, to, false) => Some(it),
                 _ => None,
             });
             if let Some(sent) = sent {
@@ -73,23 +75,23 @@ impl<P: Protocol<Message: 'static>> Recorder<P> {
                 clock.observe(sent.time);
             }
         });
-        Self { sim, began, beats }
+        Self { sim, began, entries }
     }
 
-    fn add(&self, beat: Beat) {
-        self.beats.borrow_mut().push((self.sim.now() - self.began, beat));
+    fn add(&self, entry: Entry) {
+        self.entries.borrow_mut().push((self.sim.now() - self.began, entry));
     }
 
-    pub(crate) fn deed(&self, node: impl Into<NodeId>, deed: impl Into<String>) {
-        self.add(Beat::Deed(node.into(), deed.into()));
+    pub(crate) fn action(&self, node: impl Into<NodeId>, action: impl Into<String>) {
+        self.add(Entry::Action(node.into(), action.into()));
     }
 
     pub(crate) fn remark(&self, remark: impl Into<String>) {
-        self.add(Beat::Remark(remark.into()));
+        self.add(Entry::Remark(remark.into()));
     }
 
     pub(crate) fn crash(&mut self, node: impl Into<NodeId> + Copy) {
-        self.deed(node, "crashes");
+        self.action(node, "crashes");
         self.sim.crash(node);
     }
 
@@ -107,6 +109,6 @@ impl<P: Protocol<Message: 'static>> Recorder<P> {
     pub(crate) fn finish(mut self, title: String) -> Story {
         // The last messages arrive.
         self.sim.run_for(20 * DELAY);
-        Story { title, nodes: self.sim.ids(), beats: self.beats.take() }
+        Story { title, nodes: self.sim.ids(), entries: self.entries.take() }
     }
 }

@@ -1,4 +1,4 @@
-//! What happened, and two ways to tell it.
+//! A record of what happened, and two ways to show it: as text and as a diagram.
 
 use std::time::Duration;
 
@@ -9,14 +9,14 @@ use crate::glossary;
 pub(crate) struct Story {
     pub(crate) title: String,
     pub(crate) nodes: Vec<NodeId>,
-    /// Each with its time since the story began.
-    pub(crate) beats: Vec<(Duration, Beat)>,
+    /// What happened, in order, each entry with its time since the story began.
+    pub(crate) entries: Vec<(Duration, Entry)>,
 }
 
-pub(crate) enum Beat {
+pub(crate) enum Entry {
     Message(Message),
-    /// What a node does, without its subject.
-    Deed(NodeId, String),
+    /// What a node does, worded to follow "Node 1", as in "asks for the lock".
+    Action(NodeId, String),
     /// A sentence about the whole cluster.
     Remark(String),
 }
@@ -25,7 +25,7 @@ pub(crate) struct Message {
     pub(crate) from: NodeId,
     pub(crate) to: NodeId,
     /// The algorithm that it belongs to.
-    pub(crate) topic: &'static str,
+    pub(crate) algorithm_name: &'static str,
     pub(crate) text: String,
     /// The sender's Lamport time.
     pub(crate) time: u64,
@@ -35,16 +35,16 @@ pub(crate) struct Message {
 impl Story {
     pub(crate) fn narration(&self) -> String {
         let mut text = format!("{}. Lamport times are in brackets.\n\n", self.title);
-        for (at, beat) in &self.beats {
-            let line = match beat {
-                Beat::Message(Message { from, to, topic, text, time, arrived }) => {
+        for (at, entry) in &self.entries {
+            let line = match entry {
+                Entry::Message(Message { from, to, algorithm_name, text, time, arrived }) => {
                     let sent =
                         format!("{from} → {to} [{time}] {text}{}", if *arrived { "" } else { ", lost" });
-                    let meaning = glossary::meaning(topic, text).map(|it| format!(" \"{it}\""));
+                    let meaning = glossary::meaning(algorithm_name, text).map(|it| format!(" \"{it}\""));
                     format!("  {sent:<28}{}", meaning.unwrap_or_default())
                 }
-                Beat::Deed(node, deed) => format!("Node {node} {deed}."),
-                Beat::Remark(remark) => format!("{remark}."),
+                Entry::Action(node, action) => format!("Node {node} {action}."),
+                Entry::Remark(remark) => format!("{remark}."),
             };
             text += &format!("{:>5} ms  {line}\n", at.as_millis());
         }
@@ -55,12 +55,12 @@ impl Story {
         let mut lines = vec![format!("title {}", self.title)];
         lines.extend(self.nodes.iter().map(|node| format!("participant n{node} as Node {node}")));
         let (first, last) = (self.nodes[0], self.nodes[self.nodes.len() - 1]);
-        lines.extend(self.beats.iter().map(|(_, beat)| match beat {
-            Beat::Message(Message { from, to, text, time, arrived, .. }) => {
+        lines.extend(self.entries.iter().map(|(_, entry)| match entry {
+            Entry::Message(Message { from, to, text, time, arrived, .. }) => {
                 format!("n{from}{}n{to}: [{time}] {text}", if *arrived { "->>" } else { "--x" })
             }
-            Beat::Deed(node, deed) => format!("Note over n{node}: {deed}"),
-            Beat::Remark(remark) => format!("Note over n{first},n{last}: {remark}"),
+            Entry::Action(node, action) => format!("Note over n{node}: {action}"),
+            Entry::Remark(remark) => format!("Note over n{first},n{last}: {remark}"),
         }));
         format!("sequenceDiagram\n    {}\n", lines.join("\n    "))
     }

@@ -21,7 +21,7 @@ use entente_mutex_algos::{AnyAlgorithm, Locks, Name};
 const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
 const TURNS: u64 = 3;
 
-/// Returns a counter to which each turn has added one, in two steps that only the lock keeps together.
+/// Each turn reads a counter and writes it back plus one, which is safe only under the lock. Returns the count.
 fn take_turns(algorithm: &AnyAlgorithm) -> Result<u64, Box<dyn Error>> {
     // Any `Transport` of your own can stand in for this one.
     let network = LocalNetwork::new(NODES);

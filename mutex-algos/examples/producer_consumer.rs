@@ -30,7 +30,7 @@ fn spin_while(condition: impl Fn() -> bool) {
     }
 }
 
-/// Needs no lock, since each counter has one writer. A second producer or consumer would break it,
+/// This form needs no lock, since each counter has one writer. A second producer or consumer would break it,
 /// and both sides burn a core while they wait.
 fn busy_waiting() {
     let slots: [AtomicUsize; SLOTS] = Default::default();
@@ -51,8 +51,8 @@ fn busy_waiting() {
     exchange("busy waiting", put, get);
 }
 
-/// Right for any number of threads, but they still poll. Each must let go of the mutex between
-/// looks, or the other side could never change what it is waiting for.
+/// This form is correct for any number of threads, but they still poll. Each must release the mutex between
+/// checks, or the other side could never change what it is waiting for.
 fn with_a_mutex() {
     let slots = TtasMutex::new(VecDeque::new());
     let lock_when = |ready: fn(usize) -> bool| loop {
@@ -94,7 +94,7 @@ fn with_a_bounded_buffer() {
 }
 
 /// Two threads keep one count of items, each update inside `guard`. Returns how many were lost.
-/// That is a matter of luck here; `tests/loom.rs` finds the bad interleaving every time.
+/// Whether a wrong guard loses any is a matter of luck here; `tests/loom.rs` finds the bad interleaving every time.
 fn count(name: &str, guard: impl Fn(&dyn Fn()) + Sync) -> usize {
     const EACH: usize = 1_000_000;
     let count = AtomicUsize::new(0);

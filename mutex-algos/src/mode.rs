@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// How a name is held: so many units, of a limit that the holder insists on.
+/// How a name is held: a number of units, and a limit on the units that may be held at once.
 ///
-/// Holds can stand together if their units add up to no more than the lowest of their limits.
+/// Holds may exist at the same time if their units add up to no more than the lowest of their limits.
 /// Exclusive is one of one, and shared is one of any number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Mode {
@@ -15,12 +15,12 @@ pub struct Mode {
 }
 
 impl Mode {
-    /// Alone.
+    /// No other hold may exist beside this one.
     pub const EXCLUSIVE: Self = Self { units: 1, limit: 1 };
-    /// Beside any number of other shared holds.
+    /// Any number of shared holds may exist at once.
     pub const SHARED: Self = Self { units: 1, limit: u32::MAX };
 
-    /// `units` permits of a semaphore that has `limit`, unless that is none or more than it has.
+    /// `units` permits of a semaphore that has `limit` permits. It is `None` if `units` is 0 or above `limit`.
     pub const fn permits(units: u32, limit: u32) -> Option<Self> {
         if units == 0 || units > limit { None } else { Some(Self { units, limit }) }
     }
@@ -40,7 +40,7 @@ impl Mode {
         self == Self::EXCLUSIVE
     }
 
-    /// Whether all of `modes` can stand together.
+    /// Whether all of `modes` may be held at the same time.
     pub fn fit(modes: impl IntoIterator<Item = Self>) -> bool {
         Load::of(modes).fits()
     }
@@ -56,7 +56,7 @@ impl fmt::Debug for Mode {
     }
 }
 
-/// The sum of some modes.
+/// The sum of some modes: their total units, and the lowest of their limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Load {
     units: u64,

@@ -18,7 +18,7 @@ pub struct Name {
 
 const INLINE: usize = 21;
 
-/// A space and a text. A name is copied at every step of a lock, so one that fits is kept inline.
+/// A name's space and text. A name is copied at every step of a lock, so a short one is kept inline.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Text {
     Inline { space: u8, bytes: [u8; INLINE], len: u8 },
@@ -58,7 +58,7 @@ impl Name {
         Self::in_space(0, text)
     }
 
-    /// A name that differs from the same text in any other space.
+    /// A name in one of 256 namespaces. The same text in two spaces makes two different names.
     #[inline]
     pub fn in_space(space: u8, text: &str) -> Result<Self, NameError> {
         match text.len() {
@@ -72,7 +72,7 @@ impl Name {
         }
     }
 
-    /// A bound for ranges, which comes before every name.
+    /// A value that sorts before every name, for use as the start of a range.
     pub(crate) fn least() -> Self {
         Self { hash: 0, text: Text::new(0, "") }
     }
@@ -87,7 +87,7 @@ impl Name {
         }
     }
 
-    /// The space.
+    /// The namespace that it was made in: see [`in_space`](Self::in_space).
     pub fn space(&self) -> u8 {
         let (Text::Inline { space, .. } | Text::Shared { space, .. }) = self.text;
         space

@@ -48,7 +48,7 @@ fn twice<S: 'static, R: 'static>(shared: &Arc<S>, work: fn(&S) -> R) -> [R; 2] {
     [work(shared), other.join().unwrap()]
 }
 
-/// Puts a future in its line, with a waker that nobody heeds.
+/// Puts a future in the wait queue, with a waker that does nothing.
 fn stalled<F: Future>(future: F) -> Pin<Box<F>> {
     let mut future = Box::pin(future);
     assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
@@ -161,9 +161,9 @@ fn semaphore_loses_no_signal() {
 fn semaphore_timeout_takes_the_permit_or_leaves_it() {
     model(|| {
         let semaphore = Arc::new(Semaphore::new(0));
-        let hasty = spawn(&semaphore, |semaphore| semaphore.wait_timeout(Duration::ZERO));
+        let waiter = spawn(&semaphore, |semaphore| semaphore.wait_timeout(Duration::ZERO));
         semaphore.signal().unwrap();
-        let taken = hasty.join().unwrap();
+        let taken = waiter.join().unwrap();
         assert_eq!((semaphore.available(), semaphore.waiting()), (usize::from(!taken), 0));
     });
 }
@@ -273,7 +273,7 @@ fn buffer_close_wakes_a_producer() {
 }
 
 #[test]
-fn buffer_passes_on_the_call_of_a_dropped_consumer() {
+fn buffer_passes_on_the_notification_of_a_dropped_consumer() {
     model(|| {
         let buffer = buffer(1, []);
         let first = stalled(buffer.pop_async());
@@ -285,7 +285,7 @@ fn buffer_passes_on_the_call_of_a_dropped_consumer() {
 }
 
 #[test]
-fn buffer_passes_on_the_call_of_a_dropped_producer() {
+fn buffer_passes_on_the_notification_of_a_dropped_producer() {
     model(|| {
         let buffer = buffer(1, [0]);
         let first = stalled(buffer.push_async(1));

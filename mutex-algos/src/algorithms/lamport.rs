@@ -15,26 +15,26 @@ use std::collections::BTreeSet;
 use entente_core::{NodeId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::sites::{self, Phase, Sites};
+use super::per_name::{NameState, PerName, Phase};
 use super::{Algorithm, Ask, Step};
 use crate::Mode;
 
 /// One node's part in Lamport's algorithm.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Lamport {
-    sites: Sites<Site>,
+    states: PerName<State>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Site {
+struct State {
     phase: Phase,
     /// Every request that has not been released, this node's among them.
     queue: BTreeSet<Timestamp>,
-    /// Who is yet to acknowledge this node's request.
+    /// The nodes that have yet to acknowledge this node's request.
     awaited: BTreeSet<NodeId>,
 }
 
-impl sites::Site for Site {}
+impl NameState for State {}
 
 /// What the nodes send each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ impl sites::Site for Site {}
 pub enum Message {
     /// Queue my request, made at this Lamport time.
     Request(u64),
-    /// I have. Any request that I make from now on is later.
+    /// I have queued it. Any request that I make from now on has a later timestamp.
     Ack,
     /// I have left: take my request out.
     Release,
@@ -55,7 +55,7 @@ impl Lamport {
     }
 }
 
-impl Site {
+impl State {
     fn enqueue(&mut self, request: Timestamp) {
         self.dequeue(request.node);
         self.queue.insert(request);
@@ -79,51 +79,51 @@ impl Algorithm for Lamport {
     }
 
     fn restore(&mut self, holder: NodeId, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            site.enqueue(Timestamp { time: 0, node: holder });
+        self.states.with(step, |state, step| {
+            state.enqueue(Timestamp { time: 0, node: holder });
             if holder == step.me() {
-                site.phase = Phase::Inside;
+                state.phase = Phase::Inside;
             }
         });
     }
 
     fn request(&mut self, _: Ask, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
+        self.states.with(step, |state, step| {
             let request = step.tick();
-            (site.phase, site.awaited) = (Phase::Waiting, step.others().collect());
-            site.enqueue(request);
+            (state.phase, state.awaited) = (Phase::Waiting, step.others().collect());
+            state.enqueue(request);
             step.broadcast(Message::Request(request.time));
-            site.try_to_enter(step);
+            state.try_to_enter(step);
         });
     }
 
     fn release(&mut self, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            site.phase = Phase::Idle;
-            site.dequeue(step.me());
+        self.states.with(step, |state, step| {
+            state.phase = Phase::Idle;
+            state.dequeue(step.me());
             step.broadcast(Message::Release);
         });
     }
 
     fn on_message(&mut self, from: NodeId, message: Message, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
+        self.states.with(step, |state, step| {
             match message {
                 Message::Request(time) => {
-                    site.enqueue(Timestamp { time, node: from });
+                    state.enqueue(Timestamp { time, node: from });
                     step.send(from, Message::Ack);
                 }
-                Message::Ack => drop(site.awaited.remove(&from)),
-                Message::Release => site.dequeue(from),
+                Message::Ack => drop(state.awaited.remove(&from)),
+                Message::Release => state.dequeue(from),
             }
-            site.try_to_enter(step);
+            state.try_to_enter(step);
         });
     }
 
     fn reset(&mut self) {
-        self.sites.clear();
+        self.states.clear();
     }
 
     fn names(&self) -> usize {
-        self.sites.len()
+        self.states.len()
     }
 }

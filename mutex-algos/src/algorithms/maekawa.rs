@@ -15,7 +15,7 @@
 //!   no node ever fails: one that is silent blocks its row and its column.
 //! - **Costs** 3K messages an entry, and about 5K under contention, for quorums of K ≤ 2⌈√N⌉ − 1. The
 //!   ones to itself don't leave the node. From a release to the next entry takes 2 message delays. A
-//!   voter sends its vote's holder one `Recall` when another begins to wait.
+//!   voter sends its vote's holder one `Wanted` when another begins to wait.
 //! - **Pick it** for many nodes, if there must be neither a coordinator nor a token.
 
 use std::collections::BTreeSet;
@@ -23,29 +23,30 @@ use std::collections::BTreeSet;
 use entente_core::{NodeId, Timestamp, View};
 use serde::{Deserialize, Serialize};
 
-use super::sites::{self, Phase, Sites};
+use super::per_name::{NameState, PerName, Phase};
 use super::{Algorithm, Ask, Step};
 use crate::Mode;
 
 /// One node's part in Maekawa's algorithm.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Maekawa {
-    sites: Sites<Site>,
+    states: PerName<State>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Site {
+struct State {
     voter: Voter,
     requester: Requester,
 }
 
-impl sites::Site for Site {}
+impl NameState for State {}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Voter {
     /// The request that has the vote.
     vote: Option<Timestamp>,
-    /// All of these know that they must give way, except a first that is earlier than `vote`.
+    /// The requests that wait for the vote. Each has been sent `Failed`, or has relinquished the vote,
+    /// unless it is the first and is earlier than `vote`.
     queue: BTreeSet<Timestamp>,
 }
 
@@ -64,14 +65,14 @@ struct Requester {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Message {
-    /// I want your vote, as of this Lamport time.
+    /// I want your vote. The number is the Lamport time of my request.
     Request(u64),
     /// You have it.
     Locked,
     /// You have it, and another is waiting already.
-    LockedAndRecall,
+    LockedAndWanted,
     /// Another is waiting: leave once you are done.
-    Recall,
+    Wanted,
     /// An earlier request is ahead of yours.
     Failed,
     /// An earlier request has come. Can I have my vote back?
@@ -83,14 +84,14 @@ pub enum Message {
 }
 
 impl Maekawa {
-    /// A node that has all its votes.
+    /// A node that has not given its vote to any request.
     pub fn new() -> Self {
         Self::default()
     }
 }
 
-/// The row and the column of `node`. The last row may be short, but of two nodes in different rows one
-/// is in a full row, which the other's column crosses.
+/// The nodes in the row and the column of `node`. The last row may be short, and any two quorums still
+/// meet: of two nodes in different rows one is in a full row, which the other's column crosses.
 fn quorum(node: NodeId, view: &View) -> impl Iterator<Item = NodeId> {
     let width = view.members().len().saturating_sub(1).isqrt() + 1;
     let own = view.ids().position(|id| id == node).unwrap_or_default();
@@ -112,7 +113,7 @@ impl Voter {
                 step.send(request.node, Message::Failed);
                 // Even a holder that doesn't cache must hear of it, or its next request may be earlier.
                 if first.is_none() {
-                    step.send(vote.node, Message::Recall);
+                    step.send(vote.node, Message::Wanted);
                 }
             }
         }
@@ -128,8 +129,8 @@ impl Voter {
     fn vote_for_first(&mut self, step: &mut Step<'_, Message>) {
         self.vote = self.queue.pop_first();
         if let Some(vote) = self.vote {
-            let recall = step.caching() && !self.queue.is_empty();
-            step.send(vote.node, if recall { Message::LockedAndRecall } else { Message::Locked });
+            let wanted = step.caching() && !self.queue.is_empty();
+            step.send(vote.node, if wanted { Message::LockedAndWanted } else { Message::Locked });
         }
     }
 }
@@ -137,14 +138,14 @@ impl Voter {
 impl Requester {
     fn on_answer(&mut self, voter: NodeId, answer: Message, step: &mut Step<'_, Message>) {
         match answer {
-            Message::Locked | Message::LockedAndRecall => drop(self.missing.remove(&voter)),
+            Message::Locked | Message::LockedAndWanted => drop(self.missing.remove(&voter)),
             Message::Failed => self.failed = true,
             // This is about an earlier request, whose release is on its way.
             _ if self.missing.contains(&voter) => return,
             Message::Inquire => drop(self.inquiring.insert(voter)),
             _ => {}
         }
-        self.wanted |= matches!(answer, Message::LockedAndRecall | Message::Recall | Message::Inquire);
+        self.wanted |= matches!(answer, Message::LockedAndWanted | Message::Wanted | Message::Inquire);
         self.phase.advance(self.missing.is_empty(), self.wanted, step);
         if self.phase == Phase::Waiting && self.failed {
             self.inquiring.iter().for_each(|voter| step.send(*voter, Message::Relinquish));
@@ -161,18 +162,18 @@ impl Algorithm for Maekawa {
     }
 
     fn restore(&mut self, holder: NodeId, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
+        self.states.with(step, |state, step| {
             if quorum(holder, step.view()).any(|voter| voter == step.me()) {
-                site.voter.vote = Some(Timestamp { time: 0, node: holder });
+                state.voter.vote = Some(Timestamp { time: 0, node: holder });
             }
             if holder == step.me() {
-                site.requester.phase = Phase::Inside;
+                state.requester.phase = Phase::Inside;
             }
         });
     }
 
     fn request(&mut self, _: Ask, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |Site { requester, .. }, step| {
+        self.states.with(step, |State { requester, .. }, step| {
             let request = Message::Request(step.tick().time);
             (requester.phase, requester.missing) = (Phase::Waiting, quorum(step.me(), step.view()).collect());
             requester.missing.iter().for_each(|voter| step.send(*voter, request));
@@ -180,12 +181,12 @@ impl Algorithm for Maekawa {
     }
 
     fn release(&mut self, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, _| site.requester = Requester::default());
+        self.states.with(step, |state, _| state.requester = Requester::default());
         quorum(step.me(), step.view()).for_each(|voter| step.send(voter, Message::Release));
     }
 
     fn on_message(&mut self, from: NodeId, message: Message, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |Site { voter, requester }, step| match message {
+        self.states.with(step, |State { voter, requester }, step| match message {
             Message::Request(time) => voter.on_request(Timestamp { time, node: from }, step),
             Message::Relinquish => voter.on_return(from, true, step),
             Message::Release => voter.on_return(from, false, step),
@@ -195,11 +196,11 @@ impl Algorithm for Maekawa {
     }
 
     fn reset(&mut self) {
-        self.sites.clear();
+        self.states.clear();
     }
 
     fn names(&self) -> usize {
-        self.sites.len()
+        self.states.len()
     }
 }
 

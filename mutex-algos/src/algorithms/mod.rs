@@ -9,8 +9,8 @@ pub mod centralized;
 pub mod lamport;
 pub mod maekawa;
 pub mod naimi_trehel;
+mod per_name;
 pub mod ricart_agrawala;
-mod sites;
 pub mod suzuki_kasami;
 pub mod token_ring;
 
@@ -34,7 +34,8 @@ use crate::{Mode, Name};
 ///
 /// Each call is about the one name of its [`Step`]. For each name a node has at most one request
 /// outstanding, and makes none while it holds the name exclusively. A name that nobody holds or
-/// wants must cost no messages, and no memory on any node unless it [lingers](Step::linger) on one.
+/// wants must cost no messages, and no memory on any node unless some node has marked it with
+/// [`Step::linger`].
 pub trait Algorithm {
     /// What nodes send each other about a name.
     type Message: Serialize + DeserializeOwned + Debug;
@@ -47,7 +48,8 @@ pub trait Algorithm {
         false
     }
 
-    /// Whether only the view's leader needs to be told of holds by [`restore`](Self::restore).
+    /// Whether only the view's leader needs [`restore`](Self::restore) to be called for it. If so, nodes
+    /// report their holds to the leader alone.
     fn is_coordinated(&self) -> bool {
         false
     }
@@ -62,8 +64,8 @@ pub trait Algorithm {
     /// Asks to enter. It is answered by [`Step::enter`], now or later.
     fn request(&mut self, ask: Ask, step: &mut Step<'_, Self::Message>);
 
-    /// Says that the outstanding request is no longer needed. It is still answered: by
-    /// [`Step::withdrawn`], or as if this had not been called.
+    /// Says that the outstanding request is no longer needed. The algorithm must still answer it: with
+    /// [`Step::withdrawn`], or with [`Step::enter`] as if this had not been called.
     fn withdraw(&mut self, _step: &mut Step<'_, Self::Message>) {}
 
     /// Leaves the critical section.
@@ -72,8 +74,8 @@ pub trait Algorithm {
     /// Handles a message from a member, which may be this node.
     fn on_message(&mut self, from: NodeId, message: Self::Message, step: &mut Step<'_, Self::Message>);
 
-    /// Gets rid of what was kept for a name that has [lingered](Step::linger) for long enough, here and
-    /// on other nodes. If this node is using the name again, it does nothing.
+    /// Discards what this node and others keep for an idle name that was marked with [`Step::linger`]. If
+    /// this node is using the name again, it does nothing.
     fn forget(&mut self, _step: &mut Step<'_, Self::Message>) {}
 
     /// How many names it keeps state for.
@@ -86,7 +88,7 @@ pub trait Algorithm {
 pub struct Ask {
     /// How it wants to hold the name.
     pub mode: Mode,
-    /// The higher, the sooner, where the algorithm has priorities.
+    /// A higher priority is served sooner, if the algorithm has priorities.
     pub priority: u8,
 }
 
@@ -99,7 +101,8 @@ pub(crate) struct Signals {
     pub(crate) lingers: bool,
 }
 
-/// One step of an [`Algorithm`], about one name.
+/// The context of one call to an [`Algorithm`]: the name that it is about, the view, and the means to send
+/// messages and to enter.
 pub struct Step<'a, M> {
     pub(crate) name: &'a Name,
     pub(crate) me: NodeId,
@@ -112,7 +115,7 @@ pub struct Step<'a, M> {
 }
 
 impl<'a, M> Step<'a, M> {
-    /// The name.
+    /// The name of the lock.
     pub fn name(&self) -> &'a Name {
         self.name
     }
@@ -146,8 +149,8 @@ impl<'a, M> Step<'a, M> {
         self.now
     }
 
-    /// Whether nodes stay in the critical section until they are told that it is
-    /// [`wanted`](Self::wanted). If not, no message need be spent on telling them.
+    /// Whether nodes cache locks, which means that they stay in the critical section until they are told
+    /// that it is [`wanted`](Self::wanted). If they don't, no message need be spent on telling them.
     pub fn caching(&self) -> bool {
         self.caching
     }
@@ -186,8 +189,9 @@ impl<'a, M> Step<'a, M> {
         self.signals.withdrawn = true;
     }
 
-    /// Says that something is kept for the name, such as its token, although this node has no use for
-    /// it now. [`Algorithm::forget`] is called once too many later names have lingered.
+    /// Marks the name as idle but still costing memory, for example because its token is here. Once more
+    /// than [`Config::linger`](crate::locks::Config::linger) names are marked, [`Algorithm::forget`] is
+    /// called for the oldest.
     pub fn linger(&mut self) {
         self.signals.lingers = true;
     }

@@ -22,18 +22,18 @@ use std::collections::BTreeMap;
 use entente_core::NodeId;
 use serde::{Deserialize, Serialize};
 
-use super::sites::{self, Phase, Site as _, Sites};
+use super::per_name::{NameState, PerName, Phase};
 use super::{Algorithm, Ask, Step};
 use crate::Mode;
 
 /// One node's part in the Naimi-Tréhel algorithm.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct NaimiTrehel {
-    sites: Sites<Site>,
+    states: PerName<State>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Site {
+struct State {
     phase: Phase,
     token: bool,
     /// Where requests go, unless this node is the root.
@@ -44,12 +44,13 @@ struct Site {
     leaving: Option<u64>,
     /// At the home: the `Reclaim`s that wait for the token.
     leavers: BTreeMap<NodeId, u64>,
-    /// At the home, if it wants to enter after this node has queued behind its reclaiming. It has then
-    /// asked again, and only hands the token on when it first comes.
+    /// Only at the home: a node that queued behind the home while the home was fetching the token for a
+    /// `Reclaim`. If the home then wants to enter, it asks again, and passes the token to this node when it
+    /// first arrives.
     ahead: Option<NodeId>,
 }
 
-impl sites::Site for Site {
+impl NameState for State {
     fn initial(me: NodeId, home: NodeId) -> Self {
         Self { token: me == home, last: (me != home).then_some(home), ..Self::default() }
     }
@@ -59,13 +60,13 @@ impl sites::Site for Site {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Message {
-    /// This node wants the token.
+    /// The node with this id wants the token.
     Request(NodeId),
     /// Here it is.
     Token,
-    /// To the home: fetch the token, so that I can forget the name. With a number for the answer.
+    /// Sent to the home: fetch the token, so that I can forget the name. The answer repeats the number.
     Reclaim(u64),
-    /// I have. Unless you have asked for it since, point to me.
+    /// I have fetched the token. Unless you have asked for it since, forget the name and point to me.
     Forget(u64),
 }
 
@@ -76,8 +77,9 @@ impl NaimiTrehel {
     }
 }
 
-impl Site {
-    /// Asks for the token, unless this node has it or has asked: then it is the root or has a `next`.
+impl State {
+    /// Asks for the token, unless this node has it or has asked for it. Such a node is the root or has
+    /// a `next`.
     fn fetch_token(&mut self, step: &mut Step<'_, Message>) {
         if let Some(last) = self.last.take_if(|_| self.next.is_none()) {
             step.send(last, Message::Request(step.me()));
@@ -95,7 +97,7 @@ impl Site {
         }
     }
 
-    /// If the token is here: uses it, passes it on, or lets it rest.
+    /// If the token is here: uses it, passes it on, or keeps it.
     fn handle_token(&mut self, step: &mut Step<'_, Message>) {
         if !self.token {
             return;
@@ -119,27 +121,27 @@ impl Algorithm for NaimiTrehel {
     }
 
     fn restore(&mut self, holder: NodeId, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
+        self.states.with(step, |state, step| {
             if step.me() == holder {
-                (site.phase, site.token, site.last) = (Phase::Inside, true, None);
+                (state.phase, state.token, state.last) = (Phase::Inside, true, None);
             } else if step.me() == step.home() {
-                (site.token, site.last) = (false, Some(holder));
+                (state.token, state.last) = (false, Some(holder));
             }
         });
     }
 
     fn request(&mut self, _: Ask, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            (site.phase, site.leaving, site.ahead) = (Phase::Waiting, None, site.next.take());
-            site.fetch_token(step);
-            site.handle_token(step);
+        self.states.with(step, |state, step| {
+            (state.phase, state.leaving, state.ahead) = (Phase::Waiting, None, state.next.take());
+            state.fetch_token(step);
+            state.handle_token(step);
         });
     }
 
     fn release(&mut self, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            site.phase = Phase::Idle;
-            site.handle_token(step);
+        self.states.with(step, |state, step| {
+            state.phase = Phase::Idle;
+            state.handle_token(step);
             if step.me() != step.home() {
                 step.linger();
             }
@@ -147,42 +149,42 @@ impl Algorithm for NaimiTrehel {
     }
 
     fn on_message(&mut self, from: NodeId, message: Message, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
+        self.states.with(step, |state, step| {
             match message {
                 Message::Request(requester) if step.others().any(|node| node == requester) => {
-                    site.on_request(requester, step);
+                    state.on_request(requester, step);
                 }
-                Message::Token => match site.ahead.take() {
+                Message::Token => match state.ahead.take() {
                     Some(ahead) => step.send(ahead, Message::Token),
-                    None => site.token = true,
+                    None => state.token = true,
                 },
                 Message::Reclaim(number) if step.me() == step.home() => {
-                    site.leavers.insert(from, number);
-                    site.fetch_token(step);
+                    state.leavers.insert(from, number);
+                    state.fetch_token(step);
                 }
-                Message::Forget(number) if site.leaving == Some(number) => {
-                    *site = Site::initial(step.me(), step.home());
+                Message::Forget(number) if state.leaving == Some(number) => {
+                    *state = State::initial(step.me(), step.home());
                 }
                 Message::Request(_) | Message::Reclaim(_) | Message::Forget(_) => {}
             }
-            site.handle_token(step);
+            state.handle_token(step);
         });
     }
 
     fn forget(&mut self, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            if site.phase == Phase::Idle && !site.is_initial(step) {
-                let number = *site.leaving.insert(step.tick().time);
+        self.states.with(step, |state, step| {
+            if state.phase == Phase::Idle && !state.is_initial(step) {
+                let number = *state.leaving.insert(step.tick().time);
                 step.send(step.home(), Message::Reclaim(number));
             }
         });
     }
 
     fn reset(&mut self) {
-        self.sites.clear();
+        self.states.clear();
     }
 
     fn names(&self) -> usize {
-        self.sites.len()
+        self.states.len()
     }
 }

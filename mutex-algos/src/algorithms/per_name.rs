@@ -1,4 +1,4 @@
-//! What a node keeps for each name, for as long as there is anything to keep.
+//! An algorithm's state for each name, which is stored only while it differs from the initial state.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -8,8 +8,8 @@ use entente_core::NodeId;
 use super::Step;
 use crate::Name;
 
-/// One node's variables for one name: all that a textbook's "site" has.
-pub(super) trait Site: PartialEq + Default {
+/// One node's variables for one name. A textbook describes these, since it deals with a single lock.
+pub(super) trait NameState: PartialEq + Default {
     /// The variables of node `me` for a name that has never been used.
     fn initial(_me: NodeId, _home: NodeId) -> Self {
         Self::default()
@@ -20,7 +20,7 @@ pub(super) trait Site: PartialEq + Default {
     }
 }
 
-/// Where a node stands with the critical section.
+/// Whether a node is outside the critical section, waits to enter it, or is inside.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) enum Phase {
     #[default]
@@ -30,9 +30,10 @@ pub(super) enum Phase {
 }
 
 impl Phase {
-    /// Enters if this node waits and `may`. Once inside, it passes on whether the name is `wanted`.
-    pub(super) fn advance<M>(&mut self, may: bool, wanted: bool, step: &mut Step<'_, M>) {
-        if *self == Self::Waiting && may {
+    /// Enters if this node is waiting and `may_enter` is true. While it is inside, it reports whether the
+    /// name is `wanted` by another node.
+    pub(super) fn advance<M>(&mut self, may_enter: bool, wanted: bool, step: &mut Step<'_, M>) {
+        if *self == Self::Waiting && may_enter {
             *self = Self::Inside;
             step.enter();
         }
@@ -42,20 +43,20 @@ impl Phase {
     }
 }
 
-/// The sites that are not in their initial state.
+/// The state of each name. A name in its initial state has no entry, so an idle name costs no memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Sites<S>(BTreeMap<Name, S>);
+pub(super) struct PerName<S>(BTreeMap<Name, S>);
 
-impl<S: Site> Sites<S> {
-    /// Runs `work` on the site of the step's name.
+impl<S: NameState> PerName<S> {
+    /// Runs `work` on the state of the step's name.
     pub(super) fn with<M>(&mut self, step: &mut Step<'_, M>, work: impl FnOnce(&mut S, &mut Step<'_, M>)) {
-        let mut site = match self.0.entry(step.name().clone()) {
-            Entry::Occupied(site) => site,
-            Entry::Vacant(room) => room.insert_entry(S::initial(step.me(), step.home())),
+        let mut state = match self.0.entry(step.name().clone()) {
+            Entry::Occupied(state) => state,
+            Entry::Vacant(vacant) => vacant.insert_entry(S::initial(step.me(), step.home())),
         };
-        work(site.get_mut(), step);
-        if site.get().is_initial(step) {
-            site.remove();
+        work(state.get_mut(), step);
+        if state.get().is_initial(step) {
+            state.remove();
         }
     }
 

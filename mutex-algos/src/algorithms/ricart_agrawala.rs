@@ -20,7 +20,7 @@ use std::collections::BTreeSet;
 use entente_core::{NodeId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::sites::{self, Phase, Sites};
+use super::per_name::{NameState, PerName, Phase};
 use super::{Algorithm, Ask, Step};
 use crate::Mode;
 
@@ -29,34 +29,35 @@ use crate::Mode;
 pub struct RicartAgrawala {
     head_start: u32,
     keeps_permissions: bool,
-    sites: Sites<Site>,
+    states: PerName<State>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Site {
+struct State {
     phase: Phase,
-    /// The place in line of this node's request.
+    /// The time by which this node's request is ordered: its Lamport time, plus a delay if its priority is
+    /// low.
     place: u64,
-    /// Who has replied, and has had no reply from this node since.
+    /// The nodes that have replied, and that this node has not replied to since.
     permissions: BTreeSet<NodeId>,
-    /// Who is owed a reply.
+    /// The nodes that are owed a reply.
     deferred: BTreeSet<NodeId>,
 }
 
-impl sites::Site for Site {}
+impl NameState for State {}
 
 /// What the nodes send each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Message {
-    /// May I enter? With my place in line: the Lamport time of asking, put back if my priority is low.
+    /// May I enter? The number orders my request: its Lamport time, plus a delay if my priority is low.
     Request(u64),
     /// As far as I am concerned, you may.
     Reply,
 }
 
 impl RicartAgrawala {
-    /// In order of timestamp, asking everyone each time.
+    /// The textbook's algorithm: entry is in order of timestamp, and every request goes to all nodes.
     pub fn new() -> Self {
         Self::default()
     }
@@ -78,7 +79,7 @@ impl RicartAgrawala {
     }
 }
 
-impl Site {
+impl State {
     fn on_request(&mut self, theirs: Timestamp, step: &mut Step<'_, Message>) {
         let mine = Timestamp { time: self.place, node: step.me() };
         if self.phase == Phase::Inside || (self.phase == Phase::Waiting && mine < theirs) {
@@ -111,26 +112,26 @@ impl Algorithm for RicartAgrawala {
 
     fn restore(&mut self, holder: NodeId, _: Mode, step: &mut Step<'_, Message>) {
         if holder == step.me() {
-            self.sites.with(step, |site, _| site.phase = Phase::Inside);
+            self.states.with(step, |state, _| state.phase = Phase::Inside);
         }
     }
 
     fn request(&mut self, ask: Ask, step: &mut Step<'_, Message>) {
-        let handicap = u64::from(u8::MAX - ask.priority) * u64::from(self.head_start);
-        self.sites.with(step, |site, step| {
-            (site.phase, site.place) = (Phase::Waiting, step.tick().time.saturating_add(handicap));
-            for node in step.others().filter(|node| !site.permissions.contains(node)) {
-                step.send(node, Message::Request(site.place));
+        let delay = u64::from(u8::MAX - ask.priority) * u64::from(self.head_start);
+        self.states.with(step, |state, step| {
+            (state.phase, state.place) = (Phase::Waiting, step.tick().time.saturating_add(delay));
+            for node in step.others().filter(|node| !state.permissions.contains(node)) {
+                step.send(node, Message::Request(state.place));
             }
-            site.try_to_enter(step);
+            state.try_to_enter(step);
         });
     }
 
     fn release(&mut self, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            let Site { permissions, deferred, .. } = std::mem::take(site);
+        self.states.with(step, |state, step| {
+            let State { permissions, deferred, .. } = std::mem::take(state);
             if self.keeps_permissions {
-                site.permissions = &permissions - &deferred;
+                state.permissions = &permissions - &deferred;
                 step.linger();
             }
             deferred.into_iter().for_each(|node| step.send(node, Message::Reply));
@@ -138,30 +139,30 @@ impl Algorithm for RicartAgrawala {
     }
 
     fn on_message(&mut self, from: NodeId, message: Message, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
+        self.states.with(step, |state, step| {
             match message {
-                Message::Request(time) => site.on_request(Timestamp { time, node: from }, step),
-                Message::Reply if site.phase == Phase::Waiting => drop(site.permissions.insert(from)),
+                Message::Request(time) => state.on_request(Timestamp { time, node: from }, step),
+                Message::Reply if state.phase == Phase::Waiting => drop(state.permissions.insert(from)),
                 Message::Reply => {}
             }
-            site.try_to_enter(step);
+            state.try_to_enter(step);
         });
     }
 
     /// Nobody need be told: a node that has dropped a permission asks for it again.
     fn forget(&mut self, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, _| {
-            if site.phase == Phase::Idle {
-                site.permissions.clear();
+        self.states.with(step, |state, _| {
+            if state.phase == Phase::Idle {
+                state.permissions.clear();
             }
         });
     }
 
     fn reset(&mut self) {
-        self.sites.clear();
+        self.states.clear();
     }
 
     fn names(&self) -> usize {
-        self.sites.len()
+        self.states.len()
     }
 }

@@ -21,25 +21,25 @@ use std::collections::{BTreeMap, VecDeque};
 use entente_core::{NodeId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::sites::{self, Phase, Sites};
+use super::per_name::{NameState, PerName, Phase};
 use super::{Algorithm, Ask, Step};
 use crate::Mode;
 
 /// One node's part in the Suzuki-Kasami algorithm.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SuzukiKasami {
-    sites: Sites<Site>,
+    states: PerName<State>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Site {
+struct State {
     phase: Phase,
     /// RN: the number of each node's latest request.
     requested: BTreeMap<NodeId, u64>,
     token: Option<Token>,
 }
 
-impl sites::Site for Site {
+impl NameState for State {
     fn initial(me: NodeId, home: NodeId) -> Self {
         Self { token: (me == home).then(Token::default), ..Self::default() }
     }
@@ -73,7 +73,7 @@ impl SuzukiKasami {
     }
 }
 
-impl Site {
+impl State {
     /// A home that has forgotten LN may take a late request for a new one, so a token can come
     /// unasked. It is then passed on like any other.
     fn on_token(&mut self, mut token: Token, step: &mut Step<'_, Message>) {
@@ -83,13 +83,14 @@ impl Site {
         self.token = Some(token);
     }
 
-    /// If the token is here: queues those who wait, and uses it, passes it on or lets it rest.
+    /// If the token is here: queues those who wait, and uses it, passes it on or keeps it.
     fn handle_token(&mut self, step: &mut Step<'_, Message>) {
         let Some(token) = &mut self.token else { return };
         for (&node, &time) in self.requested.iter().filter(|(node, _)| **node != step.me()) {
             let is_queued = || token.queue.iter().any(|queued| queued.node == node && queued.time >= time);
             if Some(&time) > token.served.get(&node) && !is_queued() {
-                // A new request doesn't inherit the place of one that was taken for new.
+                // The node may be queued for an old request that was mistaken for a new one. Its new
+                // request must not inherit that place.
                 token.queue.retain(|queued| queued.node != node);
                 token.queue.push_back(Timestamp { time, node });
             }
@@ -122,65 +123,65 @@ impl Algorithm for SuzukiKasami {
     }
 
     fn restore(&mut self, holder: NodeId, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| match holder == step.me() {
-            true => (site.phase, site.token) = (Phase::Inside, Some(Token::default())),
-            false => site.token = None,
+        self.states.with(step, |state, step| match holder == step.me() {
+            true => (state.phase, state.token) = (Phase::Inside, Some(Token::default())),
+            false => state.token = None,
         });
     }
 
     fn request(&mut self, _: Ask, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            site.phase = Phase::Waiting;
-            if site.token.is_none() {
+        self.states.with(step, |state, step| {
+            state.phase = Phase::Waiting;
+            if state.token.is_none() {
                 let number = step.tick().time;
-                site.requested.insert(step.me(), number);
+                state.requested.insert(step.me(), number);
                 step.broadcast(Message::Request(number));
             }
-            site.handle_token(step);
+            state.handle_token(step);
         });
     }
 
     fn release(&mut self, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            site.phase = Phase::Idle;
-            if site.requested.contains_key(&step.me()) {
+        self.states.with(step, |state, step| {
+            state.phase = Phase::Idle;
+            if state.requested.contains_key(&step.me()) {
                 step.linger();
             }
-            site.handle_token(step);
+            state.handle_token(step);
         });
     }
 
     fn on_message(&mut self, from: NodeId, message: Message, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
+        self.states.with(step, |state, step| {
             match message {
-                Message::Request(number) => drop(site.requested.insert(from, number)),
-                Message::Token(token) => site.on_token(token, step),
-                Message::Forget => drop(site.requested.remove(&from)),
+                Message::Request(number) => drop(state.requested.insert(from, number)),
+                Message::Token(token) => state.on_token(token, step),
+                Message::Forget => drop(state.requested.remove(&from)),
             }
-            site.handle_token(step);
+            state.handle_token(step);
         });
     }
 
     fn forget(&mut self, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            if site.phase != Phase::Idle {
+        self.states.with(step, |state, step| {
+            if state.phase != Phase::Idle {
                 return;
             }
-            if site.requested.remove(&step.me()).is_some() {
+            if state.requested.remove(&step.me()).is_some() {
                 step.broadcast(Message::Forget);
             }
             if step.me() != step.home() {
-                site.send_token(step.home(), step);
+                state.send_token(step.home(), step);
             }
-            site.handle_token(step);
+            state.handle_token(step);
         });
     }
 
     fn reset(&mut self) {
-        self.sites.clear();
+        self.states.clear();
     }
 
     fn names(&self) -> usize {
-        self.sites.len()
+        self.states.len()
     }
 }

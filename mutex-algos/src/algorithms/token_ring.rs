@@ -21,26 +21,26 @@
 use entente_core::NodeId;
 use serde::{Deserialize, Serialize};
 
-use super::sites::{self, Phase, Sites};
+use super::per_name::{NameState, PerName, Phase};
 use super::{Algorithm, Ask, Step};
 use crate::Mode;
 
 /// One node's part in the token ring.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TokenRing {
-    sites: Sites<Site>,
+    states: PerName<State>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Site {
+struct State {
     phase: Phase,
     /// If the token is here: how many more hops it has to make.
     token: Option<usize>,
-    /// The token will come here with no more asking.
+    /// Whether the token is on its way here, so that there is no need to send `Wake`.
     expected: bool,
 }
 
-impl sites::Site for Site {
+impl NameState for State {
     fn initial(me: NodeId, home: NodeId) -> Self {
         Self { token: (me == home).then_some(0), ..Self::default() }
     }
@@ -75,12 +75,12 @@ fn hops_to(node: NodeId, step: &Step<'_, Message>) -> Option<usize> {
     Some((place(node)? + size - place(step.me())?) % size)
 }
 
-impl Site {
+impl State {
     fn on_wake(&mut self, waiter: NodeId, step: &mut Step<'_, Message>) {
         let Some(distance @ 1..) = hops_to(waiter, step) else { return };
         match &mut self.token {
             Some(hops) => *hops = distance.max(*hops),
-            // It isn't between the waiter and here, so it passes the waiter on its way here.
+            // The token isn't between the waiter and this node, so it passes the waiter on its way here.
             None if self.expected => {}
             None => send_on(Message::Wake(waiter), step),
         }
@@ -107,57 +107,57 @@ impl Algorithm for TokenRing {
     }
 
     fn restore(&mut self, holder: NodeId, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| match holder == step.me() {
-            true => (site.phase, site.token) = (Phase::Inside, Some(0)),
-            false => site.token = None,
+        self.states.with(step, |state, step| match holder == step.me() {
+            true => (state.phase, state.token) = (Phase::Inside, Some(0)),
+            false => state.token = None,
         });
     }
 
     fn request(&mut self, _: Ask, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            site.phase = Phase::Waiting;
-            if site.token.is_none() && !site.expected {
-                site.expected = true;
+        self.states.with(step, |state, step| {
+            state.phase = Phase::Waiting;
+            if state.token.is_none() && !state.expected {
+                state.expected = true;
                 send_on(Message::Wake(step.me()), step);
             }
-            site.handle_token(step);
+            state.handle_token(step);
         });
     }
 
     fn release(&mut self, _: Mode, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            site.phase = Phase::Idle;
-            site.token = site.token.map(|hops| if hops > 0 { step.view().members().len() } else { 0 });
-            site.handle_token(step);
+        self.states.with(step, |state, step| {
+            state.phase = Phase::Idle;
+            state.token = state.token.map(|hops| if hops > 0 { step.view().members().len() } else { 0 });
+            state.handle_token(step);
         });
     }
 
     fn on_message(&mut self, _: NodeId, message: Message, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
+        self.states.with(step, |state, step| {
             match message {
                 Message::Token(hops) => {
-                    (site.token, site.expected) = (Some(hops.min(step.others().count())), false);
+                    (state.token, state.expected) = (Some(hops.min(step.others().count())), false);
                 }
-                Message::Wake(waiter) => site.on_wake(waiter, step),
+                Message::Wake(waiter) => state.on_wake(waiter, step),
             }
-            site.handle_token(step);
+            state.handle_token(step);
         });
     }
 
     fn forget(&mut self, step: &mut Step<'_, Message>) {
-        self.sites.with(step, |site, step| {
-            if site.phase == Phase::Idle && site.token.is_some() {
-                site.token = hops_to(step.home(), step);
-                site.handle_token(step);
+        self.states.with(step, |state, step| {
+            if state.phase == Phase::Idle && state.token.is_some() {
+                state.token = hops_to(step.home(), step);
+                state.handle_token(step);
             }
         });
     }
 
     fn reset(&mut self) {
-        self.sites.clear();
+        self.states.clear();
     }
 
     fn names(&self) -> usize {
-        self.sites.len()
+        self.states.len()
     }
 }

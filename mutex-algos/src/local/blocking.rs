@@ -1,4 +1,4 @@
-//! How a thread waits for one of the futures, so that each way of waiting is written only once.
+//! Blocking calls. Each waits for the future of the matching async call, so waiting is written only once.
 
 #![expect(clippy::disallowed_methods, reason = "the timeouts of real threads run on the real clock")]
 
@@ -11,60 +11,69 @@ use std::time::{Duration, Instant};
 use entente_core::sync::atomic::AtomicBool;
 use entente_core::sync::{Condvar, Mutex};
 
-use super::backoff::Backoff;
+use super::sync::Backoff;
+
+/// How many times a thread retries before it joins the wait queue. It is as many as [`Backoff`] spins for
+/// before it begins to yield: a thread that may lose its core should have its place in the queue first.
+const RETRIES: u32 = if cfg!(entente_loom) { 0 } else { 7 };
 
 /// One blocking call's wait: it spins, then yields, then sleeps, up to its deadline.
-pub(super) struct Patience {
+pub(super) struct BlockingWait {
     deadline: Option<Instant>,
     backoff: Backoff,
+    retries_left: u32,
 }
 
-impl Patience {
-    /// A timeout that is too long for the clock is no timeout.
+impl BlockingWait {
+    /// A timeout so long that the clock would overflow counts as no timeout.
     pub(super) fn new(timeout: Option<Duration>) -> Self {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Self { deadline, backoff: Backoff::default() }
+        Self { deadline, backoff: Backoff::new(), retries_left: RETRIES }
     }
 
-    /// Spins for a moment and returns true, unless the time for spinning is over.
+    /// Spins for a moment and returns true, or returns false if the caller should stop retrying.
     pub(super) fn spin(&mut self) -> bool {
-        let worthwhile = self.backoff.is_spinning() && self.time_left() != Some(Duration::ZERO);
+        let worthwhile = self.retries_left > 0 && self.time_left() != Some(Duration::ZERO);
         if worthwhile {
-            self.backoff.pause();
+            self.retries_left -= 1;
+            self.backoff.snooze();
         }
         worthwhile
     }
 
     /// Polls the future at least once, and until it is ready or the deadline has passed.
-    pub(super) fn block_on<F: Future>(mut self, future: F) -> Option<F::Output> {
-        let alarm =
-            Arc::new(Alarm { rung: AtomicBool::new(false), bed: Mutex::new(()), bell: Condvar::new() });
-        let waker = Waker::from(Arc::clone(&alarm));
+    pub(super) fn block_on<F: Future>(self, future: F) -> Option<F::Output> {
+        let parker = Arc::new(Parker {
+            notified: AtomicBool::new(false),
+            lock: Mutex::new(()),
+            condvar: Condvar::new(),
+        });
+        let waker = Waker::from(Arc::clone(&parker));
         let mut future = pin!(future);
         loop {
             if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
                 return Some(output);
             }
-            if !self.wait_for(&alarm) {
+            if !self.wait_for(&parker) {
                 return None;
             }
         }
     }
 
-    /// Returns whether the alarm rang in time.
-    fn wait_for(&mut self, alarm: &Alarm) -> bool {
-        while !alarm.rung.load(Acquire) {
+    /// Waits for the waker to be called, and returns false if the deadline passes first.
+    fn wait_for(&self, parker: &Parker) -> bool {
+        while !parker.notified.load(Acquire) {
             let left = self.time_left();
             if left == Some(Duration::ZERO) {
                 return false;
-            } else if self.backoff.is_spent() {
-                alarm.sleep(left);
+            } else if self.backoff.is_completed() {
+                parker.sleep(left);
             } else {
-                self.backoff.pause();
+                self.backoff.snooze();
             }
         }
-        // This erases no second ring: a waker is called once, and only the next poll stores another.
-        alarm.rung.store(false, Relaxed);
+        // This can't erase a second wake-up: a waker is called once, and only the next poll stores another.
+        parker.notified.store(false, Relaxed);
         true
     }
 
@@ -74,31 +83,31 @@ impl Patience {
 }
 
 /// A sleeping thread's waker. Unlike `thread::park`, it can't swallow an `unpark` of the user's.
-struct Alarm {
-    rung: AtomicBool,
-    bed: Mutex<()>,
-    bell: Condvar,
+struct Parker {
+    notified: AtomicBool,
+    lock: Mutex<()>,
+    condvar: Condvar,
 }
 
-impl Alarm {
+impl Parker {
     fn sleep(&self, limit: Option<Duration>) {
-        let mut bed = self.bed.lock();
-        if self.rung.load(Relaxed) {
+        let mut guard = self.lock.lock();
+        if self.notified.load(Relaxed) {
             return;
         }
         if let Some(limit) = limit {
-            self.bell.wait_for(&mut bed, limit);
+            self.condvar.wait_for(&mut guard, limit);
         } else {
-            self.bell.wait(&mut bed);
+            self.condvar.wait(&mut guard);
         }
     }
 }
 
-impl Wake for Alarm {
+impl Wake for Parker {
     fn wake(self: Arc<Self>) {
-        self.rung.store(true, Release);
-        // Past this lock, the thread is either asleep already or bound to see the flag.
-        drop(self.bed.lock());
-        self.bell.notify_one();
+        self.notified.store(true, Release);
+        // Once we have held this lock, the thread is either asleep already or will see the flag.
+        drop(self.lock.lock());
+        self.condvar.notify_one();
     }
 }

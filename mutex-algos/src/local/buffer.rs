@@ -1,9 +1,9 @@
 //! The bounded buffer: the ring, and the ways to wait for it.
 //!
-//! Each push calls one waiting consumer, and each pop one waiting producer. A call reserves
-//! nothing: the waiter tries again, and returns to its place in line if a newcomer was quicker.
-//! That keeps running threads running, and no item is ever in the hands of a future that might
-//! be dropped. A waiter that leaves after being called passes the call on.
+//! Each push notifies one waiting consumer, and each pop one waiting producer. A notification reserves
+//! nothing: the waiter tries again, and returns to its place in the queue if another caller was quicker.
+//! So a running thread never waits for a sleeping one, and no item is ever handed to a future that might
+//! be dropped. A waiter that leaves after it was notified passes the notification on.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -12,10 +12,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use super::blocking::BlockingWait;
 use super::error::{PopError, PushError};
-use super::patience::Patience;
-use super::queue::{WaitQueue, Waiter};
 use super::ring::Ring;
+use super::wait_queue::{QueueWaiter, WaitQueue};
 
 /// A first-in, first-out queue of fixed capacity, for any number of producers and consumers.
 ///
@@ -77,7 +77,7 @@ impl<T> BoundedBuffer<T> {
     /// [`push`](Self::push) as a future. Until that is ready it has pushed nothing, and owns the
     /// item: drop it to drop the item, or call [`PushFuture::into_inner`].
     pub fn push_async(&self, item: T) -> PushFuture<'_, T> {
-        PushFuture { ring: &self.ring, place: Place::new(self.ring.producers()), item: Some(item) }
+        PushFuture { ring: &self.ring, waiter: BufferWaiter::new(self.ring.producers()), item: Some(item) }
     }
 
     /// Takes the oldest item, waiting for one. Fails only with [`PopError::Closed`].
@@ -98,10 +98,10 @@ impl<T> BoundedBuffer<T> {
 
     /// [`pop`](Self::pop) as a future. Dropped before it is ready, it has taken nothing.
     pub async fn pop_async(&self) -> Result<T, PopError> {
-        let mut place = Place::new(self.ring.consumers());
+        let mut waiter = BufferWaiter::new(self.ring.consumers());
         poll_fn(|context| {
             let attempt = || Some(self.try_pop()).filter(|popped| !matches!(popped, Err(PopError::Empty)));
-            place.poll(context, attempt, |tail| self.ring.consumer_must_wait(tail))
+            waiter.poll(context, attempt, |tail| self.ring.consumer_must_wait(tail))
         })
         .await
     }
@@ -134,15 +134,15 @@ impl<T> BoundedBuffer<T> {
 
     #[cold]
     fn block_to_push(&self, mut item: T, timeout: Option<Duration>) -> Result<(), PushError<T>> {
-        let mut patience = Patience::new(timeout);
-        // Watching only our slot leaves the other side its own cache line, and so its full speed.
-        while patience.spin() {
+        let mut wait = BlockingWait::new(timeout);
+        // `offer` reads only the next slot, so spinning on it doesn't take the consumers' cache line.
+        while wait.spin() {
             let Err((refused, _)) = self.ring.offer(item) else { return Ok(()) };
             item = refused;
         }
         let mut push = self.push_async(item);
-        patience.block_on(&mut push).unwrap_or_else(|| {
-            // There may be room whose call went to a waiter that is slow to answer.
+        wait.block_on(&mut push).unwrap_or_else(|| {
+            // Try once more: there may be room whose notification went to a waiter that hasn't run yet.
             match self.try_push(push.into_inner().expect("a pending push has its item")) {
                 Err(PushError::Full(item)) => Err(PushError::TimedOut(item)),
                 pushed => pushed,
@@ -152,20 +152,20 @@ impl<T> BoundedBuffer<T> {
 
     #[cold]
     fn block_to_pop(&self, timeout: Option<Duration>) -> Result<T, PopError> {
-        let mut patience = Patience::new(timeout);
-        while patience.spin() {
+        let mut wait = BlockingWait::new(timeout);
+        while wait.spin() {
             if let Ok(item) = self.ring.take() {
                 return Ok(item);
             }
         }
-        patience.block_on(self.pop_async()).unwrap_or_else(|| match self.try_pop() {
+        wait.block_on(self.pop_async()).unwrap_or_else(|| match self.try_pop() {
             Err(PopError::Empty) => Err(PopError::TimedOut),
             popped => popped,
         })
     }
 }
 
-// No code of the user's runs while a slot is half changed, so a panic leaves the buffer whole.
+// No code of the user's runs while a slot is half changed, so a panic leaves the buffer consistent.
 impl<T> UnwindSafe for BoundedBuffer<T> {}
 impl<T> RefUnwindSafe for BoundedBuffer<T> {}
 
@@ -179,13 +179,13 @@ impl<T> fmt::Debug for BoundedBuffer<T> {
     }
 }
 
-/// A producer's or a consumer's place in its line.
-struct Place<'a> {
+/// A waiting producer or consumer. If it is dropped after a notification, it notifies the next one.
+struct BufferWaiter<'a> {
     queue: &'a WaitQueue,
-    waiter: Waiter<'a>,
+    waiter: QueueWaiter<'a>,
 }
 
-impl<'a> Place<'a> {
+impl<'a> BufferWaiter<'a> {
     fn new(queue: &'a WaitQueue) -> Self {
         Self { queue, waiter: queue.waiter() }
     }
@@ -197,8 +197,8 @@ impl<'a> Place<'a> {
         must_wait: impl Fn(u64) -> bool,
     ) -> Poll<R> {
         loop {
-            // No attempt is made from within the line, so one that succeeds leaves no call unanswered.
-            if !self.waiter.in_line()
+            // A waiter makes no attempt while it is queued, so one that succeeds has wasted no notification.
+            if !self.waiter.is_queued()
                 && let Some(outcome) = attempt()
             {
                 return Poll::Ready(outcome);
@@ -208,11 +208,11 @@ impl<'a> Place<'a> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for BufferWaiter<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.waiter.leave() {
-            self.queue.call_one();
+            self.queue.notify_one();
         }
     }
 }
@@ -221,8 +221,8 @@ impl Drop for Place<'_> {
 #[must_use = "a future does nothing until it is polled"]
 pub struct PushFuture<'a, T> {
     ring: &'a Ring<T>,
-    // Before the item, so that it has left the line by the time that the item's `Drop` runs.
-    place: Place<'a>,
+    // Declared before the item, so that it has left the queue by the time that the item's `Drop` runs.
+    waiter: BufferWaiter<'a>,
     item: Option<T>,
 }
 
@@ -240,7 +240,7 @@ impl<T> Future for PushFuture<'_, T> {
     type Output = Result<(), PushError<T>>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { ring, place, item } = self.get_mut();
+        let Self { ring, waiter, item } = self.get_mut();
         let attempt = || match ring.try_push(item.take().expect("a push was polled after it was ready")) {
             Err(PushError::Full(refused)) => {
                 *item = Some(refused);
@@ -248,7 +248,7 @@ impl<T> Future for PushFuture<'_, T> {
             }
             pushed => Some(pushed),
         };
-        place.poll(context, attempt, |head| ring.producer_must_wait(head))
+        waiter.poll(context, attempt, |head| ring.producer_must_wait(head))
     }
 }
 

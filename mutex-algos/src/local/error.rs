@@ -15,7 +15,7 @@ pub enum PushError<T> {
     /// There was no room, and the call was one that doesn't wait.
     #[error("the buffer is full")]
     Full(T),
-    /// No room came in time.
+    /// The timeout passed before there was room.
     #[error("timed out waiting for room in the buffer")]
     TimedOut(T),
     /// The buffer will never take another item.
@@ -31,7 +31,7 @@ impl<T> PushError<T> {
     }
 }
 
-/// Leaves the item out, so that `unwrap` and `?` work whatever its type.
+/// The item is not shown, so that `unwrap` and `?` work even if its type isn't `Debug`.
 impl<T> fmt::Debug for PushError<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -46,10 +46,10 @@ impl<T> fmt::Debug for PushError<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PopError {
-    /// There was none, and the call was one that doesn't wait.
+    /// There was no item, and the call was one that doesn't wait.
     #[error("the buffer is empty")]
     Empty,
-    /// None came in time.
+    /// The timeout passed before an item came.
     #[error("timed out waiting for an item in the buffer")]
     TimedOut,
     /// The buffer is closed, and its last item has been taken.

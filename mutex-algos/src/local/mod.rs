@@ -14,17 +14,16 @@
 
 #![expect(unsafe_code, reason = "lock_api's trait is unsafe, and the ring hands its slots between threads")]
 
-mod backoff;
+mod blocking;
 mod buffer;
 mod error;
-mod modelled;
-mod patience;
-mod queue;
 mod ring;
 mod semaphore;
+mod sync;
 mod tas;
 mod ticket;
 mod ttas;
+mod wait_queue;
 
 pub use buffer::{BoundedBuffer, PushFuture};
 pub use error::{Overflow, PopError, PushError};

@@ -14,32 +14,33 @@
 //! have to know for certain that the ring is full or empty.
 //!
 //! A lap is a power of two, which makes finding a slot a mask; positions beyond the capacity are
-//! skipped. Positions only rise, and at 64 bits they don't come round.
+//! skipped. Positions only rise, and at 64 bits they never wrap around.
+//!
+//! crossbeam's `ArrayQueue` is the same algorithm, but it can't be closed, and it has no spare bits in its
+//! ends. Here the compare-and-swap that claims a position also learns whether the buffer is closed and
+//! whether anyone waits. On top of `ArrayQueue` that takes two more atomic writes for each push, which
+//! measures slower, and loom can't see inside it.
 
 use std::mem::{self, MaybeUninit};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crossbeam_utils::CachePadded;
 use entente_core::sync::atomic::AtomicU64;
 
-use super::backoff::Backoff;
 use super::error::{PopError, PushError};
-use super::modelled::Cell;
-use super::queue::{WAITING, WaitQueue};
+use super::sync::{Backoff, Cell};
+use super::wait_queue::{WAITING, WaitQueue};
 
-/// In `tail`, so that no position can be claimed once it is set.
+/// This bit is set in `tail` when the buffer is closed. No position can be filled after that.
 const CLOSED: u64 = 2;
 /// Positions count in fours, which leaves the two lowest bits for flags.
 const STEP: u64 = 4;
-/// In a stamp.
+/// This bit is set in a slot's stamp while the slot holds an item.
 const FILLED: u64 = 1;
 
 fn position(word: u64) -> u64 {
     word & !(WAITING | CLOSED)
 }
-
-/// Keeps the two ends out of each other's cache lines, which processors fetch in pairs.
-#[repr(align(128))]
-struct End(WaitQueue);
 
 struct Slot<T> {
     stamp: AtomicU64,
@@ -47,10 +48,10 @@ struct Slot<T> {
 }
 
 pub(super) struct Ring<T> {
-    /// Producers wait for this to move.
-    head: End,
-    /// Consumers wait for this to move.
-    tail: End,
+    /// The next position to empty, and the producers that wait for it to move.
+    head: CachePadded<WaitQueue>,
+    /// The next position to fill, and the consumers that wait for it to move.
+    tail: CachePadded<WaitQueue>,
     slots: Box<[Slot<T>]>,
     lap: u64,
 }
@@ -70,36 +71,37 @@ impl<T> Ring<T> {
         let slot = |i| Slot { stamp: AtomicU64::new(i * STEP), item: Cell::new(MaybeUninit::uninit()) };
         slots.extend((0..capacity as u64).map(slot));
         let lap = (capacity as u64).next_power_of_two() * STEP;
-        Self { head: End(WaitQueue::new(0)), tail: End(WaitQueue::new(0)), slots: slots.into(), lap }
+        let end = || CachePadded::new(WaitQueue::new(0));
+        Self { head: end(), tail: end(), slots: slots.into(), lap }
     }
 
     pub(super) fn producers(&self) -> &WaitQueue {
-        &self.head.0
+        &self.head
     }
 
     pub(super) fn consumers(&self) -> &WaitQueue {
-        &self.tail.0
+        &self.tail
     }
 
     fn head(&self) -> u64 {
-        self.head.0.word.load(Acquire)
+        self.head.word.load(Acquire)
     }
 
     fn tail(&self) -> u64 {
-        self.tail.0.word.load(Acquire)
+        self.tail.word.load(Acquire)
     }
 
     fn index(&self, word: u64) -> usize {
         ((word & (self.lap - 1)) / STEP) as usize
     }
 
-    /// Claims the position at `end` if its slot's stamp is that position plus `state`. Returns the
-    /// word of that end either way: as it was claimed, or as it stood when it couldn't be.
+    /// Claims the position at `end` if its slot's stamp is that position plus `state`. On success and on
+    /// failure, it returns the word that it read from `end`.
     #[inline]
-    fn claim(&self, end: &End, state: u64) -> Result<(u64, &Slot<T>), u64> {
-        let mut backoff = Backoff::default();
+    fn claim(&self, end: &WaitQueue, state: u64) -> Result<(u64, &Slot<T>), u64> {
+        let backoff = Backoff::new();
         loop {
-            let word = end.0.word.load(Acquire);
+            let word = end.word.load(Acquire);
             let index = self.index(word);
             let slot = &self.slots[index];
             let (stamp, wanted) = (slot.stamp.load(Acquire), position(word) + state);
@@ -107,15 +109,15 @@ impl<T> Ring<T> {
                 return Err(word);
             }
             let stride = if index + 1 < self.slots.len() { STEP } else { self.lap - index as u64 * STEP };
-            if stamp == wanted && end.0.word.compare_exchange(word, word + stride, Relaxed, Relaxed).is_ok() {
+            if stamp == wanted && end.word.compare_exchange(word, word + stride, Relaxed, Relaxed).is_ok() {
                 return Ok((word, slot));
             }
-            // Another thread of our own kind was quicker.
-            backoff.pause();
+            // Another thread claimed this position first.
+            backoff.snooze();
         }
     }
 
-    /// Pushes if the next slot is ready, without a look at `head`. Else returns the item and `tail`.
+    /// Pushes if the next slot is free, without reading `head`. Otherwise it returns the item and `tail`.
     #[inline]
     pub(super) fn offer(&self, item: T) -> Result<(), (T, u64)> {
         let (tail, slot) = match self.claim(&self.tail, 0) {
@@ -128,12 +130,12 @@ impl<T> Ring<T> {
         slot.item.with_mut(|place| unsafe { place.write(MaybeUninit::new(item)) });
         slot.stamp.store(position(tail) + FILLED, Release);
         if tail & WAITING != 0 {
-            self.consumers().call_one();
+            self.consumers().notify_one();
         }
         Ok(())
     }
 
-    /// Pops if the next slot is ready, without a look at `tail`. Else returns `head`.
+    /// Pops if the next slot is filled, without reading `tail`. Otherwise it returns `head`.
     #[inline]
     pub(super) fn take(&self) -> Result<T, u64> {
         let (head, slot) = self.claim(&self.head, FILLED)?;
@@ -143,13 +145,13 @@ impl<T> Ring<T> {
         let item = slot.item.with_mut(|place| unsafe { place.read().assume_init() });
         slot.stamp.store(position(head) + self.lap, Release);
         if head & WAITING != 0 {
-            self.producers().call_one();
+            self.producers().notify_one();
         }
         Ok(item)
     }
 
     pub(super) fn try_push(&self, mut item: T) -> Result<(), PushError<T>> {
-        let mut backoff = Backoff::default();
+        let backoff = Backoff::new();
         loop {
             item = match self.offer(item) {
                 Ok(()) => return Ok(()),
@@ -159,12 +161,12 @@ impl<T> Ring<T> {
             };
             // A consumer has claimed the slot and is moving its item out. To say "full" would be
             // wrong, since later pops may have returned already.
-            backoff.pause();
+            backoff.snooze();
         }
     }
 
     pub(super) fn try_pop(&self) -> Result<T, PopError> {
-        let mut backoff = Backoff::default();
+        let backoff = Backoff::new();
         loop {
             let head = match self.take() {
                 Ok(item) => return Ok(item),
@@ -175,7 +177,7 @@ impl<T> Ring<T> {
                 return Err(if tail & CLOSED == 0 { PopError::Empty } else { PopError::Closed });
             }
             // A producer has claimed the slot and is moving its item in.
-            backoff.pause();
+            backoff.snooze();
         }
     }
 
@@ -195,10 +197,10 @@ impl<T> Ring<T> {
     }
 
     pub(super) fn close(&self) -> bool {
-        let was_open = self.tail.0.word.fetch_or(CLOSED, Release) & CLOSED == 0;
-        // Waiters look for the flag with their line locked, so each sees it or is called here.
-        self.producers().call_all();
-        self.consumers().call_all();
+        let was_open = self.tail.word.fetch_or(CLOSED, Release) & CLOSED == 0;
+        // Waiters look for the flag with their queue locked, so each sees it or is notified here.
+        self.producers().notify_all();
+        self.consumers().notify_all();
         was_open
     }
 
@@ -213,12 +215,12 @@ impl<T> Ring<T> {
     pub(super) fn len(&self) -> usize {
         let capacity = self.capacity() as u64;
         let passed = |word: u64| word / self.lap * capacity + self.index(word) as u64;
-        // The ends may move between the two looks.
+        // The ends may move between the two reads.
         passed(self.tail()).saturating_sub(passed(self.head())).min(capacity) as usize
     }
 }
 
-/// On the slot and not on the ring, so that one item's panic doesn't leak the others.
+/// Each slot drops its own item, so that a panic in one item's `Drop` doesn't leak the others.
 impl<T> Drop for Slot<T> {
     fn drop(&mut self) {
         if mem::needs_drop::<T>() && self.stamp.load(Relaxed) & FILLED != 0 {

@@ -1,7 +1,7 @@
 //! Dijkstra's counting semaphore, in its fair ("strong") form.
 //!
 //! A signal that finds waiters doesn't raise the count: it hands its permit straight to the first
-//! of them. So the count is zero for as long as anyone waits, a newcomer finds nothing to snatch,
+//! of them. So the count is zero for as long as anyone waits, a newcomer finds no permit to take,
 //! and fairness costs the uncontended path nothing.
 
 use std::future::poll_fn;
@@ -11,9 +11,9 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, mem};
 
+use super::blocking::BlockingWait;
 use super::error::Overflow;
-use super::patience::Patience;
-use super::queue::{Turn, WAITING, WaitQueue, Waiter};
+use super::wait_queue::{QueueWaiter, WAITING, WaitOutcome, WaitQueue};
 
 /// One permit, in a word whose lowest bit is [`WAITING`].
 const PERMIT: u64 = 2;
@@ -81,7 +81,7 @@ impl Semaphore {
         self.try_wait() || self.block(Some(timeout))
     }
 
-    /// [`wait`](Self::wait) as a future, which joins the line when it is first polled.
+    /// [`wait`](Self::wait) as a future, which joins the queue when it is first polled.
     ///
     /// Dropped before it is ready, it has taken nothing: a permit that was on its way to it goes to
     /// the next waiter.
@@ -131,17 +131,17 @@ impl Semaphore {
         (self.queue.word.load(Relaxed) / PERMIT) as usize
     }
 
-    /// How many threads and tasks are in line at this moment.
+    /// How many threads and tasks are waiting at this moment.
     pub fn waiting(&self) -> usize {
         self.queue.len()
     }
 
     #[cold]
     fn block(&self, timeout: Option<Duration>) -> bool {
-        Patience::new(timeout).block_on(self.wait_async()).is_some()
+        BlockingWait::new(timeout).block_on(self.wait_async()).is_some()
     }
 
-    /// Returns false if the count has reached `limit`.
+    /// Hands a permit to a waiter or adds it to the count. Returns false if the count has reached `limit`.
     #[inline]
     fn give(&self, limit: u64) -> bool {
         let raise = |word| (word & WAITING == 0 && word / PERMIT < limit).then(|| word + PERMIT);
@@ -149,8 +149,8 @@ impl Semaphore {
             match self.queue.word.fetch_update(Release, Relaxed, raise) {
                 Ok(_) => return true,
                 Err(word) if word & WAITING == 0 => return false,
-                Err(_) if self.queue.call_one() => return true,
-                // The waiters had all left, and the call has cleared the flag.
+                Err(_) if self.queue.notify_one() => return true,
+                // The waiters had all left, and `notify_one` has cleared the flag.
                 Err(_) => {}
             }
         }
@@ -162,7 +162,7 @@ impl Semaphore {
     }
 }
 
-// No code of the user's runs while the count and the line disagree.
+// No code of the user's runs while the count and the queue disagree.
 impl UnwindSafe for Semaphore {}
 impl RefUnwindSafe for Semaphore {}
 
@@ -173,17 +173,17 @@ impl fmt::Debug for Semaphore {
     }
 }
 
-/// A wait in progress. To be called is to be given a permit.
+/// A wait in progress. A waiter that has been notified owns a permit.
 struct Wait<'a> {
     semaphore: &'a Semaphore,
-    waiter: Waiter<'a>,
+    waiter: QueueWaiter<'a>,
 }
 
 impl Wait<'_> {
     #[inline]
     fn poll(&mut self, context: &Context<'_>) -> Poll<()> {
-        while self.waiter.in_line() || !self.semaphore.try_wait() {
-            if ready!(self.waiter.poll(context.waker(), |word| word < PERMIT)) == Turn::Called {
+        while self.waiter.is_queued() || !self.semaphore.try_wait() {
+            if ready!(self.waiter.poll(context.waker(), |word| word < PERMIT)) == WaitOutcome::Notified {
                 break;
             }
         }

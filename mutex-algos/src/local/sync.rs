@@ -1,9 +1,19 @@
-//! The two things that loom needs here beyond `entente_core::sync`.
+//! What the primitives use and loom must replace, beyond what `entente-core` replaces for all crates.
+//!
+//! Waiting threads back off with crossbeam's `Backoff`, which spins for twice as long each time and then
+//! yields. Once a wait outlasts a short critical section, the awaited thread has probably been preempted,
+//! and may need this very core.
 
 #[cfg(not(entente_loom))]
-pub(super) use real::{Cell, LockWord};
+pub(super) use {
+    crossbeam_utils::Backoff,
+    real::{Cell, LockWord},
+};
 #[cfg(entente_loom)]
-pub(super) use {lazy::LockWord, loom::cell::UnsafeCell as Cell};
+pub(super) use {
+    loom::cell::UnsafeCell as Cell,
+    modelled::{Backoff, LockWord},
+};
 
 #[cfg(not(entente_loom))]
 mod real {
@@ -11,7 +21,7 @@ mod real {
 
     pub(in crate::local) type LockWord = std::sync::atomic::AtomicU64;
 
-    /// An `UnsafeCell` in loom's shape, which tells the model where each access ends.
+    /// An `UnsafeCell` with the interface of loom's, whose closure shows the model where each access ends.
     pub(in crate::local) struct Cell<T>(UnsafeCell<T>);
 
     impl<T> Cell<T> {
@@ -26,13 +36,38 @@ mod real {
 }
 
 #[cfg(entente_loom)]
-mod lazy {
-    use loom::sync::atomic::AtomicU64;
+mod modelled {
+    use std::cell::Cell;
     use std::sync::OnceLock;
     use std::sync::atomic::Ordering;
 
+    use loom::sync::atomic::AtomicU64;
+
+    /// Stands in for crossbeam's `Backoff`. Loom explores every schedule anyway, so spinning would add
+    /// nothing, but it has to be told of each wait by a yield.
+    pub(in crate::local) struct Backoff(Cell<u32>);
+
+    impl Backoff {
+        pub(in crate::local) fn new() -> Self {
+            Self(Cell::new(0))
+        }
+
+        pub(in crate::local) fn snooze(&self) {
+            // Loom would let two waiting threads take turns for ever. From here it schedules them fairly.
+            if self.0.replace(self.0.get().saturating_add(1)) == 3 {
+                loom::skip_branch();
+            }
+            loom::thread::yield_now();
+        }
+
+        /// A thread that can sleep does so at once, since that is where a wake-up could be lost.
+        pub(in crate::local) fn is_completed(&self) -> bool {
+            true
+        }
+    }
+
     /// `lock_api` builds a lock from a constant, and loom's atomics can't be constants. This one
-    /// comes to life at its first use, so a model calls `is_locked` before it shares the lock.
+    /// is created at its first use, so a model calls `is_locked` before it shares the lock.
     #[derive(Debug)]
     pub(in crate::local) struct LockWord {
         initial: u64,

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use entente_core::sync::{hint, thread};
 use lock_api::{GuardSend, RawMutex};
 
-use super::modelled::LockWord;
+use super::sync::LockWord;
 
 /// Data behind a [test-and-set lock](RawTasLock).
 ///
@@ -20,18 +20,19 @@ pub type TasMutex<T> = lock_api::Mutex<RawTasLock, T>;
 
 /// The test-and-set lock: write "locked", and enter if it said "free" before.
 ///
-/// Looking and writing are one atomic step. Were they two, two threads could both see "free".
+/// Reading and writing are one atomic step. Were they two, two threads could both see "free".
 ///
 /// It promises exclusion and no order, so a waiter can starve. Every attempt is a write, which
 /// takes the cache line from the holder and from all other waiters:
-/// [`RawTtasLock`](super::RawTtasLock) mends that. A waiter yields its core now and then but never
+/// [`RawTtasLock`](super::RawTtasLock) avoids that. A waiter yields its core now and then but never
 /// sleeps, so hold the lock briefly, and never across an `await`.
 #[derive(Debug)]
 pub struct RawTasLock {
     locked: LockWord,
 }
 
-/// Attempts between yields. A preempted holder may need the waiter's core.
+/// How many attempts a waiter makes before it yields, since a preempted holder may need its core. This lock
+/// has no backoff on purpose: it is the textbook's simplest.
 const ATTEMPTS: u32 = if cfg!(entente_loom) { 1 } else { 64 };
 
 // SAFETY: of all swaps between two unlocks only the first reads 0, so there is one holder. That

@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use entente_core::sync::thread;
 use lock_api::{GuardSend, RawMutex};
 
-use super::backoff::Backoff;
-use super::modelled::LockWord;
+use super::sync::{Backoff, LockWord};
 
 /// Data behind a [ticket lock](RawTicketLock).
 ///
@@ -35,11 +34,11 @@ pub struct RawTicketLock {
 impl RawTicketLock {
     #[cold]
     fn await_turn(&self, ticket: u64) {
-        let mut backoff = Backoff::default();
+        let backoff = Backoff::new();
         loop {
             match ticket.wrapping_sub(self.serving.load(Acquire)) {
                 0 => return,
-                1 => backoff.pause(),
+                1 => backoff.snooze(),
                 // Others must run before we can, and may need this core to do it.
                 _ => thread::yield_now(),
             }
@@ -47,7 +46,7 @@ impl RawTicketLock {
     }
 }
 
-// SAFETY: each ticket is drawn once (64 bits don't come round), its owner enters only when
+// SAFETY: each ticket is drawn once (64 bits never wrap around), its owner enters only when
 // `serving` equals it, and only the holder advances `serving`. The load that admits a thread
 // acquires what that advance released. Loom: `ticket_excludes`.
 unsafe impl RawMutex for RawTicketLock {
@@ -89,7 +88,7 @@ mod tests {
     #[test]
     fn admits_in_order_of_arrival() {
         let order = &TicketMutex::new(Vec::new());
-        // SAFETY: the raw lock is only looked at.
+        // SAFETY: the raw lock is only read.
         let raw = unsafe { order.raw() };
         thread::scope(|threads| {
             let _held = order.lock();

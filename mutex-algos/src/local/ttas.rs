@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use lock_api::{GuardSend, RawMutex};
 
-use super::backoff::Backoff;
-use super::modelled::LockWord;
+use super::sync::{Backoff, LockWord};
 
 /// Data behind a [test-and-test-and-set lock](RawTtasLock).
 ///
@@ -25,7 +24,7 @@ pub type TtasMutex<T> = lock_api::Mutex<RawTtasLock, T>;
 /// The test-and-test-and-set lock: read until it looks free, and only then try to take it.
 ///
 /// Waiters that only read share the cache line instead of fighting for it. They also pause for
-/// longer after each look, so that they don't all rush at once when the lock is freed.
+/// longer after each read, so that they don't all rush at once when the lock is freed.
 ///
 /// It promises exclusion and no order, so a waiter can starve. A waiter soon yields its core but
 /// never sleeps, so hold the lock briefly, and never across an `await`.
@@ -43,9 +42,9 @@ impl RawTtasLock {
 
     #[cold]
     fn contend(&self) {
-        let mut backoff = Backoff::default();
+        let backoff = Backoff::new();
         while self.try_lock().is_none() {
-            backoff.pause();
+            backoff.snooze();
         }
     }
 }
@@ -59,7 +58,7 @@ unsafe impl RawMutex for RawTtasLock {
 
     #[inline]
     fn lock(&self) -> GuardSend {
-        // The lock is usually free, and then a look first would fetch its cache line twice.
+        // The lock is usually free, and then reading it first would fetch its cache line twice.
         if !self.set() {
             self.contend();
         }

@@ -1,14 +1,17 @@
-//! The line of waiters that the semaphore and the buffer share.
+//! The queue of waiting threads and tasks that the semaphore and the buffer share.
 //!
 //! A waiter waits for one atomic word to change: a count of permits, or an end of the ring. The
-//! danger is the lost wake-up, where the word changes between the waiter's last look and its
-//! joining the line. So the flag [`WAITING`] lives in that same word. A waiter sets it and takes
-//! its last look in one atomic step, with the line locked. Every change to the word comes either
-//! before that step, and the waiter sees it, or after, and its author sees the flag and calls the
-//! line. While nobody waits, nobody touches the lock, and no fence is needed.
+//! danger is the lost wake-up, where the word changes after the waiter last read it and before it is
+//! in the queue. So the flag [`WAITING`] lives in that same word. A waiter sets the flag and reads the
+//! word in one atomic step, with the queue locked. A change to the word comes either before that step,
+//! and the waiter sees the change, or after it, and the changing thread sees the flag and notifies a
+//! waiter. While nobody waits, nobody touches the lock, and no fence is needed.
 //!
 //! Wakers are the user's code, and may come back into the same primitive. They are only ever moved
 //! under the lock: never cloned, woken or dropped.
+//!
+//! This is not one of crossbeam's queues, because a waiter that times out or is dropped must leave from
+//! the middle, and one that was woken in vain must get its old place back.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -18,105 +21,109 @@ use std::task::{Poll, Waker};
 use entente_core::sync::Mutex;
 use entente_core::sync::atomic::AtomicU64;
 
-/// Set in the word whenever the line isn't empty. It may stay set until the next call.
+/// This bit is set in the word whenever the queue isn't empty. It may stay set until the next notification.
 pub(super) const WAITING: u64 = 1;
 
 pub(super) struct WaitQueue {
-    /// All bits but [`WAITING`] are the owner's, who keeps that one as it is in every update.
+    /// The semaphore or the ring uses all bits but [`WAITING`], and leaves that one unchanged in every
+    /// update.
     pub(super) word: AtomicU64,
-    line: Mutex<Line>,
+    waiters: Mutex<Waiters>,
 }
 
 #[derive(Default)]
-struct Line {
-    /// By ticket, so in order of arrival. A waiter knows that it was called by its entry being gone.
+struct Waiters {
+    /// The wakers in order of arrival. A waiter learns that it was notified by finding its entry gone.
     wakers: BTreeMap<u64, Waker>,
-    last_ticket: u64,
+    last_number: u64,
 }
 
 impl WaitQueue {
     pub(super) fn new(word: u64) -> Self {
-        Self { word: AtomicU64::new(word), line: Mutex::new(Line::default()) }
+        Self { word: AtomicU64::new(word), waiters: Mutex::new(Waiters::default()) }
     }
 
-    /// A waiter that hasn't joined the line yet.
-    pub(super) fn waiter(&self) -> Waiter<'_> {
-        Waiter { queue: self, ticket: None, in_line: false }
+    /// A waiter that hasn't joined the queue yet.
+    pub(super) fn waiter(&self) -> QueueWaiter<'_> {
+        QueueWaiter { queue: self, number: None, is_queued: false }
     }
 
-    /// Calls the longest waiter, and returns whether there was one.
+    /// Wakes the waiter that has waited longest, and returns whether there was one.
     #[cold]
-    pub(super) fn call_one(&self) -> bool {
-        let mut line = self.line.lock();
-        let first = line.wakers.pop_first();
-        if line.wakers.is_empty() {
+    pub(super) fn notify_one(&self) -> bool {
+        let mut waiters = self.waiters.lock();
+        let first = waiters.wakers.pop_first();
+        if waiters.wakers.is_empty() {
             self.word.fetch_and(!WAITING, Relaxed);
         }
-        drop(line);
+        drop(waiters);
         first.map(|(_, waker)| waker.wake()).is_some()
     }
 
-    pub(super) fn call_all(&self) {
-        let wakers = mem::take(&mut self.line.lock().wakers);
+    pub(super) fn notify_all(&self) {
+        let wakers = mem::take(&mut self.waiters.lock().wakers);
         wakers.into_values().for_each(Waker::wake);
     }
 
     pub(super) fn len(&self) -> usize {
-        self.line.lock().wakers.len()
+        self.waiters.lock().wakers.len()
     }
 }
 
-/// Why a waiter need wait no longer.
+/// Why a wait is over.
 #[derive(PartialEq)]
-pub(super) enum Turn {
-    Called,
-    /// Its last look showed no reason to join the line.
-    NeverJoined,
+pub(super) enum WaitOutcome {
+    Notified,
+    /// The word had changed already, so the waiter did not join the queue.
+    NeverQueued,
 }
 
-/// One caller's place in the line. Its owner must [`leave`](Self::leave) when it is dropped.
-pub(super) struct Waiter<'a> {
+/// One caller's place in the queue. Its owner must call [`leave`](Self::leave) when it is dropped.
+pub(super) struct QueueWaiter<'a> {
     queue: &'a WaitQueue,
-    /// Kept after a call, so that a waiter who was called in vain gets its old place back.
-    ticket: Option<u64>,
-    in_line: bool,
+    /// Its number in the order of arrival. It is kept after a notification, so that a waiter that has to
+    /// wait again gets its old place back.
+    number: Option<u64>,
+    is_queued: bool,
 }
 
-impl Waiter<'_> {
-    /// Whether it has joined the line, and hasn't yet learnt of a call.
-    pub(super) fn in_line(&self) -> bool {
-        self.in_line
+impl QueueWaiter<'_> {
+    /// Whether it has joined the queue, and hasn't yet seen that it was notified.
+    pub(super) fn is_queued(&self) -> bool {
+        self.is_queued
     }
 
-    /// Joins the line if `must_wait` says so of the word or, once in line, looks for a call.
-    pub(super) fn poll(&mut self, waker: &Waker, must_wait: impl FnOnce(u64) -> bool) -> Poll<Turn> {
+    /// Joins the queue if `must_wait` returns true for the word. If it is in the queue already, it checks
+    /// whether it has been notified.
+    pub(super) fn poll(&mut self, waker: &Waker, must_wait: impl FnOnce(u64) -> bool) -> Poll<WaitOutcome> {
         // Declared before the guard, so that whichever waker ends up here is dropped after it.
         let mut waker = waker.clone();
-        let mut line = self.queue.line.lock();
-        if self.in_line {
-            let Some(stored) = self.ticket.and_then(|ticket| line.wakers.get_mut(&ticket)) else {
-                self.in_line = false;
-                return Poll::Ready(Turn::Called);
+        let mut waiters = self.queue.waiters.lock();
+        if self.is_queued {
+            let Some(stored) = self.number.and_then(|number| waiters.wakers.get_mut(&number)) else {
+                self.is_queued = false;
+                return Poll::Ready(WaitOutcome::Notified);
             };
             mem::swap(stored, &mut waker);
         } else {
             if !must_wait(self.queue.word.fetch_or(WAITING, Acquire)) {
-                return Poll::Ready(Turn::NeverJoined);
+                return Poll::Ready(WaitOutcome::NeverQueued);
             }
-            line.last_ticket += 1;
-            let ticket = *self.ticket.get_or_insert(line.last_ticket);
-            line.wakers.insert(ticket, waker);
-            self.in_line = true;
+            waiters.last_number += 1;
+            let number = *self.number.get_or_insert(waiters.last_number);
+            waiters.wakers.insert(number, waker);
+            self.is_queued = true;
         }
         Poll::Pending
     }
 
-    /// Gives up waiting. Returns whether a call had come already, which the owner must pass on.
+    /// Stops waiting. Returns whether it had been notified already, in which case the owner must pass the
+    /// notification on.
     #[must_use]
     #[inline]
     pub(super) fn leave(&mut self) -> bool {
-        let (true, Some(ticket)) = (mem::take(&mut self.in_line), self.ticket) else { return false };
-        let waker = self.queue.line.lock().wakers.remove(&ticket);
+        let (true, Some(number)) = (mem::take(&mut self.is_queued), self.number) else { return false };
+        let waker = self.queue.waiters.lock().wakers.remove(&number);
         waker.is_none()
     }
 }

@@ -1,4 +1,4 @@
-//! What holders announce, which is how the winner of a named election is observed.
+//! Texts that holders show to every member. A named election is a lock whose holder announces its value.
 
 use std::collections::BTreeMap;
 
@@ -9,14 +9,15 @@ use crate::{Algorithm, Name};
 
 /// The newest announcement for each name, as far as this node has heard.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Board(pub(super) BTreeMap<Name, Announcement>);
+pub(super) struct Announcements(pub(super) BTreeMap<Name, Announcement>);
 
-impl Board {
+impl Announcements {
     pub(super) fn get(&self, name: &Name) -> Option<&Announcement> {
         self.0.get(name)
     }
 
-    /// One holder's announcement may overtake the last one's retraction, so tokens decide.
+    /// Stores an announcement if its token is the highest so far. Tokens decide, because a new holder's
+    /// announcement may arrive before the previous holder's retraction.
     pub(super) fn announce<A: Algorithm>(&mut self, name: Name, new: Announcement, cx: &mut Cx<'_, A>) {
         if self.get(&name).is_none_or(|old| old.token < new.token) {
             self.0.insert(name.clone(), new.clone());
@@ -31,7 +32,7 @@ impl Board {
         }
     }
 
-    /// Takes `new` for the whole truth, and tells the user what differs.
+    /// Replaces all announcements with `new`, and emits an event for each name that changed.
     pub(super) fn replace<A: Algorithm>(&mut self, new: Self, cx: &mut Cx<'_, A>) {
         let old = std::mem::replace(self, new);
         for name in old.0.keys().filter(|name| self.get(name).is_none()) {

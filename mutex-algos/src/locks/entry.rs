@@ -1,4 +1,4 @@
-//! One name at one node: its waiters, its holders, and where it stands with the algorithm.
+//! One name at one node: its waiters, its holders, and the state of its request to the algorithm.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,19 +15,20 @@ const WAITERS_COUNTED: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Entry {
-    /// Grants go in order, so both are sorted by ticket.
+    /// Both this and `waiters` are sorted by ticket, since tickets are granted in order.
     pub(super) holders: VecDeque<Holder>,
     pub(super) waiters: VecDeque<Waiter>,
     /// The mode of the outstanding request, and whether it has been withdrawn.
     pub(super) asked: Option<(Mode, bool)>,
-    /// The node is in the critical section, exclusively, and no ticket is using it.
+    /// Whether the node is in the critical section exclusively while no ticket uses it, as when the lock is
+    /// cached.
     pub(super) spare: bool,
-    /// Another node waits for our exclusive hold.
+    /// Whether another node waits for this node's exclusive hold.
     pub(super) wanted: bool,
-    /// How many grants have been made here since that was known.
+    /// How many grants this node has made to its own waiters since `wanted` became true.
     pub(super) passed_over: u32,
-    /// The name is in the queue of cached names.
-    pub(super) listed: bool,
+    /// Whether the name is in the table's queue of cached names.
+    pub(super) in_cache_queue: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -46,13 +47,14 @@ pub(super) struct Waiter {
     pub(super) mode: Mode,
     pub(super) priority: u8,
     pub(super) announce: Option<Arc<str>>,
-    /// Its timers are set.
-    pub(super) timed: bool,
+    /// Whether it has timers, which must be cancelled when its wait ends.
+    pub(super) has_timers: bool,
     pub(super) unless_busy: bool,
-    /// Its timeout has passed, and it waits only to learn whether the name is free.
-    pub(super) overdue: bool,
-    /// For one that is `unless_busy` or `overdue`: its round of queries, and the use that they have found.
-    pub(super) trying: Option<(u32, Load)>,
+    /// Whether its timeout has passed, so that it waits only to learn whether the name is free.
+    pub(super) timed_out: bool,
+    /// For a try-lock, or after a timeout: the number of its current round of queries, and the sum of the
+    /// answers in that round.
+    pub(super) query: Option<(u32, Load)>,
 }
 
 impl Entry {
@@ -77,11 +79,11 @@ impl Entry {
         self.holders.remove(self.holders.binary_search_by_key(&ticket, |holder| holder.ticket).ok()?)
     }
 
-    /// What stands in the way of a ticket that won't wait: the holders, and the waiters before `until`.
-    /// Other tickets that won't wait don't count, since two that try a free name at once must not both fail.
+    /// Adds up the modes of the holders, and of the waiters whose tickets are below `until`. Other
+    /// try-locks don't count, since two that try a free name at once must not both fail.
     pub(super) fn load(&self, until: Ticket) -> Load {
         let ahead = self.waiters.iter().take(WAITERS_COUNTED).take_while(|waiter| waiter.ticket < until);
-        let waiting = ahead.filter(|waiter| waiter.trying.is_none()).map(|waiter| waiter.mode);
+        let waiting = ahead.filter(|waiter| waiter.query.is_none()).map(|waiter| waiter.mode);
         let mut load = Load::NONE;
         for mode in self.holders.iter().map(|holder| holder.mode).chain(waiting) {
             load = load.with(mode, 1);
@@ -92,9 +94,10 @@ impl Entry {
         load
     }
 
-    /// Forgets all that the algorithm knew of, as its view is over.
+    /// Clears all that concerns the algorithm, because the view has ended. Holders and waiters stay.
     pub(super) fn detach(&mut self) {
-        (self.asked, self.spare, self.wanted, self.passed_over, self.listed) = (None, false, false, 0, false);
+        (self.asked, self.spare, self.wanted, self.passed_over, self.in_cache_queue) =
+            (None, false, false, 0, false);
     }
 
     pub(super) fn claims<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = Claim<'a>> {

@@ -1,4 +1,4 @@
-//! What goes into and comes out of [`Locks`](super::Locks).
+//! The settings, requests, events and messages of [`Locks`](super::Locks).
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,19 +35,19 @@ impl Config {
         Self { cache: names, ..self }
     }
 
-    /// For how many idle names the algorithm may keep a token or permissions at a node, besides those
-    /// in the cache: 1,024 unless set.
+    /// How many idle names the algorithm may keep a token or permissions for at one node, besides the names
+    /// in the cache. The default is 1,024.
     pub fn linger(self, names: usize) -> Self {
         Self { linger: names, ..self }
     }
 
-    /// How many more grants a node may make to its own waiters once it knows that another node waits:
-    /// none unless set. More raises throughput on a contended lock, at the cost of order.
+    /// How many more grants a node may make to its own waiters once it knows that another node waits. The
+    /// default is none. More raises throughput on a contended lock, and makes it less fair.
     pub fn pass_over(self, grants: u32) -> Self {
         Self { pass_over: grants, ..self }
     }
 
-    /// The Lamport time at which a new epoch is asked for, if that is before tokens would overflow.
+    /// See [`internal::with_epoch_length`](crate::internal::with_epoch_length).
     #[doc(hidden)]
     pub fn epoch_length(self, time: u64) -> Self {
         Self { epoch_length: time.min(Self::default().epoch_length), ..self }
@@ -59,7 +59,8 @@ impl Config {
     }
 }
 
-/// The caller's number for one wait and the hold that follows. Each is higher than the last.
+/// Identifies one wait for a lock and the hold that follows it. The caller picks the number, and each must
+/// be higher than the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Ticket(pub u64);
 
@@ -67,17 +68,18 @@ pub struct Ticket(pub u64);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Acquire {
-    /// The name.
+    /// The name of the lock.
     pub name: Name,
     /// The caller's number for it.
     pub ticket: Ticket,
     /// How to hold it.
     pub mode: Mode,
-    /// Who asks, where one owner may hold several names. With `None` the ticket is its own owner.
+    /// Who asks, if one owner may hold several names. With `None` the ticket is its own owner.
     pub owner: Option<u64>,
-    /// The higher, the sooner, where the algorithm has priorities.
+    /// A higher priority is served sooner, if the algorithm has priorities.
     pub priority: u8,
-    /// How long to wait for other tickets, or for ever. A free name is granted however short this is.
+    /// How long to wait for other tickets, or `None` to wait for ever. A free name is granted however short
+    /// this is.
     pub timeout: Option<Duration>,
     /// Whether to fail as soon as it is known that another holds the name or waits for it.
     pub unless_busy: bool,
@@ -108,7 +110,7 @@ impl Acquire {
 pub enum Request {
     /// Answered by one [`Event::Granted`] or [`Event::Failed`], unless it is released first.
     Acquire(Acquire),
-    /// Ends the ticket's wait or its hold, whichever it has. If it has neither, nothing happens.
+    /// Cancels the ticket's wait or ends its hold. If it neither waits nor holds, nothing happens.
     Release(Name, Ticket),
 }
 
@@ -162,13 +164,14 @@ pub struct Announcement {
 pub enum Message<M> {
     /// A message of the algorithm about a name, with the sender's Lamport time.
     Algorithm(Name, u64, M),
-    /// Some of what the sender holds from earlier views.
+    /// Part of the sender's report in a new view: some of the locks that it still holds.
     Report(Vec<Held>),
-    /// That was all.
+    /// The sender's report is complete.
     Reported,
-    /// Is this name in use? Asked for a ticket that won't wait, in its round of that number.
+    /// Is this name in use? A try-lock or a timed-out ticket asks this, and the number is that of its round
+    /// of queries.
     Query(Name, Ticket, u32),
-    /// It is, this much.
+    /// The answer to a `Query`: the sum of the sender's holds of the name and its waits for it.
     InUse(Name, Ticket, u32, Load),
     /// I hold this name, and announce this.
     Announce(Name, Announcement),
@@ -176,7 +179,7 @@ pub enum Message<M> {
     Retract(Name, FencingToken),
 }
 
-/// A hold that outlives its view.
+/// A lock that a node still holds when a new view begins.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Held {
     pub(super) name: Name,
@@ -188,9 +191,9 @@ pub struct Held {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Timer {
-    /// The ticket's time is up.
+    /// The ticket's timeout has passed, or the grace period after it.
     Timeout(Ticket, Name),
-    /// The ticket, which won't wait, is to ask whether its name is in use.
+    /// It is time for the ticket to ask every member whether its name is in use.
     Query(Ticket, Name),
 }
 
@@ -198,7 +201,7 @@ pub enum Timer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Claim<'a> {
-    /// The name.
+    /// The name of the lock.
     pub name: &'a Name,
     /// The ticket.
     pub ticket: Ticket,

@@ -1,40 +1,39 @@
 //! Named locks on top of any [`Algorithm`].
 //!
 //! The algorithm sees a node that asks for a name, enters and leaves. This layer queues the node's
-//! own waiters behind that one request (`table.rs`), stamps each grant with a fencing token, answers
-//! those that won't wait (`trying.rs`), shows what holders announce (`board.rs`), and rebuilds the
-//! algorithm's state in each new view (`recovery.rs`).
+//! own waiters behind that one request (`table.rs`), stamps each grant with a fencing token, handles
+//! try-locks and timeouts (`try_lock.rs`), shares what holders announce (`announcements.rs`), and rebuilds
+//! the algorithm's state in each new view (`recovery.rs`). A [`Ticket`] identifies one caller's wait and
+//! the hold that follows it.
 //!
 //! A token is the view's epoch and the Lamport time of the grant. Every message of the algorithm
 //! carries the sender's time, and a lock passes from one holder to the next by a chain of them, so
 //! tokens rise with no counter kept for each name.
 
-mod board;
+mod announcements;
 mod entry;
+mod idle;
 mod interface;
-mod lingering;
 mod recovery;
 mod table;
-mod trying;
+mod try_lock;
 
 use std::collections::BTreeMap;
 
 use entente_core::{Context, LamportClock, Never, NodeId, Protocol, Service, View};
 
-use self::board::Board;
+use self::announcements::Announcements;
 use self::entry::Entry;
 pub use self::interface::{
-    Acquire, Announcement, Claim, Config, Event, Failure, MAX_WAITERS, Request, Ticket,
+    Acquire, Announcement, Claim, Config, Event, Failure, Held, MAX_WAITERS, Message, Request, Ticket, Timer,
 };
-#[doc(hidden)]
-pub use self::interface::{Held, Message, Timer};
 use self::recovery::Recovery;
 use self::table::Table;
 use crate::{Algorithm, Name};
 
 /// One node's locks, granted by the algorithm `A`.
 ///
-/// It is a [`Protocol`]. Here it runs bare, on a node that is alone:
+/// It is a [`Protocol`]. Here it runs bare, which means without views, on a single node:
 ///
 /// ```
 /// use entente_core::{Environment, Incarnation, Member, NodeId, Runner, View};
@@ -59,19 +58,25 @@ pub struct Locks<A: Algorithm> {
     /// The names that this node holds, wants or caches.
     entries: BTreeMap<Name, Entry>,
     table: Table<A>,
-    board: Board,
+    announcements: Announcements,
     recovery: Option<Recovery<A::Message>>,
-    /// The fixed view of a bare run.
+    /// The fixed view, if it runs by itself and not inside views.
     bare: Option<View>,
 }
 
 type Cx<'a, A> = Context<'a, Locks<A>>;
 
 impl<A: Algorithm> Locks<A> {
-    /// Locks that run as a [`Service`] inside views, and so bear crashes, pauses and partitions.
+    /// Locks that run as a [`Service`] inside views, and so survive crashes, pauses and partitions.
     pub fn new(algorithm: A, config: Config) -> Self {
         let table = Table::new(algorithm, config);
-        Self { entries: BTreeMap::new(), table, board: Board::default(), recovery: None, bare: None }
+        Self {
+            entries: BTreeMap::new(),
+            table,
+            announcements: Announcements::default(),
+            recovery: None,
+            bare: None,
+        }
     }
 
     /// Locks that run by themselves among the members of `view`, whose incarnations don't matter. Its
@@ -83,33 +88,33 @@ impl<A: Algorithm> Locks<A> {
         Self { bare: Some(view), ..Self::new(algorithm, config) }
     }
 
-    /// The algorithm, to look at.
+    /// The algorithm and its present state.
     pub fn algorithm(&self) -> &A {
         &self.table.algorithm
     }
 
-    /// Whether requests are being put to the algorithm. If not, they wait for the next view.
+    /// Whether requests are being passed to the algorithm. If not, they wait for the next view.
     pub fn is_running(&self) -> bool {
         self.table.running
     }
 
-    /// How many names it holds, wants, caches or lets linger. The algorithm keeps state, on any node,
-    /// only for names that some node counts here.
+    /// How many names this node holds, wants or caches, plus the idle ones that the algorithm still keeps
+    /// state for. No node keeps state for a name unless some node counts it here.
     pub fn names(&self) -> usize {
-        self.entries.len() + self.table.lingering.len()
+        self.entries.len() + self.table.idle.len()
     }
 
-    /// Every ticket of this node.
+    /// Every hold and every wait at this node.
     pub fn claims(&self) -> impl Iterator<Item = Claim<'_>> {
         self.entries.iter().flat_map(|(name, entry)| entry.claims(name))
     }
 
-    /// This node's tickets for one name: the holders, and then the waiters in order.
+    /// This node's holds of one name, and then its waits for that name in order.
     pub fn claims_on(&self, name: &Name) -> impl Iterator<Item = Claim<'_>> {
         self.entries.get_key_value(name).into_iter().flat_map(|(name, entry)| entry.claims(name))
     }
 
-    /// The tickets of one explicit owner.
+    /// The holds and waits whose [`Acquire::owner`] is `owner`.
     pub fn claims_of(&self, owner: u64) -> impl Iterator<Item = Claim<'_>> {
         let its = self.table.owned.range((owner, Name::least())..).take_while(move |(key, _)| key.0 == owner);
         its.filter_map(|((_, name), ticket)| self.entries.get(name)?.claim(name, *ticket))
@@ -117,10 +122,10 @@ impl<A: Algorithm> Locks<A> {
 
     /// What the holder of `name` announces, as far as this node has heard.
     pub fn announcement(&self, name: &Name) -> Option<&Announcement> {
-        self.board.get(name)
+        self.announcements.get(name)
     }
 
-    /// Runs `work` on the entry of `name`, which exists only for as long as it has something in it.
+    /// Runs `work` on the entry of `name`. The entry is created if need be, and removed if it ends up idle.
     #[inline]
     fn with_entry(&mut self, name: &Name, work: impl FnOnce(&mut Table<A>, &mut Entry)) {
         if let Some(entry) = self.entries.get_mut(name) {
@@ -137,8 +142,8 @@ impl<A: Algorithm> Locks<A> {
         }
     }
 
-    /// Gives up the names that were cached first. It takes several at once, so that their releases
-    /// share a packet.
+    /// Gives up the oldest cached names and idle names if there are too many. It takes several at once, so
+    /// that their messages share a packet.
     #[inline]
     fn trim_cache(&mut self, cx: &mut Cx<'_, A>) {
         let capacity = self.table.config.cache;
@@ -149,7 +154,7 @@ impl<A: Algorithm> Locks<A> {
                 self.with_entry(&name, |table, entry| table.evict(&name, entry, cx));
             }
         }
-        if self.table.lingering.len() > self.table.config.linger {
+        if self.table.idle.len() > self.table.config.linger {
             self.forget_oldest(cx);
         }
     }
@@ -163,8 +168,8 @@ impl<A: Algorithm> Locks<A> {
             }),
             Message::Query(name, ticket, round) => self.on_query(from, name, ticket, round, cx),
             Message::InUse(name, ticket, round, load) => self.on_in_use(&name, ticket, round, load, cx),
-            Message::Announce(name, announcement) => self.board.announce(name, announcement, cx),
-            Message::Retract(name, token) => self.board.retract(name, token, cx),
+            Message::Announce(name, announcement) => self.announcements.announce(name, announcement, cx),
+            Message::Retract(name, token) => self.announcements.retract(name, token, cx),
             Message::Report(_) | Message::Reported => {}
         }
         self.trim_cache(cx);
@@ -232,10 +237,10 @@ impl<A: Algorithm> Service for Locks<A> {
 
     fn lapse(&mut self, cx: &mut Context<'_, Self>) {
         self.entries.retain(|name, entry| {
-            entry.holders.drain(..).for_each(|holder| self.table.disown(holder.owner, name));
+            entry.holders.drain(..).for_each(|holder| self.table.remove_owned(holder.owner, name));
             !entry.is_idle()
         });
-        self.board.replace(Board::default(), cx);
+        self.announcements.replace(Announcements::default(), cx);
     }
 
     #[inline]

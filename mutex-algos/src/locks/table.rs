@@ -1,30 +1,33 @@
-//! Between a node's tickets and its one request to the algorithm.
+//! Turns a node's many tickets for a name into one request at a time to the algorithm, and grants them.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use entente_core::{FencingToken, LamportClock, NodeId, View};
 
 use super::entry::{Entry, Holder, Waiter};
-use super::lingering::Lingering;
-use super::{Acquire, Announcement, Config, Cx, Event, Failure, MAX_WAITERS, Message, Ticket, Timer, trying};
+use super::idle::IdleNames;
+use super::{
+    Acquire, Announcement, Config, Cx, Event, Failure, MAX_WAITERS, Message, Ticket, Timer, try_lock,
+};
 use crate::algorithms::{Ask, Signals, Step};
 use crate::mode::Load;
 use crate::{Algorithm, Mode, Name};
 
-/// All that the entries share. Its methods work on one entry.
+/// The state that all names share. Most of its methods work on the entry of one name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Table<A> {
     pub(super) algorithm: A,
     pub(super) config: Config,
     pub(super) clock: LamportClock,
     pub(super) view: Option<View>,
-    /// There is a view, and the algorithm's state has been rebuilt in it.
+    /// Whether there is a view, and the algorithm's state has been rebuilt in it.
     pub(super) running: bool,
-    /// Holds that were reported in this view and released before it ran.
-    pub(super) owed: Vec<(Name, Mode)>,
+    /// Holds that this node reported in the present view and released before recovery ended. The algorithm
+    /// is told of those releases once it runs.
+    pub(super) released_in_recovery: Vec<(Name, Mode)>,
     /// Names that have been cached, oldest first. Some may have been used or given up since.
     pub(super) cached: VecDeque<Name>,
-    pub(super) lingering: Lingering,
+    pub(super) idle: IdleNames,
     /// The names that each explicit owner holds or waits for, with their tickets.
     pub(super) owned: BTreeMap<(u64, Name), Ticket>,
 }
@@ -37,9 +40,9 @@ impl<A: Algorithm> Table<A> {
             clock: LamportClock::new(NodeId(0)),
             view: None,
             running: false,
-            owed: Vec::new(),
+            released_in_recovery: Vec::new(),
             cached: VecDeque::new(),
-            lingering: Lingering::default(),
+            idle: IdleNames::default(),
             owned: BTreeMap::new(),
         }
     }
@@ -47,9 +50,9 @@ impl<A: Algorithm> Table<A> {
     /// Stops granting and drops the cache: the next view knows only of the holds that are reported.
     pub(super) fn suspend(&mut self) {
         (self.view, self.running) = (None, false);
-        self.owed.clear();
+        self.released_in_recovery.clear();
         self.cached.clear();
-        self.lingering = Lingering::default();
+        self.idle = IdleNames::default();
         self.algorithm.reset();
     }
 
@@ -69,21 +72,22 @@ impl<A: Algorithm> Table<A> {
             return cx.emit(Event::Failed(ticket, failure));
         }
         self.owned.extend(owner.map(|owner| ((owner, name.clone()), ticket)));
-        let trying = unless_busy.then_some((0, Load::NONE));
+        let query = unless_busy.then_some((0, Load::NONE));
         if entry.waiters.capacity() == 0 {
             entry.waiters.reserve_exact(1);
             entry.holders.reserve_exact(1);
         }
-        let (timed, overdue) = (false, false);
-        let waiter = Waiter { ticket, owner, mode, priority, announce, timed, unless_busy, overdue, trying };
+        let (has_timers, timed_out) = (false, false);
+        let waiter =
+            Waiter { ticket, owner, mode, priority, announce, has_timers, unless_busy, timed_out, query };
         entry.waiters.push_back(waiter);
         self.advance(&name, entry, cx);
 
         // Timers are set only now, so that a grant from the cache pays for none.
         let Some(waiter) = entry.waiters.back_mut().filter(|waiter| waiter.ticket == ticket) else { return };
-        waiter.timed = timeout.is_some() || unless_busy;
+        waiter.has_timers = timeout.is_some() || unless_busy;
         if unless_busy {
-            cx.set_timer(Timer::Query(ticket, name.clone()), trying::pause(0));
+            cx.set_timer(Timer::Query(ticket, name.clone()), try_lock::query_delay(0));
         }
         if let Some(timeout) = timeout {
             cx.set_timer(Timer::Timeout(ticket, name), timeout);
@@ -99,14 +103,14 @@ impl<A: Algorithm> Table<A> {
     #[inline]
     pub(super) fn release(&mut self, name: &Name, ticket: Ticket, entry: &mut Entry, cx: &mut Cx<'_, A>) {
         if let Some(holder) = entry.take_holder(ticket) {
-            self.disown(holder.owner, name);
+            self.remove_owned(holder.owner, name);
             if holder.announce.is_some() {
-                self.tell_all(cx, || Message::Retract(name.clone(), holder.token));
+                self.broadcast(cx, || Message::Retract(name.clone(), holder.token));
             }
             if self.running {
                 self.put_back(name, holder.mode, entry, cx);
             } else if self.view.is_some() {
-                self.owed.push((name.clone(), holder.mode));
+                self.released_in_recovery.push((name.clone(), holder.mode));
             }
         } else if let Some(waiter) = entry.take_waiter(ticket) {
             self.end_wait(name, &waiter, cx);
@@ -130,18 +134,19 @@ impl<A: Algorithm> Table<A> {
     }
 
     fn end_wait(&mut self, name: &Name, waiter: &Waiter, cx: &mut Cx<'_, A>) {
-        self.disown(waiter.owner, name);
+        self.remove_owned(waiter.owner, name);
         cancel_timers(name, waiter, cx);
     }
 
     #[inline]
-    pub(super) fn disown(&mut self, owner: Option<u64>, name: &Name) {
+    pub(super) fn remove_owned(&mut self, owner: Option<u64>, name: &Name) {
         if let Some(owner) = owner {
             self.owned.remove(&(owner, name.clone()));
         }
     }
 
-    /// Takes a critical section that no ticket is using. An exclusive one may be worth keeping.
+    /// Deals with a critical section that no ticket uses any more. An exclusive one is kept for `advance`
+    /// to reuse, cache or release. Any other is released at once.
     #[inline]
     pub(super) fn put_back(&mut self, name: &Name, mode: Mode, entry: &mut Entry, cx: &mut Cx<'_, A>) {
         if mode.is_exclusive() {
@@ -151,7 +156,8 @@ impl<A: Algorithm> Table<A> {
         }
     }
 
-    /// Does whatever the entry's state calls for, until it calls for nothing.
+    /// Takes every step that the entry's state allows: it grants, caches or releases an unused critical
+    /// section, and makes or withdraws the request to the algorithm.
     pub(super) fn advance(&mut self, name: &Name, entry: &mut Entry, cx: &mut Cx<'_, A>) {
         while self.running {
             let next =
@@ -159,7 +165,7 @@ impl<A: Algorithm> Table<A> {
             if entry.spare {
                 let caching = self.config.cache > 0;
                 if caching && next.is_none() && !entry.wanted {
-                    if !std::mem::replace(&mut entry.listed, true) {
+                    if !std::mem::replace(&mut entry.in_cache_queue, true) {
                         self.cached.push_back(name.clone());
                     }
                     return;
@@ -187,19 +193,21 @@ impl<A: Algorithm> Table<A> {
         }
     }
 
+    /// Releases the exclusive critical section that no ticket uses, so that other nodes can enter.
     fn give_up(&mut self, name: &Name, entry: &mut Entry, cx: &mut Cx<'_, A>) {
         (entry.spare, entry.wanted, entry.passed_over) = (false, false, 0);
         self.call(name, entry, cx, |algorithm, step| algorithm.release(Mode::EXCLUSIVE, step));
     }
 
     pub(super) fn evict(&mut self, name: &Name, entry: &mut Entry, cx: &mut Cx<'_, A>) {
-        entry.listed = false;
+        entry.in_cache_queue = false;
         if entry.spare {
             self.give_up(name, entry, cx);
         }
     }
 
-    /// Gives a critical section to the first waiter, if that is what it waits for.
+    /// Grants the critical section to the first waiter if that waits for this `mode`, and returns whether
+    /// it did.
     #[inline]
     fn grant(&mut self, name: &Name, mode: Mode, entry: &mut Entry, cx: &mut Cx<'_, A>) -> bool {
         let Some(view) = &self.view else { return false };
@@ -207,7 +215,7 @@ impl<A: Algorithm> Table<A> {
             return false;
         }
         let Some(token) = FencingToken::new(view.epoch(), self.clock.tick().time) else {
-            // The epoch is used up, and a new view has been asked for long ago.
+            // The epoch has run out of tokens. `needs_new_view` asked for a new one long before this.
             self.running = false;
             return false;
         };
@@ -216,14 +224,14 @@ impl<A: Algorithm> Table<A> {
         let Waiter { ticket, owner, announce, .. } = waiter;
         if let Some(text) = &announce {
             let announcement = Announcement { node: cx.id(), token, text: text.clone() };
-            self.tell_all(cx, || Message::Announce(name.clone(), announcement.clone()));
+            self.broadcast(cx, || Message::Announce(name.clone(), announcement.clone()));
         }
         entry.holders.push_back(Holder { ticket, owner, mode, token, announce });
         cx.emit(Event::Granted(ticket, token));
         true
     }
 
-    pub(super) fn tell_all(&self, cx: &mut Cx<'_, A>, message: impl Fn() -> Message<A::Message>) {
+    pub(super) fn broadcast(&self, cx: &mut Cx<'_, A>, message: impl Fn() -> Message<A::Message>) {
         self.view.iter().flat_map(View::ids).for_each(|member| cx.send(member, message()));
     }
 
@@ -242,7 +250,7 @@ impl<A: Algorithm> Table<A> {
             Step { name, me, view, now, caching, clock: &mut self.clock, signals: &mut signals, out };
         call(&mut self.algorithm, &mut step);
         if signals.lingers {
-            self.lingering.add(name);
+            self.idle.add(name);
         }
 
         // If its waiter has gone meanwhile, the lock goes to the next waiter, here or elsewhere.
@@ -258,10 +266,10 @@ impl<A: Algorithm> Table<A> {
 
 #[inline]
 fn cancel_timers<A: Algorithm>(name: &Name, waiter: &Waiter, cx: &mut Cx<'_, A>) {
-    if waiter.timed {
+    if waiter.has_timers {
         cx.cancel_timer(Timer::Timeout(waiter.ticket, name.clone()));
     }
-    if waiter.timed && waiter.trying.is_some() {
+    if waiter.has_timers && waiter.query.is_some() {
         cx.cancel_timer(Timer::Query(waiter.ticket, name.clone()));
     }
 }

@@ -1,11 +1,11 @@
-//! Failing instead of waiting, under any algorithm.
+//! Try-locks and timeouts, under any algorithm.
 //!
-//! Most algorithms can't say "busy": they just don't answer yet. So a ticket that won't wait asks as
-//! any other does, and if the grant isn't back at once it asks every member whether the name is in
-//! use. One that is only cached is not. It keeps asking, since another may get in first.
+//! Most algorithms can't say "busy": they just don't answer yet. So a try-lock makes an ordinary request,
+//! and if the grant doesn't come at once, it asks every member whether the name is in use. A name that is
+//! only cached doesn't count as in use. It repeats the query, since another node may get the lock first.
 //!
-//! A ticket whose timeout passes does the same from then on. Its timeout may be shorter than a round
-//! trip, so the mere lack of a grant doesn't show that the name is another's.
+//! A ticket whose timeout has passed does the same from then on. Its timeout may be shorter than a round
+//! trip, so the lack of a grant doesn't show that somebody else has the name.
 
 use std::time::Duration;
 
@@ -17,10 +17,11 @@ use crate::mode::Load;
 use crate::{Algorithm, Name};
 
 /// How long after its timeout a ticket waits for a grant, or for word that the name is in use.
-const OVERTIME: Duration = Duration::from_secs(1);
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 
-/// The wait before the round of queries that follows `round`.
-pub(super) fn pause(round: u32) -> Duration {
+/// How long to wait after round number `round` of queries before the next. It doubles each time, up to
+/// about two seconds.
+pub(super) fn query_delay(round: u32) -> Duration {
     Duration::from_micros(500 << round.min(12))
 }
 
@@ -30,36 +31,37 @@ fn in_use(unless_busy: bool) -> Failure {
 }
 
 impl<A: Algorithm> Locks<A> {
-    /// Handles the end of a ticket's timeout, and the end of its [`OVERTIME`].
+    /// Handles the end of a ticket's timeout, and the end of its [`GRACE_PERIOD`].
     pub(super) fn time_out(&mut self, name: &Name, ticket: Ticket, cx: &mut Cx<'_, A>) {
         self.with_entry(name, |table, entry| {
-            let Some(&mut Waiter { mode, overdue, unless_busy, .. }) = entry.waiter(ticket) else { return };
+            let Some(&mut Waiter { mode, timed_out, unless_busy, .. }) = entry.waiter(ticket) else { return };
             if !table.running {
                 table.fail(name, ticket, Failure::NoView, entry, cx);
             } else if table.is_in_use_here(ticket, mode, entry) {
                 table.fail(name, ticket, in_use(unless_busy), entry, cx);
-            } else if overdue {
+            } else if timed_out {
                 table.fail(name, ticket, Failure::NoAnswer, entry, cx);
             } else if let Some(waiter) = entry.waiter(ticket) {
-                (waiter.overdue, waiter.trying) = (true, waiter.trying.or(Some((0, Load::NONE))));
-                cx.set_timer(Timer::Query(ticket, name.clone()), pause(0));
-                cx.set_timer(Timer::Timeout(ticket, name.clone()), OVERTIME);
+                (waiter.timed_out, waiter.query) = (true, waiter.query.or(Some((0, Load::NONE))));
+                cx.set_timer(Timer::Query(ticket, name.clone()), query_delay(0));
+                cx.set_timer(Timer::Timeout(ticket, name.clone()), GRACE_PERIOD);
             }
         });
     }
 
+    /// Begins a new round of asking every member whether the ticket's name is in use.
     pub(super) fn query(&mut self, name: Name, ticket: Ticket, cx: &mut Cx<'_, A>) {
         let waiter = self.entries.get_mut(&name).and_then(|entry| entry.waiter(ticket));
-        let Some(Waiter { trying: Some((round, load)), overdue, .. }) = waiter else { return };
+        let Some(Waiter { query: Some((round, load)), timed_out, .. }) = waiter else { return };
         if !self.table.running {
-            if *overdue {
+            if *timed_out {
                 return self.time_out(&name, ticket, cx);
             }
-            return cx.set_timer(Timer::Query(ticket, name), pause(6));
+            return cx.set_timer(Timer::Query(ticket, name), query_delay(6));
         }
         (*round, *load) = (round.wrapping_add(1), Load::NONE);
-        self.table.tell_all(cx, || Message::Query(name.clone(), ticket, *round));
-        cx.set_timer(Timer::Query(ticket, name), pause(*round));
+        self.table.broadcast(cx, || Message::Query(name.clone(), ticket, *round));
+        cx.set_timer(Timer::Query(ticket, name), query_delay(*round));
     }
 
     pub(super) fn on_query(&self, from: NodeId, name: Name, ticket: Ticket, round: u32, cx: &mut Cx<'_, A>) {
@@ -80,8 +82,9 @@ impl<A: Algorithm> Locks<A> {
     ) {
         self.with_entry(name, |table, entry| {
             let Some(waiter) = entry.waiter(ticket) else { return };
-            let Some((current, sum)) = &mut waiter.trying else { return };
-            // Answers add up only within a round, but one that is enough alone counts however late.
+            let Some((current, sum)) = &mut waiter.query else { return };
+            // Answers are added up only within one round. A late answer still counts if it alone shows that
+            // the name is in use.
             let total = if *current == round { sum.plus(load) } else { load };
             if *current == round {
                 *sum = total;

@@ -6,7 +6,7 @@
 //! - **Assumes** nothing more inside views. Bare, it assumes that the coordinator and the holders
 //!   never fail.
 //! - **Costs** 3 messages an entry, and 2 message delays from a release to the next entry. A holder
-//!   that caches is sent one `Recall` when another asks.
+//!   that caches is sent one `Wanted` when another asks.
 //! - **Pick it** unless you have a reason not to.
 
 use std::collections::BTreeMap;
@@ -26,7 +26,7 @@ pub use policy::{Policy, Waiting};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Centralized {
     policy: Policy,
-    /// Empty, except at the coordinator.
+    /// The names that are held or wanted. It is empty except at the coordinator.
     locks: BTreeMap<Name, Lock>,
 }
 
@@ -34,46 +34,46 @@ pub struct Centralized {
 struct Lock {
     /// Each node that holds it, how, and how many times.
     holders: Vec<(NodeId, Mode, u32)>,
-    /// In order of arrival, with at most one request from each node.
+    /// The waiting requests in order of arrival, with at most one from each node.
     queue: Vec<Waiting>,
     /// The place in `queue` of the request whose turn it is.
     first: Option<usize>,
-    /// The exclusive holder has been told that the lock is wanted.
-    recalled: bool,
+    /// Whether the exclusive holder has been told that the lock is wanted.
+    holder_told: bool,
 }
 
 /// What nodes and their coordinator send each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Message {
-    /// May I enter, in this mode? With a priority and the Lamport time of asking.
+    /// May I enter, in this mode? The numbers are my priority and the Lamport time of my request.
     Request(Mode, u8, u64),
     /// You may.
     Grant,
     /// You may, and another is waiting already.
-    GrantAndRecall,
+    GrantAndWanted,
     /// Another is waiting: leave once you are done.
-    Recall,
+    Wanted,
     /// I have left.
     Release(Mode),
     /// Take my request out of the queue.
     Withdraw,
-    /// It was still there, and I have.
+    /// Your request was still in the queue, and I have taken it out.
     Withdrawn,
 }
 
 impl Centralized {
-    /// With grants in order of arrival.
+    /// The algorithm with grants in order of arrival.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// With grants in the order of `policy`.
+    /// The algorithm with grants in the order of `policy`.
     pub fn with_policy(policy: Policy) -> Self {
         Self { policy, ..Self::default() }
     }
 
-    /// At the coordinator: the request of another node that `node`'s own for `name` can't overtake.
+    /// See [`internal::request_ahead_of`](crate::internal::request_ahead_of).
     #[doc(hidden)]
     pub fn ahead_of(&self, node: NodeId, name: &Name) -> Option<&Waiting> {
         let Lock { queue, first, .. } = self.locks.get(name)?;
@@ -94,14 +94,16 @@ impl Centralized {
             let Some(next) = lock.first.filter(|at| lock.admits(&lock.queue[*at])) else { break };
             let next = lock.queue.remove(next);
             lock.hold(next.node(), next.mode);
-            lock.recalled = step.caching() && !lock.queue.is_empty();
-            step.send(next.node(), if lock.recalled { Message::GrantAndRecall } else { Message::Grant });
+            lock.holder_told = step.caching() && !lock.queue.is_empty();
+            step.send(next.node(), if lock.holder_told { Message::GrantAndWanted } else { Message::Grant });
         }
         match lock.holders[..] {
             [] => drop(self.locks.remove(step.name())),
-            [(holder, Mode::EXCLUSIVE, _)] if step.caching() && !lock.recalled && !lock.queue.is_empty() => {
-                lock.recalled = true;
-                step.send(holder, Message::Recall);
+            [(holder, Mode::EXCLUSIVE, _)]
+                if step.caching() && !lock.holder_told && !lock.queue.is_empty() =>
+            {
+                lock.holder_told = true;
+                step.send(holder, Message::Wanted);
             }
             _ => {}
         }
@@ -179,11 +181,11 @@ impl Algorithm for Centralized {
     fn on_message(&mut self, from: NodeId, message: Message, step: &mut Step<'_, Message>) {
         match message {
             Message::Grant => step.enter(),
-            Message::GrantAndRecall => {
+            Message::GrantAndWanted => {
                 step.enter();
                 step.wanted();
             }
-            Message::Recall => step.wanted(),
+            Message::Wanted => step.wanted(),
             Message::Withdrawn => step.withdrawn(),
             Message::Request(mode, priority, time) => self.coordinate(step, |lock, step| {
                 lock.enqueue(Timestamp { time, node: from }, mode, priority, step.now());

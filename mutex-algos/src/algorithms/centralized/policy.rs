@@ -1,4 +1,4 @@
-//! Whose turn it is.
+//! The order in which a coordinator grants waiting requests.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -17,14 +17,14 @@ pub enum Policy {
     /// First come to the coordinator, first served.
     #[default]
     Arrival,
-    /// The highest priority first. A request gains one level for each such span that it has waited,
-    /// so none starves.
+    /// The highest priority first. A request gains one level each time that it has waited for
+    /// this duration, so none starves.
     Priority(Duration),
     /// The lowest Lamport timestamp first, among the requests that have arrived.
     Timestamp,
     /// The index that this function picks from the queue, which is in order of arrival and not empty,
     /// given the coordinator's time. It is part of the protocol: it must be quick, must not block or
-    /// panic, and is to blame if a request starves. An index out of range means the first.
+    /// panic, and nothing else keeps a request from starving. An index out of range means the first.
     Custom(fn(&[Waiting], Time) -> usize),
 }
 
@@ -34,16 +34,16 @@ pub enum Policy {
 pub struct Waiting {
     /// Who asked, and at which Lamport time.
     pub asked: Timestamp,
-    /// What for.
+    /// The mode that it asked for.
     pub mode: Mode,
-    /// With which priority.
+    /// Its priority.
     pub priority: u8,
     /// When it reached the coordinator.
     pub arrived: Time,
 }
 
 impl Waiting {
-    /// Who asked.
+    /// The node that asked.
     pub fn node(&self) -> NodeId {
         self.asked.node
     }

@@ -7,7 +7,7 @@ use std::{iter, thread};
 
 use entente_mutex_algos::local::{BoundedBuffer, PopError, PushError};
 
-use super::{MOMENT, Task, block_on, poll, waker, watched};
+use super::{MOMENT, Task, block_on, fail_on_hang, poll, waker};
 
 fn full() -> BoundedBuffer<u32> {
     let buffer = BoundedBuffer::new(1);
@@ -131,7 +131,7 @@ impl Drop for OnDrop {
 
 #[test]
 fn wakers_and_items_may_come_back_into_the_buffer() {
-    watched(|| {
+    fail_on_hang(|| {
         for fate in ["replaced", "cancelled", "woken", "closed"] {
             let buffer = Arc::new(BoundedBuffer::new(1));
             // Closing takes both of the buffer's locks.
@@ -174,14 +174,14 @@ fn every_item_is_dropped_once_even_if_one_panics() {
 }
 
 const STYLES: usize = 3;
-const HASTY: Duration = Duration::from_micros(20);
+const SHORT_TIMEOUT: Duration = Duration::from_micros(20);
 
 fn produce<T>(buffer: &BoundedBuffer<T>, style: usize, mut item: T) {
     loop {
         let pushed = match style {
             0 => buffer.push(item),
             1 => block_on(buffer.push_async(item)),
-            _ => buffer.push_timeout(item, HASTY),
+            _ => buffer.push_timeout(item, SHORT_TIMEOUT),
         };
         let Err(PushError::TimedOut(refused)) = pushed else { return pushed.unwrap() };
         item = refused;
@@ -192,14 +192,14 @@ fn consume<T>(buffer: &BoundedBuffer<T>, style: usize) -> Option<T> {
     let attempt = || match style {
         0 => buffer.pop(),
         1 => block_on(buffer.pop_async()),
-        _ => buffer.pop_timeout(HASTY),
+        _ => buffer.pop_timeout(SHORT_TIMEOUT),
     };
     iter::repeat_with(attempt).find(|popped| !matches!(popped, Err(PopError::TimedOut)))?.ok()
 }
 
 #[test]
 fn many_producers_and_consumers_lose_repeat_and_reorder_nothing() {
-    watched(|| {
+    fail_on_hang(|| {
         for (capacity, each) in [(1, 200), (3, 500), (64, 10_000)] {
             let buffer = &BoundedBuffer::new(capacity);
             let items = |style| (0..each).map(move |serial| Box::new((style, serial)));

@@ -6,7 +6,7 @@ use std::thread;
 use entente_mutex_algos::local::lock_api::{Mutex, RawMutex};
 use entente_mutex_algos::local::{RawTasLock, RawTicketLock, RawTtasLock};
 
-use super::watched;
+use super::fail_on_hang;
 
 fn behaves_as_a_lock<R: RawMutex + Sync>() {
     let counter = Mutex::<R, usize>::new(0);
@@ -20,10 +20,10 @@ fn behaves_as_a_lock<R: RawMutex + Sync>() {
     }));
     assert!(panicked.is_err() && !counter.is_locked());
 
-    let crowd = 2 * thread::available_parallelism().unwrap().get() + 2;
-    let start = Barrier::new(crowd);
+    let thread_count = 2 * thread::available_parallelism().unwrap().get() + 2;
+    let start = Barrier::new(thread_count);
     thread::scope(|threads| {
-        for _ in 0..crowd {
+        for _ in 0..thread_count {
             threads.spawn(|| {
                 start.wait();
                 for round in 0..100 {
@@ -37,20 +37,20 @@ fn behaves_as_a_lock<R: RawMutex + Sync>() {
             });
         }
     });
-    assert_eq!(counter.into_inner(), crowd * 100);
+    assert_eq!(counter.into_inner(), thread_count * 100);
 }
 
 #[test]
 fn tas_serves_more_threads_than_cores() {
-    watched(behaves_as_a_lock::<RawTasLock>);
+    fail_on_hang(behaves_as_a_lock::<RawTasLock>);
 }
 
 #[test]
 fn ttas_serves_more_threads_than_cores() {
-    watched(behaves_as_a_lock::<RawTtasLock>);
+    fail_on_hang(behaves_as_a_lock::<RawTtasLock>);
 }
 
 #[test]
 fn ticket_serves_more_threads_than_cores() {
-    watched(behaves_as_a_lock::<RawTicketLock>);
+    fail_on_hang(behaves_as_a_lock::<RawTicketLock>);
 }

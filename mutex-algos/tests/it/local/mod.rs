@@ -14,7 +14,7 @@ use std::time::Duration;
 const MOMENT: Duration = Duration::from_millis(5);
 
 /// Turns a hang into a failure.
-fn watched(test: impl FnOnce() + Send + 'static) {
+fn fail_on_hang(test: impl FnOnce() + Send + 'static) {
     let (running, ended) = mpsc::channel::<()>();
     let test = thread::spawn(move || {
         let _running = running;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use entente_mutex_algos::local::Semaphore;
 
-use super::{MOMENT, Task, block_on, poll, until, waker, watched};
+use super::{MOMENT, Task, block_on, fail_on_hang, poll, until, waker};
 
 #[test]
 fn counts_permits() {
@@ -40,7 +40,7 @@ fn too_many_permits_are_refused() {
 }
 
 #[test]
-fn a_timeout_is_never_early_and_leaves_the_line() {
+fn a_timeout_is_never_early_and_leaves_the_queue() {
     let (semaphore, start) = (Semaphore::new(0), Instant::now());
     assert!(!semaphore.wait_timeout(MOMENT));
     assert!(start.elapsed() >= MOMENT);
@@ -50,7 +50,7 @@ fn a_timeout_is_never_early_and_leaves_the_line() {
 
 #[test]
 fn threads_and_tasks_are_served_in_order_of_arrival() {
-    watched(|| {
+    fail_on_hang(|| {
         let (semaphore, order) = (&Semaphore::new(0), &Mutex::new(Vec::new()));
         thread::scope(|threads| {
             for arrival in 0..6 {
@@ -85,8 +85,8 @@ fn a_newcomer_cannot_overtake() {
 fn a_future_holds_nothing_before_its_first_poll_or_after_its_drop() {
     let semaphore = Semaphore::new(0);
     let _unpolled = semaphore.acquire_async();
-    let [impatient, first, second] = [(); 3].map(|()| Task::waiting(semaphore.acquire_async()));
-    drop(impatient);
+    let [cancelled, first, second] = [(); 3].map(|()| Task::waiting(semaphore.acquire_async()));
+    drop(cancelled);
     semaphore.signal().unwrap();
     assert!(first.woken() && !second.woken());
     drop(first);
@@ -98,7 +98,7 @@ fn a_future_holds_nothing_before_its_first_poll_or_after_its_drop() {
 #[test]
 fn dropping_a_waker_may_drop_a_permit_of_the_same_semaphore() {
     static SEMAPHORE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(1));
-    watched(|| {
+    fail_on_hang(|| {
         for fate in ["replaced", "cancelled", "woken"] {
             let permit = SEMAPHORE.acquire();
             let mut future = Box::pin(SEMAPHORE.wait_async());
@@ -116,7 +116,7 @@ fn dropping_a_waker_may_drop_a_permit_of_the_same_semaphore() {
 
 #[test]
 fn never_admits_more_than_its_permits() {
-    watched(|| {
+    fail_on_hang(|| {
         let (semaphore, inside) = (&Semaphore::new(2), &AtomicUsize::new(0));
         thread::scope(|threads| {
             for worker in 0..8 {

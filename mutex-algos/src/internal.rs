@@ -1,0 +1,19 @@
+//! What Entente's other crates need and users don't. It may change in any release.
+
+use entente_core::NodeId;
+
+use crate::Name;
+use crate::algorithms::centralized::{Centralized, Waiting};
+use crate::locks::Config;
+
+/// At the coordinator, returns the request that is next in turn for `name`, if it is another node's and
+/// `node` waits behind it. The deadlock detector of `entente` follows this edge.
+pub fn request_ahead_of<'a>(coordinator: &'a Centralized, node: NodeId, name: &Name) -> Option<&'a Waiting> {
+    coordinator.ahead_of(node, name)
+}
+
+/// Makes the locks ask for a new epoch once the Lamport time reaches `time`. They usually do so only just
+/// before tokens would overflow, which no run of `entente-sim` is long enough to reach.
+pub fn with_epoch_length(config: Config, time: u64) -> Config {
+    config.epoch_length(time)
+}
