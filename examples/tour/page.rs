@@ -30,7 +30,7 @@ const LOCKS: &str = "
 ## Locks
 
 Node 1 takes a lock, and nodes 2 and 3 ask for it while it is inside. Caching is off. A fencing token is
-shown as two numbers: the epoch, which rises with each change of members, and the Lamport time.
+shown as two numbers: the epoch, which rises with each new view, and the Lamport time.
 ";
 
 const ELECTIONS: &str = "
