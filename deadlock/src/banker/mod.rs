@@ -51,8 +51,8 @@ pub struct Banker<R> {
 }
 
 impl<R: Clone + Ord + Display> Banker<R> {
-    /// A banker with the given number of units of each kind. Here and in claims and requests, the counts of a kind
-    /// that is named twice are added.
+    /// A banker with the given number of units of each kind. Here and in claims and requests, the counts
+    /// of a kind that is named twice are added.
     pub fn new(stock: impl IntoIterator<Item = (R, u64)>) -> Self {
         let stock: Arc<[(R, u64)]> = tally(stock).into_iter().collect();
         let allocation = Allocation::new(stock.iter().map(|(_, units)| *units).collect());

@@ -11,7 +11,8 @@ use crate::Victim;
 
 /// The state of edge chasing at one node. All nodes must be given the same victim rule and period.
 ///
-/// Either give it to an [`EdgeChasing`](super::EdgeChasing), or make it a field of a [`Parent`](super::Parent).
+/// Either give it to an [`EdgeChasing`](super::EdgeChasing), or make it a field of a
+/// [`Parent`](super::Parent).
 #[derive(Clone, Debug)]
 pub struct Probes<O, R> {
     pub(super) victim: Victim,

@@ -38,7 +38,7 @@ struct ReachedPool<'a, O, R> {
     entries: Vec<(usize, Share)>,
     head: usize,
     /// The last request of the queue that is in `entries`.
-    reached: Option<Ticket>,
+    last: Option<Ticket>,
 }
 
 /// The part of the table that the search has reached. Owners and pools refer to each other by index.
@@ -91,21 +91,21 @@ impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Reduction<'a, O, R> {
                         free: pool.free,
                         head: entries.len(),
                         entries,
-                        reached: None,
+                        last: None,
                     });
                     pools.len() - 1
                 });
-                let copy = &mut pools[at];
-                if copy.reached >= Some(ticket) {
+                let reached = &mut pools[at];
+                if reached.last >= Some(ticket) {
                     continue;
                 }
-                let from = copy.reached.replace(ticket).map_or(Bound::Unbounded, Bound::Excluded);
-                let ahead = copy.pool.queue.range((from, Bound::Included(ticket)));
+                let from = reached.last.replace(ticket).map_or(Bound::Unbounded, Bound::Excluded);
+                let ahead = reached.pool.queue.range((from, Bound::Included(ticket)));
                 for (_, (waiter, share)) in ahead.filter(|(_, (waiter, _))| !victims.contains(waiter)) {
                     let index = index_of(&mut owners, waiter);
-                    owners[index].waits.push((at, copy.entries.len()));
+                    owners[index].waits.push((at, reached.entries.len()));
                     owners[index].ungranted += 1;
-                    copy.entries.push((index, *share));
+                    reached.entries.push((index, *share));
                 }
             }
         }
@@ -115,7 +115,7 @@ impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Reduction<'a, O, R> {
     /// Lets every owner finish that can.
     fn reduce(&mut self) {
         let mut finished: Vec<usize> =
-            (0..self.owners.len()).filter(|&p| self.owners[p].ungranted == 0).collect();
+            (0..self.owners.len()).filter(|&at| self.owners[at].ungranted == 0).collect();
         // A queue may move at once, if its head was a victim.
         (0..self.pools.len()).for_each(|at| self.serve(at, &mut finished));
         while let Some(index) = finished.pop() {
@@ -126,17 +126,18 @@ impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Reduction<'a, O, R> {
         }
     }
 
+    /// Grants from the head of a pool's queue, and adds the owners that no longer wait to `finished`.
     fn serve(&mut self, at: usize, finished: &mut Vec<usize>) {
-        let copy = &mut self.pools[at];
+        let reached = &mut self.pools[at];
         while let Some(&(next, share)) =
-            copy.entries.get(copy.head).filter(|(_, share)| share.units <= copy.free)
+            reached.entries.get(reached.head).filter(|(_, share)| share.units <= reached.free)
         {
-            copy.head += 1;
-            copy.free -= share.units;
-            let index = &mut self.owners[next];
-            index.holds.push((at, share.units));
-            index.ungranted -= 1;
-            if index.ungranted == 0 {
+            reached.head += 1;
+            reached.free -= share.units;
+            let owner = &mut self.owners[next];
+            owner.holds.push((at, share.units));
+            owner.ungranted -= 1;
+            if owner.ungranted == 0 {
                 finished.push(next);
             }
         }
@@ -153,23 +154,23 @@ impl<'a, O: Clone + Ord + Hash, R: Clone + Ord + Hash> Reduction<'a, O, R> {
         while let Some(&from) = frontier.get(next).filter(|_| via[START].is_none()) {
             next += 1;
             for &(at, place) in &self.owners[from].waits {
-                let copy = &self.pools[at];
-                if place < copy.head {
+                let reached = &self.pools[at];
+                if place < reached.head {
                     continue;
                 }
-                let wanted = copy.entries[place].1.units;
+                let wanted = reached.entries[place].1.units;
                 let holds = self.owners[from].holds.iter().filter(|(held, _)| *held == at);
-                let blocks_itself =
-                    from == START && holds.map(|(_, units)| units).sum::<u64>() + wanted > copy.pool.capacity;
-                let places = match (wanted > copy.free, expanded[at]) {
-                    (false, _) => copy.head..copy.head + 1,
-                    (true, false) => 0..copy.head,
+                let blocks_itself = from == START
+                    && holds.map(|(_, units)| units).sum::<u64>() + wanted > reached.pool.capacity;
+                let places = match (wanted > reached.free, expanded[at]) {
+                    (false, _) => reached.head..reached.head + 1,
+                    (true, false) => 0..reached.head,
                     (true, true) => continue,
                 };
                 // `START` skips its own hold, so the next waiter for this pool must visit the holders again.
-                expanded[at] |= wanted > copy.free && from != START;
+                expanded[at] |= wanted > reached.free && from != START;
                 for blocker in places {
-                    let to = copy.entries[blocker].0;
+                    let to = reached.entries[blocker].0;
                     if (to == from) == blocks_itself && self.owners[to].ungranted > 0 && via[to].is_none() {
                         via[to] = Some((at, place, blocker));
                         frontier.push(to);
