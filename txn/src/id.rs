@@ -48,8 +48,8 @@ impl FromStr for TransactionId {
     fn from_str(text: &str) -> Result<Self, Error> {
         let parse = || {
             let (time, rest) = text.split_once('.')?;
-            let (node, life) = rest.split_once('.')?;
-            let incarnation = Incarnation(u64::from_str_radix(life, 16).ok()?);
+            let (node, incarnation) = rest.split_once('.')?;
+            let incarnation = Incarnation(u64::from_str_radix(incarnation, 16).ok()?);
             Some(Self { time: time.parse().ok()?, origin: Member { id: node.parse().ok()?, incarnation } })
         };
         parse().ok_or_else(|| Error::Invalid(format!("{text:?} is not a transaction id such as 17.2.9f3a")))

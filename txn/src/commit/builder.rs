@@ -84,9 +84,9 @@ impl Builder {
         Self { timeout: Some(patience.clamp(Duration::from_millis(10), Duration::from_secs(3600))), ..self }
     }
 
-    /// For how much of its running time it can [tell](Coordinator::outcome) how a transaction ended: 10
-    /// minutes by default, and at least a second. If more than 262,144 commit in that time, it may keep only
-    /// that many.
+    /// How long it can [tell](Coordinator::outcome) how a transaction ended, counting only the time that it
+    /// is running: 10 minutes by default, and at least a second. If more than 262,144 commit in that time, it
+    /// may keep only that many.
     pub fn remember_outcomes(self, retention: Duration) -> Self {
         Self { retention: retention.max(Duration::from_secs(1)), ..self }
     }
@@ -114,7 +114,7 @@ impl Builder {
         self.start_alone(id.into(), Arc::new(transport), Threads::new(clock), Arc::new(storage))
     }
 
-    /// Starts a coordinator that is no part of a `Node`, and so has its transport to itself.
+    /// Starts a coordinator that is no part of a `Node`.
     fn start_alone(
         mut self,
         id: NodeId,

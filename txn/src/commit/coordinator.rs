@@ -108,8 +108,9 @@ impl Coordinator {
         }
     }
 
-    /// This cluster's branches that are overdue for a decision: on this node's store, at its outside
-    /// participants, and wherever it has a commit to deliver. They resolve themselves once whoever knows is back.
+    /// This cluster's branches that are overdue for a decision: those on this node's store, those at its
+    /// outside participants, and those to which it has yet to deliver a commit. They resolve themselves once
+    /// a node that knows the outcome is back.
     pub fn in_doubt(&self) -> Vec<InDoubt> {
         self.0.runner.turn(|turn| turn.protocol().two_phase.in_doubt(self.id()).collect())
     }
@@ -148,9 +149,9 @@ impl Coordinator {
         }).await
     }
 
-    /// The branches that linger at its outside participants, and that it doesn't know to be this cluster's. Each
-    /// belongs to another cluster that shares the database, or to a coordinator whose storage was wiped. They
-    /// are left alone, and aren't [in doubt](Self::in_doubt) here.
+    /// The branches that stay prepared at its outside participants, and that it doesn't know to be this
+    /// cluster's. Each belongs to another cluster that shares the database, or to a coordinator whose storage
+    /// was wiped. They are left alone, and aren't [in doubt](Self::in_doubt) here.
     pub fn unclaimed(&self) -> Vec<InDoubt> {
         self.0.runner.turn(|turn| turn.protocol().two_phase.unclaimed(self.id()).collect())
     }

@@ -1,66 +1,66 @@
 //! Two-phase commit together with edge chasing, which breaks the deadlocks that span stores.
 //!
-//! A transaction's home is its coordinator, which knows where it waits. Most waits are over within one
-//! commit, so the store is looked at only when one has lasted a little, and others cost no probe.
+//! A probe for a transaction goes to its coordinator, which knows the nodes where it may be waiting. Most
+//! waits are over within one commit, so the store's waits are checked only once one has lasted a little. The
+//! short ones cost no probe.
 
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use entente_core::measure::Share;
 use entente_core::{Context, NodeId, PeerEvent, Protocol};
-use entente_deadlock::chase::{self, Blocker, EdgeChasing, Probes, Waiter};
+use entente_deadlock::chase::{self, Blocker, Probes, Waiter};
 use serde::{Deserialize, Serialize};
 
+use super::alerts::Alerts;
+use super::message;
 use super::protocol::{self, Event, Job, Record, Report, Request, TwoPhase};
-use super::{Doubt, HeuristicOutcome, message};
 use crate::{Attempt, Reason, Store, TransactionId, Victim, Wait};
 
-/// The pause between looks at the store's waits doubles from the one to the other, while nothing new blocks.
-const FIRST_LOOK: Duration = Duration::from_millis(1);
-const LAST_LOOK: Duration = Duration::from_millis(64);
+/// The pause between checks of the store's waits. It doubles from the first to the slowest while nothing new
+/// blocks.
+const FIRST_CHECK: Duration = Duration::from_millis(1);
+const SLOWEST_CHECK: Duration = Duration::from_millis(64);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Message {
+pub(super) enum NodeMessage {
     Commit(message::Message),
     Chase(chase::Message<Attempt, String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Timer {
+pub(super) enum NodeTimer {
     Commit(protocol::Timer),
-    Chase(chase::Tick),
-    Look,
+    Chase,
+    CheckWaits,
 }
 
-/// All that a node runs for transactions.
+/// The protocol that a node runs for transactions: two-phase commit and edge chasing.
 pub(super) struct Transactions {
     pub(super) two_phase: TwoPhase,
     probes: Probes<Attempt, String>,
     store: Store,
     /// The waits that have been probed, with their blockers at the time.
     probed: BTreeMap<u64, Vec<Attempt>>,
-    /// The pause before the next look, if one is due.
+    /// The pause before the next check of the waits, if one is due.
     pause: Option<Duration>,
-    in_doubt: Share,
-    /// The heuristic outcomes that have been traced in this life, and their gauge.
-    heuristics: (Vec<HeuristicOutcome>, Share),
+    alerts: Alerts,
 }
 
-/// What edge chasing sees during one step.
-struct Sight<'a> {
+/// The store's waits and the coordinator's transactions, as edge chasing sees them during one step.
+struct StoreHost<'a> {
     two_phase: &'a TwoPhase,
     store: &'a Store,
     waits: OnceCell<BTreeMap<Attempt, Wait>>,
 }
 
-impl Sight<'_> {
+impl StoreHost<'_> {
     fn all(&self) -> &BTreeMap<Attempt, Wait> {
         self.waits.get_or_init(|| self.store.waits().into_iter().map(|wait| (wait.waiter, wait)).collect())
     }
 }
 
-impl chase::Host for Sight<'_> {
+impl chase::Host for StoreHost<'_> {
     type Owner = Attempt;
     type Resource = String;
 
@@ -69,7 +69,8 @@ impl chase::Host for Sight<'_> {
         self.all().get(owner).map(waiter).into_iter().collect()
     }
 
-    /// A transaction lets go of nothing before it ends, so its name is enough to tell its hold by.
+    /// Edge chasing tells an owner's successive holds apart by a number. A transaction releases nothing
+    /// before it ends, so that number is always 0.
     fn blockers(&self, waiter: &Waiter<Attempt, String>, _: NodeId) -> Vec<Blocker<Attempt>> {
         let wait = self.all().get(&waiter.owner).filter(|wait| wait.number == waiter.id);
         wait.into_iter().flat_map(|wait| &wait.blockers).map(|owner| Blocker::new(*owner, 0)).collect()
@@ -84,7 +85,13 @@ impl chase::Host for Sight<'_> {
     }
 }
 
-type Chase<'a> = EdgeChasing<&'a Sight<'a>, &'a mut Probes<Attempt, String>>;
+impl chase::Parent<Attempt, String> for Transactions {
+    const TICK: NodeTimer = NodeTimer::Chase;
+
+    fn wrap(message: chase::Message<Attempt, String>) -> NodeMessage {
+        NodeMessage::Chase(message)
+    }
+}
 
 impl Transactions {
     pub(super) fn new(
@@ -94,9 +101,7 @@ impl Transactions {
     ) -> Self {
         let probes = Probes::new(Victim::default()).period(config.timeout / 4).open();
         let two_phase = TwoPhase::new(config, prepared);
-        let in_doubt = Share::of("entente_transactions_in_doubt");
-        let heuristics = (Vec::new(), Share::of("entente_heuristic_outcomes"));
-        Self { two_phase, probes, store, probed: BTreeMap::new(), pause: None, in_doubt, heuristics }
+        Self { two_phase, probes, store, probed: BTreeMap::new(), pause: None, alerts: Alerts::new() }
     }
 
     fn commit(
@@ -105,83 +110,59 @@ impl Transactions {
         step: impl FnOnce(&mut TwoPhase, &mut Context<'_, TwoPhase>),
     ) {
         cx.nest(
-            |effect| effect.lift(Message::Commit, Some, |record| record, Timer::Commit),
+            |effect| effect.lift(NodeMessage::Commit, Some, |record| record, NodeTimer::Commit),
             |cx| {
                 step(&mut self.two_phase, cx);
             },
         );
-        self.report_heuristics(cx.id());
+        self.alerts.report_heuristics(&self.two_phase, cx.id());
     }
 
+    /// Takes a step of edge chasing, and has the store abort each victim that it finds.
     fn chase(
         &mut self,
         cx: &mut Context<'_, Self>,
-        step: impl for<'a> FnOnce(&mut Chase<'a>, &Sight<'_>, &mut Context<'_, Chase<'a>>),
+        step: impl FnOnce(
+            &mut Probes<Attempt, String>,
+            &StoreHost<'_>,
+            &mut Context<'_, Self>,
+        ) -> Vec<chase::Verdict<Attempt, String>>,
     ) {
-        let sight = Sight { two_phase: &self.two_phase, store: &self.store, waits: OnceCell::new() };
-        let condemn = |verdict: chase::Verdict<Attempt, String>| {
+        let host = StoreHost { two_phase: &self.two_phase, store: &self.store, waits: OnceCell::new() };
+        for verdict in step(&mut self.probes, &host, cx) {
             let cycle = verdict.deadlock.map(|owner| owner.to_string(), |resource| resource);
-            Some(Event::Store(Job::Victim(verdict.wait, Reason::Deadlock(cycle))))
-        };
-        cx.nest(
-            |effect| effect.lift(Message::Chase, condemn, |never| match never {}, Timer::Chase),
-            |cx| {
-                step(&mut EdgeChasing::new(&mut self.probes, &sight), &sight, cx);
-            },
-        );
+            cx.emit_now(Event::Store(Job::Victim(verdict.wait, Reason::Deadlock(cycle))));
+        }
     }
 
-    fn look(&mut self, cx: &mut Context<'_, Self>) {
+    /// Sends a probe for each wait on the store that is new, or that has a new blocker.
+    fn check_waits(&mut self, cx: &mut Context<'_, Self>) {
         let (before, mut probed) = (std::mem::take(&mut self.probed), BTreeMap::new());
-        self.chase(cx, |chase, sight, cx| {
-            for wait in sight.all().values() {
+        self.chase(cx, |probes, host, cx| {
+            let mut verdicts = Vec::new();
+            for wait in host.all().values() {
                 let known = before.get(&wait.number);
                 if known.is_none_or(|known| wait.blockers.iter().any(|blocker| !known.contains(blocker))) {
-                    chase.on_request(chase::Request::Blocked(wait.waiter), cx);
+                    verdicts.extend(probes.on_request(host, chase::Request::Blocked(wait.waiter), cx));
                 }
                 probed.insert(wait.number, wait.blockers.clone());
             }
+            verdicts
         });
-        self.pause = self.pause.filter(|_| !probed.is_empty()).map(|pause| LAST_LOOK.min(2 * pause));
+        self.pause = self.pause.filter(|_| !probed.is_empty()).map(|pause| SLOWEST_CHECK.min(2 * pause));
         self.probed = probed;
         if let Some(pause) = self.pause {
-            cx.set_timer(Timer::Look, pause);
-        }
-    }
-
-    /// Tells the operator of each heuristic outcome when it is found, and again at every start.
-    fn report_heuristics(&mut self, node: NodeId) {
-        let (all, (traced, gauge)) = (self.two_phase.heuristic_outcomes(), &mut self.heuristics);
-        if all.len() != traced.len() {
-            for HeuristicOutcome { id, decision, site, found } in all.iter().filter(|it| !traced.contains(it))
-            {
-                tracing::error!(%node, %id, ?decision, ?site, ?found, "a transaction is half done, and needs repair");
-            }
-            gauge.set(all.len() as i32);
-            *traced = all.to_vec();
-        }
-    }
-
-    /// Tells the operator of what is in doubt, but for what a running coordinator will decide.
-    fn report_doubts(&mut self, node: NodeId) {
-        let stuck = || self.two_phase.in_doubt(node).filter(|it| it.why != Doubt::Undecided);
-        let count = stuck().count() as i32;
-        match (self.in_doubt.set(count), stuck().last()) {
-            (before, Some(it)) if before < count => {
-                tracing::warn!(%node, count, id = %it.id, site = ?it.site, why = ?it.why, "transactions are in doubt");
-            }
-            (1.., None) => tracing::info!(%node, "no transaction is in doubt any more"),
-            _ => {}
+            cx.set_timer(NodeTimer::CheckWaits, pause);
         }
     }
 }
 
 impl Protocol for Transactions {
-    type Message = Message;
+    type Message = NodeMessage;
     type Request = Request;
     type Event = Event;
     type Record = Record;
-    type Timer = Timer;
+    type Timer = NodeTimer;
 
     fn recover(&mut self, record: Record) {
         self.two_phase.recover(record);
@@ -194,29 +175,33 @@ impl Protocol for Transactions {
     fn on_request(&mut self, request: Request, cx: &mut Context<'_, Self>) {
         if !matches!(request, Request::Store(Report::Blocked)) {
             self.commit(cx, |commit, cx| commit.on_request(request, cx));
-        } else if self.pause.replace(FIRST_LOOK) != Some(FIRST_LOOK) {
-            cx.set_timer(Timer::Look, FIRST_LOOK);
+        } else if self.pause.replace(FIRST_CHECK) != Some(FIRST_CHECK) {
+            cx.set_timer(NodeTimer::CheckWaits, FIRST_CHECK);
         }
     }
 
-    fn on_message(&mut self, from: NodeId, message: Message, cx: &mut Context<'_, Self>) {
+    fn on_message(&mut self, from: NodeId, message: NodeMessage, cx: &mut Context<'_, Self>) {
         match message {
-            Message::Commit(message) => self.commit(cx, |commit, cx| commit.on_message(from, message, cx)),
-            Message::Chase(message) => self.chase(cx, |chase, _, cx| chase.on_message(from, message, cx)),
+            NodeMessage::Commit(message) => {
+                self.commit(cx, |commit, cx| commit.on_message(from, message, cx))
+            }
+            NodeMessage::Chase(message) => {
+                self.chase(cx, |probes, host, cx| probes.on_message(host, from, message, cx))
+            }
         }
     }
 
-    fn on_timer(&mut self, timer: Timer, cx: &mut Context<'_, Self>) {
+    fn on_timer(&mut self, timer: NodeTimer, cx: &mut Context<'_, Self>) {
         match timer {
-            Timer::Commit(timer) => {
+            NodeTimer::Commit(timer) => {
                 let periodic = matches!(timer, protocol::Timer::Tick | protocol::Timer::RecoveryScan);
                 self.commit(cx, |commit, cx| commit.on_timer(timer, cx));
                 if periodic {
-                    self.report_doubts(cx.id());
+                    self.alerts.report_doubts(&self.two_phase, cx.id());
                 }
             }
-            Timer::Chase(tick) => self.chase(cx, |chase, _, cx| chase.on_timer(tick, cx)),
-            Timer::Look => self.look(cx),
+            NodeTimer::Chase => self.chase(cx, |probes, host, cx| probes.on_tick(host, cx)),
+            NodeTimer::CheckWaits => self.check_waits(cx),
         }
     }
 

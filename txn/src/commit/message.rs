@@ -11,33 +11,39 @@ use crate::{Attempt, Concurrency, Conflict, Error, KeyRange, TransactionId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Message {
+    /// From a coordinator: steps for this node's store.
     Work(Work),
-    /// To the [`Work`] with this call number, from a store with this Lamport time.
+    /// The answer to the [`Work`] with this call number. `time` is the answering store's Lamport time.
     Reply {
         id: TransactionId,
         call: u32,
         time: u64,
         reply: Reply,
     },
+    /// The decision is to commit.
     Commit(TransactionId),
+    /// The decision is to abort.
     Abort(TransactionId),
-    /// The commit is durable here.
+    /// From a participant: it has made the commit durable.
     Ack(TransactionId),
-    /// From a participant in doubt. Whoever knows answers with the decision.
+    /// From a participant in doubt: how did this end? Any node that knows answers with the decision.
     Inquire(TransactionId),
-    /// The coordinator's log has nothing of the life that began it.
+    /// From a coordinator: its log has no record of the incarnation that began this, so it can't tell.
     NoRecord(TransactionId),
-    /// To a coordinator, for a user.
+    /// To a coordinator: a user wants to know how this ended.
     Ask(TransactionId),
+    /// The answer to `Ask`.
     Tell(TransactionId, Finding),
-    /// From a coordinator: did you commit this in one phase? If not, never do.
+    /// From a coordinator: say whether you have committed this in one phase, and if you haven't, never do.
     Recall(TransactionId),
+    /// The answer to `Recall`.
     Recalled(TransactionId, Outcome),
+    /// Asks whether the other node is still there. It answers with `Pong`.
     Ping,
     Pong,
-    /// To one that inquired: the coordinator is at work on it, so don't have the shared log abort it.
+    /// An answer to `Inquire`: the coordinator is still deciding, so don't ask the shared log to abort this.
     Deciding(TransactionId),
-    /// To one that inquired: the coordinator can't reach the shared log, so ask that.
+    /// An answer to `Inquire`: the coordinator can't reach the shared log, so ask that log yourself.
     Stalled(TransactionId),
 }
 
@@ -45,7 +51,8 @@ pub(super) enum Message {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Work {
     pub(super) attempt: Attempt,
-    /// Counts from 0, which begins the branch. A later call cancels the read of an earlier one.
+    /// The number of this call within the branch. Call 0 begins the branch. A later call cancels a read of an
+    /// earlier one that is still waiting.
     pub(super) call: u32,
     pub(super) concurrency: Concurrency,
     pub(super) steps: Vec<Step>,
@@ -64,18 +71,18 @@ pub(super) enum Step {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Then {
     Reply,
-    /// Vote. These nodes' stores take part.
+    /// It prepares and votes. The stores of these nodes take part too.
     Prepare(Vec<NodeId>),
-    /// It only read: validate, let go, and vote read-only.
+    /// It has only read, so it validates its reads, releases its locks and votes read-only.
     Release,
-    /// It is the only participant, so it decides.
+    /// It is the only participant, so it commits in one phase.
     Commit,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Reply {
     Value(Option<Bytes>),
-    /// The start of a range, and whether rows were left out for their size.
+    /// The first rows of a range, and whether more were left out to keep the message small.
     Rows(Vec<(Bytes, Bytes)>, bool),
     Done,
     Prepared,
@@ -87,7 +94,7 @@ pub(super) enum Reply {
     Unknown(String),
 }
 
-/// An [`Error`] that can travel.
+/// An [`Error`] in a form that can be sent to another node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Failure {
     Conflict(Box<Conflict>),
@@ -99,11 +106,13 @@ pub(super) enum Failure {
 }
 
 impl Failure {
-    /// The node is there, so another try may well succeed.
+    /// The failure of a node that is reachable but has lost its branch. It is a conflict, since a retry may
+    /// well succeed.
     pub(super) fn interrupted(node: NodeId, reason: &str) -> Self {
         Self::Conflict(Conflict::Interrupted(format!("node {node} has lost its part: {reason}")).into())
     }
 
+    /// The failure of a site that can't take part, for this reason.
     pub(super) fn at(site: impl Into<Site>, reason: &str) -> Self {
         Self::Unavailable(format!("{} can't take part in the transaction: {reason}", site.into()))
     }

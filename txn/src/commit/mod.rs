@@ -25,10 +25,11 @@
 // | protocol/ | Two-phase commit as a state machine that touches nothing |
 // | store_participant, store_worker | Carry out the protocol's jobs on this node's store |
 // | outside_calls, decision_log | Make its calls to outside participants and to the shared log |
-// | deadlocks | Joins the protocol with edge chasing |
+// | alerts, deadlocks | Join the protocol with the operator's alerts and with edge chasing |
 // | host, service | Run all that, and hand each event to whoever waits for it |
 // | on, transaction, coordinator, builder | What a user holds |
 
+mod alerts;
 pub(crate) mod builder;
 pub(crate) mod control;
 mod coordinator;

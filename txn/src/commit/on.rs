@@ -25,16 +25,19 @@ const FULL: usize = 256 << 10;
 /// The rows that a scan asks for at a time: at first, and at most.
 const PAGES: (usize, usize) = (256, 8192);
 
-/// What the caller knows of its branch on one store.
+/// What a transaction's caller knows of its branch on one store.
 struct RemoteBranch {
     node: NodeId,
+    /// The steps that are yet to be sent.
     steps: Vec<Step>,
+    /// About how many bytes those take.
     size: usize,
     /// Whether the store has been sent anything.
     begun: bool,
-    /// How deep the branch is nested, once it has taken `steps`. It follows the transaction in only to write.
+    /// How deep the branch is nested once it has taken `steps`. It enters a nested transaction only when that
+    /// writes here.
     depth: usize,
-    /// The depth of the outermost write that stands.
+    /// The least depth of nesting at which it has a write that hasn't been undone.
     wrote: Option<usize>,
 }
 
@@ -128,12 +131,14 @@ impl<'a> On<'a> {
             txn.branches.len() - 1
         });
         let mut on = Self { txn, at, scan: None };
-        // A call that was polled by hand and left must not answer for another.
+        // If an earlier call was polled and then abandoned, its answer must not be taken for that of the
+        // next.
         on.cancel();
         on
     }
 
-    /// Sends the steps that are waiting and then `read`, or polls the answer if that has been done.
+    /// Sends the steps that are waiting, followed by `read`, unless a call is already out. Then it polls for
+    /// the answer.
     fn poll_call(&mut self, cx: &mut Context<'_>, read: impl FnOnce() -> Option<Step>) -> Polled<Reply> {
         let txn = &mut *self.txn;
         txn.check()?;

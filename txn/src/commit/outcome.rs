@@ -11,7 +11,7 @@ use crate::TransactionId;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Site {
-    /// This node's store.
+    /// The store of the node with this id.
     Store(NodeId),
     /// The [`Participant`](super::Participant) with this name.
     Outside(String),
@@ -78,7 +78,8 @@ pub enum Doubt {
     CoordinatorSilent,
     /// The coordinator's log has no trace of the transaction: it was wiped or replaced.
     NoRecord,
-    /// The branch is at an outside participant, and another node of this cluster has to finish it.
+    /// The branch is at an outside participant, and another node of this cluster is its coordinator and has
+    /// to finish it.
     OtherCoordinator,
     /// This node committed it, and the site has yet to confirm that it knows.
     Unconfirmed,

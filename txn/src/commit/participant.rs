@@ -14,9 +14,10 @@ pub type Fault = Box<dyn std::error::Error + Send + Sync>;
 
 /// A database, a queue or any other resource that can promise to commit.
 ///
-/// Write the methods as `async fn`. Each call runs on a thread of the coordinator's own, outside any
-/// runtime, so it may block too; what needs a runtime should be spawned on one and awaited. Many calls
-/// may run at once. `entente_sim::conformance::check_participant` tests an implementation.
+/// Write the methods as `async fn`. They are polled on the coordinator's own threads, outside your async
+/// runtime, so they may block too; spawn what needs a runtime on one, and await it. Many calls may run at
+/// once, but the threads are bounded, so prefer awaiting to blocking.
+/// `entente_sim::conformance::check_participant` tests an implementation.
 ///
 /// The work itself is done through your own interface, under the transaction's id, after
 /// [`enlist`](super::Transaction::enlist) or [`part`](super::Transaction::part).
@@ -76,10 +77,11 @@ pub trait Participant: Send + Sync + 'static {
     }
 }
 
-/// The work at a [`Participant`], while it is in the caller's hands. It lives in the
-/// [`Transaction`](super::Transaction), and is dropped unsealed if that aborts.
+/// A transaction's work at a [`Participant`], before its commit begins. It is kept in the
+/// [`Transaction`](super::Transaction). If that aborts, it is dropped without a call of [`seal`](Self::seal).
 pub trait Part: Any + Send {
-    /// The commit begins: hand the work to the participant, which will be asked about its id.
+    /// Is called when the commit begins. It must hand the work to the participant, whose methods will be
+    /// called with the transaction's id.
     fn seal(self: Box<Self>);
 
     /// Whether a commit would change anything. One that says no is asked to prepare after the others have
@@ -88,7 +90,7 @@ pub trait Part: Any + Send {
         true
     }
 
-    /// Follows the transaction into or out of a nested one.
+    /// Is called when a nested transaction begins or ends.
     fn nest(&mut self, _step: Nesting) -> Result<(), Error> {
         Err(Error::invalid("a participant in this transaction has no nested transactions"))
     }

@@ -1,4 +1,5 @@
-//! Does the protocol's [`Job`]s on a store. It never blocks, and has no thread or clock of its own.
+//! This node's store as a participant: it carries out the protocol's [`Job`]s, and reports what came of them.
+//! It never blocks, and has no thread or clock of its own.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -25,15 +26,16 @@ const MANY_STEPS: usize = 1024;
 #[derive(Debug)]
 pub(super) enum Input {
     Job(Job),
-    /// A branch, or else the log, is worth another poll.
+    /// The branch with this id can make progress. With no id, the log has been synced.
     Woken(Option<TransactionId>),
     /// The protocol has stopped.
     Stop,
 }
 
-/// Arranges for the agent to be given an input.
+/// A function that queues an input for the participant, and has that handled.
 pub(super) type Notify = Arc<dyn Fn(Input) + Send + Sync>;
 
+/// A waker that gives the participant an [`Input::Woken`].
 struct Notifier(Notify, Option<TransactionId>);
 
 impl Wake for Notifier {
@@ -47,21 +49,26 @@ pub(super) struct StoreParticipant {
     node: NodeId,
     notify: Notify,
     branches: BTreeMap<TransactionId, OpenBranch>,
-    /// Those that wait for the log, in its order. One sync serves many, and their votes leave together.
+    /// The branches that wait for the log, in its order. One sync serves many, and their votes leave
+    /// together.
     syncing: VecDeque<TransactionId>,
-    /// Decisions that aren't durable yet, and who is owed the news.
+    /// The decisions that aren't durable yet, each with the node to which it is to be acknowledged.
     unsynced: VecDeque<(TransactionId, Option<NodeId>, Durable)>,
-    /// The large branches, prepared or not.
+    /// The branches, open or prepared, that have scanned or have taken many steps. Even ending one may take
+    /// long.
     large: BTreeSet<TransactionId>,
 }
 
+/// A branch that has not yet voted, committed or aborted.
 struct OpenBranch {
     branch: Branch,
     waker: Waker,
     steps: VecDeque<Step>,
+    /// How many steps it has been sent in all.
     taken: usize,
-    /// The call that it is working on.
+    /// The number of the call that it is working on, and what it does after that call's steps.
     call: Option<(u32, Then)>,
+    /// Whether its coordinator has asked how it ended, while its commit was waiting for the log.
     recalled: bool,
 }
 
@@ -157,7 +164,7 @@ impl StoreParticipant {
             self.branches
                 .insert(id, OpenBranch { branch, waker, steps, taken: 0, call: None, recalled: false });
         }
-        // If it has failed, that is being reported.
+        // A branch that is gone has failed, and that report is already on its way.
         let Some(open) = self.branches.get_mut(&id) else { return };
         let unwanted = open.steps.pop_back_if(|step| matches!(step, Step::Get { .. } | Step::Scan(..)));
         if unwanted.is_some() && open.steps.is_empty() {
@@ -205,6 +212,7 @@ impl StoreParticipant {
         }
     }
 
+    /// Calls off a commit in one phase if that is still possible, and reports whether it took effect.
     fn recall(&mut self, id: TransactionId, out: &mut Vec<Report>) {
         if let Some(open) =
             self.branches.get_mut(&id).filter(|open| matches!(open.call, Some((_, Then::Commit))))
@@ -217,7 +225,7 @@ impl StoreParticipant {
             self.large.remove(&id);
             return out.push(Report::Recalled(id, Outcome::Aborted));
         }
-        // After a failure, a receipt in memory may never reach the disk.
+        // If the log has failed, a receipt in memory may never reach the disk, so the answer is unknown.
         let receipt = self.store.with(|engine| engine.receipts.look_up(id));
         out.push(Report::Recalled(id, receipt.filter(|_| self.store.check().is_ok()).into()));
     }

@@ -1,4 +1,4 @@
-//! A transaction across sites, in its caller's hands.
+//! A transaction across sites, as its caller holds it.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -76,7 +76,8 @@ impl Transaction {
                 return Err(Error::Invalid(format!("no participant called {name:?} is registered")));
             }
             let mut part = begin(self.stores.attempt);
-            // Dropping the part sends an abort, which could strike work that was done after a second try.
+            // If the part can't nest, it is dropped, which sends the participant an abort. That could arrive
+            // late and undo work from a second call of this method, so the whole transaction fails.
             let nested = (0..self.stores.depth).try_for_each(|_| part.nest(Nesting::Begin));
             nested.inspect_err(|error| self.stores.failure = Some(error.clone()))?;
             self.parts.push((name.to_owned(), Box::new(part)));
@@ -196,7 +197,7 @@ pub(super) struct Enlisted {
 }
 
 impl Enlisted {
-    /// Leaves the abort, if there is one, to the protocol.
+    /// Keeps its drop from sending an abort, since the protocol now does that if it is needed.
     pub(super) fn disarm(&mut self) {
         self.outside = None;
     }

@@ -45,7 +45,7 @@ fn work(
     states: &mut Vec<State>,
 ) -> Result<(), Error> {
     let (mut rng, mut state) = (Rng::with_seed(seed), State::default());
-    for life in 0..3 {
+    for incarnation in 0..3 {
         let store = open(disk, concurrency)?;
         for _ in 0..14 {
             let mut group = Vec::new();
@@ -59,7 +59,7 @@ fn work(
                         store.abort_prepared(id);
                     }
                 } else {
-                    let id = TransactionId { time: store.time() + 1, origin: member(1, life) };
+                    let id = TransactionId { time: store.time() + 1, origin: member(1, incarnation) };
                     let (mut branch, mut writes) = (store.branch(Attempt::new(id)), Writes::new());
                     for key in [(); 3].map(|()| vec![rng.u8(..16)]) {
                         if !state.prepared.values().any(|held| held.contains_key(&key)) {
@@ -237,15 +237,15 @@ fn a_lone_commit_costs_one_sync_and_a_group_shares_one() {
 }
 
 #[test]
-fn the_disk_stays_bounded_even_when_no_life_is_long_enough_for_a_checkpoint() {
+fn the_disk_stays_bounded_even_when_no_run_is_long_enough_for_a_checkpoint() {
     let (disk, mut largest) = (disk(0), [0; 2]);
-    for life in 0..1200 {
+    for incarnation in 0..1200 {
         let store = open(&disk, Concurrency::Locking).unwrap();
-        put(&store, &(life % 40).to_string(), &format!("{life:0>100}")).unwrap();
+        put(&store, &(incarnation % 40).to_string(), &format!("{incarnation:0>100}")).unwrap();
         disk.power_cut();
         // Each segment has 12 KiB before its records, which matters only in segments as small as these.
         let size = disk.files().values().map(|file| file.len().saturating_sub(12 << 10)).sum();
-        largest[life / 600] = largest[life / 600].max(size);
+        largest[incarnation / 600] = largest[incarnation / 600].max(size);
     }
     assert!(largest[1] <= largest[0] + (8 << 10) && largest[1] < 80 << 10, "{largest:?}");
 }

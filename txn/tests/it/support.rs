@@ -36,8 +36,8 @@ pub(crate) fn builder(concurrency: Concurrency) -> Builder {
     Store::builder().concurrency(concurrency)
 }
 
-pub(crate) fn member(node: u64, life: u64) -> Member {
-    Member { id: NodeId(node), incarnation: Incarnation(life) }
+pub(crate) fn member(node: u64, incarnation: u64) -> Member {
+    Member { id: NodeId(node), incarnation: Incarnation(incarnation) }
 }
 
 pub(crate) fn seeds(count: u64, test: impl Fn(u64)) {

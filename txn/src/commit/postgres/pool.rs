@@ -1,4 +1,4 @@
-//! Threads for work that may block. There are none until some is due, and none a while after.
+//! Threads for the blocking driver. There are none until it is called, and none again a while after.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 const LINGER: Duration = Duration::from_secs(15);
 
-/// Each task gets a thread at once. A limit would let prepares that wait for a lock keep out the commit that
-/// frees it; there are only as many tasks as the user has transactions.
+/// A pool in which each job gets a thread at once. A limit would let prepares that wait for a lock keep out
+/// the commit that frees it. A job needs a connection, so the server's limit on those bounds the threads.
 #[derive(Clone, Default)]
 pub(super) struct Pool(Arc<(Mutex<Jobs>, Condvar)>);
 

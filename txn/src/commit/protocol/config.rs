@@ -18,8 +18,8 @@ pub(in crate::commit) struct Config {
     pub(in crate::commit) shared: bool,
     /// Whether this node's logs are gone when it stops.
     pub(in crate::commit) diskless: bool,
-    /// The nodes to greet at the start. One that knew our last life would otherwise find out at the cost of
-    /// its next transaction here.
+    /// The nodes to ping at the start. A peer that knew this node's previous incarnation would otherwise
+    /// learn of the restart only when its next transaction here aborts.
     pub(in crate::commit) peers: Vec<NodeId>,
     /// The outside participants, and whether each commits in one phase.
     pub(in crate::commit) outside: BTreeMap<String, bool>,

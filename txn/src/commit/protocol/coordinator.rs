@@ -1,4 +1,5 @@
-//! Coordinating a transaction: its calls, and every way in which it ends early.
+//! The coordinator's side before the vote: a transaction's reads and writes, and every way in which it
+//! aborts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,7 +9,7 @@ use entente_core::NodeId;
 use super::config::Config;
 use super::interface::{Call, Event};
 use super::log::{IncarnationRecord, Record};
-use super::state::{Cx, SILENT, SiteState, Stage, Timer, TwoPhase, Txn};
+use super::state::{Coordinated, Cx, SILENT, SiteState, Stage, Timer, TwoPhase};
 use crate::commit::Site;
 use crate::commit::message::{Failure, Message, Reply, Step, Then, Work};
 use crate::{Attempt, TransactionId};
@@ -17,7 +18,7 @@ use crate::{Attempt, TransactionId};
 /// so this also bounds the calls that wait for that log.
 const MAX_TRANSACTIONS: usize = 1 << 16;
 
-impl Txn {
+impl Coordinated {
     pub(super) fn is_ending(&self) -> bool {
         matches!(self.stage, Stage::OnePhase(_) | Stage::Logging { .. } | Stage::Finishing(..))
     }
@@ -38,7 +39,7 @@ impl Txn {
         cx.send_now(node, Message::Work(work));
     }
 
-    /// The nodes whose part it can't do without, and has no vote from.
+    /// The nodes that it can't commit without, and that have yet to vote.
     fn needs(&self) -> impl Iterator<Item = NodeId> {
         let open = !matches!(self.stage, Stage::Failed(_) | Stage::Logging { .. } | Stage::Finishing(..));
         let parts = self
@@ -59,12 +60,12 @@ impl TwoPhase {
     pub(super) fn begin(&mut self, attempt: Attempt, cx: &mut Cx<'_>) {
         let incarnation = cx.me().incarnation;
         if self.log.incarnation(incarnation).is_none() {
-            let own = IncarnationRecord {
+            let incarnation = IncarnationRecord {
                 incarnation,
                 shared: self.config.shared,
                 one_phase_sites: BTreeSet::new(),
             };
-            self.log.write(Record::Incarnation(own), true, cx);
+            self.log.write(Record::Incarnation(incarnation), true, cx);
             cx.when_durable(Timer::Recorded(None));
         }
         self.begun = self.begun.max(attempt.id.time);
@@ -76,7 +77,7 @@ impl TwoPhase {
         } else {
             Stage::Working(None)
         };
-        self.txns.insert(attempt.id, Txn { attempt, stage, parts: BTreeMap::new() });
+        self.txns.insert(attempt.id, Coordinated { attempt, stage, parts: BTreeMap::new() });
         self.keep_ticking(cx);
     }
 
@@ -100,7 +101,8 @@ impl TwoPhase {
         }
     }
 
-    /// `call` is `None` for an outside participant, which has one call at a time.
+    /// Handles a site's answer. `call` is the number of the call that it answers, or `None` for an outside
+    /// participant, which has only one call at a time.
     pub(super) fn on_reply(
         &mut self,
         site: Site,
@@ -151,7 +153,8 @@ impl TwoPhase {
             (_, Reply::Committed) if self.unanswered.get(site).is_some_and(|ids| ids.has(id)) => {
                 self.log.write(Record::End(id), false, cx);
             }
-            // A store gets its abort behind the prepare. An outside participant's has waited for this.
+            // A store was sent its abort at once, since its link keeps that behind the prepare. Calls to an
+            // outside participant have no order, so its abort was held back until this answer.
             (Site::Outside(name), _) => cx.emit_now(Event::Outside(name.clone(), Call::Decide(id, false))),
             (Site::Store(_), _) => {}
         }
@@ -181,17 +184,17 @@ impl TwoPhase {
     }
 
     pub(super) fn give_up(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
-        if let Some(Txn { stage: Stage::Working(waiting), .. }) = self.txns.get_mut(&id) {
+        if let Some(Coordinated { stage: Stage::Working(waiting), .. }) = self.txns.get_mut(&id) {
             *waiting = None;
             self.abort(id, Failure::Closed, cx);
         }
-        if let Some(Txn { stage: Stage::Failed(_), .. }) = self.txns.get(&id) {
+        if let Some(Coordinated { stage: Stage::Failed(_), .. }) = self.txns.get(&id) {
             self.txns.remove(&id);
         }
     }
 
-    /// Aborts each transaction that still may be, and for which `why` has a reason.
-    pub(super) fn abort_open(&mut self, why: impl Fn(&Txn) -> Option<Failure>, cx: &mut Cx<'_>) {
+    /// Aborts each transaction for which `why` gives a failure, unless it is too late for that.
+    pub(super) fn abort_open(&mut self, why: impl Fn(&Coordinated) -> Option<Failure>, cx: &mut Cx<'_>) {
         let open =
             self.txns.iter().filter(|(_, txn)| !txn.is_ending() && !matches!(txn.stage, Stage::Failed(_)));
         for (id, failure) in open.filter_map(|(id, txn)| Some((*id, why(txn)?))).collect::<Vec<_>>() {
@@ -199,9 +202,9 @@ impl TwoPhase {
         }
     }
 
-    /// Ends what waits for a node that won't answer.
+    /// Ends the transactions that wait for a node that is silent, has restarted or has lost messages.
     pub(super) fn on_unreachable(&mut self, peer: NodeId, reason: &str, failure: &Failure, cx: &mut Cx<'_>) {
-        let needs = |txn: &Txn| txn.needs().any(|node| node == peer);
+        let needs = |txn: &Coordinated| txn.needs().any(|node| node == peer);
         self.abort_open(|txn| needs(txn).then(|| failure.clone()), cx);
         for id in self.txns.iter().filter(|(_, txn)| needs(txn)).map(|(id, _)| *id).collect::<Vec<_>>() {
             self.end_one_phase_unknown(id, format!("node {peer} was deciding, and {reason}"), cx);
@@ -225,7 +228,7 @@ impl TwoPhase {
     }
 
     pub(super) fn tick_txns(&mut self, peers: &mut BTreeSet<NodeId>, cx: &mut Cx<'_>) {
-        let needed: BTreeSet<_> = self.txns.values().flat_map(Txn::needs).collect();
+        let needed: BTreeSet<_> = self.txns.values().flat_map(Coordinated::needs).collect();
         for peer in needed {
             if self.is_silent(peer) {
                 let reason = match self.has_met(peer, cx) {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::commit::Site;
 
-/// The order of the fields is a stored format.
+/// A decision to commit. The order of the fields is a stored format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(in crate::commit) struct Decision {
     /// The sites that have prepared.

@@ -47,7 +47,8 @@ impl TwoPhase {
         }
     }
 
-    /// If the record is lost, the commit is only delivered again.
+    /// Records that every site has the commit. The record isn't synced: if it is lost, the commit is only
+    /// delivered again.
     pub(super) fn finish(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
         let Some(Delivery { shared, .. }) = self.deliveries.remove(&id) else { return };
         self.log.write(Record::End(id), false, cx);
@@ -80,7 +81,7 @@ impl TwoPhase {
         }
     }
 
-    /// Whether any commit is on its way to a site that can be expected to take it.
+    /// Whether any commit has been sent so recently that its confirmation can still be expected.
     pub(super) fn is_delivering(&self) -> bool {
         self.deliveries.values().any(|delivery| delivery.age < OVERDUE)
     }

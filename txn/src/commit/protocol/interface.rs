@@ -1,4 +1,4 @@
-//! What the protocol hears from its own node, and what it tells it.
+//! The requests that the protocol takes from its own node, and the events that it gives back.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,7 +20,7 @@ pub(in crate::commit) enum Request {
         steps: Vec<Step>,
         timeout: Option<Duration>,
     },
-    /// Answered by an [`Event::Answer`].
+    /// Commits a transaction with this work at each site. The answer is an [`Event::Answer`].
     Commit {
         id: TransactionId,
         sites: Vec<SiteWork>,
@@ -28,46 +28,49 @@ pub(in crate::commit) enum Request {
     },
     /// Aborts a transaction that hasn't been asked to commit.
     Abort(TransactionId),
-    /// Answered by an [`Event::Found`].
+    /// Asks how a transaction ended, for a user. The answer is an [`Event::Found`].
     Ask(TransactionId),
     /// Delivers a commit that is in the shared log.
     Adopt(TransactionId, Decision),
     /// These nodes have left the cluster for good.
     Removed(BTreeSet<NodeId>),
-    /// Commits or aborts what is in doubt here, on an operator's word. Answered by an [`Event::Synced`].
+    /// Commits or aborts a transaction that is in doubt here, at an operator's request. The answer is an
+    /// [`Event::Synced`].
     Force(TransactionId, bool),
     /// Forgets a transaction's heuristic outcomes. Answered by an [`Event::Synced`].
     Repaired(TransactionId),
-    /// Aborts what is undecided, and says [`Event::Left`] once decisions have been passed on.
+    /// Begins to shut down: aborts the undecided transactions, and gives an [`Event::Left`] once the decided
+    /// ones have been delivered.
     Leave,
     Store(Report),
-    /// What an outside participant made of a [`Call`].
+    /// The result of a [`Call`] to the outside participant with this name.
     Outside(String, Returned),
-    /// The shared log has enrolled this life.
+    /// The shared log has enrolled this incarnation of the node.
     Enrolled,
     /// The decision that stands in the shared log.
     LogDecided(TransactionId, Outcome),
-    /// The shared log no longer knows what came of our proposal to commit.
+    /// The shared log no longer knows whether this node's proposal to commit was accepted.
     LogForgot(TransactionId),
-    /// A call to the shared log, perhaps to commit this, has failed for this reason. It is being repeated.
+    /// A call to the shared log has failed for this reason, and is being repeated. If it proposed a commit,
+    /// this has the id.
     LogFailed(Option<TransactionId>, String),
 }
 
-/// One site's share in a commit.
+/// One site's work in a commit.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) struct SiteWork {
     pub(in crate::commit) site: Site,
     pub(in crate::commit) writes: bool,
-    /// Those that it hasn't been sent yet.
+    /// The steps that it hasn't been sent yet.
     pub(in crate::commit) steps: Vec<Step>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Event {
-    /// The end of a call or a commit, and the latest Lamport time that any store has shown.
+    /// The answer to a call or a commit, and the latest Lamport time that any store has shown.
     Answer(TransactionId, Reply, u64),
     Found(TransactionId, Finding),
-    /// The oldest of an operator's requests that hasn't been answered is durable.
+    /// The oldest unanswered request of an operator is durable.
     Synced,
     Left,
     Store(Job),
@@ -79,16 +82,16 @@ pub(in crate::commit) enum Event {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Job {
     Work(Work),
-    /// Commits a prepared branch. Once that is durable, the node is owed an acknowledgement.
+    /// Commits a prepared branch. Once that is durable, it is acknowledged to the node, if one is given.
     Commit(TransactionId, Option<NodeId>),
     Abort(TransactionId),
     /// Calls off a commit in one phase if it can, and says whether there was one.
     Recall(TransactionId),
     /// Aborts the transaction whose wait has this number, to end a deadlock.
     Victim(u64, Reason),
-    /// Forces the decisions that have been waiting for another write to ride on.
+    /// Syncs the decisions that have been waiting to share another write's sync.
     Flush,
-    /// Ages the receipts.
+    /// Forgets the older half of the receipts for commits in one phase.
     Forget,
 }
 
@@ -124,13 +127,13 @@ pub(in crate::commit) enum Returned {
     Reply(TransactionId, Reply),
     /// A vote to commit, with the participant's local id for the work.
     Prepared(TransactionId, String),
-    /// The work had ended otherwise when the commit, or the abort, came.
+    /// The work had already ended the other way, or in an unknown way, when the decision came.
     Heuristic {
         id: TransactionId,
         commit: bool,
         found: Heuristic,
     },
-    /// Whether the commit, or the abort, was carried out.
+    /// The result of a commit or an abort. `done` is false if the call failed.
     Decided {
         id: TransactionId,
         commit: bool,
@@ -140,7 +143,7 @@ pub(in crate::commit) enum Returned {
     Listed(Option<Vec<TransactionId>>),
 }
 
-/// A method of a [`DecisionLog`](crate::commit::DecisionLog).
+/// A method of a [`DecisionLog`](crate::commit::decision_log::DecisionLog).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Proposal {
     Enrol(Member),

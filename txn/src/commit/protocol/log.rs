@@ -1,7 +1,8 @@
 //! What a coordinator keeps across restarts.
 //!
-//! Presumed abort reads the lack of a commit record as an abort. That is sound only for a life whose log this
-//! is, so each life is recorded before it asks anyone to prepare, and an empty log presumes nothing.
+//! Presumed abort takes the lack of a commit record for an abort. That is sound only for transactions of an
+//! incarnation (one run of the node) that wrote to this very log. So each incarnation is recorded before it
+//! asks anyone to prepare, and an empty log presumes nothing.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -13,9 +14,9 @@ use crate::TransactionId;
 use crate::commit::{HeuristicOutcome, Site};
 use crate::recent_ids::RecentIds;
 
-/// The most lives that are remembered. Only those that began a transaction count.
+/// The most incarnations of this node that are remembered. Only those that began a transaction count.
 const MAX_INCARNATIONS: usize = 1 << 14;
-/// The most lives of other nodes that are remembered.
+/// The most incarnations of other nodes that are remembered.
 const MAX_PEERS: usize = 1 << 12;
 /// The most forced outcomes that are remembered. Those with the lowest ids go first.
 const MAX_FORCED: usize = 1 << 14;
@@ -25,23 +26,23 @@ const SLACK: usize = if cfg!(test) { 32 } else { 1 << 14 };
 /// The order of the variants, and of their fields, is the stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(in crate::commit) enum Record {
-    /// It replaces any earlier record of the same life.
+    /// An incarnation of this node. It replaces any earlier record of the same incarnation.
     Incarnation(IncarnationRecord),
     /// The decision, with the sites that must hear it.
     Commit(TransactionId, Vec<Site>),
-    /// It committed, and nobody is left to tell.
+    /// The transaction committed, and every site knows.
     End(TransactionId),
     /// The commits that are still remembered, when the log is rewritten.
     Committed(RecentIds),
     /// Like `Commit`, when some participant gave a local id.
     CommitWithLocalIds(TransactionId, Decision),
-    /// It replaces any earlier record of the same transaction.
+    /// An outcome that an operator forced. It replaces any earlier one for the same transaction.
     Forced(Forced),
-    /// The site is owed no more decisions for that transaction.
+    /// A site has not followed a decision. It is sent that decision no more.
     Heuristic(HeuristicOutcome),
     /// An operator has dealt with this transaction's heuristic outcomes.
     Repaired(TransactionId),
-    /// This life of another node belongs to our cluster.
+    /// This incarnation of another node belongs to this cluster.
     Peer(Member),
 }
 
@@ -70,15 +71,16 @@ pub(in crate::commit) struct IncarnationRecord {
     pub(super) incarnation: Incarnation,
     /// Whether its decisions are in the shared log instead.
     pub(super) shared: bool,
-    /// The sites that it has let commit in one phase, of which this log says nothing.
+    /// The sites that it has asked to commit in one phase. Only they know how those commits ended.
     pub(super) one_phase_sites: BTreeSet<Site>,
 }
 
+/// What the records of the coordinator's log add up to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct DurableState {
     /// Oldest first.
     incarnations: VecDeque<IncarnationRecord>,
-    /// For each commit in this log, the sites that were prepared, until all have confirmed it.
+    /// The commits that some site has yet to confirm.
     pub(super) unfinished: BTreeMap<TransactionId, Decision>,
     pub(super) committed: RecentIds,
     pub(super) forced: BTreeMap<TransactionId, Forced>,
@@ -93,7 +95,7 @@ pub(super) struct DurableState {
 
 impl DurableState {
     pub(super) fn incarnation(&self, incarnation: Incarnation) -> Option<&IncarnationRecord> {
-        self.incarnations.iter().rev().find(|own| own.incarnation == incarnation)
+        self.incarnations.iter().rev().find(|it| it.incarnation == incarnation)
     }
 
     pub(super) fn has_committed(&self, id: TransactionId) -> bool {
@@ -107,9 +109,9 @@ impl DurableState {
     pub(super) fn apply(&mut self, record: Record) {
         self.records += 1;
         match record {
-            Record::Incarnation(own) => {
-                self.incarnations.pop_back_if(|last| last.incarnation == own.incarnation);
-                self.incarnations.push_back(own);
+            Record::Incarnation(incarnation) => {
+                self.incarnations.pop_back_if(|last| last.incarnation == incarnation.incarnation);
+                self.incarnations.push_back(incarnation);
                 if self.incarnations.len() > MAX_INCARNATIONS {
                     self.incarnations.pop_front();
                 }
@@ -172,8 +174,9 @@ impl DurableState {
         }
     }
 
-    /// Syncs the ends of commits that have local ids. Otherwise a crash could have one repeated months later,
-    /// when its participant no longer knows how it ended and would have to report that.
+    /// Syncs the `End` records of commits that have local ids. Otherwise a crash could have such a commit
+    /// delivered again months later, when its participant no longer knows how it ended and would report a
+    /// heuristic outcome.
     pub(super) fn sync_ends(&mut self, cx: &mut Context<'_, impl Protocol<Record = Record>>) {
         if let Some(id) = self.unsynced_end {
             self.write(Record::End(id), true, cx);

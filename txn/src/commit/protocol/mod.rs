@@ -1,9 +1,14 @@
 //! Two-phase commit with presumed abort, as one node runs it: coordinator of its own transactions, and
 //! participant in everyone's.
 //!
-//! It touches no store. It hands out [`Job`]s and [`Call`]s and is told what came of them, so it is a
-//! plain value that a model checker can copy. Nothing here waits for the disk by default, since that would
-//! tie each transaction to the syncs of all others; the few things that must wait use a [`Timer`].
+//! It touches no store. It hands out [`Job`]s and [`Call`]s and is told what came of them, so it is a plain
+//! value that a model checker can copy. Messages and events leave without waiting for the disk, since that
+//! would tie each transaction to the syncs of all others. The few steps that must wait for a record set a
+//! [`Timer`] that fires once it is durable.
+//!
+//! `state.rs` has the data. `coordinator.rs`, `voting.rs` and `delivery.rs` follow a transaction at its
+//! coordinator, and `participant.rs` at a store. `outcomes.rs`, `outside.rs` and `operator.rs` handle what is
+//! left in doubt.
 
 mod config;
 mod coordinator;
@@ -26,7 +31,7 @@ pub(super) use self::config::Config;
 pub(super) use self::decision::Decision;
 pub(super) use self::interface::{Call, Event, Job, Proposal, Report, Request, Returned, SiteWork};
 pub(super) use self::log::Record;
-use self::state::{Cx, SILENT, Txn};
+use self::state::{Coordinated, Cx, SILENT};
 pub(super) use self::state::{Timer, TwoPhase};
 use super::message::{Failure, Message};
 use super::outcome::{InDoubt, Outcome};
@@ -63,8 +68,8 @@ impl TwoPhase {
         }
     }
 
-    /// Pings those whom we wait for. What is overdue is repeated only when they answer, so nothing piles
-    /// up on the link to a node that is gone.
+    /// Ages everything that waits, and pings the peers that it waits for. Overdue messages are repeated only
+    /// when a peer answers, so nothing piles up on the link to a node that is gone.
     fn tick(&mut self, cx: &mut Cx<'_>) {
         self.ticking = false;
         let mut peers = BTreeSet::new();
@@ -90,6 +95,7 @@ impl TwoPhase {
         self.leave_if_done(cx);
     }
 
+    /// A peer has answered, so what is overdue with it is repeated.
     fn on_reachable(&mut self, peer: NodeId, cx: &mut Cx<'_>) {
         self.misses.remove(&peer);
         self.deliver_again(peer, cx);
@@ -97,12 +103,13 @@ impl TwoPhase {
     }
 
     fn leave_if_done(&mut self, cx: &mut Cx<'_>) {
-        if self.leaving && !self.txns.values().any(Txn::is_ending) && !self.is_delivering() {
+        if self.leaving && !self.txns.values().any(Coordinated::is_ending) && !self.is_delivering() {
             cx.emit_now(Event::Left);
         }
     }
 
-    /// Asks the shared log to end a transaction whose coordinator can't be counted on.
+    /// Proposes an abort to the shared log, for a transaction whose coordinator can't finish it. The answer
+    /// is whichever decision came first.
     fn ask_log_to_abort(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
         if self.config.shared && self.aborts_proposed.insert(id) {
             cx.emit_now(Event::Log(Proposal::Abort(id)));

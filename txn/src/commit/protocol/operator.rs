@@ -1,4 +1,5 @@
-//! What takes an operator: outcomes that are forced, and branches that haven't followed their decision.
+//! The cases that need an operator: outcomes that are forced, and branches that haven't followed their
+//! decision.
 //!
 //! Both are synced to this node's log. A forced outcome is carried out again if a crash or a database that is
 //! down has kept it from taking effect. A heuristic outcome stays listed until the operator has it forgotten.

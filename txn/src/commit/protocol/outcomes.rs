@@ -1,9 +1,9 @@
 //! Saying how a transaction ended: to a participant in doubt, and to a user.
 //!
 //! A participant that asks is prepared, so its transaction went through two phases and has not been
-//! forgotten: no commit record means an abort. A user may ask about any id. That one may have been forgotten,
-//! or have committed in one phase, which only its site knows; so "aborted" takes the word of every site that
-//! the coordinator's life ever let decide.
+//! forgotten: no commit record means an abort. A user may ask about any id. That transaction may have been
+//! forgotten. Or it may have committed in one phase, which only its site knows. So before the coordinator
+//! answers "aborted", it asks every site that the transaction's incarnation ever let commit in one phase.
 
 use std::collections::BTreeSet;
 
@@ -19,12 +19,12 @@ use crate::commit::{Outcome, Site};
 /// The most questions that are being looked into at once. More are answered with "unknown".
 const MAX_LOOKUPS: usize = 1 << 14;
 
-/// What a prepared branch is to do, as far as this node's log goes.
+/// What this node's log says of a transaction that has a prepared branch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum LogAnswer {
     Decided(bool),
     Running,
-    /// This log doesn't cover it.
+    /// The transaction is from an incarnation that this log doesn't cover.
     NoRecord,
 }
 
@@ -41,7 +41,7 @@ impl TwoPhase {
             _ if self.deliveries.contains_key(&id) || self.log.has_committed(id) => LogAnswer::Decided(true),
             _ if self.forgotten.contains(&id) => LogAnswer::NoRecord,
             _ => match self.incarnation_of(id, cx.id()) {
-                Some(own) if !own.shared || id.origin == cx.me() => LogAnswer::Decided(false),
+                Some(incarnation) if !incarnation.shared || id.origin == cx.me() => LogAnswer::Decided(false),
                 _ => LogAnswer::NoRecord,
             },
         }
@@ -86,7 +86,8 @@ impl TwoPhase {
         }
     }
 
-    /// What this node can say, unless one of these sites has committed the transaction alone.
+    /// This node's answer to a user, and the sites that must first confirm that they haven't committed the
+    /// transaction in one phase.
     fn finding(&self, id: TransactionId, cx: &Cx<'_>) -> (Finding, BTreeSet<Site>) {
         let sure = |finding| (finding, BTreeSet::new());
         match (self.log_answer(id, cx), self.incarnation_of(id, cx.id())) {
@@ -100,8 +101,10 @@ impl TwoPhase {
                 let sites = self.unanswered.iter().filter(|(_, ids)| ids.look_up(id) != Some(false));
                 (Finding::Is(Outcome::Aborted), sites.map(|(site, _)| site.clone()).collect())
             }
-            (_, Some(own)) if own.shared => (Finding::UpToTheLog, own.one_phase_sites.clone()),
-            (_, Some(own)) => (Finding::Is(Outcome::Aborted), own.one_phase_sites.clone()),
+            (_, Some(incarnation)) if incarnation.shared => {
+                (Finding::UpToTheLog, incarnation.one_phase_sites.clone())
+            }
+            (_, Some(incarnation)) => (Finding::Is(Outcome::Aborted), incarnation.one_phase_sites.clone()),
         }
     }
 
@@ -127,7 +130,7 @@ impl TwoPhase {
 
     pub(super) fn on_recalled(&mut self, site: Site, id: TransactionId, outcome: Outcome, cx: &mut Cx<'_>) {
         if let Some(Stage::OnePhase(overdue)) = self.txns.get(&id).map(|txn| &txn.stage) {
-            // Had it committed, its reply would have come first.
+            // If the site had committed, its reply would have arrived before this.
             if outcome == Outcome::Aborted {
                 let lost = || Failure::at(site.clone(), "it lost touch with the coordinator");
                 let failure = overdue.map_or_else(lost, |_| Failure::TimedOut);
@@ -153,7 +156,7 @@ impl TwoPhase {
             *age += 1;
             *age >= SILENT
         };
-        // Whoever asked gives up at about the same time.
+        // A lookup that expires needs no answer, since the node that asked gives up at about the same time.
         self.lookups.retain(|_, lookup| !expired(&mut lookup.age));
         for (id, _) in self.questions.extract_if(.., |_, age| expired(age)) {
             cx.emit_now(Event::Found(id, UNKNOWN));

@@ -1,5 +1,5 @@
-//! Outside participants. They can't ask for a decision, so the coordinator keeps asking what they have
-//! prepared. That also finds a prepare that lands after its transaction was given up.
+//! Outside participants. They can't ask for a decision, so the coordinator regularly lists what they have
+//! prepared: a *recovery scan*. That also finds a prepare that lands after its transaction was given up.
 //!
 //! Other clusters may use the same database, with the same names and node ids. What tells them apart is the
 //! incarnation in each transaction's id, which is drawn at random. A branch is this cluster's if its incarnation
@@ -46,8 +46,8 @@ impl TwoPhase {
             Returned::Decided { id, commit, done } => self.on_decided(name, id, commit, done, cx),
             Returned::Heuristic { id, commit, found } => {
                 self.record_heuristic(id, commit, Site::Outside(name.clone()), found, cx);
-                // With no disk the record won't last. The commit stays unfinished in the shared log, so the
-                // node that adopts it from there makes the same discovery.
+                // On a node with no disk this record won't last. So the commit is left unfinished in the
+                // shared log, and the node that adopts it from there finds the heuristic outcome again.
                 if let Some(delivery) = self.deliveries.get_mut(&id).filter(|_| self.config.diskless) {
                     delivery.shared = false;
                 }
@@ -65,7 +65,7 @@ impl TwoPhase {
         done: bool,
         cx: &mut Cx<'_>,
     ) {
-        // If it failed, the next list has it again.
+        // If the call failed, the next scan finds the branch again.
         self.scans.get_mut(&name).and_then(|scan| scan.orphans.remove(&id));
         let site = Site::Outside(name);
         if commit && done {
@@ -76,7 +76,8 @@ impl TwoPhase {
         self.on_decision_tried(&site, id, cx);
     }
 
-    /// Records that a life of another node is of this cluster, so that its branches can be told from others'.
+    /// Records that this incarnation of a peer belongs to this cluster, so that its branches can be told from
+    /// other clusters'.
     pub(super) fn remember_peer(&mut self, peer: Member, cx: &mut Cx<'_>) {
         if !self.scans.is_empty() && !self.log.peers.contains(&peer) {
             self.log.write(Record::Peer(peer), true, cx);
@@ -135,7 +136,8 @@ impl TwoPhase {
         self.scans.entry(name.to_owned()).or_default().orphans = orphans;
     }
 
-    /// Its coordinator has vouched for it, so on the next list it is new again.
+    /// The branch's coordinator has said that it is still deciding, so the next scan counts the branch as new
+    /// again.
     pub(super) fn on_deciding(&mut self, id: TransactionId) {
         for scan in self.scans.values_mut().filter(|scan| scan.orphans.get(&id) == Some(&Orphan::New)) {
             scan.orphans.remove(&id);
@@ -158,7 +160,7 @@ impl TwoPhase {
         }
     }
 
-    /// The branches that have been on two lists in a row, with nobody here to decide them.
+    /// The branches that two scans in a row have found, and that this node can't decide.
     fn lingering(&self) -> impl Iterator<Item = (TransactionId, Site, Orphan)> {
         self.scans.iter().flat_map(|(name, scan)| {
             let orphans =

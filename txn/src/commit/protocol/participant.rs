@@ -1,8 +1,8 @@
-//! Taking part, for this node's store.
+//! The participant's side: the branches that coordinators have on this node's store.
 //!
-//! Until its vote leaves, a branch may abort by itself, and does when its coordinator falls silent. After
+//! Until its vote is sent, a branch may abort by itself, and does when its coordinator falls silent. After
 //! that it never guesses. It asks the coordinator and, if that is no help, the other participants. One of
-//! those that hasn't voted can abort and say so; one that has forgotten says nothing.
+//! those that hasn't voted can abort and say so. One that has forgotten the transaction says nothing.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -17,7 +17,8 @@ use crate::commit::{Doubt, Outcome, Site};
 
 /// The most branches that a store has open or prepared for coordinators.
 const MAX_BRANCHES: usize = 1 << 16;
-/// How long a commit waits for another write to take it to the disk. Only its acknowledgement waits too.
+/// How long a commit waits to share another write's sync before it gets its own. That delays only its
+/// acknowledgement.
 const FLUSH_DELAY: Duration = Duration::from_millis(10);
 
 fn refuse(id: TransactionId, failure: Failure, cx: &mut Cx<'_>) {
@@ -63,7 +64,8 @@ impl TwoPhase {
     pub(super) fn on_report(&mut self, report: Report, cx: &mut Cx<'_>) {
         match report {
             Report::Reply { id, call, time, reply } => {
-                // If it was aborted meanwhile, the store is about to hear so, and its vote must not leave.
+                // If the branch was aborted meanwhile, the store is about to hear so, and its vote must not
+                // be sent.
                 let Some(stage) = self.local.branches.get_mut(&id) else { return };
                 match (&reply, &mut *stage) {
                     (Reply::Value(_) | Reply::Rows(..) | Reply::Done, _) => {}
@@ -105,7 +107,8 @@ impl TwoPhase {
                 self.local.branches.remove(&id);
                 self.local.committed.add(id);
                 let job = Event::Store(Job::Commit(id, ack));
-                // The acknowledgement ends the repeats, so the report of a wrongly forced abort is synced first.
+                // The coordinator stops repeating the commit once it is acknowledged. So if an operator had
+                // wrongly forced an abort here, the record of that is synced first.
                 if self.log.forced.get(&id).is_some_and(|forced| !forced.commit) {
                     cx.emit(job);
                 } else {
@@ -119,7 +122,7 @@ impl TwoPhase {
                 self.drop_branch(id);
                 cx.emit_now(Event::Store(Job::Abort(id)));
             }
-            // So that a prepare which it has overtaken is refused.
+            // The abort is remembered, so that a prepare that arrives after it is refused.
             (false, None) => self.local.aborted.add(id),
         }
     }
@@ -129,7 +132,8 @@ impl TwoPhase {
         cx.emit_now(Event::Store(Job::Flush));
     }
 
-    /// An operator's word is a guess, so it is not passed on to others. Returns whether there was a branch.
+    /// Ends a prepared branch as an operator says, and returns whether there was one. That outcome is a
+    /// guess, so it is not passed on to other participants.
     pub(super) fn force_branch(&mut self, id: TransactionId, commit: bool, cx: &mut Cx<'_>) -> bool {
         let prepared = matches!(self.local.branches.get(&id), Some(BranchStage::Prepared { .. }));
         if prepared {
@@ -150,7 +154,7 @@ impl TwoPhase {
         }
     }
 
-    /// Frees what a coordinator holds here, as far as that is still ours to do.
+    /// Aborts those of a coordinator's branches that this node may still abort by itself.
     pub(super) fn abort_branches_of(&mut self, coordinator: NodeId, cx: &mut Cx<'_>) {
         let its = self.local.branches.iter().filter(|(id, _)| id.origin.id == coordinator);
         for (id, alone) in its.map(|(id, stage)| (*id, *stage == BranchStage::OnePhase)).collect::<Vec<_>>() {

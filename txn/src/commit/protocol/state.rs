@@ -14,7 +14,7 @@ use crate::{Attempt, TransactionId};
 pub(super) const UNKNOWN: Finding = Finding::Is(Outcome::Unknown);
 
 /// A peer that leaves this many pings in a row unanswered is silent. Counting pings rather than time means
-/// that a pause of our own makes nobody seem so.
+/// that a pause of this node makes no peer seem silent.
 pub(super) const SILENT: u8 = 8;
 /// What has lasted this many ticks is overdue, and is repeated.
 pub(super) const OVERDUE: u8 = 2;
@@ -23,54 +23,68 @@ pub(super) type Cx<'a> = Context<'a, TwoPhase>;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(in crate::commit) enum Timer {
-    /// Runs while this node has dealings with any site.
+    /// Fires [`SILENT`] times in each timeout, for as long as this node waits for anything.
     Tick,
+    /// The caller's timeout for the present call has run out.
     Deadline(TransactionId),
-    /// The record of this life, with this delegate, is durable.
+    /// The record of this incarnation is durable. If a site is given, the record lists it for commits in one
+    /// phase.
     Recorded(Option<Site>),
     /// The decision is durable.
     Logged(TransactionId),
     /// The heuristic outcome of this commit, or abort, at this outside participant is durable.
     Reported(TransactionId, bool, String),
+    /// It is time to sync the commits that no other write has taken to the disk.
     Flush,
+    /// It is time to ask the outside participants what they have prepared.
     RecoveryScan,
+    /// It is time to forget the older half of the remembered outcomes.
     Forget,
 }
 
+/// One node's state in two-phase commit, as a coordinator and as a participant.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) struct TwoPhase {
     pub(super) config: Config,
     pub(super) log: DurableState,
     /// The transactions that this node coordinates, until their callers have been told the end.
-    pub(super) txns: BTreeMap<TransactionId, Txn>,
-    /// The time of the latest that was begun.
+    pub(super) txns: BTreeMap<TransactionId, Coordinated>,
+    /// The Lamport time of the latest transaction that this node has begun.
     pub(super) begun: u64,
-    /// The latest time that a store has shown.
+    /// The latest Lamport time that a store has shown.
     pub(super) clock: u64,
-    /// What is durable of this life's record: `None` for the life itself, and its delegates.
+    /// What is durable of this incarnation's record: `None` for the incarnation itself, and each site that
+    /// may commit in one phase.
     pub(super) recorded: BTreeSet<Option<Site>>,
-    /// Commits in one phase that were ordered in this life and never answered.
+    /// For each site, the commits in one phase that this incarnation has asked for and had no answer to.
     pub(super) unanswered: BTreeMap<Site, RecentIds>,
+    /// The commits that some site has yet to confirm.
     pub(super) deliveries: BTreeMap<TransactionId, Delivery>,
+    /// The questions about this node's transactions for which sites are being asked.
     pub(super) lookups: BTreeMap<TransactionId, Lookup>,
-    /// Our users' questions, with their age in ticks.
+    /// The transactions that this node's users have asked about, each with the question's age in ticks.
     pub(super) questions: BTreeMap<TransactionId, u8>,
+    /// The recovery scan of each outside participant, by name.
     pub(super) scans: BTreeMap<String, RecoveryScan>,
-    /// What the shared log is being asked to abort.
+    /// The transactions that the shared log is being asked to abort.
     pub(super) aborts_proposed: BTreeSet<TransactionId>,
-    /// Our transactions whose decisions it forgot before we had heard them.
+    /// This node's transactions whose decisions the shared log forgot before this node had heard them.
     pub(super) forgotten: BTreeSet<TransactionId>,
-    /// Why its last call failed. Until one succeeds, no commit that needs it begins to take votes.
+    /// Why the last call to the shared log failed. Until one succeeds, commits that need it abort before any
+    /// vote.
     pub(super) log_failure: Option<Failure>,
     pub(super) local: LocalBranches,
-    /// Unanswered pings, for each peer that we have dealings with.
+    /// How many pings in a row are unanswered, for each peer that this node waits for.
     pub(super) misses: BTreeMap<NodeId, u8>,
+    /// The peers that this node has been in touch with since it started.
     pub(super) met: BTreeSet<NodeId>,
-    /// Nodes that have left for good. Once one is silent, it is owed no more commits.
+    /// The nodes that have left the cluster for good. Once one is silent, it is sent no more commits.
     pub(super) removed: BTreeSet<NodeId>,
-    /// How many more ticks will greet the peers that haven't been met.
+    /// For how many more ticks the peers that haven't been met are pinged.
     pub(super) greetings: u8,
+    /// Whether [`Timer::Tick`] is set.
     pub(super) ticking: bool,
+    /// Whether the node is shutting down, and so begins nothing new.
     pub(super) leaving: bool,
 }
 
@@ -105,14 +119,15 @@ impl TwoPhase {
         }
     }
 
-    /// The Lamport time from which this life's ids should start.
+    /// The Lamport time from which this incarnation's ids should start.
     pub(in crate::commit) fn first_time(&self) -> u64 {
         self.log.committed.end()
     }
 }
 
+/// A transaction that this node coordinates.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Txn {
+pub(super) struct Coordinated {
     pub(super) attempt: Attempt,
     pub(super) stage: Stage,
     pub(super) parts: BTreeMap<Site, SiteProgress>,
@@ -120,30 +135,35 @@ pub(super) struct Txn {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Stage {
-    /// The caller reads and writes, and may be waiting for this node.
+    /// The caller reads and writes. If it is waiting for an answer, this is the node that owes it.
     Working(Option<NodeId>),
     /// It has aborted, which the caller has yet to hear.
     Failed(Failure),
-    /// The commit waits for the record of this life.
+    /// The commit waits to begin: until this incarnation's record is durable, or until its only site has been
+    /// met.
     Queued,
+    /// The sites are being asked for their votes.
     Voting,
-    /// The only site is deciding. Past the deadline it has been asked to call that off, this many ticks ago.
+    /// Its only site is committing in one phase. Once the deadline has passed, the site is asked to call that
+    /// off, and this counts the ticks since then.
     OnePhase(Option<u8>),
-    /// The decision is on its way into the log. The caller may have been told that it is unknown.
-    Logging {
-        answered: bool,
-    },
-    /// It has ended like this. The caller is told once the outside participants have been tried, so that it
-    /// then finds its writes there, or its connections free; or else after some ticks.
+    /// The decision is on its way into the log. `answered` says that the caller was already told that the
+    /// outcome is unknown.
+    Logging { answered: bool },
+    /// It has ended with this reply, so many ticks ago. The caller is told once each outside participant has
+    /// been called with the decision, so that it then finds its writes there and its connections free. After
+    /// [`SILENT`] ticks it is told anyway.
     Finishing(Reply, u8),
 }
 
+/// How far one site of a transaction has come.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct SiteProgress {
+    /// How many calls it has been sent.
     pub(super) calls: u32,
     pub(super) state: SiteState,
     pub(super) writes: bool,
-    /// To go with the request for its vote.
+    /// The steps to send with the request for its vote.
     pub(super) steps: Vec<Step>,
     /// An outside participant's own id for the work that it has prepared.
     pub(super) local_id: Option<String>,
@@ -156,13 +176,15 @@ pub(super) enum SiteState {
     /// It owes an answer to its last call.
     Busy,
     Prepared,
-    /// It needs to hear no more.
+    /// It has finished, and needs no decision.
     Over,
 }
 
+/// A commit that is being delivered to its sites.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Delivery {
-    /// Those that have yet to confirm. For an outside participant, whether a call is under way.
+    /// The sites that have yet to confirm, each with a flag. For an outside participant the flag says whether
+    /// a call is under way.
     pub(super) sites: BTreeMap<Site, bool>,
     pub(super) local_ids: BTreeMap<String, String>,
     /// Whether the shared log is to be told when all have confirmed.
@@ -170,6 +192,8 @@ pub(super) struct Delivery {
     pub(super) age: u8,
 }
 
+/// A question about an outcome, which waits for the sites that may have committed the transaction in one
+/// phase.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Lookup {
     pub(super) askers: BTreeSet<NodeId>,
@@ -182,33 +206,38 @@ pub(super) struct Lookup {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct RecoveryScan {
     pub(super) under_way: bool,
-    /// What the last list had that no transaction here is seeing to.
+    /// The prepared branches that the last scan found, and that no transaction or delivery here accounts for.
     pub(super) orphans: BTreeMap<TransactionId, Orphan>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Orphan {
-    /// Not ours to decide, and most likely in the middle of another's commit.
+    /// One scan has found it, and this node can't decide it. Most likely another node is in the middle of its
+    /// commit.
     New,
+    /// Two or more scans in a row have found it.
     Lingering,
     /// It lingers, and its coordinator has said that its log has no trace of it.
     NoRecord,
+    /// The participant is being told its outcome.
     Resolving,
 }
 
+/// The branches on this node's store, as the protocol knows them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct LocalBranches {
     pub(super) branches: BTreeMap<TransactionId, BranchStage>,
     /// Recent outcomes, for other participants that ask.
     pub(super) committed: RecentIds,
     pub(super) aborted: RecentIds,
+    /// Whether [`Timer::Flush`] is set.
     pub(super) flushing: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum BranchStage {
     Open,
-    /// With the stores that take part.
+    /// It has been asked for its vote. These nodes' stores take part too.
     Voting(Vec<NodeId>),
     OnePhase,
     Prepared {

@@ -1,11 +1,12 @@
 //! The first phase, and the decision.
 //!
-//! The sites that write are asked at once, each with the writes that it hasn't seen. Those that only read
-//! are asked when all of these have voted. A reader lets go as it votes, and by then the transaction holds
-//! everything that it will ever need, so it is two-phase as a whole.
+//! The sites that write are asked to vote at once, each with the writes that it hasn't seen. Those that only
+//! read are asked when all the writers have voted. A reader releases its locks as it votes, and by then the
+//! transaction holds every lock that it will ever need, so it follows two-phase locking as a whole.
 //!
-//! Outside readers go before the stores among them. One may only check that what it read is so at that
-//! moment, as the replicated store does, and then the stores must still hold theirs.
+//! Among the readers, outside participants vote before stores. Such a participant may hold no locks, and only
+//! check that what it read is still current, as the replicated store does. At that moment the stores must
+//! still hold their locks.
 
 use std::mem;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use super::coordinator::set_deadline;
 use super::decision::Decision;
 use super::interface::{Call, Event, Proposal, SiteWork};
 use super::log::Record;
-use super::state::{Cx, SiteProgress, SiteState, Stage, Timer, TwoPhase, Txn};
+use super::state::{Coordinated, Cx, SiteProgress, SiteState, Stage, Timer, TwoPhase};
 use crate::TransactionId;
 use crate::commit::Site;
 use crate::commit::message::{Failure, Message, Reply, Then};
@@ -37,7 +38,7 @@ impl TwoPhase {
             let part = txn.parts.entry(site).or_default();
             (part.writes, part.steps) = (writes, steps);
         }
-        // A read that is still out is cancelled by the next call, and its answer is passed over.
+        // A read that is still waiting is cancelled by the next call, and its answer is ignored.
         txn.parts.values_mut().for_each(|part| part.state = SiteState::Idle);
         txn.stage = Stage::Queued;
         set_deadline(id, timeout, cx);
@@ -61,9 +62,9 @@ impl TwoPhase {
         }
     }
 
-    /// Lets the caller go, though the decision is still on its way into the log.
+    /// Tells the caller that the outcome is unknown, while the decision is still on its way into the log.
     pub(super) fn answer_unknown(&mut self, id: TransactionId, cause: String, cx: &mut Cx<'_>) {
-        if let Some(Txn { stage: Stage::Logging { answered }, .. }) = self.txns.get_mut(&id)
+        if let Some(Coordinated { stage: Stage::Logging { answered }, .. }) = self.txns.get_mut(&id)
             && !mem::replace(answered, true)
         {
             cx.emit_now(Event::Answer(id, Reply::Unknown(cause), self.clock));
@@ -75,8 +76,8 @@ impl TwoPhase {
         queued.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.start_commit(id, cx));
     }
 
-    /// The one site of a transaction that can commit in one phase.
-    fn one_phase_site(&self, txn: &Txn) -> Option<Site> {
+    /// The transaction's site, if it has only one, writes there, and that site can commit in one phase.
+    fn one_phase_site(&self, txn: &Coordinated) -> Option<Site> {
         let (site, _) =
             txn.parts.first_key_value().filter(|(_, part)| txn.parts.len() == 1 && part.writes)?;
         let able = match site {
@@ -107,12 +108,13 @@ impl TwoPhase {
             return cx.signal(node, Message::Ping);
         }
         if writes && !self.recorded.contains(&one_phase_site) {
-            if let (Some(site), Some(own)) = (one_phase_site, self.log.incarnation(id.origin.incarnation))
-                && !own.one_phase_sites.contains(&site)
+            if let (Some(site), Some(incarnation)) =
+                (one_phase_site, self.log.incarnation(id.origin.incarnation))
+                && !incarnation.one_phase_sites.contains(&site)
             {
-                let mut own = own.clone();
-                own.one_phase_sites.insert(site.clone());
-                self.log.write(Record::Incarnation(own), true, cx);
+                let mut incarnation = incarnation.clone();
+                incarnation.one_phase_sites.insert(site.clone());
+                self.log.write(Record::Incarnation(incarnation), true, cx);
                 cx.when_durable(Timer::Recorded(Some(site)));
             }
             return;
@@ -180,7 +182,8 @@ impl TwoPhase {
         }
     }
 
-    /// A decision is durable. Only the shared log can hold an abort, which someone else put there.
+    /// Acts on a decision that is durable. It is an abort only if another node got that into the shared log
+    /// first.
     pub(super) fn decided(&mut self, id: TransactionId, commit: bool, cx: &mut Cx<'_>) {
         let Some(txn) = self.txns.get(&id) else { return };
         match txn.stage {
@@ -195,13 +198,13 @@ impl TwoPhase {
         }
     }
 
-    /// No site is left prepared, so nothing rests on a record here.
+    /// Commits a transaction that has no prepared site. No site depends on the record, so it isn't synced.
     pub(super) fn commit_unlogged(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
         self.log.write(Record::End(id), false, cx);
         self.end(id, Reply::Committed, cx);
     }
 
-    /// The site that was to decide alone may or may not have committed.
+    /// Ends a commit in one phase whose site hasn't answered, and so may or may not have committed.
     pub(super) fn end_one_phase_unknown(&mut self, id: TransactionId, cause: String, cx: &mut Cx<'_>) {
         if let Some((site, _)) = self.txns.get(&id).and_then(|txn| txn.parts.first_key_value()) {
             self.unanswered.entry(site.clone()).or_default().add(id);
@@ -214,7 +217,7 @@ impl TwoPhase {
         self.end(id, Reply::Unknown("the shared log has forgotten the decision".into()), cx);
     }
 
-    /// Tells the caller, once the outside participants have been tried.
+    /// Gives the caller `reply`, once each outside participant has been called with the decision.
     pub(super) fn finish_call(&mut self, id: TransactionId, reply: Reply, cx: &mut Cx<'_>) {
         let Some(txn) = self.txns.get_mut(&id) else { return };
         txn.parts.retain(|site, part| site.node().is_none() && part.state != SiteState::Over);
@@ -227,7 +230,7 @@ impl TwoPhase {
 
     /// An outside participant has been given the decision, whether or not it took it.
     pub(super) fn on_decision_tried(&mut self, site: &Site, id: TransactionId, cx: &mut Cx<'_>) {
-        if let Some(Txn { stage: Stage::Finishing(..), parts, .. }) = self.txns.get_mut(&id) {
+        if let Some(Coordinated { stage: Stage::Finishing(..), parts, .. }) = self.txns.get_mut(&id) {
             parts.remove(site);
             if parts.is_empty() {
                 self.answer_caller(id, cx);
@@ -236,7 +239,7 @@ impl TwoPhase {
     }
 
     pub(super) fn answer_caller(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
-        if let Some(Txn { stage: Stage::Finishing(reply, _), .. }) = self.txns.get(&id) {
+        if let Some(Coordinated { stage: Stage::Finishing(reply, _), .. }) = self.txns.get(&id) {
             let reply = self.heuristic_cause(id).map_or_else(|| reply.clone(), Reply::Unknown);
             self.end(id, reply, cx);
         }
@@ -250,7 +253,7 @@ impl TwoPhase {
     }
 }
 
-impl Txn {
+impl Coordinated {
     fn decision(&self) -> Decision {
         let mut decision = Decision::default();
         for (site, part) in self.parts.iter().filter(|(_, part)| part.state == SiteState::Prepared) {
