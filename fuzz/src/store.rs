@@ -1,9 +1,11 @@
 //! Spoiling the records of a store's log, behind the storage's checksums.
 
-use std::task::{Context, Waker};
+use std::future::poll_fn;
 
 use entente_core::Storage;
+use entente_core::wait::block_on;
 use entente_io::MemoryStorage;
+use entente_txn::internal::StoreSteps;
 use entente_txn::{Concurrency, Error, Operations, Store, print_log};
 
 use crate::Script;
@@ -16,7 +18,7 @@ pub const SCHEDULERS: [Concurrency; 3] =
 pub struct Records(u64, Vec<Vec<u8>>);
 
 fn open(storage: &MemoryStorage, concurrency: Concurrency) -> Result<Store, Error> {
-    Store::builder().concurrency(concurrency).pump_by_hand().open(storage.clone())
+    Store::builder().concurrency(concurrency).open(storage.clone())
 }
 
 /// A log for each scheduler, with commits and with branches committed, aborted and in doubt. With
@@ -24,7 +26,7 @@ fn open(storage: &MemoryStorage, concurrency: Concurrency) -> Result<Store, Erro
 pub fn samples(checkpoints: bool) -> [Records; 3] {
     SCHEDULERS.map(|concurrency| {
         let storage = MemoryStorage::new();
-        let builder = Store::builder().concurrency(concurrency).pump_by_hand();
+        let builder = Store::builder().concurrency(concurrency);
         let store = if checkpoints { builder.checkpoint_slack(200) } else { builder };
         let store = store.open(storage.clone()).unwrap();
         for key in ["a", "b", "c", "d", "a"] {
@@ -34,9 +36,7 @@ pub fn samples(checkpoints: bool) -> [Records; 3] {
             let attempt = store.attempt(None);
             let mut branch = store.branch(attempt);
             branch.get("r", key).and(branch.scan("s", "a".."b")).and(branch.put("t", key, "1")).unwrap();
-            while branch.poll_prepare(&mut Context::from_waker(Waker::noop()), b"note").is_pending() {
-                store.pump().unwrap();
-            }
+            block_on(poll_fn(|cx| branch.poll_prepare(cx, b"note"))).unwrap();
             match key {
                 "c" => drop(store.commit_prepared(attempt.id)),
                 "d" => drop(store.abort_prepared(attempt.id)),
@@ -46,7 +46,7 @@ pub fn samples(checkpoints: bool) -> [Records; 3] {
         if checkpoints {
             store.checkpoint().unwrap();
             store.begin_checkpoint();
-            store.pump().and(store.transact(|txn| txn.put("t", "a", "2"))).unwrap();
+            store.flush().wait().and(store.transact(|txn| txn.put("t", "a", "2"))).unwrap();
         }
         store.close().unwrap();
         let (mut first, mut records) = (None, Vec::new());

@@ -1,19 +1,216 @@
-//! Senseless messages to two-phase commit, over real stores under every scheduler.
+//! Senseless packets to real coordinators, over real stores under every scheduler.
+//!
+//! Peers that lie can break any promise, so all that is demanded is no panic, no hang and no great
+//! allocation, and that a node can read back what it wrote.
 
 #![no_main]
 
-use entente_fuzz::store::SCHEDULERS;
-use entente_fuzz::{Cluster, NODES, Script};
-use entente_io::MemoryStorage;
-use entente_txn::commit::fuzzing::site;
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Waker};
+use std::time::{Duration, SystemTime};
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let script = &mut Script(input);
-    let (concurrency, storages) = (script.pick(&SCHEDULERS), NODES.map(|_| MemoryStorage::new()));
-    let mut cluster = Cluster::new(move |id| {
-        let storage = &storages[id.0 as usize - 1];
-        storage.power_cut();
-        site(id, concurrency, storage.clone())
-    });
-    cluster.play(script, |cluster, id, script| cluster.request(id, [(); 4].map(|()| script.byte())));
-});
+use entente_core::runtime::{Handle, Runtime, Task, TaskKind, TimerId, simulated};
+use entente_core::{Clock, Inbox, NodeId, Time, Transport, TransportError};
+use entente_fuzz::store::SCHEDULERS;
+use entente_fuzz::{NODES, Script};
+use entente_io::MemoryStorage;
+use entente_txn::commit::{Coordinator, Transaction};
+use entente_txn::internal::{CoordinatorControl, NodeSetup, start_coordinator};
+use entente_txn::{Concurrency, Error, Operations, TransactionId};
+
+/// How many packets are delivered in a row. Forged ones may well start an exchange that never ends.
+const BURST: usize = 100;
+
+#[derive(Default)]
+struct World {
+    now: Time,
+    draws: u64,
+    spawned: Vec<(NodeId, Task)>,
+    inboxes: [Option<Inbox>; 3],
+    /// Each packet with its sender and its receiver.
+    in_flight: VecDeque<(NodeId, NodeId, Vec<u8>)>,
+}
+
+/// The runtime and the transport of one node. Every task is polled after every event, so no timer is needed.
+#[derive(Clone)]
+struct System(Arc<Mutex<World>>, NodeId);
+
+impl Clock for System {
+    fn now(&self) -> Time {
+        self.0.lock().unwrap().now
+    }
+}
+
+impl Runtime for System {
+    fn wall_clock(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH
+    }
+
+    fn random(&self) -> u64 {
+        let mut world = self.0.lock().unwrap();
+        world.draws += 1;
+        world.draws
+    }
+
+    fn set_timer(&self, _: TimerId, _: &Waker) {}
+
+    fn cancel_timer(&self, _: TimerId) {}
+
+    fn spawn(&self, _: TaskKind, task: Task) -> std::io::Result<()> {
+        self.0.lock().unwrap().spawned.push((self.1, task));
+        Ok(())
+    }
+}
+
+impl Transport for System {
+    fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
+        self.0.lock().unwrap().inboxes[self.1.0 as usize - 1] = Some(inbox);
+        Ok(())
+    }
+
+    fn send(&self, to: NodeId, packet: &[u8]) {
+        self.0.lock().unwrap().in_flight.push_back((self.1, to, packet.to_vec()));
+    }
+
+    fn max_packet(&self) -> usize {
+        64 << 10
+    }
+
+    fn peers(&self) -> Vec<NodeId> {
+        NODES.into_iter().filter(|id| *id != self.1).collect()
+    }
+}
+
+struct Cluster {
+    world: Arc<Mutex<World>>,
+    concurrency: Concurrency,
+    storages: [MemoryStorage; 3],
+    nodes: [Option<Coordinator>; 3],
+    tasks: Vec<(NodeId, Task)>,
+}
+
+impl Cluster {
+    /// Cuts a node's power, and drops its tasks.
+    fn crash(&mut self, id: NodeId) {
+        self.storages[id.0 as usize - 1].power_cut();
+        self.nodes[id.0 as usize - 1].take().inspect(|node| CoordinatorControl::of(node).halt());
+        self.tasks.append(&mut self.world.lock().unwrap().spawned);
+        self.tasks.retain(|(owner, _)| *owner != id);
+    }
+
+    fn restart(&mut self, id: NodeId) {
+        self.crash(id);
+        let (system, at) = (System(self.world.clone(), id), id.0 as usize - 1);
+        let builder = Coordinator::builder().remember_outcomes(Duration::from_secs(10));
+        let builder =
+            builder.store(|store| store.concurrency(self.concurrency).timeout(Duration::from_secs(5)));
+        let (timeout, runtime) = (Duration::from_secs(1), Handle::new(system.clone()));
+        let setup = NodeSetup { id, cluster: "fuzz".into(), timeout, diskless: false, runtime };
+        let started = start_coordinator(builder, setup, system, Arc::new(self.storages[at].clone()));
+        self.nodes[at] = Some(started.expect("a node can read what it wrote"));
+    }
+
+    /// Polls each task a few times, which lets a packet be handled, synced and answered.
+    fn poll(&mut self) {
+        for _ in 0..3 {
+            self.tasks.append(&mut self.world.lock().unwrap().spawned);
+            self.tasks.retain_mut(|(_, task)| {
+                task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
+            });
+        }
+    }
+
+    fn deliver(&mut self, count: usize) {
+        for _ in 0..count {
+            let mut world = self.world.lock().unwrap();
+            let Some((from, to, packet)) = world.in_flight.pop_front() else { return };
+            let inbox = world.inboxes.get((to.0 as usize).wrapping_sub(1)).cloned().flatten();
+            drop(world);
+            inbox.inspect(|inbox| inbox.deliver(from, &packet));
+            self.poll();
+        }
+    }
+
+    fn pass(&mut self, millis: u64) {
+        self.world.lock().unwrap().now += Duration::from_millis(millis);
+        self.poll();
+    }
+
+    /// Starts what a user does at one node.
+    fn act(&mut self, script: &mut Script) {
+        let id = script.pick(&NODES);
+        let node = self.nodes[id.0 as usize - 1].clone().expect("every node is up");
+        let task: Task = match (script.below(8), node.in_doubt().pop()) {
+            (0, Some(doubt)) => {
+                let outcome = Some(script.flag()).into();
+                Box::pin(async move { drop(node.force_outcome_dangerously_async(doubt.id, outcome).await) })
+            }
+            (1, _) => {
+                let recent = node.begin().id();
+                let id = TransactionId { time: recent.time.saturating_sub(script.below(8) as u64), ..recent };
+                Box::pin(async move { _ = node.outcome_async(id).await })
+            }
+            _ => {
+                let plan: Vec<_> = (0..=script.below(3)).map(|_| script.byte()).collect();
+                Box::pin(async move { drop(transact(node.begin(), plan).await) })
+            }
+        };
+        self.tasks.push((id, task));
+    }
+}
+
+/// Each byte of `plan` picks an operation, its node and its key.
+async fn transact(mut txn: Transaction, plan: Vec<u8>) -> Result<(), Error> {
+    for choice in plan {
+        let (node, key) = (NODES[usize::from(choice) % 3], [choice >> 7]);
+        match choice / 3 % 8 {
+            0..=2 => txn.on(node).put_async("t", key, "value").await?,
+            3 => drop(txn.on(node).get_async("t", key).await?),
+            4 => drop(txn.on(node).get_for_update_async("t", key).await?),
+            5 => drop(txn.on(node).scan_async("t", ..).await?),
+            6 => txn.nested()?.on(node).delete_async("t", key).await?,
+            _ => return Ok(()),
+        }
+    }
+    txn.commit_async().await
+}
+
+fn play(script: &mut Script) {
+    let (world, storages, nodes, tasks) =
+        (Arc::default(), NODES.map(|_| MemoryStorage::new()), Default::default(), Vec::new());
+    let mut cluster = Cluster { world, concurrency: script.pick(&SCHEDULERS), storages, nodes, tasks };
+    NODES.into_iter().for_each(|id| cluster.restart(id));
+    cluster.deliver(BURST);
+    while !script.is_over() {
+        match script.below(16) {
+            0..=3 => cluster.act(script),
+            4..=6 => cluster.deliver(1),
+            7 => cluster.deliver(BURST),
+            8 => cluster.pass(script.pick(&[1, 60, 300, 1100, 20_000])),
+            9 => drop(cluster.world.lock().unwrap().in_flight.pop_front()),
+            10 => cluster.restart(script.pick(&NODES)),
+            _ => {
+                // The link's header is mostly left alone, so that the damage reaches the messages behind it.
+                let in_flight = &mut cluster.world.lock().unwrap().in_flight;
+                let at = script.below(in_flight.len());
+                if let Some((_, _, packet)) = in_flight.get_mut(at) {
+                    let mut messages = packet.split_off(packet.len().min(script.pick(&[22, 23, 0])));
+                    script.spoil(&mut messages);
+                    packet.append(&mut messages);
+                }
+            }
+        }
+        cluster.poll();
+    }
+    for _ in 0..8 {
+        cluster.deliver(BURST);
+        cluster.pass(50);
+    }
+    NODES.into_iter().for_each(|id| cluster.restart(id));
+    NODES.into_iter().for_each(|id| cluster.crash(id));
+    let _dropped_once_unlocked = mem::take(&mut *cluster.world.lock().unwrap());
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| simulated(|| play(&mut Script(input))));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use entente_core::runtime::{Handle, TaskKind, may_block};
 use entente_core::wait::block_on;
 use entente_core::{Runner, Storage};
-use entente_txn::internal::{Retries, span_of};
+use entente_txn::internal::{PollOperations, Retries, span_of};
 use entente_txn::{Attempt, Error, KeyRange, Operations, TransactionId, commit};
 
 use crate::backup::Backup;

@@ -8,7 +8,9 @@ use std::{fmt, mem};
 
 use entente_core::measure::Stopwatch;
 use entente_core::wait::block_on;
-use entente_txn::internal::{Bytes, Caller, Key, Retryable, Span, Writes, nested, record_commit, span_of};
+use entente_txn::internal::{
+    Bytes, Caller, Key, PollOperations, Retryable, Span, Writes, nested, record_commit, span_of,
+};
 use entente_txn::{Attempt, Conflict, Error, KeyRange, Nested, Operations, Rows, TransactionId};
 use futures_util::FutureExt;
 
@@ -77,7 +79,7 @@ impl Verdict {
 impl Transaction {
     pub(crate) fn new(instance: Arc<Instance>, attempt: Attempt, mode: Mode) -> Self {
         let (reads, writes) = (Reads::default(), Writes::default());
-        let reserved = attempt.retries > Attempt::PATIENCE;
+        let reserved = attempt.retries > Attempt::STARVATION_LIMIT;
         Self { instance, attempt, mode, data: None, pending: None, reads, writes, failure: None, reserved }
     }
 
@@ -194,7 +196,9 @@ impl Transaction {
     }
 }
 
-impl Operations for Transaction {
+impl Operations for Transaction {}
+
+impl PollOperations for Transaction {
     fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Polled<Option<Vec<u8>>> {
         self.check()?;
         let key = Key::new(table, key)?;

@@ -10,8 +10,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::{Context, Poll, Waker, ready};
 
-use entente_txn::internal::{Branch, StoreSteps};
-use entente_txn::{Concurrency, Error, Operations, Store};
+use entente_txn::internal::{Branch, PollOperations, StoreSteps};
+use entente_txn::{Concurrency, Error, Store};
 
 /// Each order names the process whose next statement runs.
 fn orders() -> Vec<[usize; 6]> {

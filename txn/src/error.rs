@@ -82,23 +82,26 @@ impl Error {
         matches!(self, Self::Conflict(_))
     }
 
-    /// Records how long a commit took, under its outcome.
-    #[doc(hidden)]
-    #[inline]
-    pub fn timed<T>(metric: &'static str, since: Stopwatch, result: Result<T, Self>) -> Result<T, Self> {
-        let outcome = match &result {
-            Ok(_) => "committed",
-            Err(Self::Conflict(_)) => "conflict",
-            Err(Self::Unknown { .. }) => "unknown",
-            Err(_) => "aborted",
-        };
-        since.record_as(metric, outcome);
-        result
-    }
-
     pub(crate) fn invalid(rule: &str) -> Self {
         Self::Invalid(rule.to_owned())
     }
+}
+
+/// Records in `metric` how long a commit took, under its outcome, and passes the result on.
+#[inline]
+pub fn record_commit<T>(
+    metric: &'static str,
+    since: Stopwatch,
+    result: Result<T, Error>,
+) -> Result<T, Error> {
+    let outcome = match &result {
+        Ok(_) => "committed",
+        Err(Error::Conflict(_)) => "conflict",
+        Err(Error::Unknown { .. }) => "unknown",
+        Err(_) => "aborted",
+    };
+    since.record_as(metric, outcome);
+    result
 }
 
 impl From<Conflict> for Error {

@@ -69,9 +69,9 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// After this many retries, optimistic control and timestamp ordering make younger transactions
-    /// give way.
-    pub const PATIENCE: u32 = 4;
+    /// After this many retries a transaction counts as starving. Optimistic control and timestamp ordering
+    /// then make younger transactions give way to it.
+    pub const STARVATION_LIMIT: u32 = 4;
 
     /// A first try.
     pub const fn new(id: TransactionId) -> Self {
@@ -90,7 +90,7 @@ impl Attempt {
     }
 
     pub(crate) fn is_starving(&self) -> bool {
-        self.retries >= Self::PATIENCE
+        self.retries >= Self::STARVATION_LIMIT
     }
 }
 

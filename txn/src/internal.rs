@@ -8,14 +8,15 @@
 //! | Tests and fuzz targets | [`StoreSteps`], [`with_runtime`] and [`with_origin`], to drive a store one step at a time |
 
 use entente_core::Member;
-use entente_core::measure::Stopwatch;
 use entente_core::runtime::Handle;
 
 pub use crate::commit::builder::{NodeSetup, attach, start_coordinator};
 pub use crate::commit::control::CoordinatorControl;
 pub use crate::commit::decision_log::DecisionLog;
+pub use crate::error::record_commit;
 pub use crate::kv::bytes::Bytes;
 pub use crate::kv::key::{Key, Span};
+pub use crate::kv::operations::PollOperations;
 pub use crate::kv::retry::{Caller, Retries, Retryable};
 pub use crate::kv::table::Rewrite;
 pub use crate::kv::writes::{WriteSet, Writes};
@@ -32,16 +33,6 @@ pub fn span_of(range: &KeyRange, table: &str) -> Result<Span, Error> {
 /// The handle of a child that `parent` has just begun. `end` ends the child, and is told whether it commits.
 pub fn nested<T>(parent: &mut T, end: fn(&mut T, bool) -> Result<(), Error>) -> Nested<'_, T> {
     Nested::new(parent, end)
-}
-
-/// Records in `metric` how long a commit took, under its outcome, and passes the result on.
-#[inline]
-pub fn record_commit<T>(
-    metric: &'static str,
-    since: Stopwatch,
-    result: Result<T, Error>,
-) -> Result<T, Error> {
-    Error::timed(metric, since, result)
 }
 
 /// Makes a store take its timers and its log's task from `runtime`.

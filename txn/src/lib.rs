@@ -51,9 +51,6 @@ pub use store::scheduler::Concurrency;
 pub use store::transaction::Transaction;
 pub use store::waits::Wait;
 pub use store::{Store, lock};
-// These go once the replica uses `internal`.
-#[doc(hidden)]
-pub use kv::{bytes, key, table::Rewrite, writes};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/transactions.md")]
@@ -61,4 +58,4 @@ struct Manual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/tables.md")]
-struct Tables;
+struct TablesManual;

@@ -120,7 +120,7 @@ fn blocked_committers_lead_for_each_other() {
 }
 
 #[test]
-fn the_stores_thread_leads_for_a_future_and_a_failed_sync_acknowledges_nothing() {
+fn the_logs_task_leads_for_a_future_and_a_failed_sync_acknowledges_nothing() {
     for fails in [false, true] {
         model(2, move || {
             let disk = Disk::default();

@@ -71,7 +71,7 @@ impl Data {
             self.reservations.remove_mut(&attempt.age);
             return Ok(());
         };
-        if let Some(excess) = attempt.retries.checked_sub(Attempt::PATIENCE) {
+        if let Some(excess) = attempt.retries.checked_sub(Attempt::STARVATION_LIMIT) {
             // It lasts a tenth of a second at first, and doubles until the transaction has time to finish.
             let until = self.clock.saturating_add(100 << excess.min(7));
             self.reservations.insert_mut(attempt.age, Reservation { reads: footprint.reads.clone(), until });

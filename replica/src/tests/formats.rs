@@ -49,7 +49,7 @@ fn issue_every_command(replica: &Replica, first: u64) {
         (txn.attempt, txn.seal().unwrap())
     };
     let (committed, prepared) = (footprint(0, "committed"), footprint(1, "prepared"));
-    let starving = (0..Attempt::PATIENCE).fold(prepared.0, |attempt, _| attempt.again(id(first + 2)));
+    let starving = (0..Attempt::STARVATION_LIMIT).fold(prepared.0, |attempt, _| attempt.again(id(first + 2)));
     submit(Command::Commit(committed.0, committed.1));
     submit(Command::Prepare(prepared.0, prepared.1.clone()));
     submit(Command::Release(starving.age));

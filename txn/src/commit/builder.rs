@@ -71,17 +71,11 @@ impl Builder {
         self
     }
 
-    /// Records decisions in a log that nodes share, so that the others can finish this node's
-    /// transactions if it dies. A commit in two phases then needs that log.
-    #[doc(hidden)]
-    pub fn decision_log(self, log: impl DecisionLog) -> Self {
-        Self { decision_log: Some(Arc::new(log)), ..self }
-    }
-
-    /// How long another node may be silent before the transactions that need it, or that it coordinates,
-    /// are aborted: 2 seconds by default, and from 10 ms to an hour.
-    pub fn patience(self, patience: Duration) -> Self {
-        Self { timeout: Some(patience.clamp(Duration::from_millis(10), Duration::from_secs(3600))), ..self }
+    /// Sets the timeout for silent nodes: how long another node may fail to answer before the transactions
+    /// that need it, or that it coordinates, are aborted. It is 2 seconds by default, and from 10 ms to an
+    /// hour.
+    pub fn patience(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout.clamp(Duration::from_millis(10), Duration::from_secs(3600))), ..self }
     }
 
     /// How long it can [tell](Coordinator::outcome) how a transaction ended, counting only the time that it

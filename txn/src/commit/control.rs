@@ -52,10 +52,6 @@ impl CoordinatorControl {
 // These go once `Node` and the replica use the control.
 #[doc(hidden)]
 impl Coordinator {
-    pub fn adopt(&self, id: TransactionId, note: &[u8]) {
-        CoordinatorControl::of(self).adopt(id, note);
-    }
-
     pub fn write_off(&self, nodes: impl IntoIterator<Item = NodeId>) {
         CoordinatorControl::of(self).write_off(nodes);
     }

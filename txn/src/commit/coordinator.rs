@@ -81,8 +81,8 @@ impl Coordinator {
         self.0.store.retries().run(|last| self.begin_after(last), body).await
     }
 
-    /// Asks how a transaction ended, whichever node began it. It answers within about the
-    /// [patience](super::Builder::patience), and knows for [a stated time](super::Builder::remember_outcomes).
+    /// Asks how a transaction ended, whichever node began it. It answers within about the [timeout for silent
+    /// nodes](super::Builder::patience), and knows for [a stated time](super::Builder::remember_outcomes).
     ///
     /// A commit that wrote nothing isn't synced, so after its coordinator's crash it may count as aborted. For a
     /// transaction with a [heuristic outcome](Self::heuristic_outcomes), the answer is what was decided.

@@ -57,8 +57,6 @@ mod transaction;
 
 pub use builder::Builder;
 pub use coordinator::Coordinator;
-#[doc(hidden)]
-pub use decision_log::DecisionLog;
 pub use heuristic::{Heuristic, HeuristicOutcome};
 pub use on::On;
 pub use outcome::{Doubt, InDoubt, Outcome, Site};

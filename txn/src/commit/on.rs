@@ -17,6 +17,7 @@ use super::protocol::{Request, SiteWork};
 use super::service::Service;
 use crate::error::Polled;
 use crate::kv::key::Key;
+use crate::kv::operations::PollOperations;
 use crate::store::branches::StoreSteps;
 use crate::{Attempt, Error, KeyRange, Operations, Rows};
 
@@ -180,7 +181,9 @@ impl<'a> On<'a> {
     }
 }
 
-impl Operations for On<'_> {
+impl Operations for On<'_> {}
+
+impl PollOperations for On<'_> {
     fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Polled<Option<Vec<u8>>> {
         self.poll_read(cx, Key::new(table, key)?, false)
     }

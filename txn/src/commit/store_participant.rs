@@ -13,10 +13,11 @@ use super::message::{Reply, Step, Then, Work, sendable};
 use super::protocol::{Job, Report};
 use super::{Nesting, Outcome};
 use crate::kv::key::Key;
+use crate::kv::operations::PollOperations;
 use crate::store::branch::Branch;
 use crate::store::branches::StoreSteps;
 use crate::store::log::Durable;
-use crate::{Error, Operations, Rows, Store, TransactionId, Vote};
+use crate::{Error, Rows, Store, TransactionId, Vote};
 
 /// A reply takes no more rows once it has this many bytes.
 const FULL_REPLY: usize = 512 << 10;

@@ -16,6 +16,7 @@ use super::outside_calls::OutsideCalls;
 use super::participant::{Nesting, Part};
 use super::protocol::{Call, Request, SiteWork};
 use super::service::Service;
+use crate::error::record_commit;
 use crate::kv::retry::{Caller, Retryable};
 use crate::limits::{self, MAX_NESTING};
 use crate::store::branches::StoreSteps;
@@ -152,7 +153,7 @@ impl Transaction {
                 other => Err(Error::Unknown { id, cause: format!("the answer was {other:?}") }),
             }
         };
-        async move { Error::timed("entente_commit_seconds", stopwatch, outcome.await) }
+        async move { record_commit("entente_commit_seconds", stopwatch, outcome.await) }
     }
 
     /// Undoes it.

@@ -1,11 +1,11 @@
 //! What every kind of transaction shares, whether it runs on one store, across nodes or on the replicated
 //! store: keys, write sets, the reads and writes themselves, typed tables, and retrying after a conflict.
 
-pub mod bytes;
-pub mod key;
+pub(crate) mod bytes;
+pub(crate) mod key;
 pub(crate) mod nested;
 pub(crate) mod operations;
 pub(crate) mod range;
 pub(crate) mod retry;
 pub(crate) mod table;
-pub mod writes;
+pub(crate) mod writes;

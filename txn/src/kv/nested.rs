@@ -19,8 +19,7 @@ pub struct Nested<'a, T = Transaction> {
 
 impl<'a, T> Nested<'a, T> {
     /// For a child that `parent` has just begun.
-    #[doc(hidden)]
-    pub fn new(parent: &'a mut T, end: End<T>) -> Self {
+    pub(crate) fn new(parent: &'a mut T, end: End<T>) -> Self {
         Self { parent, end: Some(end) }
     }
 

@@ -10,18 +10,11 @@ use crate::{Error, KeyRange};
 /// Keys and values, in the order of the keys.
 pub type Rows = Vec<(Vec<u8>, Vec<u8>)>;
 
-/// Reading and writing within a transaction, by blocking or by a future.
+/// The polls on which a kind of transaction builds its [`Operations`].
 ///
-/// A transaction sees its own writes. Its futures work on any executor, and hold nothing before they
-/// are polled; dropping one gives up its wait and leaves the transaction open. What a transaction has
-/// read is sure to survive a crash only once it has committed.
-///
-/// Only Entente's crates implement it.
-// An implementation gives the polls. One that returns `Pending` wakes the waker when it is worth
-// repeating, with the same arguments.
-pub trait Operations {
+/// A poll that returns `Pending` wakes the waker when it is worth repeating, with the same arguments.
+pub trait PollOperations {
     /// Polls a read of one key.
-    #[doc(hidden)]
     fn poll_get(
         &mut self,
         cx: &mut Context<'_>,
@@ -30,7 +23,6 @@ pub trait Operations {
     ) -> Poll<Result<Option<Vec<u8>>, Error>>;
 
     /// Polls a write of one key, or its deletion if `value` is `None`.
-    #[doc(hidden)]
     fn poll_write(
         &mut self,
         cx: &mut Context<'_>,
@@ -40,16 +32,13 @@ pub trait Operations {
     ) -> Poll<Result<(), Error>>;
 
     /// Polls a read of a range.
-    #[doc(hidden)]
     fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange)
     -> Poll<Result<Rows, Error>>;
 
     /// Gives up the operation that is pending, if any.
-    #[doc(hidden)]
     fn cancel(&mut self);
 
     /// Polls a read of a key that will be written next.
-    #[doc(hidden)]
     fn poll_get_for_update(
         &mut self,
         cx: &mut Context<'_>,
@@ -58,7 +47,16 @@ pub trait Operations {
     ) -> Poll<Result<Option<Vec<u8>>, Error>> {
         self.poll_get(cx, table, key)
     }
+}
 
+/// Reading and writing within a transaction, by blocking or by a future.
+///
+/// A transaction sees its own writes. Its futures work on any executor, and hold nothing before they
+/// are polled; dropping one gives up its wait and leaves the transaction open. What a transaction has
+/// read is sure to survive a crash only once it has committed.
+///
+/// Only Entente's crates implement it.
+pub trait Operations: PollOperations {
     /// Reads a key.
     fn get(&mut self, table: &str, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>, Error> {
         block_on(self.get_async(table, key))

@@ -58,8 +58,7 @@ impl KeyRange {
     }
 
     /// The keys of `table` that are in this range. A range that ends before it starts is empty.
-    #[doc(hidden)]
-    pub fn span(&self, table: &str) -> Result<Span, Error> {
+    pub(crate) fn span(&self, table: &str) -> Result<Span, Error> {
         let start = Key::bound(table, &self.start)?;
         let end = match &self.end {
             Some(end) => Key::bound(table, end)?.max(start.clone()),

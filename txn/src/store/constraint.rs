@@ -4,6 +4,7 @@ use std::task::{Context, Poll, Waker};
 
 use crate::error::Polled;
 use crate::kv::key::{Key, Span};
+use crate::kv::operations::PollOperations;
 use crate::store::branch::Branch;
 use crate::{Error, KeyRange, Operations, Rows};
 
@@ -63,7 +64,9 @@ impl Check<'_> {
     }
 }
 
-impl Operations for Check<'_> {
+impl Operations for Check<'_> {}
+
+impl PollOperations for Check<'_> {
     fn poll_get(&mut self, _: &mut Context<'_>, table: &str, key: &[u8]) -> Polled<Option<Vec<u8>>> {
         Poll::Ready(self.at_once(|branch, cx| branch.poll_get(cx, table, key)))
     }

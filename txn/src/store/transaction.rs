@@ -8,7 +8,8 @@ use entente_core::measure::Stopwatch;
 use entente_core::runtime::TaskKind;
 use entente_core::wait::block_on;
 
-use crate::error::Polled;
+use crate::error::{Polled, record_commit};
+use crate::kv::operations::PollOperations;
 use crate::kv::retry::{Caller, Retryable};
 use crate::store::branch::Branch;
 use crate::store::lock::Resource;
@@ -80,7 +81,7 @@ impl Transaction {
 
     #[inline]
     async fn commit_as_caller(&mut self) -> Result<(), Error> {
-        Error::timed(COMMITS, Stopwatch::start(), poll_fn(|cx| self.poll_commit(cx, Caller::Blocking)).await)
+        record_commit(COMMITS, Stopwatch::start(), poll_fn(|cx| self.poll_commit(cx, Caller::Blocking)).await)
     }
 
     /// [`commit`](Self::commit) as a future, which never touches the disk on the executor's thread.
@@ -89,7 +90,7 @@ impl Transaction {
     pub fn commit_async(self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
         let (mut committing, stopwatch) = (Committing(Some(self)), Stopwatch::start());
         let _ = committing.poll(&mut Context::from_waker(Waker::noop()));
-        poll_fn(move |cx| committing.poll(cx).map(|result| Error::timed(COMMITS, stopwatch, result)))
+        poll_fn(move |cx| committing.poll(cx).map(|result| record_commit(COMMITS, stopwatch, result)))
     }
 
     /// Undoes it.
@@ -119,7 +120,9 @@ impl Transaction {
     }
 }
 
-impl Operations for Transaction {
+impl Operations for Transaction {}
+
+impl PollOperations for Transaction {
     fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Polled<Option<Vec<u8>>> {
         self.timed(cx, |branch, cx| branch.poll_get(cx, table, key))
     }

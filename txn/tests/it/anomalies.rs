@@ -9,8 +9,8 @@ use std::fs;
 use std::path::Path;
 use std::task::{Context, Poll};
 
-use entente_txn::internal::{Branch, StoreSteps};
-use entente_txn::{Concurrency, Error, KeyRange, Operations};
+use entente_txn::internal::{Branch, PollOperations, StoreSteps};
+use entente_txn::{Concurrency, Error, KeyRange};
 
 use crate::support::{SCHEDULERS, builder, contents, once, put, show, text};
 

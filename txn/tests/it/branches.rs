@@ -3,7 +3,7 @@
 use std::task::Poll;
 
 use entente_io::MemoryStorage;
-use entente_txn::internal::{Branch, StoreSteps};
+use entente_txn::internal::{Branch, PollOperations, StoreSteps};
 use entente_txn::{
     Attempt, Concurrency, Conflict, Error, KeyRange, Operations, Policy, Reason, Store, TransactionId, Vote,
 };

@@ -5,7 +5,7 @@ use std::task::Poll;
 
 use entente_core::StorageError;
 use entente_io::{FileStorage, SimulatedDisk};
-use entente_txn::internal::StoreSteps;
+use entente_txn::internal::{PollOperations, StoreSteps};
 use entente_txn::{Attempt, Concurrency, Durability, Error, Operations, Store, TransactionId};
 use fastrand::Rng;
 

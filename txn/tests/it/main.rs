@@ -4,12 +4,15 @@
 
 mod anomalies;
 mod branches;
+mod calls;
 mod coordinator;
 mod crashes;
 mod format;
 mod histories;
 mod locks;
+mod log_properties;
 mod model;
+#[cfg(feature = "postgres")]
 mod postgres;
 mod support;
 mod threads;

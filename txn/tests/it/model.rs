@@ -4,13 +4,20 @@
 use std::collections::BTreeMap;
 use std::task::{Context, Poll};
 
-use entente_txn::internal::{Branch, StoreSteps};
-use entente_txn::{Concurrency, Error, KeyRange, Operations, Policy, Rows};
-use fastrand::Rng;
+use entente_txn::internal::{Branch, PollOperations, StoreSteps};
+use entente_txn::{Builder, Concurrency, Error, KeyRange, Operations, Rows};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::support::{builder, once, seeds, setups};
+use crate::support::{POLICIES, builder, once, seeded, seeds, setups};
 
-#[derive(Debug)]
+/// Names that are each other's prefixes.
+const TABLES: [&str; 3] = ["t", "t\u{1}", "tt"];
+
+#[derive(Clone, Debug)]
 enum Op {
     Get(Vec<u8>),
     Claim(Vec<u8>),
@@ -22,22 +29,38 @@ enum Op {
 
 type Done = Vec<(&'static str, Op, Rows)>;
 
-/// Short keys, long keys, and keys that are each other's prefixes.
-fn key(rng: &mut Rng) -> Vec<u8> {
-    vec![[0, 7, 255][rng.usize(..3)]; [0, 1, 2, 28, 29][rng.usize(..5)]]
+/// What one of the four open transactions does next.
+#[derive(Clone, Debug)]
+enum Move {
+    /// If the operation has to wait, it is given up, or else left for the next one to displace.
+    Do { table: &'static str, op: Op, gives_up: bool },
+    /// Commits the innermost nested transaction, or the whole if there is none.
+    Commit,
 }
 
-fn choose(rng: &mut Rng, depth: usize) -> Op {
-    match rng.u8(..12) {
-        0 | 1 => Op::Get(key(rng)),
-        2 => Op::Claim(key(rng)),
-        3 | 4 => Op::Write(key(rng), None),
-        5 => Op::Scan(KeyRange::from(key(rng)..=key(rng))),
-        6 => Op::Scan(KeyRange::from(key(rng)..).limit(rng.usize(..4))),
-        7 => Op::Nest,
-        8 if depth > 0 => Op::Unnest { commit: rng.bool() },
-        _ => Op::Write(key(rng), Some(vec![rng.u8(..); rng.usize(..40)])),
-    }
+/// Short keys, long keys, and keys that are each other's prefixes.
+fn key() -> impl Strategy<Value = Vec<u8>> {
+    (select(&[0, 7, 255][..]), select(&[0, 1, 2, 28, 29][..])).prop_map(|(byte, length)| vec![byte; length])
+}
+
+fn op() -> impl Strategy<Value = Op> {
+    prop_oneof![
+        2 => key().prop_map(Op::Get),
+        1 => key().prop_map(Op::Claim),
+        2 => key().prop_map(|key| Op::Write(key, None)),
+        4 => (key(), any::<u8>(), 0..40_usize).prop_map(|(key, byte, length)| Op::Write(key, Some(vec![byte; length]))),
+        1 => (key(), key()).prop_map(|(start, end)| Op::Scan(KeyRange::from(start..=end))),
+        1 => (key(), 0..4_usize).prop_map(|(start, rows)| Op::Scan(KeyRange::from(start..).limit(rows))),
+        1 => Just(Op::Nest),
+        1 => any::<bool>().prop_map(|commit| Op::Unnest { commit }),
+    ]
+}
+
+fn moves() -> impl Strategy<Value = (usize, Move)> {
+    let table = select(&TABLES[..]);
+    let operation =
+        (table, op(), any::<bool>()).prop_map(|(table, op, gives_up)| Move::Do { table, op, gives_up });
+    (0..4_usize, prop_oneof![3 => operation, 1 => Just(Move::Commit)])
 }
 
 fn perform(cx: &mut Context<'_>, txn: &mut Branch, table: &str, op: &Op) -> Poll<Result<Rows, Error>> {
@@ -77,26 +100,30 @@ fn replay(txns: impl Iterator<Item = Done>) {
     }
 }
 
-/// Operations that have to wait are given up, or left for the next one to displace.
-fn run(seed: u64, (concurrency, policy): (Concurrency, Policy), steps: usize) {
-    println!("ENTENTE_SEED={seed} under {concurrency:?}, {policy:?}");
-    let mut rng = Rng::with_seed(seed);
-    let store = builder(concurrency).deadlock_policy(policy).escalate_after(rng.usize(..10)).in_memory();
+/// Makes the moves, and checks the transactions that committed against the model. Returns how many those were.
+fn run(builder: Builder, moves: impl IntoIterator<Item = (usize, Move)>) -> usize {
+    let store = builder.in_memory();
     let begin = || (store.branch(store.attempt(None)), Done::new(), 0);
     let (mut open, mut committed) = ([begin(), begin(), begin(), begin()], BTreeMap::new());
-    for step in 0..steps {
-        let client = &mut open[rng.usize(..4)];
+    for (step, (who, next)) in moves.into_iter().enumerate() {
+        let client = &mut open[who];
         let (txn, done, depth) = client;
-        if *depth == 0 && rng.u8(..4) == 0 {
-            if let Poll::Ready(Ok(())) = once(|cx| txn.poll_commit(cx)) {
-                let order =
-                    if concurrency == Concurrency::Timestamp { txn.attempt().id.time } else { step as u64 };
-                committed.insert(order, std::mem::take(done));
+        let (table, op, gives_up) = match next {
+            Move::Do { op: Op::Unnest { .. }, .. } if *depth == 0 => continue,
+            Move::Do { table, op, gives_up } => (table, op, gives_up),
+            Move::Commit if *depth > 0 => (TABLES[0], Op::Unnest { commit: true }, false),
+            Move::Commit => {
+                if let Poll::Ready(Ok(())) = once(|cx| txn.poll_commit(cx)) {
+                    let by_timestamp = store.concurrency() == Concurrency::Timestamp;
+                    committed.insert(
+                        if by_timestamp { txn.attempt().id.time } else { step as u64 },
+                        std::mem::take(done),
+                    );
+                }
+                *client = begin();
+                continue;
             }
-            *client = begin();
-            continue;
-        }
-        let (table, op) = (["t", "t\u{1}", "tt"][rng.usize(..3)], choose(&mut rng, *depth));
+        };
         match once(|cx| perform(cx, txn, table, &op)) {
             Poll::Ready(Ok(rows)) => {
                 *depth = *depth + usize::from(matches!(op, Op::Nest))
@@ -104,22 +131,58 @@ fn run(seed: u64, (concurrency, policy): (Concurrency, Policy), steps: usize) {
                 done.push((table, op, rows));
             }
             Poll::Ready(Err(error)) => *client = error.is_conflict().then(begin).expect("only conflicts"),
-            Poll::Pending if rng.bool() => txn.cancel(),
+            Poll::Pending if gives_up => txn.cancel(),
             Poll::Pending => {}
         }
     }
-    assert!(committed.len() > steps / 200, "only {} committed", committed.len());
-    replay(committed.into_values());
+    drop(open);
+    let (count, everything) = (committed.len(), KeyRange::default());
+    let scan = |table| (table, Op::Scan(everything.clone()), store.begin().scan(table, ..).unwrap());
+    replay(committed.into_values().chain([TABLES.map(scan).into()]));
+    count
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn under_locking_transactions_see_what_they_would_alone(
+        policy in select(&POLICIES[..]),
+        escalation in 0..10_usize,
+        moves in vec(moves(), 0..600),
+    ) {
+        run(builder(Concurrency::Locking).deadlock_policy(policy).escalate_after(escalation), moves);
+    }
+
+    #[test]
+    fn under_optimistic_control_transactions_see_what_they_would_alone(moves in vec(moves(), 0..300)) {
+        run(builder(Concurrency::Optimistic), moves);
+    }
+
+    #[test]
+    fn under_timestamp_ordering_transactions_see_what_they_would_alone(moves in vec(moves(), 0..300)) {
+        run(builder(Concurrency::Timestamp), moves);
+    }
+}
+
+/// The moves of one long run, which follow from `seed`.
+fn long_run(seed: u64, length: usize) -> impl Iterator<Item = (usize, Move)> {
+    let (mut runner, moves) =
+        (TestRunner::new(Config { rng_seed: RngSeed::Fixed(seed), ..seeded() }), moves());
+    (0..length).map(move |_| moves.new_tree(&mut runner).unwrap().current())
 }
 
 #[test]
-fn transactions_see_what_they_would_alone() {
-    seeds(15, |seed| {
-        setups().for_each(|setup| run(seed, setup, 3000));
+fn under_every_scheduler_and_policy_a_fair_share_commits() {
+    seeds(3, |seed| {
+        for (concurrency, policy) in setups() {
+            let committed = run(builder(concurrency).deadlock_policy(policy), long_run(seed, 3000));
+            assert!(committed > 15, "only {committed} committed under {concurrency:?}, {policy:?}");
+        }
     });
 }
 
 #[test]
 fn collecting_old_versions_changes_nothing() {
-    seeds(2, |seed| run(seed, (Concurrency::Timestamp, Policy::default()), 150_000));
+    seeds(2, |seed| assert!(run(builder(Concurrency::Timestamp), long_run(seed, 150_000)) > 750));
 }

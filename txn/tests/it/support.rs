@@ -47,6 +47,14 @@ pub(crate) fn seeds(count: u64, test: impl Fn(u64)) {
     });
 }
 
+/// The settings of a property test: the same cases in every run, unless `PROPTEST_RNG_SEED` is set.
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let usual = Config::default();
+    let rng_seed = if usual.rng_seed == RngSeed::Random { RngSeed::Fixed(0) } else { usual.rng_seed };
+    Config { rng_seed, failure_persistence: None, ..usual }
+}
+
 /// A waker that remembers being woken. It starts out woken.
 pub(crate) struct Flag(AtomicBool);
 

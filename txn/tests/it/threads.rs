@@ -7,7 +7,7 @@ use std::time::Duration;
 use entente_core::wait::block_on;
 use entente_io::MemoryStorage;
 use entente_sim::history::{History, Outcome, Record};
-use entente_txn::internal::StoreSteps;
+use entente_txn::internal::{PollOperations, StoreSteps};
 use entente_txn::{Concurrency, Error, Operations, Policy, Store, Table, Transaction};
 use fastrand::Rng;
 
@@ -137,7 +137,7 @@ fn a_commit_whose_future_is_dropped_finishes_even_if_it_has_to_wait() {
 }
 
 #[test]
-fn the_stores_thread_syncs_a_commit_that_nobody_waits_for() {
+fn the_logs_task_syncs_a_commit_that_nobody_waits_for() {
     let disk = entente_io::SimulatedDisk::new(0);
     let store = Store::builder().open(disk.mount().unwrap()).unwrap();
     let (mut txn, syncs) = (store.begin(), disk.syncs());
@@ -177,4 +177,27 @@ fn futures_can_be_sent_to_another_thread() {
     assert!(
         rows.iter().map(|(key, value)| (&key[..], CELLS.decode_value(value).unwrap())).eq([(&[7][..], 1)])
     );
+}
+
+#[test]
+fn a_waker_that_panics_stops_neither_the_log_nor_another_transaction() {
+    struct Panics;
+
+    impl std::task::Wake for Panics {
+        fn wake(self: std::sync::Arc<Self>) {
+            panic!("the executor is broken");
+        }
+    }
+
+    let store = crate::support::PumpedStore::open(Store::builder(), MemoryStorage::new()).unwrap();
+    let waker = std::task::Waker::from(std::sync::Arc::new(Panics));
+    let cx = &mut std::task::Context::from_waker(&waker);
+    let [mut writer, mut reader] = [(); 2].map(|()| store.branch(store.attempt(None)));
+    writer.put("t", "x", "1").unwrap();
+    // The commit wakes the reader, and the log's task then wakes the writer.
+    assert!(reader.poll_get(cx, "t", b"x").is_pending() && writer.poll_commit(cx).is_pending());
+    store.pump().unwrap();
+    assert!(matches!(writer.poll_commit(cx), std::task::Poll::Ready(Ok(()))));
+    let mut next = store.branch(store.attempt(None));
+    next.put("t", "y", "2").and(crate::support::pumped(&store, |cx| next.poll_commit(cx))).unwrap();
 }

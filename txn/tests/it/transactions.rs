@@ -3,7 +3,7 @@
 use std::pin::pin;
 
 use entente_io::MemoryStorage;
-use entente_txn::internal::StoreSteps;
+use entente_txn::internal::{PollOperations, StoreSteps};
 use entente_txn::limits::{MAX_KEY, MAX_NESTING, MAX_VALUE};
 use entente_txn::lock::Resource;
 use entente_txn::{Attempt, Concurrency, Error, KeyRange, Operations, Store, Table};
@@ -90,7 +90,10 @@ fn a_transaction_that_keeps_losing_is_given_way_to() {
             }
             txn.put("t", "x", "long")
         });
-        assert_eq!((finished.is_ok(), tries, &*contents(&store)), (true, Attempt::PATIENCE + 1, "x=long"));
+        assert_eq!(
+            (finished.is_ok(), tries, &*contents(&store)),
+            (true, Attempt::STARVATION_LIMIT + 1, "x=long")
+        );
     }
 }
 

@@ -124,7 +124,7 @@ impl DurableState {
                 self.unfinished.remove(&id);
                 self.committed.add(id);
             }
-            Record::Committed(ledger) => self.committed = ledger,
+            Record::Committed(ids) => self.committed = ids,
             Record::Forced(forced) => {
                 if self.forced.len() >= MAX_FORCED {
                     self.forced.pop_first();

@@ -2,6 +2,7 @@
 //! whole nodes.
 
 mod cases;
+mod codec;
 mod format;
 mod model;
 

@@ -6,6 +6,7 @@ use super::{Branch, BranchState};
 use crate::error::Polled;
 use crate::kv::bytes::Bytes;
 use crate::kv::key::Key;
+use crate::kv::operations::PollOperations;
 use crate::limits::{self, MAX_VALUE};
 use crate::store::engine::overlay;
 use crate::{Concurrency, Error, KeyRange, Operations, Rows};
@@ -57,7 +58,9 @@ impl Branch {
     }
 }
 
-impl Operations for Branch {
+impl Operations for Branch {}
+
+impl PollOperations for Branch {
     fn poll_get(&mut self, cx: &mut Context<'_>, table: &str, key: &[u8]) -> Polled<Option<Vec<u8>>> {
         self.poll_read(cx, table, key, false)
     }

@@ -14,7 +14,7 @@
 //! y on B, while U reads y on B and writes x on A. Both reads are validated and forgotten, both writes
 //! are then prepared, and the result is write skew.
 //!
-//! **Starvation.** After [`Attempt::PATIENCE`] aborts, a transaction reserves what it reads as it goes,
+//! **Starvation.** After [`Attempt::STARVATION_LIMIT`] aborts, a transaction reserves what it reads as it goes,
 //! against all that are younger.
 
 use std::collections::BTreeMap;

@@ -18,7 +18,7 @@
 //! prepared, whose timestamp this store's clock had reached when the branch arrived.
 //!
 //! **Starvation.** A retry needs a new timestamp, so age alone doesn't help it. After
-//! [`Attempt::PATIENCE`] aborts, all later transactions wait for it, and so can't make it late.
+//! [`Attempt::STARVATION_LIMIT`] aborts, all later transactions wait for it, and so can't make it late.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};

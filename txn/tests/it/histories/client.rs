@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use entente_sim::history::Record;
-use entente_txn::internal::{Branch, Durable, StoreSteps};
-use entente_txn::{Attempt, Error, KeyRange, Operations, Vote};
+use entente_txn::internal::{Branch, Durable, PollOperations, StoreSteps};
+use entente_txn::{Attempt, Error, KeyRange, Vote};
 
 use super::{Place, Weakness, World, number};
 use crate::support::{Flag, once};

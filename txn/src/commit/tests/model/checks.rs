@@ -5,7 +5,7 @@ use std::sync::Arc;
 use entente_core::{Input, NodeId};
 use stateright::{Checker, Model, Property};
 
-use super::{Action, Branch, Commit, ID, Node, State};
+use super::{Action, Commit, ID, Node, State, StoreState};
 use crate::commit::protocol::{Config, Request, SiteWork};
 use crate::commit::tests::config;
 use crate::{Attempt, Concurrency};
@@ -15,7 +15,8 @@ impl Model for Commit {
     type Action = Action;
 
     fn init_states(&self) -> Vec<State> {
-        let nodes = [0, 1, 2].map(|at| Arc::new(Node::new(at, 0, &self.config, Vec::new(), Branch::Absent)));
+        let nodes =
+            [0, 1, 2].map(|at| Arc::new(Node::new(at, 0, &self.config, Vec::new(), StoreState::Absent)));
         let (links, committed, aborted, wiped, crashes, waits, asks) = Default::default();
         let mut state = State { nodes, links, committed, aborted, wiped, crashes, waits, asks };
         (0..3).for_each(|at| state.restart(at, 0, &self.config));
@@ -58,7 +59,7 @@ impl Model for Commit {
             Property::always("all agree", |_, state: &State| !(state.committed && state.aborted)),
             Property::always("a commit is durable at every writer", |commit: &Self, state: &State| {
                 let mut sites = state.nodes[1..].iter().zip(commit.writes);
-                !state.committed || sites.all(|(node, writes)| !writes || node.durable != Branch::Absent)
+                !state.committed || sites.all(|(node, writes)| !writes || node.durable != StoreState::Absent)
             }),
             // Every run comes to rest, so it is enough to ask this of the states that are at rest.
             Property::always("nothing stays in doubt", |commit, state: &State| {
@@ -90,6 +91,11 @@ fn explore_all(bounds: (u8, u8)) {
     for writes in [&[true, true][..], &[true, false], &[true]] {
         assert_eq!(explore(writes, bounds), [""; 0]);
     }
+}
+
+#[test]
+fn every_interleaving_with_a_crash_and_a_timeout_agrees_and_heals() {
+    explore_all((1, 1));
 }
 
 #[test]

@@ -20,7 +20,7 @@ const ID: TransactionId =
     TransactionId { time: 1, origin: Member { id: NodeId(0), incarnation: Incarnation(0) } };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-enum Branch {
+enum StoreState {
     #[default]
     Absent,
     Prepared(Vec<NodeId>),
@@ -35,8 +35,8 @@ struct Node {
     syncs: usize,
     work: Option<Work>,
     /// The branch as it is in memory, and on the disk.
-    branch: Branch,
-    durable: Branch,
+    branch: StoreState,
+    durable: StoreState,
     owes_ack: bool,
 }
 
@@ -118,36 +118,36 @@ impl State {
 
     fn serve(&mut self, at: usize, job: Job) {
         let node = Arc::make_mut(&mut self.nodes[at]);
-        let prepared = matches!(node.branch, Branch::Prepared(_));
+        let prepared = matches!(node.branch, StoreState::Prepared(_));
         match job {
             Job::Work(work) => node.work = Some(work),
             Job::Commit(_, to) => {
                 self.committed = true;
                 node.owes_ack |= to.is_some();
                 if prepared {
-                    node.branch = Branch::Committed;
+                    node.branch = StoreState::Committed;
                 }
             }
             Job::Abort(_) if node.work.take().is_some() || prepared => {
-                (node.branch, self.aborted) = (Branch::Absent, true)
+                (node.branch, self.aborted) = (StoreState::Absent, true)
             }
             Job::Recall(_) => {
                 node.work.take_if(|work| work.then == Then::Commit);
-                let receipt = node.durable == Branch::Committed;
+                let receipt = node.durable == StoreState::Committed;
                 self.report(at, Report::Recalled(ID, Some(receipt).into()));
             }
             _ => {}
         }
     }
 
-    fn restart(&mut self, at: usize, life: u64, config: &Config) {
+    fn restart(&mut self, at: usize, incarnation: u64, config: &Config) {
         let Node { log, durable, .. } = (*self.nodes[at]).clone();
-        self.nodes[at] = Arc::new(Node::new(at, life, config, log, durable));
+        self.nodes[at] = Arc::new(Node::new(at, incarnation, config, log, durable));
         self.step(at, Input::Start);
         for peer in (0..3).filter(|&peer| peer != at) {
             (self.links[peer][at], self.links[at][peer]) = (Link::new(), Link::new());
             self.step(at, Input::Peer(NodeId(peer as u64), PeerEvent::Met(Incarnation(0))));
-            self.links[at][peer].extend((life > 0).then_some(None));
+            self.links[at][peer].extend((incarnation > 0).then_some(None));
         }
     }
 
@@ -174,13 +174,13 @@ impl State {
                 let node = Arc::make_mut(&mut self.nodes[at]);
                 let Work { call, then, .. } = node.work.take().expect("it has work");
                 let (branch, reply) = match then {
-                    _ if !yes => (Branch::Absent, Failure::TimedOut.into()),
-                    Then::Prepare(stores) => (Branch::Prepared(stores), Reply::Prepared),
-                    Then::Commit => (Branch::Committed, Reply::Committed),
-                    Then::Release | Then::Reply => (Branch::Absent, Reply::ReadOnly),
+                    _ if !yes => (StoreState::Absent, Failure::TimedOut.into()),
+                    Then::Prepare(stores) => (StoreState::Prepared(stores), Reply::Prepared),
+                    Then::Commit => (StoreState::Committed, Reply::Committed),
+                    Then::Release | Then::Reply => (StoreState::Absent, Reply::ReadOnly),
                 };
                 (self.committed, self.aborted) =
-                    (self.committed || branch == Branch::Committed, self.aborted || !yes);
+                    (self.committed || branch == StoreState::Committed, self.aborted || !yes);
                 (node.durable, node.branch) = (branch.clone(), branch);
                 self.report(at, Report::Reply { id: ID, call, time: 0, reply });
             }
@@ -235,7 +235,7 @@ impl State {
             }
             if self.nodes.iter().all(|node| node.machine.protocol().is_idle()) {
                 let mut writers = self.nodes[1..].iter().zip(commit.writes).filter(|(_, writes)| **writes);
-                let end = if self.committed { Branch::Committed } else { Branch::Absent };
+                let end = if self.committed { StoreState::Committed } else { StoreState::Absent };
                 return !(self.committed && self.aborted) && writers.all(|(node, _)| node.durable == end);
             }
         }
@@ -244,13 +244,13 @@ impl State {
 }
 
 impl Node {
-    fn new(at: usize, life: u64, config: &Config, log: Vec<Record>, durable: Branch) -> Self {
+    fn new(at: usize, incarnation: u64, config: &Config, log: Vec<Record>, durable: StoreState) -> Self {
         let prepared =
-            if let Branch::Prepared(stores) = &durable { Some((ID, stores.clone())) } else { None };
+            if let StoreState::Prepared(stores) = &durable { Some((ID, stores.clone())) } else { None };
         let mut protocol = TwoPhase::new(config.clone(), prepared);
         log.iter().cloned().for_each(|record| protocol.recover(record));
         let machine =
-            Machine::new(Member { id: NodeId(at as u64), incarnation: Incarnation(life) }, protocol);
+            Machine::new(Member { id: NodeId(at as u64), incarnation: Incarnation(incarnation) }, protocol);
         Self {
             machine,
             log,

@@ -79,10 +79,10 @@ impl<'de> Reader<'de> {
         &mut self,
         left: Option<u64>,
         is_struct: bool,
-        read: impl FnOnce(&mut Parts<'_, 'de>) -> Result<T, Misfit>,
+        read: impl FnOnce(&mut PartsReader<'_, 'de>) -> Result<T, Misfit>,
     ) -> Result<T, Misfit> {
         self.within(|reader| {
-            let mut parts = Parts { reader, left, is_struct, field: None };
+            let mut parts = PartsReader { reader, left, is_struct, field: None };
             let value = read(&mut parts)?;
             if parts.has_next()? { Err(Misfit::new("it has more elements than the type")) } else { Ok(value) }
         })
@@ -263,7 +263,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
 }
 
 /// An array or a map that is being read.
-struct Parts<'a, 'de> {
+struct PartsReader<'a, 'de> {
     reader: &'a mut Reader<'de>,
     left: Option<u64>,
     is_struct: bool,
@@ -271,7 +271,7 @@ struct Parts<'a, 'de> {
     field: Option<&'de str>,
 }
 
-impl Parts<'_, '_> {
+impl PartsReader<'_, '_> {
     #[inline]
     fn has_next(&mut self) -> Result<bool, Misfit> {
         has_next(&mut self.left, &mut self.reader.cbor)
@@ -284,7 +284,7 @@ impl Parts<'_, '_> {
     }
 }
 
-impl<'de> de::SeqAccess<'de> for Parts<'_, 'de> {
+impl<'de> de::SeqAccess<'de> for PartsReader<'_, 'de> {
     type Error = Misfit;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, Misfit> {
@@ -296,7 +296,7 @@ impl<'de> de::SeqAccess<'de> for Parts<'_, 'de> {
     }
 }
 
-impl<'de> de::MapAccess<'de> for Parts<'_, 'de> {
+impl<'de> de::MapAccess<'de> for PartsReader<'_, 'de> {
     type Error = Misfit;
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, Misfit> {

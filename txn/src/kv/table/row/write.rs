@@ -81,12 +81,12 @@ impl Writer {
     }
 
     #[inline]
-    fn array(&mut self, name: &str, len: Option<usize>, levels: usize) -> Result<Parts<'_>, Misfit> {
+    fn array(&mut self, name: &str, len: Option<usize>, levels: usize) -> Result<PartsWriter<'_>, Misfit> {
         self.begin(name, false, len, levels)
     }
 
     #[inline]
-    fn map(&mut self, name: &str, len: Option<usize>, levels: usize) -> Result<Parts<'_>, Misfit> {
+    fn map(&mut self, name: &str, len: Option<usize>, levels: usize) -> Result<PartsWriter<'_>, Misfit> {
         self.begin(name, true, len, levels)
     }
 
@@ -97,11 +97,11 @@ impl Writer {
         is_map: bool,
         len: Option<usize>,
         levels: usize,
-    ) -> Result<Parts<'_>, Misfit> {
+    ) -> Result<PartsWriter<'_>, Misfit> {
         let start = self.cbor.writer().len();
         write_head(self.note(name), is_map, len)?;
         let head = start..self.cbor.writer().len();
-        Ok(Parts { writer: self, levels, is_map, head, told: len, items: 0, only_u8: !is_map })
+        Ok(PartsWriter { writer: self, levels, is_map, head, told: len, items: 0, only_u8: !is_map })
     }
 
     /// Turns the array of `u8` that begins at `start` into a string of bytes, which is about half as long.
@@ -138,13 +138,13 @@ macro_rules! scalars {
 impl<'a> ser::Serializer for &'a mut Writer {
     type Ok = ();
     type Error = Misfit;
-    type SerializeSeq = Parts<'a>;
-    type SerializeTuple = Parts<'a>;
-    type SerializeTupleStruct = Parts<'a>;
-    type SerializeTupleVariant = Parts<'a>;
-    type SerializeMap = Parts<'a>;
-    type SerializeStruct = Parts<'a>;
-    type SerializeStructVariant = Parts<'a>;
+    type SerializeSeq = PartsWriter<'a>;
+    type SerializeTuple = PartsWriter<'a>;
+    type SerializeTupleStruct = PartsWriter<'a>;
+    type SerializeTupleVariant = PartsWriter<'a>;
+    type SerializeMap = PartsWriter<'a>;
+    type SerializeStruct = PartsWriter<'a>;
+    type SerializeStructVariant = PartsWriter<'a>;
 
     scalars! {
         serialize_bool(bool) as bool
@@ -231,17 +231,17 @@ impl<'a> ser::Serializer for &'a mut Writer {
     }
 
     #[inline]
-    fn serialize_seq(self, len: Option<usize>) -> Result<Parts<'a>, Misfit> {
+    fn serialize_seq(self, len: Option<usize>) -> Result<PartsWriter<'a>, Misfit> {
         self.array("sequence", len, 1)
     }
 
     #[inline]
-    fn serialize_tuple(self, len: usize) -> Result<Parts<'a>, Misfit> {
+    fn serialize_tuple(self, len: usize) -> Result<PartsWriter<'a>, Misfit> {
         self.array("tuple", Some(len), 1)
     }
 
     #[inline]
-    fn serialize_tuple_struct(self, name: &'static str, len: usize) -> Result<Parts<'a>, Misfit> {
+    fn serialize_tuple_struct(self, name: &'static str, len: usize) -> Result<PartsWriter<'a>, Misfit> {
         self.array(name, Some(len), 1)
     }
 
@@ -251,17 +251,17 @@ impl<'a> ser::Serializer for &'a mut Writer {
         _: u32,
         variant: &'static str,
         len: usize,
-    ) -> Result<Parts<'a>, Misfit> {
+    ) -> Result<PartsWriter<'a>, Misfit> {
         self.variant(name, variant)?.array(name, Some(len), 2)
     }
 
     #[inline]
-    fn serialize_map(self, len: Option<usize>) -> Result<Parts<'a>, Misfit> {
+    fn serialize_map(self, len: Option<usize>) -> Result<PartsWriter<'a>, Misfit> {
         self.map("map", len, 1)
     }
 
     #[inline]
-    fn serialize_struct(self, name: &'static str, len: usize) -> Result<Parts<'a>, Misfit> {
+    fn serialize_struct(self, name: &'static str, len: usize) -> Result<PartsWriter<'a>, Misfit> {
         self.map(name, Some(len), 1)
     }
 
@@ -271,7 +271,7 @@ impl<'a> ser::Serializer for &'a mut Writer {
         _: u32,
         variant: &'static str,
         len: usize,
-    ) -> Result<Parts<'a>, Misfit> {
+    ) -> Result<PartsWriter<'a>, Misfit> {
         self.variant(name, variant)?.map(name, Some(len), 2)
     }
 
@@ -296,7 +296,7 @@ fn exact_len(iterator: &impl Iterator) -> Option<usize> {
 }
 
 /// An array or a map that is being written.
-pub(super) struct Parts<'a> {
+pub(super) struct PartsWriter<'a> {
     writer: &'a mut Writer,
     /// How much deeper its parts are than the value that it stands for: 2 within a variant, or else 1.
     levels: usize,
@@ -310,7 +310,7 @@ pub(super) struct Parts<'a> {
     only_u8: bool,
 }
 
-impl Parts<'_> {
+impl PartsWriter<'_> {
     #[inline]
     fn name(&mut self, name: &str) -> Written {
         self.items += 1;
@@ -346,7 +346,7 @@ impl Parts<'_> {
 
 macro_rules! parts {
     ($($trait:ident { $(fn $method:ident($($name:ident)?);)* })*) => {$(
-        impl ser::$trait for Parts<'_> {
+        impl ser::$trait for PartsWriter<'_> {
             type Ok = ();
             type Error = Misfit;
 
