@@ -94,7 +94,8 @@ fn with_a_bounded_buffer() {
 }
 
 /// Two threads keep one count of items, each update inside `guard`. Returns how many were lost.
-/// Whether a wrong guard loses any is a matter of luck here; `tests/loom.rs` finds the bad interleaving every time.
+/// Whether a wrong guard loses any is a matter of luck here; `tests/loom.rs` finds the bad
+/// interleaving every time.
 fn count(name: &str, guard: impl Fn(&dyn Fn()) + Sync) -> usize {
     const EACH: usize = 1_000_000;
     let count = AtomicUsize::new(0);

@@ -52,8 +52,8 @@ struct Current {
 
 impl Tls {
     /// Takes PEM text: one or more authorities, this node's certificate followed by any intermediate
-    /// ones, and its key. It fails unless the key matches the certificate, and the certificate is valid now, comes
-    /// from one of the authorities, and is good for both servers and clients.
+    /// ones, and its key. It fails unless the key matches the certificate, and the certificate is valid now,
+    /// comes from one of the authorities, and is good for both servers and clients.
     pub fn from_pem(
         authorities: impl AsRef<[u8]>,
         certificate: impl AsRef<[u8]>,
