@@ -1,53 +1,17 @@
 //! A candidate's side of a view change: seeing that one is needed, choosing the members, and
 //! getting all of them to accept.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use entente_core::{NodeId, Service, Time, View};
+use entente_core::{NodeId, Service, View};
 
-use super::member::{Current, Stage};
-use super::message::{Message, Objection, Proposal, Standing};
+use super::clique;
+use super::interface::Timer;
+use super::message::{Message, Objection, Proposal, Summary};
 use super::peers::Relation;
-use super::{Cx, Roster, Timer, Views, clique};
+use super::roster::Roster;
+use super::state::{Attempt, Current, Cx, Stage, Views};
 use crate::{Call, Candidate, Election, Electorate};
-
-/// What a node does to bring about the next view.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Campaign {
-    /// The standing has changed since the last broadcast.
-    pub(super) unannounced: bool,
-    /// The last review found nothing to do, so only news calls for another.
-    at_rest: bool,
-    /// When this node was last paused or without a quorum.
-    shaken_at: Option<Time>,
-    electorate: Electorate,
-    /// When to start the election that is under way again.
-    electing: Option<Time>,
-    /// Until when this node acts on having won.
-    mandate: Option<Time>,
-    attempts: u64,
-    attempt: Option<Attempt>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Attempt {
-    proposal: Arc<Proposal>,
-    /// Whether the trial is over.
-    proposed: bool,
-    awaited: BTreeSet<NodeId>,
-    deadline: Time,
-}
-
-impl Campaign {
-    pub(super) fn is_at_rest(&self) -> bool {
-        self.at_rest
-    }
-
-    pub(super) fn shaken(&mut self, now: Time) {
-        (self.shaken_at, self.at_rest) = (Some(now), false);
-    }
-}
 
 impl<E: Election, S: Service> Views<E, S> {
     /// Looks at who hears whom, tells peers what has changed, and does what is called for.
@@ -55,17 +19,19 @@ impl<E: Election, S: Service> Views<E, S> {
         if std::mem::take(&mut self.review_due) {
             cx.cancel_timer(Timer::Review);
         }
-        self.refresh_standing(cx);
+        self.choose_cluster(cx);
+        self.refresh_summary(cx);
+        self.step_down_if_retiring(cx);
         let working = self.is_working(cx);
         let members = self.choose_members(cx);
-        let members = self.unless_shaken(members, cx);
-        self.set_standing(Standing { working, stands: members.is_some(), ..(*self.standing).clone() });
+        let members = self.unless_reconnecting(members, cx);
+        self.set_summary(Summary { working, stands: members.is_some(), ..(*self.summary).clone() });
         if self.campaign.unannounced {
             self.broadcast(cx);
         }
         self.note_hearsay(cx);
         self.conclude_change(cx);
-        if self.retire_if_due(cx) {
+        if self.stop_if_due(cx) {
             return;
         }
         let electorate_changed = self.update_electorate(cx);
@@ -98,53 +64,65 @@ impl<E: Election, S: Service> Views<E, S> {
                 self.try_view(&members, roster, cx);
             }
         }
-        self.campaign.at_rest =
-            working && self.campaign.attempt.is_none() && self.campaign.shaken_at.is_none();
+        self.campaign.at_rest = working
+            && self.campaign.attempt.is_none()
+            && self.campaign.disconnected_at.is_none()
+            && self.changes.requests.is_empty();
     }
 
-    /// The best quorum around this node whose members all hear each other, if it may lead one.
+    /// The best quorum with this node in it whose members all hear each other, if this node may lead.
     fn choose_members(&self, cx: &Cx<'_, E, S>) -> Option<Vec<NodeId>> {
         let (graph, roster) = (self.graph(cx), self.roster());
         if !roster.is_voter(cx.id()) {
             return None;
         }
-        let is = |id, test: fn(&Standing) -> bool| graph.standing(id).is_some_and(test);
+        let is = |id, test: fn(&Summary) -> bool| graph.summary(id).is_some_and(test);
         let mut nodes = graph.neighbours();
         nodes.retain(|id| !roster.removed.contains(id));
-        let unfounded = self.term.charter.epoch == 0 && !nodes.iter().any(|id| is(*id, |it| it.seasoned));
+        let unfounded =
+            self.stored.configuration.epoch == 0 && !nodes.iter().any(|id| is(*id, |it| it.initialized));
         if !(unfounded && roster.is_everyone(|id| nodes.contains(&id))) {
             nodes.retain(|id| is(*id, |it| it.ready) || !roster.is_voter(*id));
         }
         let missing = graph.missing_links(&nodes);
         clique::best(nodes, &missing, |nodes| {
             let is_in = |id| nodes.binary_search(&id).is_ok();
-            let enough = roster.is_quorum(is_in, |id| is(id, |it| it.seasoned))
+            let enough = roster.is_quorum(is_in, |id| is(id, |it| it.initialized) && self.has_its_disk(id))
                 || (self.config.bootstrap && unfounded && roster.is_majority(is_in));
             let count = |test: &dyn Fn(NodeId) -> bool| nodes.iter().filter(|id| test(**id)).count();
             // Whoever is left out loses its locks, so those who have a lease come first.
             let stays = |id| graph.member(id).is_some_and(|member| self.given.trusts(member));
             (enough && is_in(cx.id())).then(|| {
                 let voters_that_stay = count(&|id| stays(id) && roster.is_voter(id));
-                let standing = count(&|id| is(id, |it| it.stands));
-                (voters_that_stay, count(&stays), standing, count(&|id| roster.is_voter(id)), nodes.len())
+                let eligible = count(&|id| is(id, |it| it.stands));
+                (voters_that_stay, count(&stays), eligible, count(&|id| roster.is_voter(id)), nodes.len())
             })
         })
     }
 
     /// A node that comes back from a pause or a partition hears its peers one by one. It must not
-    /// take the last of them for dead, so for two heartbeats it stands only with all the voters
+    /// take the last of them for dead, so for two heartbeats it proposes only a view with all the voters
     /// that haven't said that they are leaving.
-    fn unless_shaken(&mut self, members: Option<Vec<NodeId>>, cx: &Cx<'_, E, S>) -> Option<Vec<NodeId>> {
+    fn unless_reconnecting(
+        &mut self,
+        members: Option<Vec<NodeId>>,
+        cx: &Cx<'_, E, S>,
+    ) -> Option<Vec<NodeId>> {
         let neighbours = self.graph(cx).neighbours();
         if !self.roster().is_majority(|id| neighbours.contains(&id)) {
-            self.campaign.shaken(cx.now());
+            self.note_disconnection(cx);
         }
-        self.campaign.shaken_at.take_if(|at| *at + 2 * self.config.beat() <= cx.now());
+        self.campaign.disconnected_at.take_if(|at| *at + 2 * self.config.beat() <= cx.now());
         let has_left = |id| self.peers.get(&id).is_some_and(|peer| peer.relation == Relation::Left);
         members.filter(|it| {
-            self.campaign.shaken_at.is_none()
+            self.campaign.disconnected_at.is_none()
                 || self.roster().is_everyone(|id| it.contains(&id) || has_left(id))
         })
+    }
+
+    /// Notes that the silence of peers may be this node's own fault.
+    pub(super) fn note_disconnection(&mut self, cx: &Cx<'_, E, S>) {
+        (self.campaign.disconnected_at, self.campaign.at_rest) = (Some(cx.now()), false);
     }
 
     /// The node that has the first right to propose: a leader stays for as long as it can.
@@ -154,7 +132,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         let graph = self.graph(cx);
         let claims = graph.neighbours().into_iter().filter_map(|id| {
-            let it = graph.standing(id).filter(|it| it.leader == Some(id) && it.stands)?;
+            let it = graph.summary(id).filter(|it| it.leader == Some(id) && it.stands)?;
             Some((it.working, it.epoch, it.rank, id))
         });
         claims.max().map(|(.., id)| id)
@@ -170,13 +148,13 @@ impl<E: Election, S: Service> Views<E, S> {
             return members.len() > view.members().len();
         }
         let graph = self.graph(cx);
-        let standing = view.ids().filter(|id| graph.standing(*id).is_some_and(|it| it.stands));
+        let eligible = view.ids().filter(|id| graph.summary(*id).is_some_and(|it| it.stands));
         self.config.preempt
-            && standing.chain([view.leader()]).max_by_key(|id| self.rank_of(*id, cx)) == Some(cx.id())
+            && eligible.chain([view.leader()]).max_by_key(|id| self.rank_of(*id, cx)) == Some(cx.id())
     }
 
     pub(super) fn rank_of(&self, id: NodeId, cx: &Cx<'_, E, S>) -> (u64, NodeId) {
-        (self.graph(cx).standing(id).map_or(0, |it| it.rank), id)
+        (self.graph(cx).summary(id).map_or(0, |it| it.rank), id)
     }
 
     /// Tells the election which voters are linked with this node, and says whether that has changed.
@@ -184,7 +162,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let graph = self.graph(cx);
         let voters = graph.neighbours().into_iter().filter(|id| self.roster().is_voter(*id));
         let nodes = voters
-            .filter_map(|id| graph.standing(id).map(|it| Candidate { rank: it.rank, id, stands: it.stands }));
+            .filter_map(|id| graph.summary(id).map(|it| Candidate { rank: it.rank, id, stands: it.stands }));
         let majority = self.roster().voters.len() / 2 + 1;
         let electorate = Electorate { nodes: nodes.collect(), majority, patience: 2 * self.config.beat() };
         let changed = electorate != self.campaign.electorate;
@@ -224,20 +202,28 @@ impl<E: Election, S: Service> Views<E, S> {
 
     fn try_view(&mut self, members: &[NodeId], roster: Roster, cx: &mut Cx<'_, E, S>) {
         let graph = self.graph(cx);
-        let standings = || members.iter().filter_map(|id| graph.standing(*id));
-        let epoch = standings().map(|it| it.epoch).fold(self.term.charter.epoch, u64::max).saturating_add(1);
+        let summaries = || members.iter().filter_map(|id| graph.summary(*id));
+        let epoch =
+            summaries().map(|it| it.epoch).fold(self.stored.configuration.epoch, u64::max).saturating_add(1);
         let proposal = Proposal {
             view: View::new(epoch, cx.id(), members.iter().filter_map(|id| graph.member(*id))),
+            cluster: self.cluster_for(members, epoch, cx),
+            disks: roster
+                .voters()
+                .into_iter()
+                .filter_map(|id| Some((id, self.disk_for(id, members)?)))
+                .collect(),
             roster,
-            charter: self.term.charter.epoch,
-            first: self.term.charter.epoch == 0 && !standings().any(|it| it.seasoned),
+            based_on: self.stored.configuration.epoch,
+            names_cluster: self.stored.configuration.cluster.is_none(),
+            first: self.stored.configuration.epoch == 0 && !summaries().any(|it| it.initialized),
         };
         self.campaign.attempts += 1;
         self.ask_members(Arc::new(proposal), false, cx);
     }
 
     fn ask_members(&mut self, proposal: Arc<Proposal>, proposed: bool, cx: &mut Cx<'_, E, S>) {
-        let message = if proposed { Message::Propose } else { Message::Trial };
+        let message = if proposed { Message::Propose } else { Message::PreVote };
         proposal.view.ids().for_each(|id| cx.send_now(id, message(self.campaign.attempts, proposal.clone())));
         // Members may take a lease to answer a proposal, and a slow disk may take longer.
         let deadline = cx.now() + self.config.lease * if proposed { 10 } else { 1 };
@@ -258,8 +244,8 @@ impl<E: Election, S: Service> Views<E, S> {
         complete.map(|attempt| attempt.proposal)
     }
 
-    pub(super) fn on_willing(&mut self, from: NodeId, attempt: u64, cx: &mut Cx<'_, E, S>) {
-        // Things may have changed since we were willing ourselves. Members that accepted a view which its
+    pub(super) fn on_pre_vote_granted(&mut self, from: NodeId, attempt: u64, cx: &mut Cx<'_, E, S>) {
+        // Things may have changed since we granted our own pre-vote. Members that accepted a view which its
         // own leader has refused would see nothing wrong with it, and wait for ever.
         if let Some(proposal) = self.count(from, attempt, false)
             && !self.refuses(cx.id(), attempt, &proposal, cx)

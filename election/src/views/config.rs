@@ -6,8 +6,14 @@ use std::time::Duration;
 
 use entente_core::{FencingToken, NodeId, Settings};
 
+use super::message::ReplicaState;
+
 /// How far a node's clock may run from the true rate, either way, in parts per million: 1%.
 pub const MAX_DRIFT_PPM: u32 = 10_000;
+/// The most nodes that a cluster may have, voters among them. Any more are not heard.
+pub const MAX_NODES: usize = 256;
+/// The most bytes that an address may have.
+pub const MAX_ADDRESS: usize = 300;
 
 /// The settings of one node.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -25,6 +31,9 @@ pub struct Config {
     pub(super) bootstrap: bool,
     pub(super) first_epoch: u64,
     pub(super) awaits_floor: bool,
+    pub(super) replica: Option<ReplicaState>,
+    /// Whether its copy of the replicated store had data when the node started.
+    pub(super) had_data: bool,
 }
 
 impl Config {
@@ -51,11 +60,13 @@ impl Config {
             bootstrap: false,
             first_epoch: 1,
             awaits_floor: false,
+            replica: None,
+            had_data: false,
         }
     }
 
     /// Where this node can be reached, for nodes that weren't set up with it. Peers ignore one of more
-    /// than [`MAX_ADDRESS`](super::MAX_ADDRESS) bytes.
+    /// than [`MAX_ADDRESS`] bytes.
     pub fn address(self, address: &str) -> Self {
         Self { address: Some(address.into()), ..self }
     }
@@ -71,7 +82,6 @@ impl Config {
     }
 
     /// How many heartbeats go to each peer during one lease: 10 unless set, and at least 4.
-    #[doc(hidden)]
     pub fn heartbeats_per_lease(self, heartbeats: u32) -> Self {
         Self { heartbeats: heartbeats.max(4), ..self }
     }
@@ -103,6 +113,12 @@ impl Config {
         Self { awaits_floor, ..self }
     }
 
+    /// Says that this node keeps a copy of the replicated store, which is in this state at the start. Changes
+    /// of voters then wait for the store, so keep the state [up to date](super::Request::Replica).
+    pub fn replica(self, state: ReplicaState) -> Self {
+        Self { replica: Some(state), had_data: state.has_data, ..self }
+    }
+
     /// Adds what every node must agree on to `settings`. The voters are compared by `Views` itself.
     pub fn describe(&self, settings: Settings) -> Settings {
         settings.with("lease", format_args!("{:?}", self.lease)).with("pre-emption", self.preempt)
@@ -117,6 +133,11 @@ impl Config {
     /// view is ready by the time the dead node's lease is over.
     pub(super) fn silence(&self) -> Duration {
         self.lease * 7 / 10
+    }
+
+    /// How long a node tries to get a change of the roster made: ten leases, and at least ten seconds.
+    pub(super) fn change_timeout(&self) -> Duration {
+        Duration::from_secs(10).max(10 * self.lease)
     }
 
     /// The lease as its holder counts it: on a slow clock it still ends before it does on a fast one.

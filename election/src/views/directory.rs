@@ -10,27 +10,17 @@ use std::sync::Arc;
 
 use entente_core::{NodeId, Service, Time};
 
+use super::config::{MAX_ADDRESS, MAX_NODES};
+use super::interface::Event;
 use super::message::Message;
 use super::peers::Relation;
-use super::{Cx, Event, Views};
+use super::state::{Cx, Directory, Views};
 use crate::Election;
 
-/// The most nodes that a cluster may have, voters among them. Any more are not heard.
-pub const MAX_NODES: usize = 256;
-/// The most bytes that an address may have.
-pub const MAX_ADDRESS: usize = 300;
 /// After this many leases of silence, a peer that has no vote is no longer looked for.
 const FORGET_AFTER: u32 = 60;
 /// More than the link remembers, so that a peer which is dropped here is met anew if it returns.
 const MAX_PEERS: usize = 2048;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Directory {
-    /// What the transport has been told. `None` is for a contact that it was told to forget.
-    told: BTreeMap<NodeId, Option<Arc<str>>>,
-    /// Nodes that we don't hear, each with a peer that does.
-    hearsay: BTreeMap<NodeId, NodeId>,
-}
 
 impl<E: Election, S: Service> Views<E, S> {
     /// The peers that this node hears, in order. When there are too many, voters come first and then
@@ -64,21 +54,22 @@ impl<E: Election, S: Service> Views<E, S> {
         self.peers.get(&id).is_some_and(|peer| peer.spoke_within(FORGET_AFTER * self.config.lease, now))
     }
 
-    pub(super) fn make_room_for_peer(&mut self) {
+    pub(super) fn make_room_for_peer(&mut self, cx: &mut Cx<'_, E, S>) {
         let is_member = |id| self.current.as_ref().is_some_and(|it| it.view().member(id).is_some());
         let spare = self.peers.iter().filter(|(id, _)| !self.roster().is_voter(**id) && !is_member(**id));
         if self.peers.len() >= MAX_PEERS
             && let Some((&silent, _)) = spare.min_by_key(|(_, peer)| peer.beat.map(|(_, came)| came))
         {
-            self.peers.remove(&silent);
+            self.replace_peer(silent, None, cx);
         }
     }
 
+    /// Notes the nodes that peers hear and this node doesn't.
     pub(super) fn note_hearsay(&mut self, cx: &Cx<'_, E, S>) {
         let (graph, mut hearsay) = (self.graph(cx), BTreeMap::new());
-        for &peer in &self.standing.hears {
-            let theirs = graph.standing(peer).map_or(&[][..], |it| &it.hears).iter().take(MAX_NODES);
-            let mut ours = self.standing.hears.iter().peekable();
+        for &peer in &self.summary.hears {
+            let theirs = graph.summary(peer).map_or(&[][..], |it| &it.hears).iter().take(MAX_NODES);
+            let mut ours = self.summary.hears.iter().peekable();
             for &id in theirs {
                 while ours.next_if(|heard| **heard < id).is_some() {}
                 if ours.peek() != Some(&&id) && id != cx.id() && hearsay.len() < MAX_NODES {
@@ -89,7 +80,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.directory.hearsay = hearsay;
     }
 
-    /// Asks after the nodes that only others hear, and forgets those that nobody does.
+    /// Asks where the nodes are that only peers hear, and forgets the addresses of those that nobody hears.
     pub(super) fn keep_directory(&mut self, cx: &mut Cx<'_, E, S>) {
         for (&id, &peer) in self.directory.hearsay.iter().filter(|(id, _)| !self.is_fixed(**id)) {
             cx.signal(peer, Message::Where(id));
@@ -110,7 +101,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
     }
 
-    /// Whether what a node says of its own address counts for nothing here.
+    /// Whether a node's address is set here, so that the one which it gives for itself is ignored.
     fn is_fixed(&self, id: NodeId) -> bool {
         self.config.contacts.contains(&id) || self.roster().addresses.get(&id).is_some_and(|it| it.pinned)
     }
@@ -142,6 +133,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
     }
 
+    /// Tells the transport the voters' addresses, where it has none that takes precedence.
     pub(super) fn learn_from_roster(&mut self, cx: &mut Cx<'_, E, S>) {
         for (id, address) in self.roster().addresses.clone() {
             if address.pinned || !(self.is_fixed(id) || self.directory.told.contains_key(&id)) {

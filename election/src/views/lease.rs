@@ -18,7 +18,7 @@ pub(super) struct Given {
     ///
     /// A node that was left out gets back in only when a view with it is *installed*. Accepting one
     /// is not enough: the view that left it out may yet be installed, counting on our silence. For
-    /// the same reason a life starts with nobody here.
+    /// the same reason an incarnation starts with nobody here.
     trusted: BTreeSet<Member>,
     until: BTreeMap<Member, Time>,
 }
@@ -56,7 +56,7 @@ impl Given {
         self.until.remove(&member);
     }
 
-    /// When the last lease of anyone outside `view` ends. An earlier life of a member is outside.
+    /// When the last lease of anyone outside `view` ends. An earlier incarnation of a member is outside.
     pub(super) fn outside(&self, view: &View) -> Time {
         let outside = self.until.iter().filter(|(member, _)| !view.contains(**member));
         outside.map(|(_, until)| *until).max().unwrap_or(Time::ZERO)
@@ -66,7 +66,7 @@ impl Given {
 /// The lease that this node holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Held {
-    /// The voters of the view that this life installed last.
+    /// The voters of the view that this incarnation installed last.
     roster: Option<Roster>,
     /// How far each node's acknowledgements would carry the lease.
     backing: BTreeMap<NodeId, Time>,

@@ -2,46 +2,12 @@
 
 use std::sync::Arc;
 
-use entente_core::{FencingToken, Member, NodeId, Service, Time, View};
+use entente_core::{FencingToken, Member, NodeId, Service, Time};
 
+use super::interface::{Event, Leader, Timer};
 use super::message::{Message, Objection, Proposal};
-use super::roster::Charter;
-use super::{Cx, Event, Leader, Timer, Views};
+use super::state::{Current, Cx, Stage, Views};
 use crate::Election;
-
-/// A view that this life has accepted.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Current {
-    pub(super) proposal: Arc<Proposal>,
-    /// The leader's number for it.
-    attempt: u64,
-    pub(super) stage: Stage,
-    /// It can't go on here. Only a new view mends that.
-    pub(super) broken: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) enum Stage {
-    /// Waiting out the leases of those left out.
-    Draining,
-    /// Waiting for the other members.
-    Answered,
-    /// Waiting for the disk.
-    Recording,
-    /// Waiting for a lease.
-    Installed,
-    Running,
-}
-
-impl Current {
-    pub(super) fn view(&self) -> &View {
-        &self.proposal.view
-    }
-
-    pub(super) fn is_running(&self) -> bool {
-        self.stage == Stage::Running && !self.broken
-    }
-}
 
 impl<E: Election, S: Service> Views<E, S> {
     /// Whether the accepted view, installed or not, has nothing wrong with it that this node can see.
@@ -49,7 +15,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let Some(current) = self.current.as_ref().filter(|current| !current.broken) else { return false };
         let (view, graph) = (current.view(), self.graph(cx));
         let is_with_us = |id| {
-            graph.standing(id).is_some_and(|it| {
+            graph.summary(id).is_some_and(|it| {
                 it.epoch < view.epoch()
                     || (it.epoch == view.epoch() && it.leader == Some(view.leader()) && !it.broken)
             })
@@ -61,15 +27,15 @@ impl<E: Election, S: Service> Views<E, S> {
     /// A view's epoch is above that of each member, so raising this node's raises the first view's.
     pub(super) fn on_token_floor(&mut self, floor: u64, cx: &mut Cx<'_, E, S>) {
         self.config.awaits_floor = false;
-        if !self.term.seasoned && self.current.is_none() {
-            self.term.epoch = self.term.epoch.max(FencingToken::epoch_above(floor) - 1);
+        if !self.stored.initialized && self.current.is_none() {
+            self.stored.epoch = self.stored.epoch.max(FencingToken::epoch_above(floor) - 1);
             self.review_soon(cx);
         }
     }
 
     /// What forbids accepting `proposal`. Safety rests on each of these.
     fn forbids(&self, from: NodeId, proposal: &Proposal, cx: &Cx<'_, E, S>) -> Option<Objection> {
-        let Proposal { view, roster, charter, first } = proposal;
+        let Proposal { view, roster, based_on, first, .. } = proposal;
         let is_in = |id| view.member(id).is_some();
         if !view.is_well_formed()
             || view.leader() != from
@@ -79,26 +45,29 @@ impl<E: Election, S: Service> Views<E, S> {
         {
             return Some(Objection::Malformed);
         }
-        if view.epoch() <= self.term.epoch {
+        if view.epoch() <= self.stored.epoch {
             return Some(Objection::OldEpoch);
         }
-        if *charter < self.term.charter.epoch
+        if *based_on < self.stored.configuration.epoch
             || roster.is_foreign_to(self.roster())
-            || (*first && self.term.seasoned)
+            || (*first && self.stored.initialized)
         {
-            return Some(Objection::OldCharter);
+            return Some(Objection::OldConfiguration);
         }
-        // A dead life's vote must not count once its successor, which may have been wiped and so
+        if !self.may_join_cluster(proposal) {
+            return Some(Objection::OtherCluster);
+        }
+        // A dead incarnation's vote must not count once its successor, which may have been wiped and so
         // doesn't keep its promises, has been met.
         let graph = self.graph(cx);
         if let Some(member) = view.members().iter().find(|member| !graph.is_heard(**member)) {
             return Some(Objection::Unheard(member.id));
         }
-        let has_voted = |id| roster.is_voter(id) && graph.standing(id).is_some_and(|it| it.seasoned);
+        let has_voted = |id| roster.is_voter(id) && graph.summary(id).is_some_and(|it| it.initialized);
         if self.config.awaits_floor && !view.ids().any(has_voted) {
             return Some(Objection::Starting);
         }
-        // We don't know whom our last life gave a lease. But if no voter was ever in a view, nobody.
+        // We don't know whom our last incarnation gave a lease. But if no voter was ever in a view, nobody.
         let no_lease_ever = *first && roster.is_everyone(is_in);
         (cx.now() < self.ready_at && roster.is_voter(cx.id()) && !no_lease_ever)
             .then_some(Objection::Starting)
@@ -132,7 +101,7 @@ impl<E: Election, S: Service> Views<E, S> {
         proposal: &Proposal,
         cx: &mut Cx<'_, E, S>,
     ) -> bool {
-        if self.refresh_standing(cx) {
+        if self.refresh_summary(cx) {
             self.review_soon(cx);
         }
         let objection = (self.forbids(from, proposal, cx))
@@ -141,8 +110,8 @@ impl<E: Election, S: Service> Views<E, S> {
         objection.inspect(|objection| cx.send_now(from, Message::Refuse(attempt, *objection))).is_some()
     }
 
-    /// A trial commits us to nothing, so a candidate that can't win disturbs nobody.
-    pub(super) fn on_trial(
+    /// A pre-vote commits us to nothing, so a candidate that can't win disturbs nobody.
+    pub(super) fn on_pre_vote(
         &mut self,
         from: NodeId,
         attempt: u64,
@@ -150,7 +119,7 @@ impl<E: Election, S: Service> Views<E, S> {
         cx: &mut Cx<'_, E, S>,
     ) {
         if !self.refuses(from, attempt, proposal, cx) {
-            cx.send_now(from, Message::Willing(attempt));
+            cx.send_now(from, Message::PreVoteGranted(attempt));
         }
     }
 
@@ -171,9 +140,12 @@ impl<E: Election, S: Service> Views<E, S> {
             self.set_leader(None, cx);
         }
         self.given.accept(&proposal.view);
-        self.changes.petitions.clear();
-        self.term.epoch = proposal.view.epoch();
-        self.record_term(cx);
+        self.changes.requests.clear();
+        self.stored.epoch = proposal.view.epoch();
+        if proposal.names_cluster {
+            self.stored.accepted_cluster = Some(proposal.cluster.id);
+        }
+        self.persist(cx);
         self.current = Some(Current { proposal, attempt, stage: Stage::Draining, broken: false });
         self.answer_if_drained(cx);
         self.review_soon(cx);
@@ -196,17 +168,18 @@ impl<E: Election, S: Service> Views<E, S> {
             return;
         }
         current.stage = Stage::Recording;
-        self.term.seasoned = true;
+        self.stored.initialized = true;
         if current.proposal.first {
             // Either we have waited already, or the view has shown that there was nothing to wait for.
             self.ready_at = Time::ZERO;
         }
-        let roster = current.proposal.roster.clone();
-        self.adopt(Charter { epoch, roster }, cx);
+        let configuration = current.proposal.configuration();
+        self.adopt(configuration, cx);
         // We give no lease before this is durable, so that a node whose storage says that it was
         // never in a view has never given one.
-        self.record_term(cx);
+        self.persist(cx);
         cx.when_durable(Timer::Recorded(epoch));
+        self.reconsider_peers(cx);
     }
 
     pub(super) fn on_recorded(&mut self, epoch: u64, cx: &mut Cx<'_, E, S>) {
@@ -215,7 +188,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.given.install(current.view());
         self.held.install(&current.proposal.roster);
         // New members need a lease now, and old ones lose nothing by an early one.
-        self.refresh_standing(cx);
+        self.refresh_summary(cx);
         self.broadcast(cx);
         self.renew(cx);
         self.review_soon(cx);
@@ -242,7 +215,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
     }
 
-    /// Gives up on the accepted view. Peers see that in our standing, and the leader makes another.
+    /// Gives up on the accepted view. Peers see that in our summary, and the leader makes another.
     pub(super) fn break_view(&mut self, cx: &mut Cx<'_, E, S>) {
         let Some(current) = &mut self.current else { return };
         let was_running = current.is_running();

@@ -1,12 +1,14 @@
-//! What nodes say to each other about views, and what they keep on disk.
+//! What nodes say to each other about views.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use entente_core::{NodeId, Time, View};
 use serde::{Deserialize, Serialize};
 
 use super::change::{Change, Declined};
-use super::roster::{Charter, Roster};
+use super::configuration::{Cluster, ClusterId, Configuration, Origin};
+use super::roster::Roster;
 
 /// A message of [`Views`](super::Views), whose election sends `E` and whose service sends `S`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,14 +18,14 @@ pub enum Message<E, S> {
     Service(u64, S),
     /// I am alive.
     Heartbeat(Heartbeat),
-    /// These are the voters, and this is my address. It is the first thing that a node says to a peer.
-    Charter(Box<Charter>, Option<Arc<str>>),
+    /// This is who I am. It is the first thing that a node says to a peer.
+    Hello(Arc<Hello>),
     /// A message of the election.
     Election(E),
-    /// Would you accept this? The number tells the sender's attempts apart.
-    Trial(u64, Arc<Proposal>),
+    /// Would you accept this? It binds nobody. The number tells the sender's attempts apart.
+    PreVote(u64, Arc<Proposal>),
     /// I would, in the attempt with this number.
-    Willing(u64),
+    PreVoteGranted(u64),
     /// Accept this.
     Propose(u64, Arc<Proposal>),
     /// I have durably accepted, and the leases that I gave to those left out are over.
@@ -39,14 +41,36 @@ pub enum Message<E, S> {
     /// This node says that it is at this address.
     At(NodeId, Arc<str>),
     /// To the leader: make this change.
-    Petition(Box<Petition>),
+    ChangeRequest(Box<ChangeRequest>),
     /// I won't make the change with this number, which was asked for in this epoch.
     Decline(u64, u64, Box<Declined>),
 }
 
+/// What a peer needs to know to admit or refuse a node. It is sent again when it changes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Hello {
+    pub(super) configuration: Configuration,
+    /// Where its data comes from, unless it has none.
+    pub(super) origin: Option<Origin>,
+    /// The id of its storage, unless that is only memory.
+    pub(super) disk: Option<u64>,
+    pub(super) address: Option<Arc<str>>,
+}
+
+/// How far a node's copy of the replicated store has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ReplicaState {
+    /// Its log isn't empty.
+    pub has_data: bool,
+    /// It is a member of the Raft group, and lags little behind its leader.
+    pub caught_up: bool,
+    /// Raft's committed voters are those of the roster with this many [steps](Roster::steps).
+    pub follows: Option<u64>,
+}
+
 /// A node's request that the leader change the roster.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Petition {
+pub struct ChangeRequest {
     /// The view in which the node saw that the change was yet to be made.
     pub(super) epoch: u64,
     pub(super) number: u64,
@@ -57,7 +81,7 @@ pub struct Petition {
     pub(super) steps: u64,
 }
 
-impl Petition {
+impl ChangeRequest {
     pub(super) fn decline<E, S>(&self, why: Declined) -> Message<E, S> {
         Message::Decline(self.number, self.epoch, Box::new(why))
     }
@@ -71,19 +95,19 @@ pub struct Heartbeat {
     /// The `sent` of the receiver's newest heartbeat. It promises not to complete a view without the
     /// receiver until one lease after that heartbeat came.
     pub(super) ack: Option<Time>,
-    /// Counts changes of `standing`, since heartbeats may overtake each other.
+    /// Counts changes of `summary`, since heartbeats may overtake each other.
     pub(super) revision: u64,
-    pub(super) standing: Arc<Standing>,
+    pub(super) summary: Arc<Summary>,
 }
 
-/// What a node says of itself.
+/// What a node says of itself in each heartbeat.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Standing {
+pub(super) struct Summary {
     /// The peers that it has heard lately, in order.
     pub(super) hears: Vec<NodeId>,
     /// The highest epoch that it has accepted.
     pub(super) epoch: u64,
-    /// The leader of that view, if it was accepted in this life.
+    /// The leader of that view, if it was accepted in this incarnation.
     pub(super) leader: Option<NodeId>,
     /// That view can't go on at this node.
     pub(super) broken: bool,
@@ -91,17 +115,20 @@ pub(super) struct Standing {
     pub(super) working: bool,
     /// It runs in that view, and that view's roster backs the whole of its lease.
     pub(super) settled: bool,
-    /// The epoch of its charter.
-    pub(super) charter: u64,
+    /// The epoch of its configuration.
+    pub(super) configuration: u64,
     /// It has installed a view since its storage was last empty.
-    pub(super) seasoned: bool,
-    /// Any lease that an earlier life gave is over.
+    pub(super) initialized: bool,
+    /// Any lease that an earlier incarnation gave is over.
     pub(super) ready: bool,
     /// A write to its disk is overdue.
     pub(super) stalled: bool,
     /// It is a voter in a quorum whose members all hear each other.
     pub(super) stands: bool,
-    pub(super) diskless: bool,
+    /// The id that it has accepted for the cluster, until it knows that one was installed.
+    pub(super) accepted_cluster: Option<ClusterId>,
+    /// Its copy of the replicated store, if it keeps one.
+    pub(super) replica: Option<ReplicaState>,
     pub(super) rank: u64,
 }
 
@@ -110,8 +137,12 @@ pub(super) struct Standing {
 pub struct Proposal {
     pub(super) view: View,
     pub(super) roster: Roster,
-    /// The epoch of the charter that the roster comes from.
-    pub(super) charter: u64,
+    pub(super) cluster: Cluster,
+    pub(super) disks: BTreeMap<NodeId, u64>,
+    /// The epoch of the configuration that it follows from.
+    pub(super) based_on: u64,
+    /// That configuration has no cluster id, so the candidate has chosen one.
+    pub(super) names_cluster: bool,
     /// No member has been in a view before.
     pub(super) first: bool,
 }
@@ -121,21 +152,29 @@ impl Proposal {
     pub fn view(&self) -> &View {
         &self.view
     }
+
+    /// The configuration that holds once it is installed.
+    pub(super) fn configuration(&self) -> Configuration {
+        let (roster, disks) = (self.roster.clone(), self.disks.clone());
+        Configuration { epoch: self.view.epoch(), roster, cluster: Some(self.cluster), disks }
+    }
 }
 
 /// Why a node refuses a proposal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Objection {
-    /// It makes no sense, or isn't for this life of this node.
+    /// It makes no sense, or isn't for this incarnation of this node.
     Malformed,
     /// The node has accepted this epoch or a later one.
     OldEpoch,
     /// The node knows other voters, or knows that the cluster has been founded.
-    OldCharter,
-    /// The node doesn't hear this life of this member.
+    OldConfiguration,
+    /// The node belongs to another cluster, or may have helped to found one.
+    OtherCluster,
+    /// The node doesn't hear this incarnation of this member.
     Unheard(NodeId),
-    /// The node has only just started, and leases from its last life may be running.
+    /// The node has only just started, and leases from its last incarnation may be running.
     Starting,
     /// It leaves out this member of the present view for no reason that the node can see.
     Drops(NodeId),
@@ -143,15 +182,4 @@ pub enum Objection {
     Deposes,
     /// The node is a candidate itself, and outranks the proposer.
     Outranked,
-}
-
-/// All that a node keeps across restarts. Each record replaces the last.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Term {
-    /// The highest epoch that it has accepted.
-    pub(super) epoch: u64,
-    /// Whether it has installed a view. Until then it may be a node that was wiped, and have
-    /// forgotten what it accepted.
-    pub(super) seasoned: bool,
-    pub(super) charter: Charter,
 }

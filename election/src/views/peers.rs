@@ -6,53 +6,73 @@ use std::time::Duration;
 
 use entente_core::{Incarnation, Member, NodeId, Time};
 
-use super::message::{Heartbeat, Standing};
+use super::configuration::Origin;
+use super::message::{Heartbeat, Hello, Summary};
 
-/// The present life of a peer.
+/// The present incarnation of a peer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Peer {
     pub(super) incarnation: Incarnation,
     pub(super) relation: Relation,
+    /// The last that it sent.
+    pub(super) hello: Option<Arc<Hello>>,
+    /// Whether the user has been told that it is admitted.
+    pub(super) admitted: bool,
     /// When its newest heartbeat was sent, on its clock, and when that came, on ours.
     pub(super) beat: Option<(Time, Time)>,
     revision: u64,
-    pub(super) standing: Arc<Standing>,
-    /// The epoch of the newest charter that we sent it.
+    pub(super) summary: Arc<Summary>,
+    /// The epoch of the newest configuration that we sent it.
     pub(super) told: u64,
+    /// The origin in the last hello that we sent it.
+    pub(super) told_origin: Option<Origin>,
     /// Where it says that it is.
     pub(super) address: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Relation {
-    /// Its charter is yet to come.
+    /// Its hello is yet to come.
     Stranger,
-    Colleague,
-    /// It was set up with these voters, which are not ours.
-    Foreign(BTreeSet<NodeId>),
+    /// It may be in a view with this node.
+    Accepted,
+    /// It may not, for this reason.
+    Refused(Arc<str>),
+    /// It has said that it is stopping.
     Left,
 }
 
 impl Peer {
     pub(super) fn new(incarnation: Incarnation) -> Self {
-        let (relation, standing) = (Relation::Stranger, Arc::default());
-        Self { incarnation, relation, beat: None, revision: 0, standing, told: 0, address: None }
+        let (relation, summary) = (Relation::Stranger, Arc::default());
+        Self {
+            incarnation,
+            relation,
+            hello: None,
+            admitted: false,
+            beat: None,
+            revision: 0,
+            summary,
+            told: 0,
+            told_origin: None,
+            address: None,
+        }
     }
 
-    /// Takes in a heartbeat, and says whether the peer's standing changed.
+    /// Takes in a heartbeat, and says whether the peer's summary changed.
     pub(super) fn hear(&mut self, now: Time, heartbeat: Heartbeat) -> bool {
         if self.beat.is_none_or(|(sent, _)| sent < heartbeat.sent) {
             self.beat = Some((heartbeat.sent, now));
         }
         let changed = heartbeat.revision > self.revision;
         if changed {
-            (self.revision, self.standing) = (heartbeat.revision, heartbeat.standing);
+            (self.revision, self.summary) = (heartbeat.revision, heartbeat.summary);
         }
         changed
     }
 
     pub(super) fn is_heard(&self, now: Time, silence: Duration) -> bool {
-        self.relation == Relation::Colleague && self.spoke_within(silence, now)
+        self.relation == Relation::Accepted && self.spoke_within(silence, now)
     }
 
     pub(super) fn spoke_within(&self, span: Duration, now: Time) -> bool {
@@ -63,23 +83,23 @@ impl Peer {
 /// This node and the peers that it hears, each with what it last said of itself.
 pub(super) struct Graph<'a> {
     pub(super) me: Member,
-    pub(super) mine: &'a Standing,
+    pub(super) mine: &'a Summary,
     pub(super) peers: &'a BTreeMap<NodeId, Peer>,
 }
 
 impl Graph<'_> {
     /// What a node says of itself, if it is this one or is heard.
-    pub(super) fn standing(&self, id: NodeId) -> Option<&Standing> {
+    pub(super) fn summary(&self, id: NodeId) -> Option<&Summary> {
         if id == self.me.id {
             return Some(self.mine);
         }
         self.mine.hears.binary_search(&id).ok()?;
-        self.peers.get(&id).map(|peer| &*peer.standing)
+        self.peers.get(&id).map(|peer| &*peer.summary)
     }
 
-    /// The life in which a node is heard.
+    /// The incarnation in which a node is heard.
     pub(super) fn member(&self, id: NodeId) -> Option<Member> {
-        self.standing(id)?;
+        self.summary(id)?;
         Some(self.peers.get(&id).map_or(self.me, |peer| Member { id, incarnation: peer.incarnation }))
     }
 
@@ -89,7 +109,7 @@ impl Graph<'_> {
 
     /// Whether each of the two hears the other.
     pub(super) fn linked(&self, a: NodeId, b: NodeId) -> bool {
-        let hears = |a, b| self.standing(a).is_some_and(|a| a.hears.binary_search(&b).is_ok());
+        let hears = |a, b| self.summary(a).is_some_and(|a| a.hears.binary_search(&b).is_ok());
         a == b || (hears(a, b) && hears(b, a))
     }
 
@@ -105,7 +125,7 @@ impl Graph<'_> {
     pub(super) fn missing_links(&self, nodes: &[NodeId]) -> BTreeSet<(NodeId, NodeId)> {
         let mut missing = BTreeSet::new();
         for &a in nodes {
-            let mut hears = self.standing(a).map_or(&[][..], |a| &a.hears).iter().peekable();
+            let mut hears = self.summary(a).map_or(&[][..], |a| &a.hears).iter().peekable();
             for &b in nodes.iter().filter(|b| **b != a) {
                 while hears.next_if(|heard| **heard < b).is_some() {}
                 if hears.peek() != Some(&&b) {

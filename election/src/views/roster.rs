@@ -13,9 +13,12 @@ pub struct Roster {
     pub(super) steps: u64,
     pub(super) voters: BTreeSet<NodeId>,
     pub(super) next: Option<BTreeSet<NodeId>>,
+    /// Once the voters have changed, and until the replicated store's have too: the former voters. They go on
+    /// running meanwhile, since the store may need them.
+    pub(super) retiring: Option<BTreeSet<NodeId>>,
     /// The nodes that were removed. Their ids are never used again.
     pub(super) removed: BTreeSet<NodeId>,
-    /// Where voters are, for nodes whose own set-up is older than they are.
+    /// Where voters are, for nodes that were set up before those voters joined.
     pub(super) addresses: BTreeMap<NodeId, Address>,
 }
 
@@ -28,7 +31,8 @@ pub(super) struct Address {
 
 impl Roster {
     pub(super) fn founding(voters: BTreeSet<NodeId>) -> Self {
-        Self { steps: 0, voters, next: None, removed: BTreeSet::new(), addresses: BTreeMap::new() }
+        let (removed, addresses) = Default::default();
+        Self { steps: 0, voters, next: None, retiring: None, removed, addresses }
     }
 
     fn sets(&self) -> impl Iterator<Item = &BTreeSet<NodeId>> {
@@ -61,6 +65,21 @@ impl Roster {
         self.next.is_some()
     }
 
+    /// Whether a change of voters has begun and not ended.
+    pub fn is_changing(&self) -> bool {
+        self.next.is_some() || self.retiring.is_some()
+    }
+
+    /// Whether `id` has lost its vote, and is yet to be removed.
+    pub(super) fn is_retiring(&self, id: NodeId) -> bool {
+        self.retiring.as_ref().is_some_and(|retiring| retiring.contains(&id))
+    }
+
+    /// Whether a majority, of views or of the replicated store, may count on what `id` has stored.
+    pub(super) fn relies_on(&self, id: NodeId) -> bool {
+        self.is_voter(id) || self.is_retiring(id)
+    }
+
     /// The nodes that have been removed.
     pub fn removed(&self) -> &BTreeSet<NodeId> {
         &self.removed
@@ -89,10 +108,10 @@ impl Roster {
     pub(super) fn is_quorum(
         &self,
         is_in: impl Fn(NodeId) -> bool,
-        seasoned: impl Fn(NodeId) -> bool,
+        initialized: impl Fn(NodeId) -> bool,
     ) -> bool {
         let everyone = |set: &BTreeSet<NodeId>| !set.is_empty() && set.iter().all(|id| is_in(*id));
-        self.sets().all(|set| is_majority(set, |id| is_in(id) && seasoned(id)) || everyone(set))
+        self.sets().all(|set| is_majority(set, |id| is_in(id) && initialized(id)) || everyone(set))
     }
 
     /// The highest value that a majority has reached.
@@ -108,14 +127,4 @@ impl Roster {
 
 pub(super) fn is_majority(set: &BTreeSet<NodeId>, is_in: impl Fn(NodeId) -> bool) -> bool {
     set.iter().filter(|id| is_in(**id)).count() > set.len() / 2
-}
-
-/// The roster of the newest view that a node knows to have been installed.
-///
-/// Only installed views count, so charters are totally ordered and can be learnt from anyone.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Charter {
-    /// That view's epoch, or 0 for the roster that the node was configured with.
-    pub(super) epoch: u64,
-    pub(super) roster: Roster,
 }

@@ -5,14 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use entente_core::{NodeId, Service, View};
 use serde::Serialize;
 
+use super::configuration::ClusterId;
+use super::message::Summary;
 use super::peers::Relation;
-use super::{Views, message::Standing};
+use super::state::Views;
 use crate::Election;
 
 /// What one node knows of its cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Status {
+    /// The cluster that the node's storage belongs to, once it has been in a view.
+    pub cluster: Option<ClusterId>,
     /// The view that the node is running in.
     pub view: Option<View>,
     /// The nodes that have a vote.
@@ -28,37 +32,39 @@ pub struct Status {
     pub blank: Vec<NodeId>,
     /// The nodes, this one perhaps among them, whose disks have stopped answering.
     pub stalled: Vec<NodeId>,
-    /// The peers that were set up with other voters, each with those voters.
-    pub foreign: BTreeMap<NodeId, BTreeSet<NodeId>>,
+    /// The peers that it refuses, each with the reason.
+    pub refused: BTreeMap<NodeId, String>,
 }
 
 impl<E: Election, S: Service> Views<E, S> {
     /// Whether the service is running in a view whose members all still hear each other.
     pub fn is_whole(&self) -> bool {
-        self.view().is_some() && self.standing.working
+        self.view().is_some() && self.summary.working
     }
 
     /// What this node, whose id is `me`, knows of its cluster.
     pub fn status(&self, me: NodeId) -> Status {
-        let heard = self.standing.hears.iter().filter_map(|id| Some((*id, &*self.peers.get(id)?.standing)));
-        let standings: BTreeMap<NodeId, &Standing> = heard.chain([(me, &*self.standing)]).collect();
-        let is_linked = |id| id == me || standings.get(&id).is_some_and(|it| it.hears.contains(&me));
-        let is_seasoned = |id| standings.get(&id).is_some_and(|it| it.seasoned);
-        let foreign = self.peers.iter().filter_map(|(id, peer)| match &peer.relation {
-            Relation::Foreign(voters) => Some((*id, voters.clone())),
+        let heard = self.summary.hears.iter().filter_map(|id| Some((*id, &*self.peers.get(id)?.summary)));
+        let summaries: BTreeMap<NodeId, &Summary> = heard.chain([(me, &*self.summary)]).collect();
+        let is_linked = |id| id == me || summaries.get(&id).is_some_and(|it| it.hears.contains(&me));
+        let is_initialized =
+            |id| summaries.get(&id).is_some_and(|it| it.initialized) && self.has_its_disk(id);
+        let refused = self.peers.iter().filter_map(|(id, peer)| match &peer.relation {
+            Relation::Refused(reason) => Some((*id, reason.to_string())),
             _ => None,
         });
         let voters = self.roster().voters();
         let sought = if voters.is_empty() { &self.config.contacts } else { &voters };
-        let peers = self.peers.iter().map(|(id, peer)| (*id, &peer.standing));
+        let peers = self.peers.iter().map(|(id, peer)| (*id, &peer.summary));
         Status {
             view: self.view().cloned(),
-            hears: standings.iter().map(|(id, it)| (*id, it.hears.clone())).collect(),
+            hears: summaries.iter().map(|(id, it)| (*id, it.hears.clone())).collect(),
             missing: sought.iter().copied().filter(|id| !is_linked(*id)).collect(),
-            has_quorum: self.roster().is_quorum(is_linked, is_seasoned),
-            blank: voters.iter().copied().filter(|id| is_linked(*id) && !is_seasoned(*id)).collect(),
-            stalled: peers.chain([(me, &self.standing)]).filter(|it| it.1.stalled).map(|it| it.0).collect(),
-            foreign: foreign.collect(),
+            has_quorum: self.roster().is_quorum(is_linked, is_initialized),
+            blank: voters.iter().copied().filter(|id| is_linked(*id) && !is_initialized(*id)).collect(),
+            stalled: peers.chain([(me, &self.summary)]).filter(|it| it.1.stalled).map(|it| it.0).collect(),
+            refused: refused.collect(),
+            cluster: self.identified,
             voters,
         }
     }

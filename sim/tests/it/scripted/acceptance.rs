@@ -63,7 +63,7 @@ fn a_node_accepts_one_view_for_an_epoch() {
     scene.crash(3);
 
     // Node 2's proposal for epoch 2 is held up, and node 3 comes back to get that epoch.
-    scene.await_message(1, 2, "Willing");
+    scene.await_message(1, 2, "PreVoteGranted");
     scene.hold_ordered(2, 1);
     scene.await_message(2, 1, "Propose");
     scene.pause(2);
@@ -109,7 +109,7 @@ fn a_message_of_an_older_view_is_dropped() {
 
     // The request crosses the proposal. Node 1 asks again in the new view, and if the coordinator
     // took both, it would make a grant that nobody ever gives back.
-    scene.await_message(1, 3, "Willing");
+    scene.await_message(1, 3, "PreVoteGranted");
     let crossing = scene.ask(1, "x");
     assert_eq!(scene.await_grant(&crossing, 0.1).epoch(), 3);
     scene.unlock(&crossing);

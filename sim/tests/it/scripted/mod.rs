@@ -5,6 +5,7 @@
 mod acceptance;
 mod changes;
 mod elections;
+mod identity;
 mod leases;
 mod locks;
 mod progress;

@@ -86,10 +86,10 @@ fn a_candidate_proposes_no_view_that_it_would_refuse_itself() {
         scene.wait(0.05);
         scene.start(1);
 
-        // The trial ends about when the candidate stops hearing one who was willing.
-        scene.await_message(3, 2, "Trial");
+        // The pre-vote ends about when the candidate stops hearing one who was willing.
+        scene.await_message(3, 2, "PreVote");
         scene.hold_ordered(2, 3);
-        scene.await_message(1, 3, "Willing");
+        scene.await_message(1, 3, "PreVoteGranted");
         scene.cut(1, 3);
         scene.wait(f64::from(hundredths) / 100.0);
         scene.release(2, 3);

@@ -68,7 +68,7 @@ fn a_starting_node_assumes_that_it_gave_everyone_a_lease() {
 fn the_vote_of_a_life_that_is_over_does_not_count() {
     let mut scene = Scene::running(5);
     scene.crash(4);
-    scene.await_message(1, 5, "Willing");
+    scene.await_message(1, 5, "PreVoteGranted");
     scene.hold_ordered(5, 1);
 
     // Node 2 votes and is wiped, so its next life may give the same epoch to another view. The leader
@@ -149,6 +149,7 @@ fn voters_do_not_change_by_a_change_of_configuration() {
 
     let ids = |count| (1..=count).map(NodeId).collect();
     assert!(scene.has_told(3, |event| *event == Event::OtherVoters(ids(3))));
-    assert_eq!(scene.protocol(4).unwrap().status(NodeId(4)).foreign[&NodeId(1)], ids(3));
-    assert_eq!(scene.protocol(1).unwrap().status(NodeId(1)).foreign[&NodeId(4)], ids(5));
+    let refusal = |at: u64, of| scene.protocol(at).unwrap().status(NodeId(at)).refused[&NodeId(of)].clone();
+    assert_eq!(refusal(4, 1), "the voters are 1, 2, 3, 4, 5 on node 4 but 1, 2, 3 on node 1");
+    assert_eq!(refusal(1, 4), "the voters are 1, 2, 3 on node 1 but 1, 2, 3, 4, 5 on node 4");
 }

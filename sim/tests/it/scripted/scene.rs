@@ -132,6 +132,12 @@ impl Scene {
         self.sent.borrow_mut().clear();
     }
 
+    /// Like [`forget`](Self::forget), and judges what follows as a new cluster, whose tokens start again.
+    pub(super) fn forget_tokens(&mut self) {
+        self.forget();
+        self.checker = Checker::default();
+    }
+
     pub(super) fn has_sent(&self, from: u64, to: u64, word: &str) -> bool {
         self.sent.borrow().iter().any(|sent| (sent.0, sent.1) == (from, to) && sent.2.contains(word))
     }

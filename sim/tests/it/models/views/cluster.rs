@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, PeerEvent, Protocol, Time, View};
 use entente_election::AnyElection;
-use entente_election::views::{Config, Event, Message, Term, Views};
+use entente_election::views::{Config, Event, Message, HardState, Views};
 use entente_sim::locks::Checker;
 use entente_sim::{Happening, Violation, demand};
 
@@ -23,8 +23,8 @@ pub(super) struct Node {
     machine: Machine<Stack>,
     /// The life of each peer that its link leads to.
     met: [Option<Incarnation>; 3],
-    writing: Vec<Term>,
-    pub(super) disk: Option<Term>,
+    writing: Vec<HardState>,
+    pub(super) disk: Option<HardState>,
     pub(super) paused: bool,
     pub(super) disk_stalled: bool,
 }
@@ -61,7 +61,7 @@ fn true_time(time: Time) -> Duration {
 }
 
 impl Node {
-    fn new(me: Member, config: &Config, election: &str, disk: Option<Term>) -> Self {
+    fn new(me: Member, config: &Config, election: &str, disk: Option<HardState>) -> Self {
         let mut views = Views::new(config.clone(), election.parse().unwrap(), Greeter::default());
         disk.iter().for_each(|term| views.recover(Box::new(term.clone())));
         let machine = Machine::new(me, views);

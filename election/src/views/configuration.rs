@@ -1,0 +1,84 @@
+//! What an installed view says of the cluster: its identity, its roster and its voters' disks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use entente_core::NodeId;
+use serde::{Deserialize, Serialize};
+
+use super::roster::Roster;
+
+/// Tells one founding of a cluster from every other, whatever names and node ids they share. It is drawn at
+/// random when the cluster is founded or restored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ClusterId(pub(super) u64);
+
+impl fmt::Display for ClusterId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// The identity of a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Cluster {
+    pub(super) id: ClusterId,
+    /// If it is older than its id, having been founded by version 0.1: the epoch in which it took the id.
+    pub(super) upgraded_at: Option<u64>,
+}
+
+/// Where the data in a node's storage comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Origin {
+    Cluster(Cluster),
+    /// Version 0.1 wrote it, so it names no cluster. The last view that it knows of has this epoch.
+    Unnamed(u64),
+}
+
+impl Origin {
+    /// Whether the two can be from the same cluster.
+    pub(super) fn matches(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Cluster(ours), Self::Cluster(theirs)) => ours.id == theirs.id,
+            (Self::Unnamed(_), Self::Unnamed(_)) => true,
+            (Self::Cluster(named), Self::Unnamed(epoch)) | (Self::Unnamed(epoch), Self::Cluster(named)) => {
+                named.upgraded_at > Some(epoch)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cluster(cluster) => write!(f, "cluster {}", cluster.id),
+            Self::Unnamed(_) => f.write_str("a cluster of version 0.1"),
+        }
+    }
+}
+
+/// What the newest view that a node knows to have been installed says of the cluster.
+///
+/// Only installed views count, so one cluster's configurations are totally ordered, and a node can learn a
+/// newer one from any of its members.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Configuration {
+    /// That view's epoch, or 0 for the voters that the node was set up with.
+    pub(super) epoch: u64,
+    pub(super) roster: Roster,
+    /// `None` before the first view, and in storage of version 0.1.
+    pub(super) cluster: Option<Cluster>,
+    /// The id of the storage that each voter had when it was last in a view.
+    pub(super) disks: BTreeMap<NodeId, u64>,
+}
+
+impl Configuration {
+    pub(super) fn founding(voters: BTreeSet<NodeId>) -> Self {
+        Self { epoch: 0, roster: Roster::founding(voters), cluster: None, disks: BTreeMap::new() }
+    }
+
+    /// The cluster that it describes, unless it is from before any view.
+    pub(super) fn origin(&self) -> Option<Origin> {
+        self.cluster.map(Origin::Cluster).or((self.epoch > 0).then_some(Origin::Unnamed(self.epoch)))
+    }
+}

@@ -1,0 +1,175 @@
+//! Which cluster a node belongs to.
+//!
+//! The first view names the cluster with a random id, and so does the first after an upgrade from version 0.1.
+//! A member stores the id when it accepts that view, and is bound to it for good when it installs one.
+//!
+//! A *blank* node, whose storage has no data, belongs to no cluster yet. It takes its configuration from
+//! peers so that it can be let into their view, and until then it can change its mind.
+
+use std::collections::BTreeSet;
+
+use entente_core::{NodeId, Service};
+
+use super::configuration::{Cluster, ClusterId, Configuration, Origin};
+use super::interface::Event;
+use super::message::{Hello, Proposal};
+use super::peers::{Peer, Relation};
+use super::roster::Roster;
+use super::state::{Cx, Views};
+use crate::Election;
+
+/// A peer that has been heard lately, whether it is accepted or refused.
+struct Present<'a> {
+    id: NodeId,
+    /// It is in a view that looks whole to it.
+    working: bool,
+    hello: &'a Hello,
+}
+
+impl Present<'_> {
+    fn is_voter(&self) -> bool {
+        self.hello.configuration.roster.is_voter(self.id)
+    }
+}
+
+impl<E: Election, S: Service> Views<E, S> {
+    /// The founding voters in this node's storage, if they aren't those that it was set up with.
+    pub fn other_voters(&self) -> Option<BTreeSet<NodeId>> {
+        let given = Roster::founding(self.config.voters.clone());
+        self.roster().is_foreign_to(&given).then(|| self.roster().voters())
+    }
+
+    /// The cluster that this node's configuration names.
+    pub(super) fn cluster(&self) -> Option<Cluster> {
+        self.stored.configuration.cluster
+    }
+
+    /// Where this node's data comes from, unless it is blank.
+    pub(super) fn origin(&self) -> Option<Origin> {
+        let has_data = self.stored.initialized || self.config.had_data;
+        has_data.then(|| self.stored.configuration.origin().unwrap_or(Origin::Unnamed(0)))
+    }
+
+    /// The cluster that this node belongs to or, if it is blank, is trying to join.
+    pub(super) fn followed(&self) -> Option<Origin> {
+        self.origin().or(self.stored.configuration.origin())
+    }
+
+    /// Tells the user which cluster this node is bound to, if that is news. No write may be under way.
+    pub(super) fn note_identity(&mut self, cx: &mut Cx<'_, E, S>) {
+        if let (None, Some(Origin::Cluster(cluster))) = (self.identified, self.origin()) {
+            self.identified = Some(cluster.id);
+            cx.emit_now(Event::Identified(cluster.id));
+            self.reconsider_peers(cx);
+        }
+    }
+
+    /// The identity for a view of `members` with this epoch. A new id is drawn only if none of them has
+    /// accepted one, since a view that a member accepted may have been installed at a node that is absent.
+    pub(super) fn cluster_for(&self, members: &[NodeId], epoch: u64, cx: &Cx<'_, E, S>) -> Cluster {
+        self.cluster().unwrap_or_else(|| {
+            let graph = self.graph(cx);
+            let accepted = members.iter().filter_map(|id| graph.summary(*id)?.accepted_cluster).min();
+            let has_data = |id| self.hello_of(id).is_some_and(|it| it.origin.is_some());
+            let is_upgrade = self.followed().is_some() || members.iter().copied().any(has_data);
+            let id = accepted.unwrap_or(ClusterId(cx.me().incarnation.0));
+            Cluster { id, upgraded_at: is_upgrade.then_some(epoch) }
+        })
+    }
+
+    /// Whether this node may be in a view with the identity that `proposal` gives.
+    pub(super) fn may_join_cluster(&self, proposal: &Proposal) -> bool {
+        let is_second_id = proposal.names_cluster
+            && self.stored.accepted_cluster.is_some_and(|id| id != proposal.cluster.id);
+        // If every voter is a member, one that had installed the first id would refuse the second.
+        let has_every_voter = proposal.roster.is_everyone(|id| proposal.view.member(id).is_some());
+        self.followed().is_none_or(|ours| ours.matches(Origin::Cluster(proposal.cluster)))
+            && (!is_second_id || has_every_voter)
+    }
+
+    /// Has a blank node pick a cluster to join, or go back to founding one if no voter of its pick is left.
+    ///
+    /// A cluster that is seen working comes first. Failing that, the word of a voter with data is taken, since
+    /// this node may be a wiped one that it needs. A lone worker's is not: its directory may be all that is
+    /// left of an earlier cluster. Nor is a lone voter's, while this node has a backup to restore.
+    pub(super) fn choose_cluster(&mut self, cx: &mut Cx<'_, E, S>) {
+        if self.origin().is_some() {
+            return;
+        }
+        let founding = Configuration::founding(self.config.voters.clone());
+        let present = self.present_peers(cx);
+        let with_data = present.iter().filter(|it| {
+            let Configuration { epoch, roster, .. } = &it.hello.configuration;
+            it.hello.origin.is_some() && *epoch > 0 && !roster.is_foreign_to(&founding.roster)
+        });
+        let followed = self.followed();
+        let (ours, others): (Vec<_>, Vec<_>) =
+            with_data.partition(|it| it.hello.origin.zip(followed).is_some_and(|(a, b)| a.matches(b)));
+
+        let joins = self.config.voters.is_empty();
+        let is_credible = |it: &Present<'_>| {
+            joins
+                || (it.is_voter() && !self.config.awaits_floor)
+                || it.hello.origin.is_some_and(|origin| self.helped_to_name(origin))
+        };
+        let working = others.iter().find(|it| it.working && !ours.iter().any(|it| it.working));
+        let source = working.or_else(|| others.iter().find(|it| followed.is_none() && is_credible(it)));
+
+        let is_blank =
+            |id| id == cx.id() || present.iter().any(|it| it.id == id && it.hello.origin.is_none());
+        let is_gone = followed.is_some_and(|origin| !self.helped_to_name(origin))
+            && founding.roster.is_everyone(is_blank)
+            && !ours.iter().any(|it| it.is_voter() || it.working);
+        let Some(chosen) = source.map(|it| it.hello.configuration.clone()).or(is_gone.then_some(founding))
+        else {
+            return;
+        };
+        // A view of any other cluster must not be installed here now.
+        self.current.take_if(|it| {
+            !chosen.origin().is_some_and(|to| to.matches(Origin::Cluster(it.proposal.cluster)))
+        });
+        self.set_configuration(chosen, cx);
+        self.reconsider_peers(cx);
+    }
+
+    fn present_peers(&self, cx: &Cx<'_, E, S>) -> Vec<Present<'_>> {
+        let speaks =
+            |it: &Peer| it.relation != Relation::Left && it.spoke_within(self.config.silence(), cx.now());
+        (self.peers.iter().filter(|(_, peer)| speaks(peer)))
+            .filter_map(|(&id, peer)| {
+                Some(Present { id, working: peer.summary.working, hello: peer.hello.as_ref()? })
+            })
+            .collect()
+    }
+
+    /// Whether this node accepted the view that gave this cluster its id.
+    pub(super) fn helped_to_name(&self, origin: Origin) -> bool {
+        matches!(origin, Origin::Cluster(cluster) if Some(cluster.id) == self.stored.accepted_cluster)
+    }
+
+    /// The id of a node's storage, as that node says. One that keeps its state in memory has none.
+    pub(super) fn disk_of(&self, id: NodeId) -> Option<u64> {
+        match self.peers.get(&id) {
+            Some(peer) => peer.hello.as_ref()?.disk,
+            None => self.stored.disk.filter(|_| !self.config.diskless),
+        }
+    }
+
+    /// The disk to record for a voter in a view of `members`.
+    pub(super) fn disk_for(&self, voter: NodeId, members: &[NodeId]) -> Option<u64> {
+        match members.contains(&voter) {
+            true => self.disk_of(voter),
+            false => self.stored.configuration.disks.get(&voter).copied(),
+        }
+    }
+
+    /// Whether a voter runs on the storage that it had in its last view. Storage that was replaced and has
+    /// come back doesn't know what the replacement accepted, so it counts as wiped.
+    pub(super) fn has_its_disk(&self, voter: NodeId) -> bool {
+        self.stored.configuration.disks.get(&voter).is_none_or(|disk| self.disk_of(voter) == Some(*disk))
+    }
+
+    fn hello_of(&self, id: NodeId) -> Option<&Hello> {
+        self.peers.get(&id)?.hello.as_deref()
+    }
+}

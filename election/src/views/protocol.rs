@@ -1,0 +1,223 @@
+//! Hands each input to the step that deals with it, and runs the election and the service inside.
+
+use entente_core::{Context, Effect, NodeId, PeerEvent, Protocol, Service, View};
+
+use super::interface::{Event, Leader, Request, Timer};
+use super::message::Message;
+use super::peers::{Peer, Relation};
+use super::state::{Cx, Stage, Views};
+use super::stored::HardState;
+use crate::{Elected, Election};
+
+/// The most messages that are kept for a view that is yet to start here.
+const MAX_EARLY: usize = 1 << 14;
+
+impl<E: Election, S: Service> Views<E, S> {
+    /// Comes first in every step: the node may have been paused for any time.
+    #[inline]
+    fn check_lease(&mut self, cx: &mut Cx<'_, E, S>) {
+        if self.held.until.is_some_and(|until| until <= cx.now()) {
+            tracing::warn!(node = %cx.id(), "the lease has run out, so every guard of this node is lost");
+            entente_core::measure::count("entente_lease_lapses_total");
+            self.lapse(cx);
+        }
+    }
+
+    /// Ends the lease. The service runs again only in a new view, which drops what this node held
+    /// and gives later grants a higher epoch.
+    fn lapse(&mut self, cx: &mut Cx<'_, E, S>) {
+        self.held.until = None;
+        cx.emit_now(Event::Lapsed);
+        if self.view().is_some() {
+            self.break_view(cx);
+        }
+        self.in_service(cx, Service::lapse);
+        self.set_leader(None, cx);
+    }
+
+    pub(super) fn set_leader(&mut self, leader: Option<Leader>, cx: &mut Cx<'_, E, S>) {
+        if self.leader.map(|leader| leader.id) != leader.map(|leader| leader.id) {
+            self.leader = leader;
+            cx.emit_now(Event::Leader(leader));
+        }
+    }
+
+    pub(super) fn leave(&mut self, cx: &mut Cx<'_, E, S>) {
+        tracing::info!(node = %cx.id(), "leaving the cluster");
+        // The guards end first. Once the others hear, they grant the same locks again.
+        self.lapse(cx);
+        self.peers.keys().for_each(|peer| cx.signal(*peer, Message::Leave));
+        self.stopped = true;
+    }
+
+    /// Steps the service. Nothing that it does depends on our records, so nothing waits for them.
+    #[inline]
+    pub(super) fn in_service(
+        &mut self,
+        cx: &mut Cx<'_, E, S>,
+        step: impl FnOnce(&mut S, &mut Context<'_, S>),
+    ) {
+        let epoch = self.view().map(View::epoch);
+        let lift = |effect: Effect<S>| match effect {
+            Effect::Send(to, message) | Effect::SendNow(to, message) => {
+                Some(Effect::SendNow(to, Message::Service(epoch?, message)))
+            }
+            Effect::Signal(to, message) => Some(Effect::Signal(to, Message::Service(epoch?, message))),
+            Effect::Emit(event) | Effect::EmitNow(event) => Some(Effect::EmitNow(Event::Service(event))),
+            Effect::Persist(_) | Effect::PersistLazily(_) | Effect::Compact(_) => None,
+            // No view has epoch 0.
+            other => other.lift(
+                |message| Message::Service(epoch.unwrap_or(0), message),
+                |event| Some(Event::Service(event)),
+                |never| match never {},
+                Timer::Service,
+            ),
+        };
+        cx.nest(lift, |cx| step(&mut self.service, cx));
+        if epoch.is_some() && self.service.needs_new_view() {
+            self.break_view(cx);
+        }
+    }
+
+    pub(super) fn in_election(
+        &mut self,
+        cx: &mut Cx<'_, E, S>,
+        step: impl FnOnce(&mut E, &mut Context<'_, E>),
+    ) {
+        let mut winner = None;
+        let lift = |effect: Effect<E>| {
+            let note = |Elected(id)| {
+                winner = Some(id);
+                None
+            };
+            effect.lift(Message::Election, note, |never| match never {}, Timer::Election)
+        };
+        cx.nest(lift, |cx| step(&mut self.election, cx));
+        if let Some(winner) = winner {
+            self.on_elected(winner, cx);
+        }
+    }
+
+    pub(super) fn on_service_message(
+        &mut self,
+        from: NodeId,
+        epoch: u64,
+        message: S::Message,
+        cx: &mut Cx<'_, E, S>,
+    ) {
+        // Nobody runs in a view before we have accepted it, so any other epoch is an old one.
+        let Some(current) = &self.current else { return };
+        if current.broken || current.view().epoch() != epoch || current.view().member(from).is_none() {
+            return;
+        }
+        if current.stage == Stage::Running {
+            self.in_service(cx, |service, cx| service.on_message(from, message, cx));
+        } else if self.early.len() < MAX_EARLY {
+            self.early.push((from, message));
+        } else {
+            self.break_view(cx);
+        }
+    }
+}
+
+impl<E: Election, S: Service> Protocol for Views<E, S> {
+    type Message = Message<E::Message, S::Message>;
+    type Request = Request<S::Request>;
+    type Event = Event<S::Event>;
+    /// Boxed, since every effect takes the room of the largest.
+    type Record = Box<HardState>;
+    type Timer = Timer<E::Timer, S::Timer>;
+
+    fn recover(&mut self, stored: Box<HardState>) {
+        self.stored = *stored;
+    }
+
+    fn start(&mut self, cx: &mut Context<'_, Self>) {
+        if let Some(voters) = self.other_voters() {
+            self.stopped = true;
+            return cx.emit_now(Event::OtherVoters(voters));
+        }
+        self.stored.epoch = self.stored.epoch.max(self.config.first_epoch - 1);
+        self.stored.disk.get_or_insert(cx.me().incarnation.0);
+        self.ready_at = cx.now() + self.config.lease;
+        self.next_beat = cx.now();
+        self.in_service(cx, Protocol::start);
+        self.publish_roster(cx);
+        self.note_identity(cx);
+        self.on_beat(cx);
+    }
+
+    #[inline]
+    fn on_request(&mut self, request: Self::Request, cx: &mut Context<'_, Self>) {
+        self.check_lease(cx);
+        match request {
+            Request::Service(request) => self.in_service(cx, |service, cx| service.on_request(request, cx)),
+            _ if self.stopped => {}
+            Request::Change(number, change) => self.on_change(number, *change, cx),
+            Request::Leave => self.leave(cx),
+            Request::TokenFloor(floor) => self.on_token_floor(floor, cx),
+            Request::Replica(state) => {
+                self.config.replica = Some(state);
+                self.review_soon(cx);
+            }
+            Request::ProbeDisk => self.probe_disk(cx),
+        }
+    }
+
+    fn on_message(&mut self, from: NodeId, message: Self::Message, cx: &mut Context<'_, Self>) {
+        self.check_lease(cx);
+        let is_accepted = || {
+            from == cx.id() || self.peers.get(&from).is_some_and(|peer| peer.relation == Relation::Accepted)
+        };
+        match message {
+            _ if self.stopped => {}
+            Message::Service(epoch, message) => self.on_service_message(from, epoch, message, cx),
+            Message::Heartbeat(heartbeat) => self.on_heartbeat(from, heartbeat, cx),
+            Message::Hello(hello) => self.on_hello(from, hello, cx),
+            Message::Leave => self.on_leave(from, cx),
+            _ if !is_accepted() => {}
+            Message::Election(message) => self.in_election(cx, |it, cx| it.on_message(from, message, cx)),
+            Message::PreVote(attempt, proposal) => self.on_pre_vote(from, attempt, &proposal, cx),
+            Message::PreVoteGranted(attempt) => self.on_pre_vote_granted(from, attempt, cx),
+            Message::Propose(attempt, proposal) => self.on_propose(from, attempt, proposal, cx),
+            Message::Accepted(attempt) => self.on_accepted(from, attempt, cx),
+            Message::Refuse(attempt, objection) => self.on_refuse(from, attempt, objection, cx),
+            Message::Install(epoch) => self.on_install(from, epoch, cx),
+            Message::Where(id) => self.on_where(from, id, cx),
+            Message::At(id, address) => self.on_hearsay_address(id, address, cx),
+            Message::ChangeRequest(request) => self.on_change_request(from, *request, cx),
+            Message::Decline(number, epoch, why) => self.on_decline(number, epoch, *why, cx),
+        }
+    }
+
+    fn on_timer(&mut self, timer: Self::Timer, cx: &mut Context<'_, Self>) {
+        self.check_lease(cx);
+        match timer {
+            Timer::Service(timer) => self.in_service(cx, |service, cx| service.on_timer(timer, cx)),
+            _ if self.stopped => {}
+            Timer::Lapse => {}
+            Timer::Beat => self.on_beat(cx),
+            Timer::Review => self.review(cx),
+            Timer::Drained => self.answer_if_drained(cx),
+            Timer::Written => self.on_written(cx),
+            Timer::Recorded(epoch) => self.on_recorded(epoch, cx),
+            Timer::Election(timer) => self.in_election(cx, |election, cx| election.on_timer(timer, cx)),
+        }
+    }
+
+    fn on_peer(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Context<'_, Self>) {
+        self.check_lease(cx);
+        if self.stopped {
+            return;
+        }
+        if let PeerEvent::Met(incarnation) = event {
+            self.make_room_for_peer(cx);
+            self.replace_peer(peer, Some(Peer::new(incarnation)), cx);
+        }
+        // Either way, messages to or from a member are gone, which no service is written to bear.
+        if self.current.as_ref().is_some_and(|current| current.view().member(peer).is_some()) {
+            self.break_view(cx);
+        }
+        self.introduce(peer, cx);
+    }
+}
