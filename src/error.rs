@@ -1,5 +1,6 @@
 //! What can go wrong.
 
+use entente_core::runtime::Failure;
 use entente_core::{NodeId, StartError, StorageError, TransportError};
 use entente_election::views::Declined;
 use entente_mutex_algos::NameError;
@@ -81,6 +82,12 @@ pub enum Error {
     /// The node has been shut down.
     #[error("the node has been shut down")]
     ShutDown,
+    /// A part of the node has failed, by a panic for one, and so the whole node has stopped.
+    #[error("the node has stopped: {0}")]
+    Failed(String),
+    /// The node is running but can't do all of its work, for the reason given. See [`readiness`](crate::Node::readiness).
+    #[error("{0}")]
+    NotReady(String),
     /// The storage could not be opened, or has failed and so stopped the node.
     #[error(transparent)]
     Storage(#[from] StorageError),
@@ -111,6 +118,15 @@ impl From<entente_txn::Error> for Error {
             entente_txn::Error::Storage(error) => Self::Storage(*error),
             entente_txn::Error::Closed => Self::ShutDown,
             other => Self::Transaction(other),
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Storage(error) => Self::Storage(error),
+            other => Self::Failed(other.to_string()),
         }
     }
 }

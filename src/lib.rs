@@ -19,25 +19,11 @@
 //! Every call that waits has a twin that returns a future, which works on any executor and is safe
 //! to drop at any point. The algorithms are crates of their own, re-exported here as modules.
 
-mod acquire;
-mod builder;
-mod courtesy;
-mod desk;
-mod detector;
-mod elections;
+mod cluster;
+mod data;
 mod error;
-mod guard;
-mod local_cluster;
-mod lock_all;
-mod membership;
+mod locks;
 mod node;
-mod owner;
-#[cfg(feature = "replica")]
-mod replication;
-mod semaphore;
-mod status;
-mod transactions;
-mod watch;
 
 pub use entente_core::wait::block_on;
 pub use entente_core::{Clock, FencingToken, NodeId, Storage, Transport, View};
@@ -54,18 +40,20 @@ pub use {
     entente_mutex_algos as mutex_algos, entente_txn as txn,
 };
 
-pub use self::acquire::{Acquiring, LockRequest, Progress};
-pub use self::builder::Builder;
-pub use self::elections::{Election, Leader, Observer, Term};
+pub use self::cluster::members::Members;
 pub use self::error::Error;
-pub use self::guard::{Guard, Leadership, Lost};
-pub use self::local_cluster::LocalCluster;
-pub use self::lock_all::LockAllRequest;
-pub use self::membership::Members;
+pub use self::locks::acquire::{Acquiring, LockRequest, Progress};
+pub use self::locks::elections::{Election, Observer, Term};
+pub use self::locks::grant::Lost;
+pub use self::locks::guard::{Guard, Leadership};
+pub use self::locks::leader::Leader;
+pub use self::locks::lock_all::LockAllRequest;
+pub use self::locks::owner::Owner;
+pub use self::locks::semaphore::Semaphore;
 pub use self::node::Node;
-pub use self::owner::Owner;
-pub use self::semaphore::Semaphore;
-pub use self::status::{Claim, Status};
+pub use self::node::builder::Builder;
+pub use self::node::local_cluster::LocalCluster;
+pub use self::node::status::{Claim, Status};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/distributed-transactions.md")]

@@ -127,6 +127,7 @@ impl<P: Protocol> Driver<P> {
                 Delivery::Gap => Input::Peer(from, PeerEvent::Gap),
                 Delivery::Message(bytes) => match postcard::from_bytes(bytes) {
                     Ok(message) => {
+                        tracing::trace!(%from, ?message, "received");
                         observer.received(from, &message);
                         Input::Message(from, message)
                     }

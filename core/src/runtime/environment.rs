@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Handle, Threads};
-use crate::{Clock, NodeId, Settings, Storage, Transport};
+use crate::{Clock, Incarnation, Member, NodeId, Settings, Storage, Transport};
 
 /// What a [`Runner`](super::Runner) runs on.
 pub struct Environment<'a> {
-    pub(super) id: NodeId,
+    pub(super) me: Member,
     pub(super) transport: Arc<dyn Transport>,
     pub(super) runtime: Handle,
     pub(super) storage: &'a dyn Storage,
@@ -26,7 +26,14 @@ impl<'a> Environment<'a> {
     /// Like [`new`](Self::new), on a runtime that other parts of the node may share.
     pub fn on(runtime: Handle, id: NodeId, transport: impl Transport, storage: &'a dyn Storage) -> Self {
         let (transport, settings) = (Arc::new(transport), Settings::default());
-        Self { id, transport, runtime, storage, log: "protocol", settings, own_thread: false }
+        let me = Member { id, incarnation: Incarnation(runtime.random()) };
+        Self { me, transport, runtime, storage, log: "protocol", settings, own_thread: false }
+    }
+
+    /// This start's incarnation, in place of a random one. No other start of the node may have had it.
+    #[must_use]
+    pub fn incarnation(self, incarnation: Incarnation) -> Self {
+        Self { me: Member { incarnation, ..self.me }, ..self }
     }
 
     /// The name of the protocol's log, where several protocols share a storage.
@@ -51,6 +58,6 @@ impl<'a> Environment<'a> {
 
 impl fmt::Debug for Environment<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Environment").field("id", &self.id).field("log", &self.log).finish_non_exhaustive()
+        f.debug_struct("Environment").field("me", &self.me).field("log", &self.log).finish_non_exhaustive()
     }
 }

@@ -1,22 +1,41 @@
-//! Several protocols over one transport.
+//! Several protocols over one transport, behind one admission.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use crate::{Inbox, NodeId, Receiver, Transport, TransportError};
+use parking_lot::RwLock;
+
+use crate::{Inbox, Incarnation, Member, NodeId, Receiver, Transport, TransportError};
+
+/// The bytes in front of a packet on any channel but 0: its number, and the sender's incarnation.
+const HEADER: usize = 9;
 
 /// Splits one [`Transport`] into numbered channels, each a transport of its own. Protocols on
-/// different channels share a port, but no queue and no lock, so none holds up another.
+/// different channels share a port, but no queue and no lock.
 ///
-/// A channel's packets start with its number, in one byte.
+/// Channel 0 is open to anyone, and its protocol decides whom to [admit](Self::admit). The other channels
+/// carry packets only to and from admitted peers. Theirs name the incarnation that the sender has on
+/// channel 0, so a process that takes an admitted node's id doesn't take its admission.
 #[derive(Clone)]
 pub struct Multiplexer {
     transport: Arc<dyn Transport>,
-    inboxes: Arc<Inboxes>,
+    routes: Arc<Routes>,
 }
 
 #[derive(Default)]
-struct Inboxes([OnceLock<Inbox>; Multiplexer::CHANNELS as usize]);
+struct Routes {
+    inboxes: [OnceLock<Inbox>; Multiplexer::CHANNELS as usize],
+    admitted: RwLock<BTreeMap<NodeId, Admission>>,
+    muted: AtomicBool,
+}
+
+#[derive(Clone, Copy)]
+struct Admission {
+    ours: Incarnation,
+    theirs: Incarnation,
+}
 
 impl Multiplexer {
     /// The number of channels.
@@ -24,14 +43,35 @@ impl Multiplexer {
 
     /// Starts `transport`. What arrives for a channel that hasn't started is dropped.
     pub fn start(transport: Arc<dyn Transport>, id: NodeId, cluster: &str) -> Result<Self, TransportError> {
-        let inboxes = Arc::new(Inboxes::default());
-        transport.start(Inbox::new(id, cluster, inboxes.clone()))?;
-        Ok(Self { transport, inboxes })
+        let routes = Arc::new(Routes::default());
+        transport.start(Inbox::new(id, cluster, routes.clone()))?;
+        Ok(Self { transport, routes })
     }
 
     /// The channel with this number, which is below [`CHANNELS`](Self::CHANNELS). It can be started once.
     pub fn channel(&self, number: u8) -> Channel {
         Channel { number, all: self.clone() }
+    }
+
+    /// Opens every channel to one incarnation of a peer. `ours` is this node's on channel 0. It calls no
+    /// protocol, so a lock may be held; [`greet`](Self::greet) the peer afterwards.
+    pub fn admit(&self, ours: Incarnation, peer: Member) {
+        self.routes.admitted.write().insert(peer.id, Admission { ours, theirs: peer.incarnation });
+    }
+
+    /// Has the channels that were closed to a peer make contact now, rather than at their next retry.
+    pub fn greet(&self, peer: NodeId) {
+        self.routes.inboxes[1..].iter().filter_map(OnceLock::get).for_each(|inbox| inbox.admitted(peer));
+    }
+
+    /// Closes every channel but 0 to a peer.
+    pub fn refuse(&self, peer: NodeId) {
+        self.routes.admitted.write().remove(&peer);
+    }
+
+    /// Drops all that is sent from now on, as if the process had died.
+    pub fn mute(&self) {
+        self.routes.muted.store(true, Ordering::SeqCst);
     }
 
     /// Stops the transport. Stopping a channel doesn't.
@@ -40,20 +80,31 @@ impl Multiplexer {
     }
 }
 
-impl Receiver for Inboxes {
+impl Routes {
+    fn admission(&self, peer: NodeId) -> Option<Admission> {
+        self.admitted.read().get(&peer).copied()
+    }
+}
+
+impl Receiver for Routes {
     fn receive(&self, from: NodeId, packets: &mut dyn Iterator<Item = &[u8]>) {
         let mut packets = packets.filter_map(<[u8]>::split_first).peekable();
         while let Some(&(&number, _)) = packets.peek() {
             let mut run = std::iter::from_fn(|| packets.next_if(|next| *next.0 == number).map(|next| next.1));
-            if let Some(inbox) = self.0.get(usize::from(number)).and_then(OnceLock::get) {
-                inbox.deliver_all(from, &mut run);
+            match self.inboxes.get(usize::from(number)).and_then(OnceLock::get) {
+                Some(inbox) if number == 0 => inbox.deliver_all(from, &mut run),
+                Some(inbox) if let Some(admission) = self.admission(from) => {
+                    let sender = admission.theirs.0.to_le_bytes();
+                    inbox.deliver_all(from, run.by_ref().filter_map(|packet| packet.strip_prefix(&sender)));
+                }
+                _ => {}
             }
             run.for_each(drop);
         }
     }
 
     fn refused(&self, peer: NodeId, reason: &str) {
-        self.0.iter().filter_map(OnceLock::get).for_each(|inbox| inbox.refused(peer, reason));
+        self.inboxes[0].get().into_iter().for_each(|inbox| inbox.refused(peer, reason));
     }
 }
 
@@ -64,23 +115,35 @@ pub struct Channel {
     all: Multiplexer,
 }
 
+impl Channel {
+    /// The packet with its header, if it may be sent.
+    fn wrap(&self, to: NodeId, packet: &[u8]) -> Option<Vec<u8>> {
+        let routes = Some(&self.all.routes).filter(|routes| !routes.muted.load(Ordering::SeqCst))?;
+        Some(match self.number {
+            0 => [&[0], packet].concat(),
+            number => [&[number], &routes.admission(to)?.ours.0.to_le_bytes()[..], packet].concat(),
+        })
+    }
+}
+
 impl Transport for Channel {
     fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
-        let started = self.all.inboxes.0.get(usize::from(self.number)).and_then(|slot| slot.set(inbox).ok());
+        let slot = self.all.routes.inboxes.get(usize::from(self.number));
         let action = format!("start channel {}", self.number);
-        started.ok_or_else(|| TransportError::new(action, "it is in use or out of range"))
+        (slot.and_then(|slot| slot.set(inbox).ok()))
+            .ok_or_else(|| TransportError::new(action, "it is in use or out of range"))
     }
 
     fn send(&self, to: NodeId, packet: &[u8]) {
-        self.all.transport.send(to, &[&[self.number], packet].concat());
+        self.wrap(to, packet).into_iter().for_each(|packet| self.all.transport.send(to, &packet));
     }
 
     fn send_urgent(&self, to: NodeId, packet: &[u8]) {
-        self.all.transport.send_urgent(to, &[&[self.number], packet].concat());
+        self.wrap(to, packet).into_iter().for_each(|packet| self.all.transport.send_urgent(to, &packet));
     }
 
     fn max_packet(&self) -> usize {
-        self.all.transport.max_packet().saturating_sub(1)
+        self.all.transport.max_packet().saturating_sub(HEADER)
     }
 
     fn peers(&self) -> Vec<NodeId> {

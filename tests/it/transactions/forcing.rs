@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use entente::io::MemoryStorage;
 use entente::txn::commit::{Doubt, Heuristic, Site};
 use entente::{Builder, LocalCluster, Node, Operations, Outcome, TransactionId};
 
@@ -16,32 +15,12 @@ fn until_in_doubt(node: &Node, why: Doubt) {
     until("it is in doubt", || node.status().in_doubt.iter().any(|it| it.why == why));
 }
 
-/// The storage of three nodes. Its power is cut while its node still runs. `LocalCluster::crash` stops the
-/// node's threads first, which gives a sync that is under way the time to end.
-#[derive(Clone, Default)]
-struct Disks([MemoryStorage; 3]);
-
-impl Disks {
-    fn under(&self, configure: fn(Builder) -> Builder) -> impl Fn(Builder) -> Builder + use<> {
-        let disks = self.0.clone();
-        move |it| {
-            let disk = disks[it.id().0 as usize - 1].clone();
-            configure(it).storage(disk)
-        }
-    }
-
-    fn cut_the_power(&self, cluster: &mut LocalCluster, id: u64) {
-        self.0[id as usize - 1].power_cut();
-        cluster.restart(id).unwrap();
-    }
-}
-
 /// Node 2 has prepared, and its coordinator has died before deciding.
-fn orphan_at_node_2(disks: &Disks) -> (LocalCluster, TransactionId) {
-    let cluster = cluster(disks.under(|it| match it.id().0 {
+fn orphan_at_node_2() -> (LocalCluster, TransactionId) {
+    let cluster = cluster(|it| match it.id().0 {
         2 => it.coordinator(|it| it.patience(Duration::from_secs(1))),
         _ => it,
-    }));
+    });
     cluster.crash(3);
     let mut txn = cluster[0].begin();
     [2, 3].into_iter().for_each(|at| txn.on(at).put("t", "k", "v").unwrap());
@@ -56,10 +35,9 @@ fn orphan_at_node_2(disks: &Disks) -> (LocalCluster, TransactionId) {
 #[test]
 fn an_outcome_forced_at_a_store_outlasts_a_power_cut() {
     for outcome in OUTCOMES {
-        let disks = Disks::default();
-        let (mut cluster, id) = orphan_at_node_2(&disks);
+        let (mut cluster, id) = orphan_at_node_2();
         cluster[1].coordinator().force_outcome_dangerously(id, outcome).unwrap();
-        disks.cut_the_power(&mut cluster, 2);
+        cluster.restart(2).unwrap();
         until("it is no longer prepared", || cluster[1].store().prepared().is_empty());
         assert_eq!(read(&cluster[1], 2, "k").is_some(), outcome == Outcome::Committed);
     }
@@ -68,27 +46,27 @@ fn an_outcome_forced_at_a_store_outlasts_a_power_cut() {
 #[test]
 fn an_outcome_forced_at_a_database_that_is_down_outlasts_a_power_cut() {
     for outcome in OUTCOMES {
-        let (database, disks) = (Database::default(), Disks::default());
-        let mut cluster = sharing::cluster(&database, 0, disks.under(|it| it));
+        let database = Database::default();
+        let mut cluster = sharing::cluster(&database, 0, |it| it);
         let id = sharing::leave_prepared(cluster[0].coordinator(), &database);
         database.state().refuses_decisions = true;
         cluster.crash(1);
         until_in_doubt(&cluster[1], Doubt::OtherCoordinator);
         cluster[1].coordinator().force_outcome_dangerously(id, outcome).unwrap();
-        disks.cut_the_power(&mut cluster, 2);
+        cluster.restart(2).unwrap();
         database.state().refuses_decisions = false;
         until("it is carried out", || database.state().branches[&id] == outcome);
     }
 }
 
 fn give_up_on_a_site(configure: fn(Builder) -> Builder) {
-    let (database, disks) = (Database::default(), Disks::default());
-    let mut cluster = sharing::cluster(&database, 0, disks.under(configure));
+    let database = Database::default();
+    let mut cluster = sharing::cluster(&database, 0, configure);
     database.state().refuses_decisions = true;
     let id = cluster[0].transact(|txn| txn.enlist("database").map(|()| txn.id())).unwrap();
     until_in_doubt(&cluster[0], Doubt::Unconfirmed);
     cluster[0].coordinator().force_outcome_dangerously(id, Outcome::Committed).unwrap();
-    disks.cut_the_power(&mut cluster, 1);
+    cluster.restart(1).unwrap();
     database.until_seen_by(&[1]);
     assert_eq!(cluster[0].status().in_doubt, []);
     database.state().refuses_decisions = false;

@@ -91,7 +91,8 @@ fn each_of_two_lone_coordinators_lists_and_resolves_only_its_own_branches() {
     };
     let (ours, theirs) = (open(1, storage.clone()), open(2, MemoryStorage::new()));
     let id = leave_prepared(&ours, &database);
-    ours.crash();
+    entente::txn::internal::CoordinatorControl::of(&ours).halt();
+    ours.close();
     database.until_seen_by(&[2]);
     assert_disowns(&theirs, id);
     assert_eq!(database.state().branches[&id], Outcome::Unknown);

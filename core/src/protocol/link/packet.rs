@@ -7,7 +7,7 @@ use crate::{Incarnation, NodeId, Settings};
 
 /// It also rises when what the messages carry changes its meaning, as the bytes of typed rows did in 2.
 pub(super) const VERSION: u8 = 2;
-/// Room for the version and the longest header that comes with a payload.
+/// Room for the version, the longest header that comes with a payload, and the multiplexer's header.
 pub(super) const OVERHEAD: usize = 64;
 
 /// One end of one link. It is new with every life, and whenever that end forgets its streams.

@@ -20,7 +20,7 @@ use super::{Environment, Failure, Handle, TaskKind};
 use crate::sync::{Mutex, MutexGuard};
 use crate::wait::{After, Watch, block_on};
 use crate::{
-    Driver, Inbox, Incarnation, Input, Member, NodeId, Packets, Protocol, Receiver, StartError, StorageError,
+    Driver, Inbox, Input, NodeId, Packets, Protocol, Receiver, StartError, StorageError,
     Time, Transport,
 };
 
@@ -167,8 +167,7 @@ where
 {
     /// Recovers `protocol` from its log and starts it as a new incarnation.
     pub fn start(protocol: P, host: H, environment: Environment<'_>) -> Result<Self, StartError> {
-        let Environment { id, transport, runtime, storage, log: name, settings, own_thread } = environment;
-        let me = Member { id, incarnation: Incarnation(runtime.random()) };
+        let Environment { me, transport, runtime, storage, log: name, settings, own_thread } = environment;
         let cluster = settings.cluster().to_owned();
         let (driver, log) = Driver::open(me, protocol, settings, transport.max_packet(), storage, name)?;
         let state = Mutex::new(State {
@@ -188,7 +187,7 @@ where
         // The protocol starts before a packet can reach it, and its own leave once the transport is up.
         let mut after = After::new();
         shared.begin(&mut shared.state.lock(), &mut after, Stepper::Other).input(Input::Start);
-        shared.transport.start(Inbox::new(id, &cluster, Arc::new(WeakRunner(Arc::downgrade(&shared)))))?;
+        shared.transport.start(Inbox::new(me.id, &cluster, Arc::new(WeakRunner(Arc::downgrade(&shared)))))?;
         shared.turn(|turn| turn.state.transport_up = true);
 
         let runner = Self { shared: shared.clone() };

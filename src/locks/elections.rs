@@ -6,16 +6,18 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use entente_core::wait::block_on;
-use entente_core::{FencingToken, NodeId};
-use entente_election::views;
+use entente_core::NodeId;
+use entente_core::wait::{Watch, Watcher, block_on};
 use entente_mutex_algos::Name;
-use entente_mutex_algos::locks::Announcement;
 
-use crate::acquire::Space;
-use crate::desk::Post;
-use crate::watch::{Watch, Watcher};
-use crate::{Error, Guard, LockRequest, Node};
+use super::acquire::LockRequest;
+use super::grant::Grant;
+use super::guard::{Guard, Leadership};
+use super::host::KnownLeader;
+use super::leader::Leader;
+use super::space::Space;
+use crate::error::Error;
+use crate::node::Node;
 
 /// A post that one of those who campaign for it holds at a time. The first to get its lock wins.
 ///
@@ -33,8 +35,55 @@ use crate::{Error, Guard, LockRequest, Node};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Election {
-    pub(crate) node: Node,
-    pub(crate) name: String,
+    node: Node,
+    name: String,
+}
+
+/// Leaders.
+impl Node {
+    /// The election called `name`. It has nothing to do with the lock of that name.
+    pub fn election(&self, name: &str) -> Election {
+        Election { node: self.clone(), name: name.into() }
+    }
+
+    /// The cluster's leader, as far as this node knows. It is this node only while its
+    /// [`leadership`](Self::leadership) is valid.
+    pub fn leader(&self) -> Option<NodeId> {
+        // A tick first: after a pause, the lease may be over with no timer fired yet.
+        self.runner().turn(|turn| {
+            turn.tick();
+            Some(turn.host().locks.leader.get().ok()??.node())
+        })
+    }
+
+    /// Follows who leads the cluster.
+    pub fn observe_leader(&self) -> Observer {
+        Observer::new(self.runner().turn(|turn| turn.host().locks.leader.clone()))
+    }
+
+    /// This node's guard as the cluster's leader, if it has a valid one.
+    pub fn leadership(&self) -> Option<Leadership> {
+        let (token, lease) = self.runner().turn(|turn| turn.host().locks.leadership.get()).ok()??;
+        Some(Leadership::new(Grant::new(token, lease))).filter(Leadership::is_valid)
+    }
+
+    /// Blocks until this node is the cluster's leader.
+    pub fn lead(&self) -> Result<Leadership, Error> {
+        block_on(self.lead_async())
+    }
+
+    /// [`lead`](Self::lead) as a future.
+    pub fn lead_async(&self) -> impl Future<Output = Result<Leadership, Error>> + Send + use<> {
+        let leadership = self.runner().turn(|turn| {
+            turn.tick();
+            turn.host().locks.leadership.clone()
+        });
+        let elected = leadership.until(|leadership| leadership.clone().transpose());
+        async move {
+            let (token, lease) = elected.await?;
+            Ok(Leadership::new(Grant::new(token, lease)))
+        }
+    }
 }
 
 impl Election {
@@ -81,19 +130,20 @@ impl Election {
 
     /// Who holds the post, as far as this node has heard.
     pub fn leader(&self) -> Result<Option<Leader>, Error> {
-        self.post()?.get()
+        self.watch()?.get()
     }
 
     /// Follows who holds the post.
     pub fn observe(&self) -> Result<Observer, Error> {
-        self.post().map(Observer::new)
+        self.watch().map(Observer::new)
     }
 
-    fn post(&self) -> Result<Arc<Watch<Post>>, Error> {
+    fn watch(&self) -> Result<Arc<Watch<KnownLeader>>, Error> {
         let name = Name::in_space(Space::Election as u8, &self.name)?;
         Ok(self.node.runner().turn(|turn| {
-            let current = turn.driver().protocol().service().announcement(&name).cloned();
-            turn.host().post(&name, current)
+            let current = turn.protocol().service().announcement(&name).cloned();
+            let host = turn.host();
+            host.locks.observe(&name, host.stopped.clone().map_or(Ok(current.map(Leader::of_election)), Err))
         }))
     }
 }
@@ -116,49 +166,15 @@ impl Deref for Term {
     }
 }
 
-/// The holder of a post, as a node has heard of it. The news may be old: only a guard proves anything.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Leader {
-    node: NodeId,
-    token: FencingToken,
-    value: Arc<str>,
-}
-
-impl Leader {
-    /// Its node.
-    pub fn node(&self) -> NodeId {
-        self.node
-    }
-
-    /// The token of its term. For the cluster's own leader, a node that joined it later may show a
-    /// higher token than the leader's guard has, though still lower than the next leader's.
-    pub fn token(&self) -> FencingToken {
-        self.token
-    }
-
-    /// The value that it campaigned with. The cluster's own leader has an empty one.
-    pub fn value(&self) -> &str {
-        &self.value
-    }
-
-    pub(crate) fn of_post(Announcement { node, token, text, .. }: Announcement) -> Self {
-        Self { node, token, value: text }
-    }
-
-    pub(crate) fn of_cluster(leader: views::Leader) -> Self {
-        Self { node: leader.id, token: leader.token, value: "".into() }
-    }
-}
-
 /// Follows who holds a post. It keeps no history: one that falls behind skips to the present.
 pub struct Observer {
-    post: Watcher<Post>,
+    leader: Watcher<KnownLeader>,
     seen: Option<Leader>,
 }
 
 impl Observer {
-    pub(crate) fn new(post: Arc<Watch<Post>>) -> Self {
-        Self { post: Watcher::new(post), seen: None }
+    fn new(leader: Arc<Watch<KnownLeader>>) -> Self {
+        Self { leader: Watcher::new(leader), seen: None }
     }
 
     /// Blocks until the holder differs from the one that this last returned, and returns it. The
@@ -169,8 +185,9 @@ impl Observer {
 
     /// [`changed`](Self::changed) as a future. Dropping it loses nothing.
     pub async fn changed_async(&mut self) -> Result<Option<Leader>, Error> {
-        let is_news = |post: &&Post| post.as_ref().ok() != Some(&self.seen);
-        self.seen = poll_fn(|cx| self.post.poll(cx, |post| Some(post).filter(is_news).cloned())).await?;
+        let is_news = |leader: &&KnownLeader| leader.as_ref().ok() != Some(&self.seen);
+        self.seen =
+            poll_fn(|cx| self.leader.poll(cx, |leader| Some(leader).filter(is_news).cloned())).await?;
         Ok(self.seen.clone())
     }
 }

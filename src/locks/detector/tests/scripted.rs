@@ -13,7 +13,7 @@ use entente_mutex_algos::{Mode, Name};
 use entente_sim::{Happening, Weather};
 
 use super::{Cluster, PERMIT, TWO_PERMITS, acquire, algorithms, ask, cluster, release};
-use crate::detector::{Event, GRACE, Message};
+use crate::locks::detector::{Event, GRACE, Message};
 
 const DELAY: Duration = Duration::from_micros(40);
 const SOON: Duration = Duration::from_millis(5);

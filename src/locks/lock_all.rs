@@ -7,7 +7,10 @@ use std::time::Duration;
 use entente_core::wait::block_on;
 use entente_mutex_algos::Name;
 
-use crate::{Error, Guard, Node, Owner};
+use super::guard::Guard;
+use super::owner::Owner;
+use crate::error::Error;
+use crate::node::Node;
 
 /// A request for several locks. Finish it with [`wait`](Self::wait) or `.await`.
 ///
@@ -57,7 +60,7 @@ impl LockAllRequest {
 
     async fn run(self) -> Result<Vec<Guard>, Error> {
         self.names.keys().try_for_each(|name| Name::new(name).map(drop))?;
-        let now = || self.owner.node.runner().turn(|turn| turn.now());
+        let now = || self.owner.node.runtime().now();
         let began = now();
         'attempt: loop {
             let mut guards = BTreeMap::new();

@@ -2,31 +2,67 @@
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use entente_core::measure::Stopwatch;
-use entente_core::wait::{Answer, block_on, oneshot};
+use entente_core::wait::{Answer, block_on};
 use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::locks::{Acquire, Failure, Request, Ticket};
 use entente_mutex_algos::{Algorithm, Mode, Name};
+use parking_lot::Mutex;
 
-use crate::desk::{Outcome, Refusal};
-use crate::detector;
-use crate::owner::Career;
-use crate::{Error, Guard, Node, Owner};
+use super::detector::{self, Profile};
+use super::guard::Guard;
+use super::host::{Outcome, Refusal};
+use super::space::Space;
+use crate::error::Error;
+use crate::node::Node;
 
-/// What a name stands for. The same text in two spaces is two things.
-#[derive(Clone, Copy)]
-pub(crate) enum Space {
-    Lock,
-    Semaphore,
-    Election,
-}
+/// An owner's age, priority and label, which decide whether it is the victim of a deadlock.
+pub(super) type SharedProfile = Arc<Mutex<Profile>>;
 
-impl Space {
-    pub(crate) fn describe(name: &Name) -> &'static str {
-        ["lock", "semaphore", "election"].get(usize::from(name.space())).copied().unwrap_or("other")
+/// Locks.
+impl Node {
+    /// Blocks until this call holds the lock called `name`, through any faults, for as long as it takes.
+    ///
+    /// A name is any text of 1 to 1,024 bytes. Locks aren't re-entrant: to be told of asking twice,
+    /// and of deadlocks, use an [`owner`](Self::owner).
+    #[inline]
+    pub fn lock(&self, name: &str) -> Result<Guard, Error> {
+        self.request(name).wait()
+    }
+
+    /// Takes the lock unless it is [busy](LockRequest::unless_busy).
+    pub fn try_lock(&self, name: &str) -> Result<Guard, Error> {
+        self.request(name).unless_busy().wait()
+    }
+
+    /// Like [`lock`](Self::lock), but gives up after a [`timeout`](LockRequest::timeout) with an error that says why.
+    pub fn lock_timeout(&self, name: &str, timeout: Duration) -> Result<Guard, Error> {
+        self.request(name).timeout(timeout).wait()
+    }
+
+    /// [`lock`](Self::lock) as a future.
+    pub fn lock_async(&self, name: &str) -> Acquiring {
+        self.request(name).into_future()
+    }
+
+    /// [`try_lock`](Self::try_lock) as a future.
+    pub fn try_lock_async(&self, name: &str) -> Acquiring {
+        self.request(name).unless_busy().into_future()
+    }
+
+    /// [`lock_timeout`](Self::lock_timeout) as a future. It needs no timer from the executor.
+    pub fn lock_timeout_async(&self, name: &str, timeout: Duration) -> Acquiring {
+        self.request(name).timeout(timeout).into_future()
+    }
+
+    /// A request for a lock, to give options to: shared, a priority, a timeout, an owner.
+    #[inline]
+    pub fn request(&self, name: &str) -> LockRequest {
+        LockRequest::new(self, Space::Lock, name)
     }
 }
 
@@ -42,16 +78,16 @@ impl Space {
 /// ```
 #[must_use = "a request does nothing until it is waited for or awaited"]
 pub struct LockRequest {
-    node: Node,
+    pub(super) node: Node,
     pub(crate) acquire: Result<Acquire, Error>,
-    career: Option<Career>,
+    pub(super) profile: Option<SharedProfile>,
 }
 
 impl LockRequest {
     #[inline]
     pub(crate) fn new(node: &Node, space: Space, name: &str) -> Self {
         let acquire = Name::in_space(space as u8, name).map(|name| Acquire::new(name, Ticket(0)));
-        Self { node: node.clone(), acquire: acquire.map_err(Error::from), career: None }
+        Self { node: node.clone(), acquire: acquire.map_err(Error::from), profile: None }
     }
 
     pub(crate) fn with(mut self, change: impl FnOnce(&mut Acquire)) -> Self {
@@ -90,22 +126,14 @@ impl LockRequest {
     /// Finding that out takes a round trip, and a working cluster: unless a
     /// [`timeout`](Self::timeout) is set, it waits up to three leases for one.
     pub fn unless_busy(self) -> Self {
-        let patience = 3 * self.node.lease();
-        self.with(|it| (it.unless_busy, it.timeout) = (true, it.timeout.or(Some(patience))))
+        let timeout = 3 * self.node.lease();
+        self.with(|it| (it.unless_busy, it.timeout) = (true, it.timeout.or(Some(timeout))))
     }
 
     /// Goes ahead of other nodes' requests of lower priority, if the algorithm orders by priority. The
     /// default is 0. Waiters at one node are always served in their order of arrival.
     pub fn priority(self, priority: u8) -> Self {
         self.with(|it| it.priority = priority)
-    }
-
-    /// Asks on behalf of `owner`, which must belong to the same node.
-    pub fn owner(self, owner: &Owner) -> Self {
-        if !owner.node.is(&self.node) {
-            return self.refuse("the owner belongs to another node".into());
-        }
-        Self { career: Some(owner.career.clone()), ..self }.with(|it| it.owner = Some(owner.id))
     }
 
     /// Blocks until the lock is granted or the request fails.
@@ -134,7 +162,7 @@ pub struct Acquiring(State, Stopwatch);
 
 enum State {
     New(LockRequest),
-    Waiting(Node, Name, Ticket, Option<Career>, Answer<Outcome>),
+    Waiting(Node, Name, Ticket, Option<SharedProfile>, Answer<Outcome>),
     Done,
 }
 
@@ -159,9 +187,9 @@ impl Acquiring {
         match &self.0 {
             State::New(_) => Progress::NotAsked,
             State::Waiting(node, _, ticket, ..) => node.runner().turn(|turn| {
-                let stack = turn.driver().protocol();
+                let stack = turn.protocol();
                 match stack.is_whole() && stack.service().is_running() {
-                    _ if !turn.host().waiting.contains_key(ticket) => Progress::Over,
+                    _ if !turn.host().locks.waiting.contains(ticket) => Progress::Over,
                     true => Progress::Queued,
                     false => Progress::NoLeader,
                 }
@@ -172,39 +200,38 @@ impl Acquiring {
 
     /// Makes the request. A lock that is cached here is granted within this one turn.
     #[inline]
-    fn ask(&mut self, LockRequest { node, acquire, career }: LockRequest) -> Poll<Result<Guard, Error>> {
+    fn ask(&mut self, LockRequest { node, acquire, profile }: LockRequest) -> Poll<Result<Guard, Error>> {
         let mut acquire = acquire?;
         let name = acquire.name.clone();
-        let profile = career.as_ref().map(|career| Box::new(career.profile()));
+        let snapshot = profile.as_ref().map(|profile| Box::new(profile.lock().clone()));
         let (ticket, answer) = node.runner().turn(|turn| {
-            let ticket = turn.host().new_ticket();
-            // The protocol of a removed node still runs, and would queue the request for ever.
+            let ticket = turn.host().locks.new_ticket();
+            // The protocol of a node that is stopping still runs, and would queue the request for ever.
             if turn.host().stopped.is_some() {
                 return (ticket, Ok(None));
             }
             acquire.ticket = ticket;
-            turn.host().at_once = None;
-            turn.request(ViewRequest::Service(match profile {
+            turn.host().locks.at_once = None;
+            turn.request(ViewRequest::Service(match snapshot {
                 Some(profile) => detector::Request::Owned(acquire, profile),
                 None => detector::Request::Locks(Request::Acquire(acquire)),
             }));
-            let at_once = turn.host().at_once.take();
+            let at_once = turn.host().locks.at_once.take();
             if at_once.is_some() {
                 return (ticket, Ok(at_once));
             }
-            if turn.host().courtesy.follows(&name)
-                && turn.driver().protocol().service().claims_on(&name).nth(1).is_none()
+            if turn.host().locks.yielding.follows(&name)
+                && turn.protocol().service().claims_on(&name).nth(1).is_none()
             {
-                turn.host().courtesy.on_fetch();
+                turn.host().locks.yielding.on_fetch();
             }
-            let (reply, answer) = oneshot();
-            turn.host().waiting.insert(ticket, reply);
-            (ticket, Err(answer))
+            let (host, after) = turn.host_and_after();
+            (ticket, Err(host.locks.waiting.insert(ticket, after)))
         });
         match answer {
             Ok(outcome) => Poll::Ready(finish(node, name, ticket, outcome)),
             Err(answer) => {
-                self.0 = State::Waiting(node, name, ticket, career, answer);
+                self.0 = State::Waiting(node, name, ticket, profile, answer);
                 Poll::Pending
             }
         }
@@ -217,7 +244,7 @@ fn finish(node: Node, name: Name, ticket: Ticket, outcome: Option<Outcome>) -> R
         Some(Ok(grant)) => Ok(Guard::new(grant, node, name, ticket)),
         Some(Err(Refusal::Failed(failure))) => Err(explain(&node, name.to_string(), failure)),
         Some(Err(Refusal::Deadlock(cycle))) => Err(Error::Deadlock(cycle)),
-        None => Err(node.runner().turn(|turn| turn.host().stopped.clone()).unwrap_or(Error::ShutDown)),
+        None => Err(node.why_stopped().unwrap_or(Error::ShutDown)),
     }
 }
 
@@ -229,7 +256,7 @@ fn explain(node: &Node, name: String, failure: Failure) -> Error {
         Failure::AlreadyHeld => Error::AlreadyHeld { name },
         Failure::TooManyWaiters => Error::TooManyWaiters { name },
         Failure::Unsupported => {
-            let algorithm = node.runner().turn(|turn| turn.driver().protocol().service().algorithm().name());
+            let algorithm = node.runner().turn(|turn| turn.protocol().service().algorithm().name());
             Error::Unsupported { algorithm: algorithm.into() }
         }
         _ => node.why_no_view(),
@@ -263,12 +290,13 @@ impl Acquiring {
             panic!("`Acquiring` was polled after it was ready")
         };
         let outcome = ready!(Pin::new(answer).poll(cx));
-        let State::Waiting(node, name, ticket, career, _) = std::mem::replace(&mut self.0, State::Done)
+        let State::Waiting(node, name, ticket, profile, _) = std::mem::replace(&mut self.0, State::Done)
         else {
             unreachable!("it was waiting just now")
         };
-        if let (Some(Err(Refusal::Deadlock(_))), Some(career)) = (&outcome, career) {
-            career.note_abort();
+        if let (Some(Err(Refusal::Deadlock(_))), Some(profile)) = (&outcome, profile) {
+            let aborts = &mut profile.lock().standing.aborts;
+            *aborts = aborts.saturating_add(1);
         }
         Poll::Ready(finish(node, name, ticket, outcome))
     }

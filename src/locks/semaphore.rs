@@ -2,8 +2,11 @@
 
 use entente_mutex_algos::Mode;
 
-use crate::acquire::Space;
-use crate::{Acquiring, Error, Guard, LockRequest, Node};
+use super::acquire::{Acquiring, LockRequest};
+use super::guard::Guard;
+use super::space::Space;
+use crate::error::Error;
+use crate::node::Node;
 
 /// A counting semaphore across the cluster. It needs the centralized algorithm.
 ///
@@ -18,9 +21,16 @@ use crate::{Acquiring, Error, Guard, LockRequest, Node};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Semaphore {
-    pub(crate) node: Node,
-    pub(crate) name: String,
-    pub(crate) limit: u32,
+    node: Node,
+    name: String,
+    limit: u32,
+}
+
+impl Node {
+    /// The semaphore called `name`, with `permits` in all. It has nothing to do with the lock of that name.
+    pub fn semaphore(&self, name: &str, permits: u32) -> Semaphore {
+        Semaphore { node: self.clone(), name: name.into(), limit: permits }
+    }
 }
 
 impl Semaphore {

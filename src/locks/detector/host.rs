@@ -17,7 +17,7 @@ use entente_mutex_algos::{Locks, Mode, Name};
 use serde::{Deserialize, Serialize};
 
 use super::waits::Waits;
-use crate::acquire::Space;
+use crate::locks::space::Space;
 
 /// The standing of a request with no owner. It ranks above every owner, so it is never the victim.
 const SPARED: Standing = Standing::new(0).with_aborts(u32::MAX);

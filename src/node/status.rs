@@ -8,8 +8,10 @@ use entente_election::views;
 use entente_txn::commit::{HeuristicOutcome, InDoubt};
 use serde::Serialize;
 
-use crate::acquire::Space;
-use crate::{Error, Node};
+use super::Node;
+use super::parts::Parts;
+use crate::error::Error;
+use crate::locks::space::Space;
 
 /// The most holders, and the most waiters, that a status lists.
 const MAX_LISTED: usize = 1000;
@@ -22,6 +24,10 @@ const MAX_EXPLAINED: usize = 3;
 pub struct Status {
     /// The node.
     pub id: NodeId,
+    /// The random id of the cluster that its storage belongs to, once it has been in a view.
+    pub cluster: Option<String>,
+    /// Whether it is [ready](Node::readiness).
+    pub ready: bool,
     /// The view that it is running in.
     pub view: Option<View>,
     /// The cluster's leader, as far as it knows.
@@ -85,6 +91,16 @@ struct Cluster {
 }
 
 impl Cluster {
+    fn of(parts: &Parts) -> Self {
+        parts.views.turn(|turn| {
+            turn.tick();
+            let mut views = turn.protocol().status(parts.id);
+            let mut refused = std::mem::take(&mut views.refused);
+            refused.extend(turn.driver().refusals().map(|(peer, reason)| (peer, reason.to_owned())));
+            Self { id: parts.id, views, refused, stopped: turn.host().stopped.clone() }
+        })
+    }
+
     fn summary(&self) -> String {
         let Self { id, views, .. } = self;
         let present = views.voters.len().saturating_sub(views.missing.len());
@@ -124,37 +140,33 @@ impl Cluster {
         for id in &views.stalled {
             line += &format!("; the disk of node {id} doesn't answer");
         }
-        let (voters, strangers) =
-            self.refused.iter().partition::<Vec<_>, _>(|it| views.voters.contains(it.0));
-        for (peer, reason) in voters.into_iter().chain(strangers).take(MAX_EXPLAINED) {
-            line += &format!("; can't work with node {peer}: {reason}");
-        }
-        if self.refused.len() > MAX_EXPLAINED {
-            line += &format!("; nor with {} more", self.refused.len() - MAX_EXPLAINED);
-        }
+        line.extend(self.refusals().map(|refusals| format!("; {refusals}")));
         line
+    }
+
+    /// Why peers are refused, voters first, if any is.
+    fn refusals(&self) -> Option<String> {
+        let (voters, strangers) =
+            self.refused.iter().partition::<Vec<_>, _>(|it| self.views.voters.contains(it.0));
+        let explained = voters.into_iter().chain(strangers).take(MAX_EXPLAINED);
+        let mut parts: Vec<_> =
+            explained.map(|(peer, why)| format!("can't work with node {peer}: {why}")).collect();
+        if self.refused.len() > MAX_EXPLAINED {
+            parts.push(format!("nor with {} more", self.refused.len() - MAX_EXPLAINED));
+        }
+        (!parts.is_empty()).then(|| parts.join("; "))
     }
 }
 
-impl Node {
-    fn cluster(&self) -> Cluster {
-        let id = self.id();
-        self.runner().turn(|turn| {
-            turn.tick();
-            let views = turn.driver().protocol().status(id);
-            let foreign = views.foreign.iter().map(|(peer, theirs)| {
-                let (ours, theirs) = (list(&views.voters), list(theirs));
-                (*peer, format!("the voters are {ours} on node {id} but {theirs} on node {peer}"))
-            });
-            let refusals = turn.driver().refusals().map(|(peer, reason)| (peer, reason.to_owned()));
-            let refused = foreign.chain(refusals).collect();
-            Cluster { id, views, refused, stopped: turn.host().stopped.clone() }
-        })
-    }
+/// Why the node refuses peers, if it refuses any.
+pub(super) fn refusals(parts: &Parts) -> Option<String> {
+    Cluster::of(parts).refusals()
+}
 
+impl Node {
     /// The error for a wait that ran out while there was no whole view.
     pub(crate) fn why_no_view(&self) -> Error {
-        let cluster = self.cluster();
+        let cluster = Cluster::of(self.parts());
         match cluster.stopped {
             Some(error) => error,
             None if cluster.views.has_quorum => Error::NoLeader,
@@ -164,11 +176,10 @@ impl Node {
 
     /// What this node knows of its cluster and its locks.
     pub fn status(&self) -> Status {
-        let cluster = self.cluster();
+        let cluster = Cluster::of(self.parts());
         let [holders, waiters] = self.runner().turn(|turn| {
             [true, false].map(|held| {
-                let claims =
-                    turn.driver().protocol().service().claims().filter(|it| it.token.is_some() == held);
+                let claims = turn.protocol().service().claims().filter(|it| it.token.is_some() == held);
                 let described = claims.take(MAX_LISTED).map(|it| Claim {
                     kind: Space::describe(it.name),
                     name: it.name.to_string(),
@@ -180,6 +191,9 @@ impl Node {
             })
         });
         let (mut summary, Cluster { id, views, refused, .. }) = (cluster.summary(), cluster);
+        if let Err(Error::NotReady(why)) = self.disk_readiness() {
+            summary += &format!("; {why}");
+        }
         let mut heuristic_outcomes = self.coordinator().heuristic_outcomes();
         match &heuristic_outcomes[..] {
             [] => {}
@@ -201,10 +215,12 @@ impl Node {
             summary += &format!("; the replicated store: {line}");
             status.ok()
         });
-        let views::Status { view, voters, missing, hears, .. } = views;
+        let views::Status { cluster, view, voters, missing, hears, .. } = views;
         let voters = voters.into_iter().collect();
         Status {
             id,
+            cluster: cluster.map(|id| id.to_string()),
+            ready: self.is_ready(),
             view,
             leader: self.leader(),
             voters,

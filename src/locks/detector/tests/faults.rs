@@ -12,7 +12,7 @@ use entente_sim::{Faults, Happening, Rng, Violation, Workload, demand, seeds, to
 
 use super::oracle::{LockRequest, deadlocked};
 use super::{Cluster, PERMIT, Stack, TWO_PERMITS, acquire, algorithms, ask, cluster, release};
-use crate::detector::Event;
+use crate::locks::detector::Event;
 
 const LEASE: Duration = Config::DEFAULT_LEASE;
 

@@ -1,88 +1,18 @@
 //! Guards: the proof that a lock or the leadership is held, for as long as it is.
 
 use std::fmt;
-use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
+use entente_core::FencingToken;
 use entente_core::measure::Stopwatch;
-use entente_core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use entente_core::wait::{After, block_on};
-use entente_core::{Clock, FencingToken, Time};
+use entente_core::runtime::may_block;
+use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::Name;
-use entente_mutex_algos::locks::Ticket;
+use entente_mutex_algos::locks::{Request, Ticket};
 
-use crate::Node;
-use crate::watch::{Watch, Watcher};
-
-/// One unbroken stretch of a node's lease. Once it has ended it is never extended.
-pub(crate) struct Lease {
-    clock: Arc<dyn Clock>,
-    until: AtomicU64,
-    ended: Arc<Watch<bool>>,
-}
-
-impl Lease {
-    pub(crate) fn new(clock: Arc<dyn Clock>, until: Time) -> Arc<Self> {
-        Arc::new(Self { clock, until: AtomicU64::new(until.as_nanos()), ended: Arc::new(Watch::new(false)) })
-    }
-
-    pub(crate) fn until(&self) -> Time {
-        Time::from_nanos(self.until.load(Ordering::Acquire))
-    }
-
-    pub(crate) fn extend(&self, until: Time) {
-        self.until.store(until.as_nanos(), Ordering::Release);
-    }
-
-    pub(crate) fn end(&self, after: &mut After) {
-        self.until.store(0, Ordering::Release);
-        self.ended.set(true, after);
-    }
-}
-
-/// A token, and the lease that it stands on.
-pub(crate) struct Grant {
-    token: FencingToken,
-    lease: Arc<Lease>,
-    /// A renewal that was in time may be stored just after a check has found the lease over.
-    seen_lost: AtomicBool,
-    /// Tells of an end that the lease doesn't share. Made by the first `lost`, as most guards have none.
-    ended: OnceLock<Arc<Watch<bool>>>,
-}
-
-impl Grant {
-    pub(crate) fn new(token: FencingToken, lease: Arc<Lease>) -> Self {
-        Self { token, lease, seen_lost: AtomicBool::new(false), ended: OnceLock::new() }
-    }
-
-    #[inline]
-    fn announce_end(&self) {
-        if let Some(ended) = self.ended.get() {
-            ended.set(true, &mut After::new());
-        }
-    }
-
-    fn lost(&self) -> Lost {
-        let own = self.ended.get_or_init(|| Arc::new(Watch::new(false)));
-        if self.remaining().is_zero() {
-            self.announce_end();
-        }
-        Lost([own, &self.lease.ended].map(|ended| Watcher::new(ended.clone())))
-    }
-
-    fn remaining(&self) -> Duration {
-        // The clock is read last, so a pause in between can only shorten the answer.
-        let until = self.lease.until();
-        let remaining = until - self.lease.clock.now();
-        if remaining.is_zero() {
-            self.seen_lost.store(true, Ordering::Relaxed);
-            self.announce_end();
-        }
-        if self.seen_lost.load(Ordering::Relaxed) { Duration::ZERO } else { remaining }
-    }
-}
+use super::detector;
+use super::grant::{Grant, Lost};
+use crate::node::Node;
 
 /// The methods that every kind of guard has.
 macro_rules! guard_methods {
@@ -167,6 +97,26 @@ impl Drop for Guard {
     }
 }
 
+impl Node {
+    /// Ends a ticket's wait or hold, and lets go of this handle without blocking.
+    #[inline]
+    pub(super) fn release(self, name: Name, ticket: Ticket) {
+        let yields = self.runner().turn(|turn| {
+            turn.expect_more();
+            let (host, after) = turn.host_and_after();
+            host.locks.waiting.cancel(&ticket, after);
+            let release = Request::Release(name.clone(), ticket);
+            turn.request(ViewRequest::Service(detector::Request::Locks(release)));
+            let (now, passed_on) = (turn.now(), turn.driver().has_packets());
+            turn.host().locks.yielding.after_release(now, name, passed_on)
+        });
+        if yields && may_block() {
+            std::thread::yield_now();
+        }
+        self.drop_without_waiting();
+    }
+}
+
 impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Guard").field("name", &self.name()).field("token", &self.token().get()).finish()
@@ -175,7 +125,7 @@ impl fmt::Debug for Guard {
 
 /// The proof that this node is the cluster's leader. At most one node has a valid one.
 ///
-/// Dropping it changes nothing: the node leads for as long as the others follow it. For a post that
+/// Dropping it changes nothing: the node leads for as long as the others follow it. For a role that
 /// can be given up, see [`Node::election`].
 ///
 /// ```
@@ -200,31 +150,5 @@ impl Leadership {
 impl fmt::Debug for Leadership {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Leadership").field("token", &self.token().get()).finish()
-    }
-}
-
-/// A future that is ready once a [`Guard`] has been lost or released, or a [`Leadership`] has ended.
-#[must_use = "a future does nothing unless it is awaited"]
-pub struct Lost([Watcher<bool>; 2]);
-
-impl Lost {
-    /// Blocks until then.
-    pub fn wait(self) {
-        block_on(self);
-    }
-}
-
-impl Future for Lost {
-    type Output = ();
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let over = self.0.iter().any(|ended| ended.poll(cx, |ended| ended.then_some(())).is_ready());
-        if over { Poll::Ready(()) } else { Poll::Pending }
-    }
-}
-
-impl fmt::Debug for Lost {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lost").finish_non_exhaustive()
     }
 }

@@ -1,13 +1,17 @@
 //! Owners, which hold several locks.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use entente_deadlock::Standing;
 use parking_lot::Mutex;
 
-use crate::detector::Profile;
-use crate::{Acquiring, Error, Guard, LockRequest, Node};
+use super::acquire::{Acquiring, LockRequest, SharedProfile};
+use super::detector::Profile;
+use super::guard::Guard;
+use crate::error::Error;
+use crate::node::Node;
 
 const MAX_LABEL: usize = 128;
 
@@ -31,49 +35,55 @@ const MAX_LABEL: usize = 128;
 pub struct Owner {
     pub(crate) node: Node,
     pub(crate) id: u64,
-    pub(crate) career: Career,
+    profile: SharedProfile,
 }
 
-/// What decides whether an owner gives way, which its clones and its requests share.
-#[derive(Clone, Debug)]
-pub(crate) struct Career(Arc<Mutex<Profile>>);
-
-impl Career {
-    pub(crate) fn profile(&self) -> Profile {
-        self.0.lock().clone()
+impl Node {
+    /// A new owner, for a piece of work that takes several locks.
+    pub fn owner(&self) -> Owner {
+        Owner::new(self.clone(), self.0.owners.fetch_add(1, Ordering::Relaxed))
     }
+}
 
-    pub(crate) fn note_abort(&self) {
-        let aborts = &mut self.0.lock().standing.aborts;
-        *aborts = aborts.saturating_add(1);
+impl LockRequest {
+    /// Asks on behalf of `owner`, which must belong to the same node.
+    pub fn owner(self, owner: &Owner) -> Self {
+        if !owner.node.is(&self.node) {
+            return self.refuse("the owner belongs to another node".into());
+        }
+        Self { profile: Some(owner.profile.clone()), ..self }.with(|it| it.owner = Some(owner.id))
     }
 }
 
 impl Owner {
-    pub(crate) fn new(node: Node, id: u64) -> Self {
+    fn new(node: Node, id: u64) -> Self {
         // Ages are compared across nodes. A wall clock that is off changes only which owner gives way.
-        let born = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |since| since.as_nanos() as u64);
+        let born = node
+            .runtime()
+            .wall_clock()
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .map_or(1, |since| since.as_nanos() as u64);
         let profile = Profile { standing: Standing::new(born), label: None };
-        Self { node, id, career: Career(Arc::new(Mutex::new(profile))) }
+        Self { node, id, profile: Arc::new(Mutex::new(profile)) }
     }
 
     /// Sets what reports of deadlocks call it, in place of its id. They keep the first 128 bytes.
     #[must_use]
     pub fn named(self, label: &str) -> Self {
-        self.career.0.lock().label = Some(label[..label.floor_char_boundary(MAX_LABEL)].into());
+        self.profile.lock().label = Some(label[..label.floor_char_boundary(MAX_LABEL)].into());
         self
     }
 
     /// Says how much it matters to [`Victim::LowestPriority`](crate::deadlock::Victim), from its next
     /// request on: 0 unless set. It has no effect on its place in a queue.
     pub fn set_priority(&self, priority: i32) {
-        self.career.0.lock().standing.priority = priority;
+        self.profile.lock().standing.priority = priority;
     }
 
     /// Says how much it has done, in any unit, for [`Victim::LeastWork`](crate::deadlock::Victim), from its
     /// next request on: 0 unless set.
     pub fn set_work(&self, work: u64) {
-        self.career.0.lock().standing.work = work;
+        self.profile.lock().standing.work = work;
     }
 
     /// Its number, which is unique within this life of its node.

@@ -3,20 +3,12 @@
 //! They run on a channel, a runner and logs of their own, so that they hold up no heartbeat, and they
 //! know nothing of views, so that they need no majority.
 
-use std::time::Duration;
-
 use entente_txn::commit::{self, Coordinator, Outcome, Participant, Transaction};
 use entente_txn::{Concurrency, Error, Store, TransactionId};
 
-use crate::{Builder, Node};
-
-pub(crate) const CHANNEL: u8 = 1;
-
-/// How long a silent node holds up a transaction. Very short leases are for quick failover, which is no
-/// reason to abort at every hiccup.
-pub(crate) fn patience(lease: Duration) -> Duration {
-    (2 * lease).clamp(Duration::from_millis(500), Duration::from_secs(8))
-}
+use crate::error::Error as NodeError;
+use crate::node::Node;
+use crate::node::builder::Builder;
 
 /// Settings for transactions.
 impl Builder {
@@ -64,6 +56,7 @@ impl Node {
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
+        self.check_for_failure()?;
         self.coordinator().transact(body)
     }
 
@@ -87,6 +80,7 @@ impl Node {
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
+        self.check_for_failure()?;
         self.coordinator().transact_async(body).await
     }
 
@@ -112,6 +106,15 @@ impl Node {
 
     /// This node's end of two-phase commit, which lists what is in doubt or half done, and can force a decision.
     pub fn coordinator(&self) -> &Coordinator {
-        &self.0.coordinator
+        &self.parts().coordinator
+    }
+
+    /// Says why the node has stopped by itself, where its stores would only say that they are closed.
+    pub(super) fn check_for_failure(&self) -> Result<(), Error> {
+        match self.why_stopped() {
+            None | Some(NodeError::ShutDown) => Ok(()),
+            Some(NodeError::Storage(error)) => Err(error.into()),
+            Some(why) => Err(Error::Invalid(why.to_string())),
+        }
     }
 }

@@ -7,7 +7,9 @@ use entente_core::NodeId;
 use entente_election::views::MAX_VOTERS;
 use entente_io::{LocalNetwork, MemoryStorage};
 
-use crate::{Builder, Error, Node};
+use super::Node;
+use super::builder::Builder;
+use crate::error::Error;
 
 /// Nodes in one process, for first tries and for tests. They are the real thing, on an in-process
 /// network and on storage in memory, and can be cut off, crashed and restarted.
@@ -120,7 +122,7 @@ impl LocalCluster {
     }
 
     /// Starts a node again on its storage, after crashing it if it is running. Handles to its last
-    /// life stay shut down.
+    /// incarnation stay shut down.
     pub fn restart(&mut self, id: impl Into<NodeId>) -> Result<&Node, Error> {
         let id = id.into();
         self.crash(id);

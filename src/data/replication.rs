@@ -1,0 +1,90 @@
+//! The replicated store, as the user sets it up and reaches it.
+
+use std::time::{Duration, SystemTime};
+
+use entente_core::FencingToken;
+use entente_core::wait::block_on;
+use entente_replica::internal::{EPOCH_MARGIN, with_token_floor};
+use entente_replica::{Backup, Replica};
+
+use crate::error::Error;
+use crate::node::Node;
+use crate::node::builder::Builder;
+
+/// The lock whose token shows a backup how far the tokens have come.
+const BACKUP_LOCK: &str = "\0backup";
+
+/// Settings for the replicated store.
+impl Builder {
+    /// Keeps a copy of the [replicated store](Node::replica) on this node, and the decisions of its
+    /// two-phase commits in that store, so that others can finish them. Set it on every voter. A node
+    /// with no vote that sets it keeps a copy too, in memory if it has no disk.
+    pub fn replicated(self) -> Self {
+        self.replica(|replica| replica)
+    }
+
+    /// Like [`replicated`](Self::replicated), with settings. Its failover time is the lease unless set
+    /// here, but from a quarter of a second to 4 seconds.
+    pub fn replica(
+        mut self,
+        configure: impl FnOnce(entente_replica::Builder) -> entente_replica::Builder + Send + 'static,
+    ) -> Self {
+        self.replica.steps.push(Box::new(configure));
+        self
+    }
+
+    /// Makes a new cluster begin with the data of a [backup](Node::backup), and with tokens above those
+    /// of the cluster that it came from. Give it to every voter. The store of an old cluster ignores it.
+    ///
+    /// Tokens and revisions are also raised by the wall clock, so that they are above those of an earlier
+    /// restore of the same backup. [`start`](Self::start) refuses a clock that is plainly wrong.
+    pub fn restore(mut self, backup: Backup) -> Self {
+        self.replica.backup_floor = Some(backup.token_floor());
+        self.replica(|replica| replica.restore(backup))
+    }
+
+    /// Like [`restore`](Self::restore), as if the wall clock read `time` when the node starts.
+    pub fn restore_at(mut self, backup: Backup, time: SystemTime) -> Self {
+        self.replica.backup_floor = Some(backup.token_floor());
+        self.replica(move |replica| replica.restore_at(backup, time))
+    }
+}
+
+/// The replicated store.
+impl Node {
+    /// This node's copy of the replicated store, if it was built with [`replicated`](Builder::replicated).
+    ///
+    /// ```
+    /// use entente::{Builder, Node, Operations};
+    ///
+    /// let cluster = Node::local_cluster_with(3, Builder::replicated)?;
+    /// cluster[0].replica()?.transact(|txn| txn.put("config", "colour", "green"))?;
+    /// cluster.crash(1);
+    /// assert!(cluster[1].replica()?.read(|txn| txn.get("config", "colour"))?.is_some());
+    /// # Ok::<(), entente::Error>(())
+    /// ```
+    pub fn replica(&self) -> Result<&Replica, entente_txn::Error> {
+        self.check_for_failure()?;
+        let missing =
+            || entente_txn::Error::Invalid("this node was started without the replicated store".into());
+        self.parts().replica.as_ref().map(|part| &part.replica).ok_or_else(missing)
+    }
+
+    /// Takes a backup of the replicated store, with a floor for the tokens of a cluster that is
+    /// [restored](Builder::restore) from it. Nodes' own stores aren't in it.
+    ///
+    /// The floor is a million views above the present one, so the restored cluster's tokens also outrank
+    /// those that this one grants after the backup.
+    pub fn backup(&self) -> Result<Backup, Error> {
+        block_on(self.backup_async())
+    }
+
+    /// [`backup`](Self::backup) as a future.
+    pub async fn backup_async(&self) -> Result<Backup, Error> {
+        let backup = self.replica()?.backup_async().await?;
+        let timeout = Duration::from_secs(10).max(10 * self.lease());
+        let epoch = self.lock_timeout_async(BACKUP_LOCK, timeout).await?.token().epoch();
+        let floor = FencingToken::new(epoch + EPOCH_MARGIN, 0).map_or(u64::MAX, FencingToken::get);
+        Ok(with_token_floor(backup, floor))
+    }
+}

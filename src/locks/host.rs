@@ -1,0 +1,152 @@
+//! Turns the events of locks, leases and leaders into guards, and wakes those who wait for them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use entente_core::runtime::{Handle, Pending};
+use entente_core::wait::{After, Watch};
+use entente_core::{FencingToken, NodeId, Time, measure};
+use entente_deadlock::Deadlock;
+use entente_election::views;
+use entente_mutex_algos::Name;
+use entente_mutex_algos::locks::{self, Failure, Ticket};
+
+use super::detector::Event;
+use super::grant::{Grant, Lease};
+use super::leader::Leader;
+use super::yielding::YieldPolicy;
+use crate::error::Error;
+
+pub(crate) type Outcome = Result<Grant, Refusal>;
+
+/// Why a wait ended with no grant.
+pub(crate) enum Refusal {
+    Failed(Failure),
+    Deadlock(Deadlock),
+}
+
+/// Who leads the cluster or a named election, or why this node has stopped.
+pub(crate) type KnownLeader = Result<Option<Leader>, Error>;
+
+/// This node's token and lease as the cluster's leader, if it is that, or why it has stopped.
+pub(crate) type OwnLeadership = Result<Option<(FencingToken, Arc<Lease>)>, Error>;
+
+pub(crate) struct LockHost {
+    id: NodeId,
+    clock: Handle,
+    lease: Option<Arc<Lease>>,
+    tickets: u64,
+    pub(super) waiting: Pending<Ticket, Outcome>,
+    /// The outcome of the request that is being made, if it needs no waiting.
+    pub(super) at_once: Option<Outcome>,
+    pub(super) yielding: YieldPolicy,
+    pub(super) leader: Arc<Watch<KnownLeader>>,
+    pub(super) leadership: Arc<Watch<OwnLeadership>>,
+    /// The named elections that are observed.
+    elections: BTreeMap<Name, Weak<Watch<KnownLeader>>>,
+}
+
+impl LockHost {
+    pub(crate) fn new(id: NodeId, clock: Handle) -> Self {
+        Self {
+            id,
+            clock,
+            lease: None,
+            tickets: 0,
+            waiting: Pending::default(),
+            at_once: None,
+            yielding: YieldPolicy::default(),
+            leader: Arc::new(Watch::new(Ok(None))),
+            leadership: Arc::new(Watch::new(Ok(None))),
+            elections: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn new_ticket(&mut self) -> Ticket {
+        self.tickets += 1;
+        Ticket(self.tickets)
+    }
+
+    /// The watch on a named election. If there is none yet, it begins with `current`.
+    pub(super) fn observe(&mut self, name: &Name, current: KnownLeader) -> Arc<Watch<KnownLeader>> {
+        self.elections.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if self.elections.len().is_power_of_two() {
+                self.elections.retain(|_, watch| watch.strong_count() > 0);
+            }
+            let watch = Arc::new(Watch::new(current));
+            self.elections.insert(name.clone(), Arc::downgrade(&watch));
+            watch
+        })
+    }
+
+    pub(crate) fn has_lease(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn on_event(&mut self, event: Event, after: &mut After) {
+        let (ticket, outcome) = match event {
+            Event::Locks(locks::Event::Granted(ticket, token)) => {
+                let lease = self.lease.clone().expect("locks are granted only under a lease");
+                (ticket, Ok(Grant::new(token, lease)))
+            }
+            Event::Locks(locks::Event::Failed(ticket, failure)) => (ticket, Err(Refusal::Failed(failure))),
+            Event::Deadlock(ticket, cycle) => (ticket, Err(Refusal::Deadlock(cycle))),
+            Event::Locks(locks::Event::Announced(name, announcement)) => {
+                if let Some(watch) = self.elections.get(&name).and_then(Weak::upgrade) {
+                    watch.set(Ok(announcement.map(Leader::of_election)), after);
+                }
+                return;
+            }
+            Event::Locks(_) => return,
+        };
+        // A grant to a waiter that has gone is dropped: its release is on the way.
+        if let Some(outcome) = self.waiting.answer(&ticket, outcome, after) {
+            self.at_once = Some(outcome);
+        }
+    }
+
+    pub(crate) fn extend_lease(&mut self, until: Time) {
+        if self.lease.is_none() {
+            measure::shift("entente_leased", 1);
+        }
+        self.lease.get_or_insert_with(|| Lease::new(self.clock.clone(), until)).extend(until);
+        if let Ok(Some((_, lease))) = self.leadership.get() {
+            lease.extend(until);
+        }
+    }
+
+    pub(crate) fn end_lease(&mut self, after: &mut After) {
+        if let Some(lease) = self.lease.take() {
+            lease.end(after);
+            measure::shift("entente_leased", -1);
+        }
+    }
+
+    pub(crate) fn on_leader(&mut self, leader: Option<views::Leader>, after: &mut After) {
+        let ours = leader.filter(|leader| leader.id == self.id).zip(self.lease.as_ref());
+        let ours = ours.map(|(leader, lease)| (leader.token, Lease::new(self.clock.clone(), lease.until())));
+        self.set_leadership(Ok(ours), after);
+        self.leader.set(Ok(leader.map(Leader::of_cluster)), after);
+    }
+
+    /// Ends this node's leadership, if it has one, and puts `next` in its place.
+    fn set_leadership(&self, next: OwnLeadership, after: &mut After) {
+        if let Ok(Some((_, lease))) = self.leadership.get() {
+            lease.end(after);
+            measure::shift("entente_leading", -1);
+        }
+        measure::shift("entente_leading", matches!(next, Ok(Some(_))).into());
+        self.leadership.set(next, after);
+    }
+
+    /// Ends every guard and every wait, for good.
+    pub(crate) fn close(&mut self, why: &Error, after: &mut After) {
+        self.end_lease(after);
+        self.set_leadership(Err(why.clone()), after);
+        for watch in self.elections.values().filter_map(Weak::upgrade).chain([self.leader.clone()]) {
+            watch.set(Err(why.clone()), after);
+        }
+        self.waiting.cancel_all(after);
+    }
+}

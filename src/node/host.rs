@@ -1,0 +1,64 @@
+//! Where the events of channel 0 go.
+
+use std::sync::Arc;
+
+use entente_core::runtime::Handle;
+use entente_core::wait::{After, Watch};
+use entente_core::{Host, NodeId, StorageError, measure};
+use entente_election::AnyElection;
+use entente_election::views::{Event, Views};
+
+use crate::cluster::host::ClusterHost;
+use crate::error::Error;
+use crate::locks::detector::{self, Detector};
+use crate::locks::host::LockHost;
+
+/// The protocol that a node runs for its members, its leader and its locks.
+pub(crate) type Stack = Views<AnyElection, Detector>;
+
+pub(crate) struct NodeHost {
+    pub(super) id: NodeId,
+    pub(crate) locks: LockHost,
+    pub(crate) cluster: ClusterHost,
+    /// Why the node has stopped serving.
+    pub(crate) stopped: Option<Error>,
+    /// The same, for the supervisor to await.
+    pub(super) stopping: Arc<Watch<Option<Error>>>,
+    pub(super) runtime: Handle,
+}
+
+impl NodeHost {
+    /// Ends every guard and every wait, and has the supervisor stop the rest. The first reason stands.
+    pub(super) fn close(&mut self, why: Error, after: &mut After) {
+        if self.stopped.is_none() {
+            self.locks.close(&why, after);
+            self.cluster.close(after);
+            self.stopping.set(Some(why.clone()), after);
+            self.stopped = Some(why);
+        }
+    }
+}
+
+impl Host<Stack> for NodeHost {
+    #[inline]
+    fn on_event(&mut self, event: Event<detector::Event>, after: &mut After) {
+        match event {
+            _ if self.stopped.is_some() => {}
+            Event::Service(event) => self.locks.on_event(event, after),
+            Event::Leased(until) => self.locks.extend_lease(until),
+            Event::Lapsed => self.locks.end_lease(after),
+            Event::Leader(leader) => self.locks.on_leader(leader, after),
+            Event::Started(_) => measure::count("entente_views_total"),
+            Event::Removed => self.close(Error::Removed, after),
+            Event::NeedsStorage => {
+                let why = format!("node {} is a voter, so it needs its storage", self.id);
+                self.close(Error::Invalid(why), after);
+            }
+            other => self.cluster.on_event(other, after),
+        }
+    }
+
+    fn on_stop(&mut self, _: Option<&StorageError>, after: &mut After) {
+        self.close(self.runtime.failure().map_or(Error::ShutDown, Error::from), after);
+    }
+}

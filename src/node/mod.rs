@@ -1,0 +1,98 @@
+//! One member of a cluster: how it is set up, started, watched and stopped.
+
+pub(crate) mod builder;
+pub(crate) mod host;
+mod lifecycle;
+pub(crate) mod local_cluster;
+pub(crate) mod parts;
+mod readiness;
+mod start;
+pub(crate) mod status;
+mod supervisor;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use entente_core::runtime::{Handle, may_block};
+use entente_core::wait::block_on;
+use entente_core::{NodeId, Runner};
+
+use self::host::{NodeHost, Stack};
+use self::parts::Parts;
+use crate::error::Error;
+
+/// This process's member of a cluster.
+///
+/// Clones are cheap and are the same node. It runs until [`shutdown`](Self::shutdown), or until its
+/// last clone and its last guard have been dropped, which shuts it down in the same way. Dropping
+/// the last clone blocks while it does, so async code should call [`shutdown_async`](Self::shutdown_async).
+/// It also [stops](Self::stopped) by itself if any part of it fails.
+#[derive(Clone)]
+pub struct Node(pub(crate) Arc<Inner>);
+
+/// What the user's handles share. No task holds it, so it is dropped with the last of them.
+pub(crate) struct Inner {
+    parts: Arc<Parts>,
+    pub(crate) owners: AtomicU64,
+    /// Whether dropping it waits until the node has stopped.
+    waits: bool,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.parts.begin_stop(Error::ShutDown);
+        if self.waits && may_block() {
+            block_on(self.parts.stopped.until(Option::clone));
+        }
+    }
+}
+
+impl Node {
+    pub(crate) fn new(parts: Arc<Parts>) -> Self {
+        Self(Arc::new(Inner { parts, owners: AtomicU64::new(1), waits: true }))
+    }
+
+    /// Its id.
+    pub fn id(&self) -> NodeId {
+        self.parts().id
+    }
+
+    /// The cluster's lease.
+    pub fn lease(&self) -> Duration {
+        self.parts().lease
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    #[inline]
+    pub(crate) fn parts(&self) -> &Parts {
+        &self.0.parts
+    }
+
+    #[inline]
+    pub(crate) fn runner(&self) -> &Runner<Stack, NodeHost> {
+        &self.parts().views
+    }
+
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.parts().runtime
+    }
+
+    /// Drops this handle. If it is the last, the node stops in the background.
+    #[inline]
+    pub(crate) fn drop_without_waiting(self) {
+        if let Some(mut last) = Arc::into_inner(self.0) {
+            last.waits = false;
+        }
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Node").field(&self.id().0).finish()
+    }
+}

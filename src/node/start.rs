@@ -1,0 +1,217 @@
+//! Checking a builder's settings, and starting the node's parts.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use entente_core::runtime::TaskKind;
+use entente_core::wait::Watch;
+use entente_core::{
+    Driver, Environment, FencingToken, Incarnation, MIN_PACKET, Member, Multiplexer, NodeId, Runner,
+    Settings, StartError, Storage, Transport,
+};
+use entente_election::Election;
+use entente_election::views::{self, MAX_VOTERS, Views};
+use entente_io::{FileStorage, LocalNetwork, MemoryStorage};
+use entente_mutex_algos::{Algorithm, Locks};
+use entente_txn::internal::{NodeSetup, start_coordinator};
+
+use super::builder::{Builder, Place};
+use super::host::{NodeHost, Stack};
+use super::parts::{COMMIT_CHANNEL, Parts, REPLICA_CHANNEL, VIEWS_CHANNEL};
+use super::status::list;
+use super::{Node, supervisor};
+use crate::cluster::host::ClusterHost;
+use crate::data::setup::ReplicaSetup;
+use crate::error::Error;
+use crate::locks::detector::{self, Detector};
+use crate::locks::host::LockHost;
+
+const LEASES: RangeInclusive<Duration> = Duration::from_millis(20)..=Duration::from_secs(3600);
+const MAX_CLUSTER_NAME: usize = 128;
+/// Half of the tokens' range, so that the other half is left for epochs to come.
+const MAX_TOKEN_FLOOR: u64 = 1 << 62;
+const VIEWS_LOG: &str = "views";
+
+/// How long a silent node holds up a transaction. Very short leases are for quick failover, which is no
+/// reason to abort at every hiccup.
+fn commit_timeout(lease: Duration) -> Duration {
+    (2 * lease).clamp(Duration::from_millis(500), Duration::from_secs(8))
+}
+
+impl Builder {
+    /// Starts the node. It doesn't wait for peers, which may start in any order; locks do.
+    ///
+    /// It blocks while it reads the node's storage, which takes long only if its stores hold much.
+    pub fn start(mut self) -> Result<Node, Error> {
+        let id = self.id;
+        let transport =
+            self.transport.take().unwrap_or_else(|| Arc::new(LocalNetwork::new([id]).transport(id)));
+        let token_floor = self.replica.token_floor(self.token_floor)?;
+        let voters = self.check(&*transport, token_floor).map_err(Error::Invalid)?;
+        let diskless = self.place.is_none();
+        let storage: Arc<dyn Storage> = match self.place.take() {
+            Some(Place::Directory(directory)) => Arc::new(FileStorage::open(directory)?),
+            Some(Place::Storage(storage)) => storage,
+            None if self.joins => Arc::new(MemoryStorage::new()),
+            None => {
+                return Err(Error::Invalid(
+                    "a node needs a place for its state: call `data_dir` or `storage`".into(),
+                ));
+            }
+        };
+        let config = match self.joins {
+            true => views::Config::joining(voters.iter().copied().filter(|peer| *peer != id)),
+            false => views::Config::new(voters.iter().copied()),
+        };
+        let config = (config.diskless(diskless).lease(self.lease).rank(self.rank).preempt(self.preempt))
+            .bootstrap(self.bootstrap)
+            .token_floor(token_floor)
+            .await_token_floor(self.replica.restores() && !self.joins);
+        let epoch = self.check_storage(&config, &voters, &*storage)?;
+
+        let multiplexer = Multiplexer::start(transport, id, &self.cluster)?;
+        let setup = ReplicaSetup {
+            id,
+            cluster: self.cluster.clone(),
+            founders: if self.joins { BTreeSet::new() } else { voters },
+            lease: self.lease,
+            bootstrap: self.bootstrap,
+            diskless,
+            token_floor: self.token_floor,
+            epoch,
+            runtime: self.runtime.clone(),
+        };
+        self.start_parts(config, setup, storage, multiplexer.clone()).inspect_err(|_| multiplexer.stop())
+    }
+
+    /// The voters, once everything has been found usable.
+    fn check(&self, transport: &dyn Transport, token_floor: u64) -> Result<BTreeSet<NodeId>, String> {
+        let Self { id, lease, .. } = self;
+        if !LEASES.contains(lease) {
+            return Err(format!("a lease of {lease:?} is out of range: it may be from 20 ms to an hour"));
+        }
+        if !(1..=MAX_CLUSTER_NAME).contains(&self.cluster.len()) {
+            return Err(format!("the cluster name must have from 1 to {MAX_CLUSTER_NAME} bytes"));
+        }
+        if token_floor > MAX_TOKEN_FLOOR {
+            let epochs = FencingToken::MAX_EPOCH.saturating_sub(FencingToken::epoch_above(token_floor));
+            return Err(format!(
+                "a token floor of {token_floor} leaves only {epochs} epochs: the limit is 2^62"
+            ));
+        }
+        if transport.max_packet() < MIN_PACKET {
+            return Err(format!("the transport must carry packets of at least {MIN_PACKET} bytes"));
+        }
+        let mut voters = BTreeSet::from([*id]);
+        if let Some(twice) = transport.peers().into_iter().find(|peer| !voters.insert(*peer)) {
+            let whose = if twice == *id { "this node and for a peer" } else { "two peers" };
+            return Err(format!("id {twice} is used twice: for {whose}"));
+        }
+        if self.joins && voters.len() == 1 {
+            return Err("a node that joins needs a peer to join through".into());
+        }
+        if voters.len() > MAX_VOTERS && !self.joins {
+            return Err(format!(
+                "a cluster of {} voters is too large: the limit is {MAX_VOTERS}",
+                voters.len()
+            ));
+        }
+        Ok(voters)
+    }
+
+    /// Makes sure that the storage is this node's before anything is written to it, and gives its epoch.
+    fn check_storage(
+        &self,
+        config: &views::Config,
+        voters: &BTreeSet<NodeId>,
+        storage: &dyn Storage,
+    ) -> Result<u64, Error> {
+        let (me, stack) = (Member { id: self.id, incarnation: Incarnation(0) }, self.stack(config.clone()));
+        let (driver, _log) = Driver::open(me, stack, self.settings(config), MIN_PACKET, storage, VIEWS_LOG)?;
+        let stored = driver.protocol();
+        if let Some(other) = stored.other_voters() {
+            let (name, stored, given) = ("set of voters".into(), list(&other), list(voters));
+            return Err(StartError::SettingChanged { name, stored, given }.into());
+        } else if stored.roster().removed().contains(&self.id) {
+            return Err(Error::Removed);
+        }
+        Ok(stored.epoch())
+    }
+
+    fn stack(&self, config: views::Config) -> Stack {
+        let locks = Locks::new(self.algorithm.clone(), self.locks.clone());
+        Views::new(config, self.election.clone(), Detector::new(locks, self.victim, self.detect_deadlocks))
+    }
+
+    /// What every node of the cluster must agree on.
+    fn settings(&self, config: &views::Config) -> Settings {
+        let settings = Settings::new(&self.cluster)
+            .with("mutex algorithm", self.algorithm.name())
+            .with("deadlock victim", detector::describe(self.victim))
+            .with("election algorithm", self.election.name());
+        self.locks.describe(config.describe(settings))
+    }
+
+    /// The views start last, since they need to know what the replicated store holds. Until they do, no peer
+    /// is admitted.
+    fn start_parts(
+        mut self,
+        mut config: views::Config,
+        setup: ReplicaSetup,
+        storage: Arc<dyn Storage>,
+        multiplexer: Multiplexer,
+    ) -> Result<Node, Error> {
+        let (id, lease, runtime, diskless) = (self.id, self.lease, self.runtime.clone(), setup.diskless);
+        let channel = multiplexer.channel(REPLICA_CHANNEL);
+        let replica = std::mem::take(&mut self.replica).start(setup, channel, storage.clone())?;
+
+        let mut coordinator = std::mem::take(&mut self.coordinator);
+        if let Some(replica) = &replica {
+            (coordinator, config) = (replica.attach(coordinator), config.replica(replica.state()));
+        }
+        let (cluster, timeout) = (self.cluster.clone(), commit_timeout(lease));
+        let setup = NodeSetup { id, cluster, timeout, diskless, runtime: runtime.clone() };
+        let coordinator =
+            start_coordinator(coordinator, setup, multiplexer.channel(COMMIT_CHANNEL), storage.clone())?;
+
+        let channel = multiplexer.channel(VIEWS_CHANNEL);
+        let config = channel.address().iter().fold(config, |config, address| config.address(address));
+        let incarnation = Incarnation(runtime.random());
+        let (membership, stopping) = (Arc::new(Watch::new(Default::default())), Arc::new(Watch::new(None)));
+        let host = NodeHost {
+            id,
+            locks: LockHost::new(id, runtime.clone()),
+            cluster: ClusterHost::new(multiplexer.clone(), incarnation, membership.clone()),
+            stopped: None,
+            stopping: stopping.clone(),
+            runtime: runtime.clone(),
+        };
+        let environment = Environment::on(runtime.clone(), id, channel, &*storage).incarnation(incarnation);
+        let environment = environment.log(VIEWS_LOG).settings(self.settings(&config));
+        let views = Runner::start(self.stack(config), host, environment)?;
+
+        let parts = Arc::new(Parts {
+            id,
+            lease,
+            runtime: runtime.clone(),
+            multiplexer,
+            views,
+            coordinator,
+            replica,
+            storage: Some(storage).into(),
+            membership,
+            last_in_view: None.into(),
+            stopping,
+            stopped: Arc::new(Watch::new(None)),
+        });
+        let dedicated = |name: &str| TaskKind::Dedicated(name.into());
+        let no_thread = |error: std::io::Error| StartError::Thread(error.to_string());
+        runtime.spawn(dedicated("entente-node"), supervisor::supervise(parts.clone())).map_err(no_thread)?;
+        // From here on, dropping the node stops it.
+        let node = Node::new(parts.clone());
+        runtime.spawn(dedicated("entente-relay"), supervisor::relay(parts)).map_err(no_thread)?;
+        Ok(node)
+    }
+}

@@ -1,0 +1,127 @@
+//! A node's own two tasks: one ties its parts together while it runs, and one stops all of them in the end.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use entente_core::runtime::Failure;
+use entente_core::wait::{After, Watcher};
+use entente_election::views::Request;
+
+use super::parts::Parts;
+use super::status::refusals;
+use crate::cluster::host::Membership;
+use crate::data::replica::Relay;
+use crate::error::Error;
+
+/// How long a node that has failed waits for its logs to close. The disk may be the cause, and never answer.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Waits for a reason to stop, and then stops every part. It waits for no part's lock until then.
+pub(super) async fn supervise(parts: Arc<Parts>) {
+    let mut stopping = pin!(parts.stopping.until(Option::clone));
+    let mut failed = pin!(parts.runtime.failed());
+    let why = poll_fn(|cx| match stopping.as_mut().poll(cx) {
+        Poll::Pending => failed.as_mut().poll(cx).map(Error::from),
+        stopping => stopping,
+    });
+    parts.begin_stop(why.await);
+
+    let why = parts.stopping.get().unwrap_or(Error::ShutDown);
+    let has_failed = matches!(why, Error::Storage(_) | Error::Failed(_));
+    if !matches!(why, Error::ShutDown) {
+        tracing::error!(node = %parts.id, %why, "the node is stopping");
+        // The stores give this as their reason. If there was a failure already, that one stands.
+        parts.runtime.fail(Failure::Other(why.to_string()));
+    }
+    if has_failed {
+        parts.commit().halt();
+    }
+    let timeout = if has_failed { CLOSE_TIMEOUT } else { Duration::MAX };
+    if parts.runtime.timeout(timeout, close_logs(&parts)).await.is_none() {
+        parts.replica.iter().for_each(|replica| replica.halt());
+        parts.views.halt();
+    }
+    parts.multiplexer.stop();
+    let (storage, stopped) = (parts.storage.lock().take(), parts.stopped.clone());
+    drop((storage, parts));
+    stopped.set(Some(why), &mut After::new());
+}
+
+/// The coordinator goes first, since its last commits may need the replicated store.
+async fn close_logs(parts: &Parts) {
+    parts.commit().close().await;
+    if let Some(replica) = &parts.replica {
+        replica.close().await;
+    }
+    parts.views.halt();
+    parts.views.stopped().await;
+}
+
+/// What wakes the relay.
+enum News<R> {
+    Stopping,
+    Membership(Membership),
+    /// The replicated store has made progress, and these tell the views of it.
+    Progress(Vec<R>),
+    Tick,
+}
+
+/// Passes on what each part needs to know of the others: at once when that changes, and twice a lease.
+pub(super) async fn relay(parts: Arc<Parts>) {
+    let (membership, stopping) =
+        (Watcher::new(parts.membership.clone()), Watcher::new(parts.stopping.clone()));
+    let mut replica = parts.replica.as_ref().map(Relay::new);
+    let (mut known, mut tick) = (Membership::default(), parts.runtime.sleep(Duration::ZERO));
+    loop {
+        let news = poll_fn(|cx| {
+            if stopping.poll(cx, |why| why.is_some().then_some(())).is_ready() {
+                Poll::Ready(News::Stopping)
+            } else if let Poll::Ready(new) = membership.poll(cx, |now| (*now != known).then(|| now.clone())) {
+                Poll::Ready(News::Membership(new))
+            } else if let Some(Poll::Ready(requests)) = replica.as_mut().map(|it| it.poll_progress(cx)) {
+                Poll::Ready(News::Progress(requests))
+            } else {
+                Pin::new(&mut tick).poll(cx).map(|()| News::Tick)
+            }
+        });
+        match news.await {
+            News::Stopping => return,
+            News::Membership(new) => {
+                known = new;
+                if let (Some(_), Some(roster)) = (known.cluster, &known.roster) {
+                    parts.commit().write_off(roster.removed().iter().copied());
+                    replica.iter().for_each(|replica| replica.on_roster(roster));
+                }
+            }
+            News::Progress(requests) => {
+                parts.views.turn(|turn| requests.into_iter().for_each(|request| turn.request(request)));
+            }
+            News::Tick => {
+                tick = parts.runtime.sleep(parts.lease / 2);
+                check_health(&parts);
+                if let Some(replica) = &mut replica {
+                    parts
+                        .runtime
+                        .timeout(parts.lease / 2, replica.on_tick(&parts.coordinator, refusals(&parts)))
+                        .await;
+                }
+            }
+        }
+    }
+}
+
+/// Notes whether the node is in a view, for its readiness, and has a leader with a slow disk put it to the test.
+fn check_health(parts: &Parts) {
+    let is_slow = parts.writing_for() > parts.lease;
+    parts.views.turn(|turn| {
+        if turn.protocol().view().is_some() {
+            *parts.last_in_view.lock() = Some(turn.now());
+        }
+        if is_slow {
+            turn.request(Request::ProbeDisk);
+        }
+    });
+}
