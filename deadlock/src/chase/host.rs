@@ -47,31 +47,6 @@ pub trait Host {
     }
 }
 
-impl<H: Host + ?Sized> Host for &H {
-    type Owner = H::Owner;
-    type Resource = H::Resource;
-
-    fn waits(&self, owner: &H::Owner) -> Vec<Waiter<H::Owner, H::Resource>> {
-        H::waits(self, owner)
-    }
-
-    fn blockers(&self, waiter: &Waiter<H::Owner, H::Resource>, node: NodeId) -> Vec<Blocker<H::Owner>> {
-        H::blockers(self, waiter, node)
-    }
-
-    fn holds_anything(&self, owner: &H::Owner) -> bool {
-        H::holds_anything(self, owner)
-    }
-
-    fn home(&self, owner: &H::Owner) -> Option<NodeId> {
-        H::home(self, owner)
-    }
-
-    fn whereabouts(&self, owner: &H::Owner) -> Vec<NodeId> {
-        H::whereabouts(self, owner)
-    }
-}
-
 /// One wait of one owner.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -1,6 +1,5 @@
 //! Running edge chasing, inside another protocol or as a protocol of its own.
 
-use std::borrow::BorrowMut;
 use std::collections::VecDeque;
 
 use entente_core::{Context, Never, NodeId, Protocol};
@@ -129,21 +128,19 @@ fn receive<H: Host>(step: &mut Step<'_, H>, from: NodeId, kind: KindOf<H>) {
 /// Edge chasing as a [`Protocol`] of its own, which owns its [`Host`] and emits each [`Verdict`] as an
 /// event. To run it inside a protocol that has the lock manager as a field, see [`Parent`].
 #[derive(Clone, Debug)]
-pub struct EdgeChasing<H: Host, S = Probes<<H as Host>::Owner, <H as Host>::Resource>> {
-    pub(super) probes: S,
+pub struct EdgeChasing<H: Host> {
+    pub(super) probes: Probes<H::Owner, H::Resource>,
     host: H,
 }
 
-impl<H: Host, S: BorrowMut<Probes<H::Owner, H::Resource>>> EdgeChasing<H, S> {
+impl<H: Host> EdgeChasing<H> {
     /// The protocol for the node whose lock manager is `host`.
-    pub fn new(probes: S, host: H) -> Self {
+    pub fn new(probes: Probes<H::Owner, H::Resource>, host: H) -> Self {
         Self { probes, host }
     }
 }
 
-impl<H: Host, S: BorrowMut<Probes<H::Owner, H::Resource>>> Parent<H::Owner, H::Resource>
-    for EdgeChasing<H, S>
-{
+impl<H: Host> Parent<H::Owner, H::Resource> for EdgeChasing<H> {
     const TICK: Tick = Tick;
 
     fn wrap(message: Self::Message) -> Self::Message {
@@ -151,7 +148,7 @@ impl<H: Host, S: BorrowMut<Probes<H::Owner, H::Resource>>> Parent<H::Owner, H::R
     }
 }
 
-impl<H: Host, S: BorrowMut<Probes<H::Owner, H::Resource>>> Protocol for EdgeChasing<H, S> {
+impl<H: Host> Protocol for EdgeChasing<H> {
     type Message = Message<H::Owner, H::Resource>;
     type Request = Request<H::Owner>;
     type Event = Verdict<H::Owner, H::Resource>;
@@ -159,17 +156,17 @@ impl<H: Host, S: BorrowMut<Probes<H::Owner, H::Resource>>> Protocol for EdgeChas
     type Timer = Tick;
 
     fn on_request(&mut self, request: Self::Request, cx: &mut Context<'_, Self>) {
-        let verdicts = self.probes.borrow_mut().on_request(&self.host, request, cx);
+        let verdicts = self.probes.on_request(&self.host, request, cx);
         verdicts.into_iter().for_each(|verdict| cx.emit_now(verdict));
     }
 
     fn on_message(&mut self, from: NodeId, message: Self::Message, cx: &mut Context<'_, Self>) {
-        let verdicts = self.probes.borrow_mut().on_message(&self.host, from, message, cx);
+        let verdicts = self.probes.on_message(&self.host, from, message, cx);
         verdicts.into_iter().for_each(|verdict| cx.emit_now(verdict));
     }
 
     fn on_timer(&mut self, _: Tick, cx: &mut Context<'_, Self>) {
-        let verdicts = self.probes.borrow_mut().on_tick(&self.host, cx);
+        let verdicts = self.probes.on_tick(&self.host, cx);
         verdicts.into_iter().for_each(|verdict| cx.emit_now(verdict));
     }
 }
