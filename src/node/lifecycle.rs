@@ -64,7 +64,6 @@ impl Node {
             let (host, after) = turn.host_and_after();
             host.close(Error::ShutDown, after);
         });
-        parts.commit().halt();
         parts.replica.iter().for_each(|replica| replica.halt());
         self.shutdown();
     }

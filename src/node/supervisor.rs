@@ -36,7 +36,7 @@ pub(super) async fn supervise(parts: Arc<Parts>) {
         // The stores give this as their reason. If there was a failure already, that one stands.
         parts.runtime.fail(Failure::Other(why.to_string()));
     }
-    if has_failed {
+    if has_failed || parts.multiplexer.is_muted() {
         parts.commit().halt();
     }
     let timeout = if has_failed { CLOSE_TIMEOUT } else { Duration::MAX };

@@ -7,6 +7,8 @@ mod bad_input;
 mod deadlocks;
 mod elections;
 mod futures;
+#[cfg(feature = "replica")]
+mod layers;
 mod locks;
 mod membership;
 mod operating;

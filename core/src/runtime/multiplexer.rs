@@ -74,6 +74,11 @@ impl Multiplexer {
         self.routes.muted.store(true, Ordering::SeqCst);
     }
 
+    /// Whether it has been [muted](Self::mute).
+    pub fn is_muted(&self) -> bool {
+        self.routes.muted.load(Ordering::SeqCst)
+    }
+
     /// Stops the transport. Stopping a channel doesn't.
     pub fn stop(&self) {
         self.transport.stop();
@@ -118,11 +123,14 @@ pub struct Channel {
 impl Channel {
     /// The packet with its header, if it may be sent.
     fn wrap(&self, to: NodeId, packet: &[u8]) -> Option<Vec<u8>> {
-        let routes = Some(&self.all.routes).filter(|routes| !routes.muted.load(Ordering::SeqCst))?;
-        Some(match self.number {
-            0 => [&[0], packet].concat(),
-            number => [&[number], &routes.admission(to)?.ours.0.to_le_bytes()[..], packet].concat(),
-        })
+        match self.number {
+            _ if self.all.is_muted() => None,
+            0 => Some([&[0], packet].concat()),
+            number => {
+                let ours = self.all.routes.admission(to)?.ours;
+                Some([&[number], &ours.0.to_le_bytes()[..], packet].concat())
+            }
+        }
     }
 }
 

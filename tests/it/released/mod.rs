@@ -15,7 +15,7 @@ use entente::{Backup, Builder, Node, Table};
 use tempfile::TempDir;
 
 use self::rows::{COUNTERS, ORDERS, orders};
-use crate::support::{PATIENCE, together};
+use crate::support::{PATIENCE, eventually, together, until};
 
 fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/v0.1").join(name)
@@ -32,14 +32,20 @@ fn copy_of_the_directories() -> TempDir {
     copy
 }
 
+fn start_one(
+    id: u64,
+    network: &LocalNetwork,
+    data: &TempDir,
+    configure: impl Fn(Builder) -> Builder,
+) -> Node {
+    let builder = Node::builder(id).transport(network.transport(id));
+    let builder = builder.data_dir(data.path().join(format!("node-{id}")));
+    configure(builder.replica(|replica| replica.timeout(PATIENCE))).start().unwrap()
+}
+
 fn start(data: &TempDir, configure: impl Fn(Builder) -> Builder) -> Vec<Node> {
     let network = LocalNetwork::new(1..=3_u64);
-    let node = |id: u64| {
-        let builder = Node::builder(id).transport(network.transport(id));
-        let builder = builder.data_dir(data.path().join(format!("node-{id}")));
-        configure(builder.replica(|replica| replica.timeout(PATIENCE))).start().unwrap()
-    };
-    let nodes = Vec::from_iter((1..=3).map(node));
+    let nodes = Vec::from_iter((1..=3).map(|id| start_one(id, &network, data, &configure)));
     together(&nodes);
     nodes
 }
@@ -82,6 +88,38 @@ fn the_data_directories_open_whole_and_their_tables_can_be_rewritten() {
     let (signed, replica) = (Table::<String, i64>::new("counters"), nodes[0].replica().unwrap());
     assert_eq!(nodes[0].store().read(|txn| signed.get(txn, "visits")).unwrap(), Some(10));
     assert_eq!(replica.read(|txn| signed.get(txn, "visits")).unwrap(), Some(12));
+}
+
+#[test]
+fn the_data_directories_adopt_one_identity_and_keep_it() {
+    let data = copy_of_the_directories();
+    let network = LocalNetwork::new(1..=3_u64);
+    let majority = [1, 2].map(|id| start_one(id, &network, &data, |it| it));
+    together(&majority);
+    let id = eventually("the cluster has an id", || majority[0].status().cluster);
+    let late = start_one(3, &network, &data, |it| it);
+    together(majority.iter().chain([&late]));
+    has_the_replicated_rows(&late);
+    drop((majority, late));
+
+    let alone = |node| start_one(node, &network, &data, |it| it).status().cluster;
+    assert_eq!([1, 2, 3].map(alone), [(); 3].map(|()| Some(id.clone())));
+}
+
+#[test]
+fn a_cluster_that_was_never_upgraded_refuses_a_released_directory() {
+    let (old, new) = (copy_of_the_directories(), tempfile::tempdir().unwrap());
+    drop(start(&new, |it| it));
+    let network = LocalNetwork::new(1..=3_u64);
+    let ours = [1, 2].map(|id| start_one(id, &network, &new, |it| it));
+    let stray = start_one(3, &network, &old, |it| it);
+    together(&ours);
+    for node in [&ours[0], &stray] {
+        until("it is refused by name", || node.status().summary.contains("a cluster of version 0.1"));
+    }
+    assert!(!stray.is_ready());
+    drop((ours, stray));
+    has_every_row(&start(&old, |it| it));
 }
 
 #[test]

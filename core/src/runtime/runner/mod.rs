@@ -20,8 +20,7 @@ use super::{Environment, Failure, Handle, TaskKind};
 use crate::sync::{Mutex, MutexGuard};
 use crate::wait::{After, Watch, block_on};
 use crate::{
-    Driver, Inbox, Input, NodeId, Packets, Protocol, Receiver, StartError, StorageError,
-    Time, Transport,
+    Driver, Inbox, Input, NodeId, Packets, Protocol, Receiver, StartError, StorageError, Time, Transport,
 };
 
 /// The user's side of a running protocol. It lives under the runner's lock, so it must be quick and
@@ -279,6 +278,11 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
         self.turn_of(Stepper::Other, work)
     }
 
+    /// A panic fails the node, and goes no further: the transport's thread must live on to be stopped.
+    fn turn_for_transport(&self, work: impl FnOnce(&mut Turn<'_, P, H>)) {
+        let _ = as_node(|| catch_unwind(AssertUnwindSafe(|| self.turn(work))));
+    }
+
     /// A panic may leave the protocol between two states, so it stops the runner and fails the node.
     #[inline]
     fn turn_of<R>(&self, stepper: Stepper, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> R {
@@ -349,9 +353,7 @@ where
         if let Some(mailbox) = &shared.mailbox {
             return mailbox.post(from, packets);
         }
-        let deliver = || shared.turn(|turn| packets.for_each(|packet| turn.receive(from, packet)));
-        // A panic has failed the node by now. The transport's thread must live on to be stopped.
-        let _ = as_node(|| catch_unwind(AssertUnwindSafe(deliver)));
+        shared.turn_for_transport(|turn| packets.for_each(|packet| turn.receive(from, packet)));
     }
 
     fn admitted(&self, peer: NodeId) {
@@ -363,7 +365,8 @@ where
     }
 
     fn refused(&self, peer: NodeId, reason: &str) {
-        self.turn(|turn| turn.state.driver.refused(peer, reason));
+        let Some(shared) = self.0.upgrade() else { return };
+        shared.turn_for_transport(|turn| turn.state.driver.refused(peer, reason));
     }
 }
 
