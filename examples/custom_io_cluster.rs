@@ -45,7 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("The clock skips past its lease, and node 2 gets the lock, with token {}.", second.token());
 
     // With empty storage, two nodes of three could not start the cluster again.
-    while nodes.iter().any(|node| node.status().view.is_none()) {
+    while !nodes.iter().all(Node::is_ready) {
         std::thread::sleep(Duration::from_millis(10));
     }
     nodes.iter().for_each(Node::shutdown);

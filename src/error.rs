@@ -83,7 +83,7 @@ pub enum Error {
     #[error("the node has been shut down")]
     ShutDown,
     /// A part of the node has failed, by a panic for one, and so the whole node has stopped.
-    #[error("the node has stopped: {0}")]
+    #[error("a part of the node has failed: {0}")]
     Failed(String),
     /// The node is running but can't do all of its work, for the reason given. See [`readiness`](crate::Node::readiness).
     #[error("{0}")]

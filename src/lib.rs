@@ -76,6 +76,10 @@ struct Deadlocks;
 struct Observability;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/operating.md")]
+struct Operating;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/getting-started.md")]
 struct GettingStarted;
 

@@ -1,4 +1,4 @@
-//! Who is who: nodes and their successive lives.
+//! Who is who: nodes and their successive incarnations.
 
 use std::fmt;
 use std::num::ParseIntError;
@@ -36,10 +36,10 @@ impl fmt::Debug for NodeId {
     }
 }
 
-/// One life of a node, from a start to the next crash or shutdown.
+/// One incarnation of a node, from a start to the next crash or shutdown.
 ///
 /// It is drawn at random, since a counter would repeat once the node's storage is wiped. So
-/// incarnations tell lives apart, and their order says nothing of which came first.
+/// incarnations tell incarnations apart, and their order says nothing of which came first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Incarnation(#[serde(with = "postcard::fixint::le")] pub u64);
 
@@ -49,12 +49,12 @@ impl fmt::Debug for Incarnation {
     }
 }
 
-/// A node in one of its lives.
+/// A node in one of its incarnations.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Member {
     /// The node.
     pub id: NodeId,
-    /// The life.
+    /// The incarnation.
     pub incarnation: Incarnation,
 }
 

@@ -41,12 +41,12 @@ impl View {
         self.members.iter().map(|member| member.id)
     }
 
-    /// Whether this life of a node is a member.
+    /// Whether this incarnation of a node is a member.
     pub fn contains(&self, member: Member) -> bool {
         self.members.binary_search(&member).is_ok()
     }
 
-    /// The life in which node `id` is a member, if it is one.
+    /// The incarnation in which node `id` is a member, if it is one.
     pub fn member(&self, id: NodeId) -> Option<Member> {
         self.members.binary_search_by_key(&id, |member| member.id).ok().map(|at| self.members[at])
     }

@@ -1,7 +1,7 @@
-//! Leader election, and the terms, leases and views that make it safe.
+//! Leader election, and the epochs, leases and views that make it safe.
 //!
 //! An [`Election`] picks a candidate as the textbook does. Alone, it gives two leaders under a
-//! partition. [`Views`] runs one beneath a term vote and leases, and so gives at most one leader
+//! partition. [`Views`] runs one beneath a vote for each epoch and leases, and so gives at most one leader
 //! whatever the network does, and a set of members in which a [`Service`](entente_core::Service)
 //! can run as if nothing ever failed.
 //!

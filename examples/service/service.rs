@@ -36,6 +36,7 @@ pub(crate) async fn main() -> Fallible {
     let outcome = tokio::select! {
         failure = campaign(&election, &database) => failure,
         failure = report(&election) => failure,
+        why = node.stopped() => Err(why.into()),
         _ = terminate.recv() => Ok(()),
     };
     node.shutdown_async().await; // The others go on at once, and don't wait out the lease.

@@ -86,7 +86,7 @@ impl Owner {
         self.profile.lock().standing.work = work;
     }
 
-    /// Its number, which is unique within this life of its node.
+    /// Its number, which is unique within this incarnation of its node.
     pub fn id(&self) -> u64 {
         self.id
     }

@@ -100,7 +100,7 @@ impl<P: Protocol> Driver<P> {
         self.inner.machine.protocol()
     }
 
-    /// This node in this life.
+    /// This node in this incarnation.
     pub fn me(&self) -> Member {
         self.inner.machine.me()
     }

@@ -8,7 +8,7 @@ use crate::{Context, Effect, Member, NodeId, PeerEvent, Protocol, Time};
 
 /// What a [`Machine`] can be handed.
 pub enum Input<P: Protocol> {
-    /// The life begins. This comes first.
+    /// The incarnation begins. This comes first.
     Start,
     /// A request from the local user.
     Request(P::Request),
@@ -75,7 +75,7 @@ impl<P: Protocol> Machine<P> {
         &self.protocol
     }
 
-    /// This node in this life.
+    /// This node in this incarnation.
     pub fn me(&self) -> Member {
         self.me
     }
@@ -95,7 +95,7 @@ impl<P: Protocol> Machine<P> {
             }
             Input::Peer(peer, event) => {
                 if matches!(event, PeerEvent::Met(_)) && !self.met.insert(peer) {
-                    // These were meant for the peer's last life.
+                    // These were meant for the peer's last incarnation.
                     self.held.retain(|step| !matches!(step, Step::Send(to, _) if *to == peer));
                 }
                 self.run(now, out, |protocol, cx| protocol.on_peer(peer, event, cx));

@@ -57,7 +57,7 @@ pub trait Protocol: Sized {
     /// The names of its timers, or [`Never`].
     type Timer: Clone + Ord + Debug;
 
-    /// Is shown each record that earlier lives persisted, oldest first, before it starts.
+    /// Is shown each record that earlier incarnations persisted, oldest first, before it starts.
     fn recover(&mut self, _record: Self::Record) {}
 
     /// Says whether a record is one end of a [`Checkpoint`].
@@ -65,13 +65,13 @@ pub trait Protocol: Sized {
         None
     }
 
-    /// Begins a life.
+    /// Begins an incarnation.
     fn start(&mut self, _cx: &mut Context<'_, Self>) {}
 
     /// Handles a request from the local user.
     fn on_request(&mut self, request: Self::Request, cx: &mut Context<'_, Self>);
 
-    /// Handles a message from the life of `from` that was last announced by [`PeerEvent::Met`].
+    /// Handles a message from the incarnation of `from` that was last announced by [`PeerEvent::Met`].
     fn on_message(&mut self, from: NodeId, message: Self::Message, cx: &mut Context<'_, Self>);
 
     /// Handles a timer that has come due. After a pause it may be very late.
@@ -101,7 +101,7 @@ pub enum Never {}
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PeerEvent {
-    /// The link now leads to this life of the peer. If it led to another before, that one is over,
+    /// The link now leads to this incarnation of the peer. If it led to another before, that one is over,
     /// nothing more will come from it, and what was on its way to it is dropped.
     Met(Incarnation),
     /// Messages to or from the peer were dropped, because more had piled up than the link keeps.
@@ -190,7 +190,7 @@ impl<'a, P: Protocol> Context<'a, P> {
         self.me.id
     }
 
-    /// This node in this life.
+    /// This node in this incarnation.
     pub fn me(&self) -> Member {
         self.me
     }

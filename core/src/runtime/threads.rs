@@ -109,16 +109,17 @@ impl Runtime for Threads {
                 .with(|it| it.set(Some(Polled { deadline: polled.deadline.min(timer.at), ..polled })));
         }
         let waker = waker.clone();
-        let _dropped_once_unlocked;
-        let (timers, is_served) = &mut *self.timers.state.lock();
+        let mut state = self.timers.state.lock();
+        let (timers, is_served) = &mut *state;
         if timers.deadline().is_none_or(|first| timer.at < first) {
             self.timers.earlier.notify_one();
         }
-        _dropped_once_unlocked = timers.set(timer, waker);
+        let _dropped_once_unlocked = timers.set(timer, waker);
         if !std::mem::replace(is_served, true) {
             let (timers, clock) = (self.timers.clone(), self.clock.clone());
             self.timer_thread.run(move || as_node(|| timers.serve(&*clock)));
         }
+        drop(state);
     }
 
     fn cancel_timer(&self, timer: TimerId) {

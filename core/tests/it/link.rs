@@ -117,7 +117,7 @@ fn what_was_meant_for_a_dead_incarnation_never_reaches_the_next() {
 
 /// Every packet of each dead incarnation comes again, in any order. Incarnations fall as well as rise.
 #[test]
-fn a_dead_life_never_wins_the_link_back() {
+fn a_dead_incarnation_never_wins_the_link_back() {
     let (mut rng, mut one, mut past) = (Rng::with_seed(1), End::new(1, 10), Burst::new());
     for incarnation in [50, 20, 90, 30] {
         let mut two = End::new(2, incarnation);

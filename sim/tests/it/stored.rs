@@ -1,4 +1,4 @@
-//! The views log, as the first release wrote it.
+//! The views log, in each format.
 
 use std::collections::BTreeSet;
 
@@ -71,4 +71,12 @@ fn a_node_goes_on_from_the_epoch_in_its_log() {
 fn a_log_with_an_impossible_epoch_starts_no_view_and_panics_nothing() {
     let events = events_from(&SAMPLE.replacen("ac 02", "ff ff ff ff ff ff ff ff ff 01", 1), 2);
     assert!(events.iter().all(|it| matches!(it, Event::Roster(_) | Event::Address(..))), "{events:?}");
+}
+
+#[test]
+fn a_log_of_format_2_names_its_cluster_and_its_change_of_voters_is_finished() {
+    let events = events_from(include_str!("../samples/views-2.hex"), 1);
+    let [Event::Roster(stored), Event::Identified(cluster), ..] = &events[..] else { panic!("{events:?}") };
+    assert_eq!((cluster.to_string(), stored.is_changing()), ("00000000000000ff".into(), true));
+    assert!(events.iter().any(|it| matches!(it, Event::Roster(last) if *last.removed() == ids(&[2, 3]))));
 }

@@ -1,13 +1,13 @@
 //! Ordered, exactly-once delivery over a transport that promises neither.
 //!
 //! Two nodes first *meet*: each echoes a challenge of the other's, and they compare settings. A
-//! challenge is renewed at every meeting, so whoever echoes it was alive after the last life that
-//! was met. As a node's lives don't overlap, that proves it the later one, with no need for
-//! incarnations to be ordered; a late packet from a dead life can never win the link back.
+//! challenge is renewed at every meeting, so whoever echoes it was alive after the last incarnation that
+//! was met. As a node's incarnations don't overlap, that proves it the later one, with no need for
+//! incarnations to be ordered; a late packet from a dead incarnation can never win the link back.
 //!
 //! From then on each direction is a byte stream with cumulative acknowledgements, which ride on
 //! whatever goes the other way. Every packet names both ends' sessions, so nothing crosses from one
-//! pair of lives to another.
+//! pair of incarnations to another.
 
 mod complaints;
 mod packet;
@@ -42,7 +42,7 @@ pub(crate) enum Delivery<'a> {
 struct Peer {
     challenge: Challenge,
     met: Option<(Session, Incarnation)>,
-    /// The life that the present one took the link from.
+    /// The incarnation that the present one took the link from.
     displaced: Option<Incarnation>,
     /// A second process with this peer's id, and when it last showed.
     impostor: Option<(Incarnation, Time)>,
@@ -236,7 +236,7 @@ impl Link {
         let mut news = None;
         if peer.met.map(|met| met.0) != Some(theirs) && hello.echo == Some(peer.challenge) {
             if peer.displaced == Some(hello.incarnation) {
-                // A life that was displaced is still running, so two processes share the id. The
+                // An incarnation that was displaced is still running, so two processes share the id. The
                 // elder gets it back, under a new session since we have forgotten its streams.
                 peer.impostor = peer.met.map(|met| (met.1, now));
                 self.peer(from).challenge.0 = self.new_session();

@@ -10,7 +10,7 @@ pub(super) const VERSION: u8 = 2;
 /// Room for the version, the longest header that comes with a payload, and the multiplexer's header.
 pub(super) const OVERHEAD: usize = 64;
 
-/// One end of one link. It is new with every life, and whenever that end forgets its streams.
+/// One end of one link. It is new with every incarnation, and whenever that end forgets its streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Session(#[serde(with = "postcard::fixint::le")] pub(super) u64);
 

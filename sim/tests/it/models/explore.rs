@@ -104,7 +104,7 @@ impl<T> Hash for Shared<T> {
 /// The three nodes, as indexes. Their ids are the same numbers.
 pub(super) const NODES: [usize; 3] = [0, 1, 2];
 
-/// Node `index` in its life of that number.
-pub(super) fn member(index: usize, life: u64) -> entente_core::Member {
-    entente_core::Member { id: (index as u64).into(), incarnation: entente_core::Incarnation(life) }
+/// Node `index` in its incarnation of that number.
+pub(super) fn member(index: usize, incarnation: u64) -> entente_core::Member {
+    entente_core::Member { id: (index as u64).into(), incarnation: entente_core::Incarnation(incarnation) }
 }

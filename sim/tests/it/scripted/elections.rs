@@ -17,7 +17,7 @@ pub(super) fn clusters(nodes: u64, config: Config) -> impl Iterator<Item = Scene
 }
 
 #[test]
-fn a_vote_or_a_win_for_an_earlier_life_is_ignored() {
+fn a_vote_or_a_win_for_an_earlier_incarnation_is_ignored() {
     // The leader restarts as its last vote is on the way, or a member as the news of the win is.
     for (from, to, before) in [(1, 2, "Propose"), (2, 1, "Accepted")] {
         let mut scene = Scene::running(3);

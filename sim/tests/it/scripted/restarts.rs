@@ -34,7 +34,7 @@ fn a_quick_restart_ends_the_view_although_nobody_missed_a_heartbeat() {
 }
 
 #[test]
-fn the_lease_of_a_members_last_life_is_waited_out() {
+fn the_lease_of_a_members_last_incarnation_is_waited_out() {
     // Node 4 has no vote, so it need not wait at its start and is back at once.
     let mut scene = Scene::new(4, voters(3)).started();
     scene.lock(4, "x");
@@ -65,13 +65,13 @@ fn a_starting_node_assumes_that_it_gave_everyone_a_lease() {
 }
 
 #[test]
-fn the_vote_of_a_life_that_is_over_does_not_count() {
+fn the_vote_of_an_incarnation_that_is_over_does_not_count() {
     let mut scene = Scene::running(5);
     scene.crash(4);
     scene.await_message(1, 5, "PreVoteGranted");
     scene.hold_ordered(5, 1);
 
-    // Node 2 votes and is wiped, so its next life may give the same epoch to another view. The leader
+    // Node 2 votes and is wiped, so its next incarnation may give the same epoch to another view. The leader
     // doesn't know, and lacks only the vote of node 1.
     scene.await_message(2, 5, "Accepted");
     scene.sever(2, 5);

@@ -21,7 +21,7 @@ pub(super) type Stack = Views<AnyElection, Greeter>;
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) struct Node {
     machine: Machine<Stack>,
-    /// The life of each peer that its link leads to.
+    /// The incarnation of each peer that its link leads to.
     met: [Option<Incarnation>; 3],
     writing: Vec<HardState>,
     pub(super) disk: Option<HardState>,
@@ -37,7 +37,7 @@ enum Packet {
 
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub(super) struct Link {
-    /// Each with the life that it is meant for.
+    /// Each with the incarnation that it is meant for.
     packets: Vec<(Incarnation, Packet)>,
     pub(super) held: bool,
 }
@@ -49,7 +49,7 @@ pub(super) struct Cluster {
     /// By sender and then receiver.
     pub(super) links: [[Link; 3]; 3],
     pub(super) checker: Checker,
-    /// When each life's lease ends. One that has crashed keeps its lease.
+    /// When each incarnation's lease ends. One that has crashed keeps its lease.
     leases: BTreeMap<Member, Time>,
     newest_epoch: u64,
     /// Rounds since time last moved.
@@ -96,11 +96,11 @@ impl Cluster {
     }
 
     fn greet(&mut self, from: usize, to: usize) {
-        let life = |node: usize| self.nodes[node].machine.me().incarnation;
-        self.links[from][to].packets.extend((from != to).then(|| (life(to), Packet::Hello(life(from)))));
+        let incarnation = |node: usize| self.nodes[node].machine.me().incarnation;
+        self.links[from][to].packets.extend((from != to).then(|| (incarnation(to), Packet::Hello(incarnation(from)))));
     }
 
-    /// Cuts a node's power and starts it again. What its last life sent may still arrive.
+    /// Cuts a node's power and starts it again. What its last incarnation sent may still arrive.
     pub(super) fn restart(&mut self, node: usize, config: &Config, election: &str) -> Result<(), Violation> {
         self.observe(node, &Happening::Crashed)?;
         let Node { machine, disk, .. } = &mut self.nodes[node];
@@ -136,7 +136,7 @@ impl Cluster {
         let (Node { machine, met, writing, .. }, mut events) = (&mut self.nodes[node], Vec::new());
         machine.step(self.now, input, &mut |output| match output {
             Output::Send(NodeId(to), message) | Output::Signal(NodeId(to), message) => {
-                let packet = met[to as usize].map(|life| (life, Packet::Message(message)));
+                let packet = met[to as usize].map(|incarnation| (incarnation, Packet::Message(message)));
                 self.links[node][to as usize].packets.extend(packet);
             }
             Output::Event(event) => events.push(Happening::Event(event)),
@@ -194,12 +194,12 @@ impl Cluster {
             }
         }
         for (from, to, packets) in arriving {
-            let (sender, life) = (NodeId(from as u64), self.nodes[to].machine.me().incarnation);
-            for (_, packet) in packets.into_iter().filter(|(meant_for, _)| *meant_for == life) {
+            let (sender, incarnation) = (NodeId(from as u64), self.nodes[to].machine.me().incarnation);
+            for (_, packet) in packets.into_iter().filter(|(meant_for, _)| *meant_for == incarnation) {
                 let input = match packet {
-                    Packet::Hello(life) => {
-                        self.nodes[to].met[from] = Some(life);
-                        Input::Peer(sender, PeerEvent::Met(life))
+                    Packet::Hello(incarnation) => {
+                        self.nodes[to].met[from] = Some(incarnation);
+                        Input::Peer(sender, PeerEvent::Met(incarnation))
                     }
                     Packet::Message(message) => Input::Message(sender, message),
                 };
