@@ -36,10 +36,10 @@ impl fmt::Debug for NodeId {
     }
 }
 
-/// One incarnation of a node, from a start to the next crash or shutdown.
+/// One run of a node, from a start to the next crash or shutdown.
 ///
-/// It is drawn at random, since a counter would repeat once the node's storage is wiped. So
-/// incarnations tell incarnations apart, and their order says nothing of which came first.
+/// It is drawn at random, since a counter would repeat once the node's storage is wiped. So the
+/// order of two incarnations says nothing of which came first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Incarnation(#[serde(with = "postcard::fixint::le")] pub u64);
 

@@ -12,6 +12,7 @@ use entente_core::NodeId;
 use entente_deadlock::chase::{Blocker, Host, Waiter};
 use entente_deadlock::{Deadlock, Standing, Wait};
 use entente_mutex_algos::algorithms::AnyAlgorithm;
+use entente_mutex_algos::internal::request_ahead_of;
 use entente_mutex_algos::locks::{Claim, Ticket};
 use entente_mutex_algos::{Locks, Mode, Name};
 use serde::{Deserialize, Serialize};
@@ -72,7 +73,7 @@ impl LockHost<'_> {
     fn heads(&self, name: &Name, id: u64, node: NodeId) -> impl Iterator<Item = Blocker<Vertex>> {
         let own = self.head(name).filter(|head| node == self.node && head.ticket.0 < id);
         let other = match self.locks.algorithm() {
-            AnyAlgorithm::Centralized(coordinator) => coordinator.ahead_of(node, name),
+            AnyAlgorithm::Centralized(coordinator) => request_ahead_of(coordinator, node, name),
             _ => None,
         };
         let own = own.map(|head| (node, head.mode, head.ticket.0));

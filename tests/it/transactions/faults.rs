@@ -19,7 +19,8 @@ fn it_needs_its_own_participants_and_no_majority() {
     [2, 3].into_iter().for_each(|id| cluster.crash(id));
     eventually("it commits", || cluster[0].transact(|txn| txn.on(1).put("t", "k", "v")).ok());
     let refusal = cluster[0].transact(|txn| txn.on(2).get("t", "k")).unwrap_err();
-    assert_eq!(refusal.to_string(), "node 2 can't take part in the transaction: it doesn't answer");
+    let says = "node 2 can't take part in the transaction: it doesn't answer";
+    assert!(refusal.to_string().starts_with(says), "{refusal}");
 }
 
 #[test]

@@ -145,7 +145,7 @@ fn a_leader_stays_when_a_higher_rank_returns() {
 
 #[test]
 fn a_new_epoch_begins_before_the_time_in_a_token_runs_out() {
-    let short = locks::Config::default().epoch_length(20);
+    let short = entente_mutex_algos::internal::with_epoch_length(locks::Config::default(), 20);
     let mut scene = Scene::of(3, move |_| stack(voters(3), short)).started();
     let (held, _) = scene.lock(2, "held");
     for _ in 0..100 {

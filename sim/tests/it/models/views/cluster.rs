@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, PeerEvent, Protocol, Time, View};
 use entente_election::AnyElection;
-use entente_election::views::{Config, Event, Message, HardState, Views};
+use entente_election::views::{Config, Event, HardState, Message, Views};
 use entente_sim::locks::Checker;
 use entente_sim::{Happening, Violation, demand};
 
@@ -97,7 +97,9 @@ impl Cluster {
 
     fn greet(&mut self, from: usize, to: usize) {
         let incarnation = |node: usize| self.nodes[node].machine.me().incarnation;
-        self.links[from][to].packets.extend((from != to).then(|| (incarnation(to), Packet::Hello(incarnation(from)))));
+        self.links[from][to]
+            .packets
+            .extend((from != to).then(|| (incarnation(to), Packet::Hello(incarnation(from)))));
     }
 
     /// Cuts a node's power and starts it again. What its last incarnation sent may still arrive.
