@@ -35,7 +35,7 @@ impl Weather {
         Self { delay: Duration::from_micros(100)..=Duration::from_millis(2), ..Self::steady(Duration::ZERO) }
     }
 
-    /// When each copy of one packet arrives.
+    /// The delay of a packet and that of its duplicate, each `None` if it never arrives.
     pub(crate) fn delays(&self, rng: &mut Rng) -> [Option<Duration>; 2] {
         [!rng.chance(self.loss), rng.chance(self.repeats)].map(|arrives| {
             let late = arrives && rng.chance(self.stragglers);

@@ -12,7 +12,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::trace;
-use super::world::{Event, ProcessId, Work, World};
+use super::world::{ProcessId, Scheduled, Work, World};
 
 /// The chance that a process's task waits for a processor, so that packets and other tasks overtake it.
 const CHANCE_OF_DELAY: f64 = 0.03;
@@ -135,9 +135,9 @@ impl Executor {
         if let Some(process) = owner.process() {
             let mut state = self.world.lock();
             if let Some(waiting) = state.process(process).and_then(|process| process.paused.as_mut()) {
-                return waiting.push(Event::Poll(task));
+                return waiting.push(Scheduled::Poll(task));
             } else if let Some(delay) = delay {
-                return state.agenda.add(self.world.now() + delay, Event::Poll(task));
+                return state.agenda.add(self.world.now() + delay, Scheduled::Poll(task));
             }
         }
         self.poll(task);

@@ -6,8 +6,6 @@ use entente::{Error, Node};
 use entente_core::NodeId;
 use entente_io::SimulatedDisk;
 
-#[allow(unused_imports)]
-use super::Lifecycle;
 use super::executor::Owner;
 use super::machine::Installed;
 use super::process::System;

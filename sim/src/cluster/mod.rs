@@ -103,7 +103,7 @@ impl Cluster {
     /// Waits until every machine runs a node that is ready, and all are in the same view.
     pub async fn ready(&self) {
         loop {
-            let view = |id| self.try_node(id).filter(|node| node.is_ready())?.status().view;
+            let view = |id| self.try_node(id).filter(Node::is_ready)?.status().view;
             let views: Vec<_> = self.ids().into_iter().map(view).collect();
             if views.iter().all(|view| view.is_some() && *view == views[0]) {
                 return;
@@ -139,17 +139,3 @@ impl fmt::Debug for Cluster {
         f.debug_struct("Cluster").field("now", &self.0.world.now()).field("nodes", &self.ids()).finish()
     }
 }
-
-/// Stands in for two methods until `Node` has them.
-#[allow(dead_code)]
-trait Lifecycle {
-    fn is_ready(&self) -> bool {
-        true
-    }
-
-    fn stopped(&self) -> std::future::Pending<Error> {
-        std::future::pending()
-    }
-}
-
-impl Lifecycle for Node {}

@@ -11,7 +11,7 @@ use entente_core::runtime::{Runtime, Task, TaskKind, TimerId, Timers};
 use entente_core::{Clock, Inbox, NodeId, Time, Transport, TransportError};
 
 use super::time::Sleep;
-use super::world::{Event, Process, ProcessId, World};
+use super::world::{Process, ProcessId, Scheduled, World};
 use crate::clock::DriftingClock;
 
 /// When each run begins by the wall clock: 1 June 2026, in seconds since 1970.
@@ -70,7 +70,7 @@ impl System {
             return;
         }
         if let Some(waiting) = &mut process.paused {
-            waiting.push(Event::Send(link, packet.to_vec()));
+            waiting.push(Scheduled::Send(link, packet.to_vec()));
         } else if state.network.admit(link, packet, urgent) {
             state.inject(self.world.now(), link, packet);
         }

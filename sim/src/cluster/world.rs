@@ -31,7 +31,7 @@ pub(super) struct World {
 pub(super) struct State {
     pub(super) rng: Rng,
     pub(super) network: Network,
-    pub(super) agenda: Agenda<Event>,
+    pub(super) agenda: Agenda<Scheduled>,
     /// The sleeps that are in true time.
     pub(super) timers: Timers,
     pub(super) processes: BTreeMap<NodeId, Process>,
@@ -56,7 +56,7 @@ pub(super) struct Process {
     pub(super) clock: DriftingClock,
     /// Its timers, by its own clock.
     pub(super) timers: Timers,
-    /// The true time of the earliest [`Event::Tick`] that is on the agenda for it.
+    /// The true time of the earliest [`Scheduled::Tick`] that is on the agenda for it.
     pub(super) tick_at: Option<Duration>,
     pub(super) inbox: Option<Inbox>,
     /// The nodes whose addresses it has.
@@ -64,7 +64,7 @@ pub(super) struct Process {
     /// The tasks that wait for the disk.
     pub(super) writers: BTreeSet<TaskId>,
     /// While it is paused: what has come due for it meanwhile.
-    pub(super) paused: Option<Vec<Event>>,
+    pub(super) paused: Option<Vec<Scheduled>>,
     /// It is crashing, so nothing that it sends leaves, and it begins no more writes.
     pub(super) dying: bool,
 }
@@ -82,7 +82,7 @@ impl Default for DiskSpeed {
     }
 }
 
-pub(super) enum Event {
+pub(super) enum Scheduled {
     /// A packet arrives.
     Arrive(Link, Vec<u8>),
     /// A packet leaves. A paused process was made to send it by code outside that process.
@@ -164,7 +164,7 @@ impl State {
     /// Puts a packet on the network, past any obstacle.
     pub(super) fn inject(&mut self, now: Duration, link: Link, packet: &[u8]) {
         for delay in self.network.weather.delays(&mut self.rng).into_iter().flatten() {
-            self.agenda.add(now + delay, Event::Arrive(link, packet.to_vec()));
+            self.agenda.add(now + delay, Scheduled::Arrive(link, packet.to_vec()));
         }
     }
 
@@ -174,38 +174,40 @@ impl State {
         let Some(at) = process.timers.deadline().map(|at| process.clock.reaches(at).max(now)) else { return };
         if process.tick_at.is_none_or(|scheduled| at < scheduled) {
             process.tick_at = Some(at);
-            self.agenda.add(at, Event::Tick(id));
+            self.agenda.add(at, Scheduled::Tick(id));
         }
     }
 
-    fn handle(&mut self, now: Duration, event: Event) -> Option<Work> {
+    fn handle(&mut self, now: Duration, event: Scheduled) -> Option<Work> {
         let process = match event {
-            Event::Arrive((_, node), _) | Event::Send((node, _), _) => self.processes.get_mut(&node)?,
-            Event::Tick(id) => self.processes.get_mut(&id.node).filter(|process| process.id == id)?,
-            Event::Poll(task) => return Some(Work::Poll(task)),
+            Scheduled::Arrive((_, node), _) | Scheduled::Send((node, _), _) => {
+                self.processes.get_mut(&node)?
+            }
+            Scheduled::Tick(id) => self.processes.get_mut(&id.node).filter(|process| process.id == id)?,
+            Scheduled::Poll(task) => return Some(Work::Poll(task)),
         };
         if let Some(waiting) = &mut process.paused {
             waiting.push(event);
             return None;
         }
         match event {
-            Event::Arrive(link, packet) => {
+            Scheduled::Arrive(link, packet) => {
                 (now, link, &packet).hash(&mut self.fingerprint);
                 Some(Work::Deliver(process.inbox.clone()?, link, packet))
             }
-            Event::Send(link, packet) => {
+            Scheduled::Send(link, packet) => {
                 if self.network.admit(link, &packet, false) {
                     self.inject(now, link, &packet);
                 }
                 None
             }
-            Event::Tick(id) => {
+            Scheduled::Tick(id) => {
                 process.tick_at.take_if(|at| *at <= now)?;
                 let due = process.timers.pop_due(process.clock.read(now));
                 self.schedule_tick(now, id);
                 due.map(|(_, waker)| Work::Wake(waker))
             }
-            Event::Poll(task) => Some(Work::Poll(task)),
+            Scheduled::Poll(task) => Some(Work::Poll(task)),
         }
     }
 }

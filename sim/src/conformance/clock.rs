@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use entente_core::{Clock, Time};
 use entente_io::SystemClock;
 
-use super::{Broken, Run, Step, supervise};
+use super::{Broken, Checked, Run, supervise};
 
 pub(super) const FORWARD: &str = "it never goes back, whichever thread reads it";
 pub(super) const RATE: &str = "it runs at the true rate, also while the process sleeps";
@@ -34,8 +34,8 @@ pub fn check_clock(clock: impl Clock) -> Result<(), Broken> {
     })
 }
 
-/// No test may set the date, so this goes by the clock's looks.
-fn not_the_wall_clock(run: &mut Run, clock: &impl Clock) -> Step {
+/// Fails a clock that reads as today's date. A test can't set the date to see whether the clock follows.
+fn not_the_wall_clock(run: &mut Run, clock: &impl Clock) -> Checked {
     run.rule(NO_WALL);
     let date = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     run.ensure(
@@ -44,7 +44,7 @@ fn not_the_wall_clock(run: &mut Run, clock: &impl Clock) -> Step {
     )
 }
 
-fn never_goes_back(run: &mut Run, clock: &impl Clock) -> Step {
+fn never_goes_back(run: &mut Run, clock: &impl Clock) -> Checked {
     run.rule(FORWARD);
     let (run, latest) = (&*run, Mutex::new(clock.now()));
     let read = || {
@@ -61,9 +61,9 @@ fn never_goes_back(run: &mut Run, clock: &impl Clock) -> Step {
     })
 }
 
-/// Each reading lies between two of the system's, so a busy machine only widens what passes. The
-/// system's is not `Instant`, which a time daemon may be slewing.
-fn keeps_the_rate(run: &mut Run, clock: &impl Clock) -> Step {
+/// Compares the clock's rate with `SystemClock`'s, since a time daemon may be slewing `Instant`. Each reading
+/// is taken between two of the system's, so a busy machine only makes the check more lenient.
+fn keeps_the_rate(run: &mut Run, clock: &impl Clock) -> Checked {
     run.rule(RATE);
     let read = || (SystemClock.now(), clock.now(), SystemClock.now());
     let (earliest, first, latest) = read();

@@ -28,7 +28,7 @@ pub use storage::{check_storage, check_storage_with_power_cuts};
 pub use transport::check_transport;
 
 /// How long to wait for something that should happen.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A rule that an implementation broke.
 #[derive(Clone)]
@@ -55,6 +55,7 @@ impl fmt::Debug for Broken {
 
 impl std::error::Error for Broken {}
 
+/// What a suite's thread tells the thread that waits for it.
 enum Progress {
     Rule(&'static str, Duration),
     Failed(String),
@@ -64,21 +65,22 @@ enum Progress {
 /// A suite that is running. It reports a failure at once, because tidying up after one may hang.
 struct Run {
     progress: mpsc::Sender<Progress>,
-    /// Our own tests name the rule that a planted bug will hang on, so as not to wait for it.
+    /// A rule that gets a short timeout. The suites' own tests set it where they expect a hang.
     hurried: &'static str,
     deadline: Instant,
 }
 
-/// The failure has been reported.
+/// Ends a suite whose failure has been reported already.
 struct Stop;
 
-type Step<T = ()> = Result<T, Stop>;
+/// The result of a part of a suite.
+type Checked<T = ()> = Result<T, Stop>;
 
 impl Run {
     fn rule(&mut self, rule: &'static str) {
-        let patience = if rule == self.hurried { Duration::from_millis(200) } else { PATIENCE };
-        self.deadline = Instant::now() + patience;
-        let _ = self.progress.send(Progress::Rule(rule, 4 * patience));
+        let timeout = if rule == self.hurried { Duration::from_millis(200) } else { TIMEOUT };
+        self.deadline = Instant::now() + timeout;
+        let _ = self.progress.send(Progress::Rule(rule, 4 * timeout));
     }
 
     fn fail(&self, seen: impl Display) -> Stop {
@@ -86,15 +88,15 @@ impl Run {
         Stop
     }
 
-    fn ensure(&self, holds: bool, seen: impl Display) -> Step {
+    fn ensure(&self, holds: bool, seen: impl Display) -> Checked {
         if holds { Ok(()) } else { Err(self.fail(seen)) }
     }
 
-    fn ok<T>(&self, result: Result<T, impl Display>) -> Step<T> {
+    fn ok<T>(&self, result: Result<T, impl Display>) -> Checked<T> {
         result.map_err(|error| self.fail(error))
     }
 
-    fn until(&self, mut done: impl FnMut() -> Step<bool>, seen: impl Display) -> Step {
+    fn until(&self, mut done: impl FnMut() -> Checked<bool>, seen: impl Display) -> Checked {
         while !done()? {
             self.ensure(Instant::now() < self.deadline, &seen)?;
             thread::sleep(Duration::from_millis(5));
@@ -106,7 +108,7 @@ impl Run {
 /// Runs a suite on a thread of its own, which is left behind if it hangs.
 fn supervise(
     hurried: &'static str,
-    suite: impl FnOnce(&mut Run) -> Step + Send + 'static,
+    suite: impl FnOnce(&mut Run) -> Checked + Send + 'static,
 ) -> Result<(), Broken> {
     let (progress, reports) = mpsc::channel();
     thread::spawn(move || {
@@ -117,20 +119,20 @@ fn supervise(
             Err(_) => drop(run.fail("it panicked")),
         }
     });
-    let (mut rule, mut patience) = ("it can be set up", PATIENCE);
+    let (mut rule, mut timeout) = ("it can be set up", TIMEOUT);
     loop {
-        match reports.recv_timeout(patience) {
-            Ok(Progress::Rule(next, its_patience)) => (rule, patience) = (next, its_patience),
+        match reports.recv_timeout(timeout) {
+            Ok(Progress::Rule(next, its_timeout)) => (rule, timeout) = (next, its_timeout),
             Ok(Progress::Passed) => return Ok(()),
             Ok(Progress::Failed(seen)) => return Err(Broken { rule, seen }),
             Err(_) => {
-                return Err(Broken { rule, seen: format!("a call has not returned after {patience:?}") });
+                return Err(Broken { rule, seen: format!("a call has not returned after {timeout:?}") });
             }
         }
     }
 }
 
-/// Bytes that differ with the seed and have no short period.
+/// Endless pseudo-random bytes, the same for the same seed.
 fn noise(seed: u64) -> impl Iterator<Item = u8> {
     let step = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
     std::iter::successors(Some(!seed), step).skip(2).map(|state| (state >> 56) as u8)

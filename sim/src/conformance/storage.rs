@@ -5,7 +5,7 @@ use std::thread;
 
 use entente_core::{Log, MAX_RECORD, Storage, StorageError};
 
-use super::{Broken, Run, Step, noise, supervise};
+use super::{Broken, Checked, Run, noise, supervise};
 
 pub(super) const EMPTY: &str = "a log that doesn't exist is created empty, and is listed";
 pub(super) const KEEPS: &str = "records come back as they were, in order, with indexes that count up from 0";
@@ -32,7 +32,7 @@ pub(super) const SHOWN: &str = "what opening a log has shown survives a power cu
 pub fn check_storage<S: Storage>(
     open: impl FnMut() -> Result<S, StorageError> + Send + 'static,
 ) -> Result<(), Broken> {
-    supervise("", |run| Suite { run, open }.without_crashes())
+    supervise("", |run| StorageSuite { run, open }.without_crashes())
 }
 
 /// As [`check_storage`], and checks what survives `cut_power`.
@@ -44,13 +44,13 @@ pub fn check_storage_with_power_cuts<S: Storage>(
     mut cut_power: impl FnMut() + Send + 'static,
 ) -> Result<(), Broken> {
     supervise("", move |run| {
-        let mut suite = Suite { run, open };
+        let mut suite = StorageSuite { run, open };
         suite.without_crashes()?;
         suite.power_cuts(&mut cut_power)
     })
 }
 
-/// A record tells by its bytes which log and index it belongs to.
+/// The bytes of a record are computed from its log and its index, so one that is out of place shows.
 fn record(log: &str, index: u64) -> Vec<u8> {
     let length = match (log, index) {
         ("largest", 1) => MAX_RECORD,
@@ -66,7 +66,7 @@ fn record(log: &str, index: u64) -> Vec<u8> {
 
 impl Run {
     /// Opens a log, checks its records, and returns their indexes.
-    fn read(&self, storage: &impl Storage, name: &str) -> Step<(Box<dyn Log>, Range<u64>)> {
+    fn read(&self, storage: &impl Storage, name: &str) -> Checked<(Box<dyn Log>, Range<u64>)> {
         let (mut found, mut wrong) = (None::<Range<u64>>, None);
         let log = storage.open(name, &mut |index, bytes| {
             let found = found.get_or_insert(index..index);
@@ -84,13 +84,13 @@ impl Run {
     }
 
     /// As `read`, for a log that must hold `needed`, perhaps earlier records, and no later ones.
-    fn read_exactly(&self, storage: &impl Storage, name: &str, needed: Range<u64>) -> Step<Box<dyn Log>> {
+    fn read_exactly(&self, storage: &impl Storage, name: &str, needed: Range<u64>) -> Checked<Box<dyn Log>> {
         let (log, found) = self.read(storage, name)?;
         let seen = format_args!("log `{name}` holds records {found:?}, and should hold {needed:?}");
         self.ensure(found.start <= needed.start && found.end == needed.end, seen).map(|()| log)
     }
 
-    fn append(&self, log: &mut dyn Log, name: &str, mut indexes: Range<u64>) -> Step {
+    fn append(&self, log: &mut dyn Log, name: &str, mut indexes: Range<u64>) -> Checked {
         indexes.try_for_each(|due| {
             let index = self.ok(log.append(&record(name, due)))?;
             self.ensure(index == due, format_args!("an append to log `{name}` returned {index}, not {due}"))
@@ -98,51 +98,57 @@ impl Run {
     }
 
     /// Checks that a log holds `held`, and adds synced records up to `end`.
-    fn extend(&self, storage: &impl Storage, name: &str, held: Range<u64>, end: u64) -> Step<Box<dyn Log>> {
+    fn extend(
+        &self,
+        storage: &impl Storage,
+        name: &str,
+        held: Range<u64>,
+        end: u64,
+    ) -> Checked<Box<dyn Log>> {
         let mut log = self.read_exactly(storage, name, held.clone())?;
         self.append(&mut *log, name, held.end..end)?;
         self.ok(log.sync()).map(|()| log)
     }
 
-    fn lists(&self, storage: &impl Storage, names: &[&str]) -> Step {
+    fn lists(&self, storage: &impl Storage, names: &[&str]) -> Checked {
         let mut listed = self.ok(storage.list())?;
         listed.sort();
         self.ensure(listed == names, format_args!("it lists {listed:?}, not {names:?}"))
     }
 }
 
-struct Suite<'a, F> {
+struct StorageSuite<'a, F> {
     run: &'a mut Run,
     open: F,
 }
 
-impl<S: Storage, F: FnMut() -> Result<S, StorageError>> Suite<'_, F> {
-    /// Does some work in one life of the storage.
-    fn life<T>(&mut self, rule: &'static str, work: impl FnOnce(&Run, &S) -> Step<T>) -> Step<T> {
+impl<S: Storage, F: FnMut() -> Result<S, StorageError>> StorageSuite<'_, F> {
+    /// Opens the storage, does some work on it, and drops it, as one run of a process would.
+    fn session<T>(&mut self, rule: &'static str, work: impl FnOnce(&Run, &S) -> Checked<T>) -> Checked<T> {
         self.run.rule(rule);
         work(self.run, &self.run.ok((self.open)())?)
     }
 
-    fn without_crashes(&mut self) -> Step {
-        // Names that begin alike catch keys that run into each other.
+    fn without_crashes(&mut self) -> Checked {
+        // Names with a common prefix catch storage that joins a name and an index into an ambiguous key.
         let longest = "z".repeat(64);
         let names = ["0", "a", "a-1", "a1", &longest];
-        self.life(EMPTY, |run, storage| {
+        self.session(EMPTY, |run, storage| {
             run.lists(storage, &[])?;
             names.iter().try_for_each(|name| run.read_exactly(storage, name, 0..0).map(drop))?;
             run.lists(storage, &names)
         })?;
         // Beyond 256, indexes that are sorted as text or as little-endian bytes go out of order.
         for (held, end) in [(0, 1), (1, 2), (2, 300), (300, 300)] {
-            self.life(KEEPS, |run, storage| {
+            self.session(KEEPS, |run, storage| {
                 names.iter().try_for_each(|name| run.extend(storage, name, 0..held, end).map(drop))
             })?;
         }
-        self.life(VISITOR, visitor_errors)?;
+        self.session(VISITOR, visitor_errors)?;
         for (trimmed, index, held) in
             [(0, 0, 300), (0, 120, 310), (120, 50, 320), (120, 339, 330), (339, 349, 340)]
         {
-            self.life(TRIM, |run, storage| {
+            self.session(TRIM, |run, storage| {
                 let mut log = run.extend(storage, "a", trimmed..held, held + 10)?;
                 run.ok(log.trim(index))?;
                 drop(log);
@@ -150,30 +156,30 @@ impl<S: Storage, F: FnMut() -> Result<S, StorageError>> Suite<'_, F> {
                 run.read_exactly(storage, "a1", 0..300).map(drop)
             })?;
         }
-        self.life(REMOVE, |run, storage| {
+        self.session(REMOVE, |run, storage| {
             ["a", "a", "absent", "0", &longest].iter().try_for_each(|name| run.ok(storage.remove(name)))?;
             run.lists(storage, &["a-1", "a1"])?;
             run.extend(storage, "0", 0..0, 3).map(drop)
         })?;
-        self.life(REMOVE, |run, storage| {
+        self.session(REMOVE, |run, storage| {
             run.lists(storage, &["0", "a-1", "a1"])?;
             let logs = [("a", 0), ("0", 3), ("a-1", 300), ("a1", 300)];
             logs.into_iter().try_for_each(|(name, end)| run.extend(storage, name, 0..end, end + 1).map(drop))
         })?;
-        self.life(THREADS, |run, storage| at_once(run, storage, 0))?;
-        self.life(THREADS, |run, storage| at_once(run, storage, 50))?;
-        self.life(LARGEST, |run, storage| run.extend(storage, "largest", 0..0, 3).map(drop))?;
-        self.life(LARGEST, |run, storage| {
+        self.session(THREADS, |run, storage| at_once(run, storage, 0))?;
+        self.session(THREADS, |run, storage| at_once(run, storage, 50))?;
+        self.session(LARGEST, |run, storage| run.extend(storage, "largest", 0..0, 3).map(drop))?;
+        self.session(LARGEST, |run, storage| {
             run.read_exactly(storage, "largest", 0..3)?;
             run.ok(storage.remove("largest"))
         })
     }
 
-    fn power_cuts(&mut self, cut_power: &mut dyn FnMut()) -> Step {
+    fn power_cuts(&mut self, cut_power: &mut dyn FnMut()) -> Checked {
         let (mut trimmed, mut end) = (0, 0);
         for round in 0..30 {
             let (synced, appended) = (end + 1 + round % 3, end + 1 + round % 3 + round % 7);
-            self.life(SYNCED, |run, storage| {
+            self.session(SYNCED, |run, storage| {
                 let mut log = run.extend(storage, "cut", trimmed..end, synced)?;
                 run.append(&mut *log, "cut", synced..appended)?;
                 if round % 5 == 4 {
@@ -186,7 +192,7 @@ impl<S: Storage, F: FnMut() -> Result<S, StorageError>> Suite<'_, F> {
                 }
                 Ok(())
             })?;
-            end = self.life(SYNCED, |run, storage| {
+            end = self.session(SYNCED, |run, storage| {
                 let (_log, found) = run.read(storage, "cut")?;
                 cut_power();
                 let seen =
@@ -194,13 +200,13 @@ impl<S: Storage, F: FnMut() -> Result<S, StorageError>> Suite<'_, F> {
                 run.ensure(found.start <= trimmed && (synced..=appended).contains(&found.end), seen)?;
                 Ok(found.end)
             })?;
-            self.life(SHOWN, |run, storage| run.read_exactly(storage, "cut", trimmed..end).map(drop))?;
+            self.session(SHOWN, |run, storage| run.read_exactly(storage, "cut", trimmed..end).map(drop))?;
         }
         Ok(())
     }
 }
 
-fn visitor_errors(run: &Run, storage: &impl Storage) -> Step {
+fn visitor_errors(run: &Run, storage: &impl Storage) -> Checked {
     let mut calls = 0;
     let result = storage.open("a", &mut |_, _| {
         calls += 1;
@@ -213,9 +219,9 @@ fn visitor_errors(run: &Run, storage: &impl Storage) -> Step {
 }
 
 /// All the logs are open before any is written, so storage that allows one writer at a time hangs.
-fn at_once(run: &Run, storage: &impl Storage, held: u64) -> Step {
+fn at_once(run: &Run, storage: &impl Storage, held: u64) -> Checked {
     let open = |name| Ok((name, run.read_exactly(storage, name, 0..held)?));
-    let logs = ["t0", "t1", "t2", "t3"].into_iter().map(open).collect::<Step<Vec<_>>>()?;
+    let logs = ["t0", "t1", "t2", "t3"].into_iter().map(open).collect::<Checked<Vec<_>>>()?;
     thread::scope(|scope| {
         let write = |(name, mut log): (&'static str, Box<dyn Log>)| {
             scope.spawn(move || {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use entente_core::{Inbox, MIN_PACKET, NodeId, Receiver, Transport};
 
-use super::{Broken, Run, Step, noise, supervise};
+use super::{Broken, Checked, Run, noise, supervise};
 
 pub(super) const SETUP: &str =
     "it names its peers, and the same max_packet of at least MIN_PACKET on every node";
@@ -46,25 +46,26 @@ pub(super) fn check<T: Transport>(
 ) -> Result<(), Broken> {
     supervise(hurried, move |run| {
         let mut make = |id| Arc::new(make(id)) as Arc<dyn Transport>;
-        Suite { run, make: &mut make, nodes: Vec::new(), board: Arc::default() }.all()
+        TransportSuite { run, make: &mut make, nodes: Vec::new(), shared: Arc::default() }.all()
     })
 }
 
 /// What the receiver of a packet is to do.
 #[derive(Clone, Copy)]
-enum Order {
+enum Command {
     Note,
     Answer,
     Stall,
     Stop,
 }
 
-/// A packet tells by its bytes whether it is intact: all follow from the first twelve, which are its
-/// sender, its receiver, its order, a zero, its length and its number.
+/// The size of a test packet's header: its sender, its receiver, its command, a zero, its length and its
+/// number. The other bytes are computed from the header, so a receiver can tell whether a packet is intact.
 const HEADER: usize = 12;
 
-fn packet(from: NodeId, to: NodeId, order: u8, length: usize, number: u32) -> Vec<u8> {
-    let header = [[from.0 as u8, to.0 as u8, order, 0], (length as u32).to_le_bytes(), number.to_le_bytes()];
+fn packet(from: NodeId, to: NodeId, command: u8, length: usize, number: u32) -> Vec<u8> {
+    let header =
+        [[from.0 as u8, to.0 as u8, command, 0], (length as u32).to_le_bytes(), number.to_le_bytes()];
     header.into_iter().flatten().chain(noise(number.into())).take(length).collect()
 }
 
@@ -82,24 +83,24 @@ fn send(transport: &dyn Transport, to: NodeId, packet: &[u8], urgent: bool) {
     SENDING.set(false);
 }
 
-/// Where the nodes note what they saw.
+/// What the suite and all its nodes share.
 #[derive(Default)]
-struct Board {
+struct Shared {
     notes: Mutex<Notes>,
     numbers: AtomicU64,
     stalling: AtomicBool,
-    /// A repeat of the order must not stop the next life too.
+    /// Whether `Command::Stop` has been obeyed. A repeated packet must not stop the restarted transport too.
     stopped: AtomicBool,
 }
 
 #[derive(Default)]
 struct Notes {
-    /// The receiver, and the start of the packet.
+    /// The receiver and the header of each packet that has arrived.
     arrived: BTreeSet<(NodeId, Vec<u8>)>,
     fault: Option<String>,
 }
 
-impl Board {
+impl Shared {
     fn notes(&self) -> std::sync::MutexGuard<'_, Notes> {
         self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -109,36 +110,37 @@ impl Board {
     }
 }
 
-struct Ear {
+/// Stands behind a node's inbox. It checks each packet, notes it, and obeys its command.
+struct Recorder {
     id: NodeId,
     transport: Weak<dyn Transport>,
-    board: Arc<Board>,
+    shared: Arc<Shared>,
 }
 
-impl Ear {
-    fn hear(&self, from: NodeId, bytes: &[u8]) -> Result<(), String> {
-        let Self { id, board, .. } = self;
-        let order = bytes.get(2).copied().unwrap_or(0);
+impl Recorder {
+    fn record(&self, from: NodeId, bytes: &[u8]) -> Result<(), String> {
+        let Self { id, shared, .. } = self;
+        let command = bytes.get(2).copied().unwrap_or(0);
         let number =
             bytes.get(8..).and_then(<[u8]>::first_chunk).map_or(0, |number| u32::from_le_bytes(*number));
         if SENDING.get() {
             return Err("an inbox was called from within send".into());
-        } else if bytes.is_empty() || bytes != packet(from, *id, order, bytes.len(), number) {
+        } else if bytes.is_empty() || bytes != packet(from, *id, command, bytes.len(), number) {
             return Err(format!(
                 "node {id} got {} bytes as from node {from}, which never sent it those",
                 bytes.len()
             ));
         }
-        let note = || board.notes().arrived.insert((*id, bytes[..bytes.len().min(HEADER)].to_vec()));
-        if order == Order::Stall as u8 {
+        let note = || shared.notes().arrived.insert((*id, bytes[..bytes.len().min(HEADER)].to_vec()));
+        if command == Command::Stall as u8 {
             note();
-            while board.stalling.load(SeqCst) {
+            while shared.stalling.load(SeqCst) {
                 thread::sleep(Duration::from_millis(1));
             }
-        } else if order == Order::Answer as u8 {
-            let answer = packet(*id, from, Order::Note as u8, HEADER, number);
+        } else if command == Command::Answer as u8 {
+            let answer = packet(*id, from, Command::Note as u8, HEADER, number);
             self.transport.upgrade().inspect(|transport| send(&**transport, from, &answer, false));
-        } else if order == Order::Stop as u8 && !board.stopped.swap(true, SeqCst) {
+        } else if command == Command::Stop as u8 && !shared.stopped.swap(true, SeqCst) {
             self.transport.upgrade().inspect(|transport| transport.stop());
         }
         note();
@@ -146,30 +148,30 @@ impl Ear {
     }
 }
 
-impl Receiver for Ear {
+impl Receiver for Recorder {
     fn receive(&self, from: NodeId, packets: &mut dyn Iterator<Item = &[u8]>) {
-        for fault in packets.filter_map(|bytes| self.hear(from, bytes).err()) {
-            self.board.notes().fault.get_or_insert(fault);
+        for fault in packets.filter_map(|bytes| self.record(from, bytes).err()) {
+            self.shared.notes().fault.get_or_insert(fault);
         }
     }
 }
 
-struct Node {
+struct Endpoint {
     id: NodeId,
     transport: Arc<dyn Transport>,
-    /// Only the inbox keeps it alive.
-    ear: Weak<Ear>,
+    /// Only the transport's inbox keeps the recorder alive, so this shows when the inbox has been dropped.
+    recorder: Weak<Recorder>,
 }
 
-struct Suite<'a> {
+struct TransportSuite<'a> {
     run: &'a mut Run,
     make: &'a mut dyn FnMut(NodeId) -> Arc<dyn Transport>,
-    nodes: Vec<Node>,
-    board: Arc<Board>,
+    nodes: Vec<Endpoint>,
+    shared: Arc<Shared>,
 }
 
-impl Suite<'_> {
-    fn all(&mut self) -> Step {
+impl TransportSuite<'_> {
+    fn all(&mut self) -> Checked {
         self.run.rule(SETUP);
         let transports = NODES.map(&mut *self.make);
         let max = transports[0].max_packet();
@@ -185,7 +187,7 @@ impl Suite<'_> {
         for (id, transport) in NODES.into_iter().zip(transports) {
             let node = self.start(id, transport)?;
             for to in [NodeId(3), NodeId(99)].into_iter().filter(|&to| to != id) {
-                send(&*node.transport, to, &packet(id, to, 0, 100, self.board.number()), false);
+                send(&*node.transport, to, &packet(id, to, 0, 100, self.shared.number()), false);
             }
             self.nodes.push(node);
         }
@@ -195,11 +197,11 @@ impl Suite<'_> {
         self.run.rule(SIZES);
         let max = max.min(16 << 20);
         for length in [1, 2, 255, 256, 257, MIN_PACKET - 1, MIN_PACKET, max / 2, max - 1, max] {
-            self.deliver(0, 1, Order::Note, length, false)?;
+            self.deliver(0, 1, Command::Note, length, false)?;
         }
         self.run.rule(ANSWER);
-        self.deliver(0, 1, Order::Answer, 100, false)?;
-        self.deliver(1, 0, Order::Answer, 100, false)?;
+        self.deliver(0, 1, Command::Answer, 100, false)?;
+        self.deliver(1, 0, Command::Answer, 100, false)?;
         self.at_once(max)?;
         self.stalled(max)?;
 
@@ -207,34 +209,36 @@ impl Suite<'_> {
         self.nodes[1].transport.stop();
         self.restart(1)?;
         self.run.rule(STOP_WITHIN);
-        self.deliver(1, 0, Order::Stop, 100, false)?;
+        self.deliver(1, 0, Command::Stop, 100, false)?;
         self.restart(0)?;
         self.nodes.iter().for_each(|node| node.transport.stop());
         self.no_fault()
     }
 
-    fn start(&self, id: NodeId, transport: Arc<dyn Transport>) -> Step<Node> {
-        let ear = Arc::new(Ear { id, transport: Arc::downgrade(&transport), board: self.board.clone() });
-        let node = Node { id, transport, ear: Arc::downgrade(&ear) };
-        self.run.ok(node.transport.start(Inbox::new(id, "conformance", ear))).map(|()| node)
+    fn start(&self, id: NodeId, transport: Arc<dyn Transport>) -> Checked<Endpoint> {
+        let recorder =
+            Arc::new(Recorder { id, transport: Arc::downgrade(&transport), shared: self.shared.clone() });
+        let node = Endpoint { id, transport, recorder: Arc::downgrade(&recorder) };
+        self.run.ok(node.transport.start(Inbox::new(id, "conformance", recorder))).map(|()| node)
     }
 
-    fn no_fault(&self) -> Step {
-        self.run.ok(self.board.notes().fault.clone().map_or(Ok(()), Err))
+    fn no_fault(&self) -> Checked {
+        self.run.ok(self.shared.notes().fault.clone().map_or(Ok(()), Err))
     }
 
     /// Sends a packet until it has arrived and been obeyed.
-    fn deliver(&self, from: usize, to: usize, order: Order, length: usize, urgent: bool) -> Step {
-        let (Node { id, transport, .. }, to, number) = (&self.nodes[from], NODES[to], self.board.number());
-        let bytes = packet(*id, to, order as u8, length, number);
-        let (awaited, what) = match order {
-            Order::Answer => {
-                ((*id, packet(to, *id, Order::Note as u8, HEADER, number)), "was never answered")
+    fn deliver(&self, from: usize, to: usize, command: Command, length: usize, urgent: bool) -> Checked {
+        let (Endpoint { id, transport, .. }, to, number) =
+            (&self.nodes[from], NODES[to], self.shared.number());
+        let bytes = packet(*id, to, command as u8, length, number);
+        let (awaited, what) = match command {
+            Command::Answer => {
+                ((*id, packet(to, *id, Command::Note as u8, HEADER, number)), "was never answered")
             }
             _ => ((to, bytes[..length.min(HEADER)].to_vec()), "never arrived, or its delivery never ended"),
         };
         let arrived = || {
-            let arrived = self.board.notes().arrived.contains(&awaited);
+            let arrived = self.shared.notes().arrived.contains(&awaited);
             if !arrived {
                 send(&**transport, to, &bytes, urgent);
             }
@@ -243,24 +247,24 @@ impl Suite<'_> {
         self.run.until(arrived, format_args!("a packet of {length} bytes from node {id} to node {to} {what}"))
     }
 
-    fn all_pairs(&self) -> Step {
+    fn all_pairs(&self) -> Checked {
         for (from, to) in [(0, 1), (1, 0), (0, 2), (2, 0), (1, 2), (2, 1)] {
-            self.deliver(from, to, Order::Note, 100, false)?;
-            self.deliver(from, to, Order::Note, 50, true)?;
+            self.deliver(from, to, Command::Note, 100, false)?;
+            self.deliver(from, to, Command::Note, 50, true)?;
         }
         Ok(())
     }
 
-    fn at_once(&mut self, max: usize) -> Step {
+    fn at_once(&mut self, max: usize) -> Checked {
         self.run.rule(THREADS);
-        let board = &*self.board;
+        let shared = &*self.shared;
         thread::scope(|scope| {
             for (from, to) in [(0, 1), (0, 1), (0, 1), (0, 2), (1, 0), (2, 1)] {
-                let (Node { id, transport, .. }, to) = (&self.nodes[from], NODES[to]);
+                let (Endpoint { id, transport, .. }, to) = (&self.nodes[from], NODES[to]);
                 scope.spawn(move || {
                     for turn in 0..200 {
                         let length = HEADER + turn * 997 % (max.min(20_000) - HEADER);
-                        let bytes = packet(*id, to, Order::Answer as u8, length, board.number());
+                        let bytes = packet(*id, to, Command::Answer as u8, length, shared.number());
                         send(&**transport, to, &bytes, turn % 10 == 0 && length < MIN_PACKET);
                     }
                 });
@@ -270,24 +274,25 @@ impl Suite<'_> {
     }
 
     /// Sends more than any socket holds to a node that has stopped reading, as a paused one does.
-    fn stalled(&mut self, max: usize) -> Step {
-        self.board.stalling.store(true, SeqCst);
-        self.deliver(0, 1, Order::Stall, 100, false)?;
+    fn stalled(&mut self, max: usize) -> Checked {
+        self.shared.stalling.store(true, SeqCst);
+        self.deliver(0, 1, Command::Stall, 100, false)?;
         self.run.rule(NO_BLOCKING);
-        let bytes = packet(NODES[0], NODES[1], Order::Note as u8, max.min(64 << 10), self.board.number());
+        let bytes = packet(NODES[0], NODES[1], Command::Note as u8, max.min(64 << 10), self.shared.number());
         for _ in 0..(32 << 20) / bytes.len() {
             send(&*self.nodes[0].transport, NODES[1], &bytes, false);
         }
-        self.board.stalling.store(false, SeqCst);
+        self.shared.stalling.store(false, SeqCst);
         self.all_pairs()
     }
 
-    /// The node's transport has been stopped.
-    fn restart(&mut self, index: usize) -> Step {
-        let Node { id, transport, ear } = self.nodes.remove(index);
-        self.run.until(|| Ok(ear.strong_count() == 0), format_args!("node {id} still holds its inbox"))?;
+    /// Replaces a node's transport, which has been stopped, with a new one.
+    fn restart(&mut self, index: usize) -> Checked {
+        let Endpoint { id, transport, recorder } = self.nodes.remove(index);
+        self.run
+            .until(|| Ok(recorder.strong_count() == 0), format_args!("node {id} still holds its inbox"))?;
         // A thread of the node may be in the middle of sending.
-        send(&*transport, NODES[2], &packet(id, NODES[2], 0, 100, self.board.number()), false);
+        send(&*transport, NODES[2], &packet(id, NODES[2], 0, 100, self.shared.number()), false);
         drop(transport);
         let transport = (self.make)(id);
         let node = self.start(id, transport)?;

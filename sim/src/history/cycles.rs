@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::AnomalyKind;
+use super::edges::Dependency::{self, Outdates, Overwrites, Phantom, Reads};
 use super::edges::Edge;
-use super::edges::Kind::{self, Outdates, Overwrites, Phantom, Reads};
 
 /// Each anomaly, the kinds of one edge on its cycle, and the kinds of the rest.
-const CYCLES: [(AnomalyKind, &[Kind], &[Kind]); 5] = [
+const CYCLES: [(AnomalyKind, &[Dependency], &[Dependency]); 5] = [
     (AnomalyKind::G0, &[Overwrites], &[Overwrites]),
     (AnomalyKind::G1c, &[Reads], &[Overwrites, Reads]),
     (AnomalyKind::GSingle, &[Outdates, Phantom], &[Overwrites, Reads]),
@@ -15,7 +15,7 @@ const CYCLES: [(AnomalyKind, &[Kind], &[Kind]); 5] = [
     (AnomalyKind::G2, &[Phantom], &[Overwrites, Reads, Outdates, Phantom]),
 ];
 
-/// It takes linear time when there is no cycle.
+/// Finds a cycle of the gravest kind. It takes linear time when there is no cycle.
 pub(super) fn find<'a, 'k, K>(
     txns: usize,
     edges: &'a [Edge<'k, K>],

@@ -1,4 +1,4 @@
-//! From what transactions saw to which must come before which.
+//! Derives, from what transactions saw, which of them must come before which.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
@@ -6,8 +6,9 @@ use std::ops::{Bound, RangeBounds};
 
 use super::{Anomaly, AnomalyKind, History, Outcome, Step};
 
+/// Why one transaction must come before another: Adya's ww, wr and rw edges, and rw through a scan.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum Dependency {
     Overwrites,
     Reads,
     Outdates,
@@ -17,7 +18,7 @@ pub(super) enum Kind {
 pub(super) struct Edge<'a, K> {
     pub(super) from: usize,
     pub(super) to: usize,
-    pub(super) kind: Kind,
+    pub(super) kind: Dependency,
     pub(super) key: &'a K,
 }
 
@@ -174,7 +175,7 @@ pub(super) fn derive<K: Ord + Debug>(history: &History<K>) -> Result<Vec<Edge<'_
         let writers: Vec<usize> = writers.filter(|writer| committed.contains_key(writer)).collect();
         for pair in writers.windows(2).filter(|pair| pair[0] != pair[1]) {
             later.entry((key, Some(pair[0]))).or_default().insert(pair[1]);
-            edges.push(Edge { from: pair[0], to: pair[1], kind: Kind::Overwrites, key });
+            edges.push(Edge { from: pair[0], to: pair[1], kind: Dependency::Overwrites, key });
         }
     }
     // A version with no known forerunner still comes after the first absence.
@@ -188,8 +189,8 @@ pub(super) fn derive<K: Ord + Debug>(history: &History<K>) -> Result<Vec<Edge<'_
     }
     for (&txn, reads) in &committed {
         for &Read { key, version, by_scan } in reads {
-            edges.extend(version.map(|from| Edge { from, to: txn, kind: Kind::Reads, key }));
-            let kind = if by_scan && version.is_none() { Kind::Phantom } else { Kind::Outdates };
+            edges.extend(version.map(|from| Edge { from, to: txn, kind: Dependency::Reads, key }));
+            let kind = if by_scan && version.is_none() { Dependency::Phantom } else { Dependency::Outdates };
             let writers = later.get(&(key, version)).into_iter().flatten().filter(|&&to| to != txn);
             edges.extend(writers.map(|&to| Edge { from: txn, to, kind, key }));
         }

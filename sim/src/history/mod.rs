@@ -125,10 +125,10 @@ impl<K: Clone + Ord + fmt::Debug> History<K> {
         let tell = |edge: &&edges::Edge<'_, K>| {
             let (from, to, key) = (name(edge.from), name(edge.to), edge.key);
             match edge.kind {
-                edges::Kind::Overwrites => format!("{to} overwrote {from}'s {key:?}"),
-                edges::Kind::Reads => format!("{to} read {from}'s {key:?}"),
-                edges::Kind::Outdates => format!("{from} read {key:?} before {to} wrote it"),
-                edges::Kind::Phantom => format!("{from} scanned past {key:?} before {to} inserted it"),
+                edges::Dependency::Overwrites => format!("{to} overwrote {from}'s {key:?}"),
+                edges::Dependency::Reads => format!("{to} read {from}'s {key:?}"),
+                edges::Dependency::Outdates => format!("{from} read {key:?} before {to} wrote it"),
+                edges::Dependency::Phantom => format!("{from} scanned past {key:?} before {to} inserted it"),
             }
         };
         Err(Anomaly { kind, story: cycle.iter().map(tell).collect::<Vec<_>>().join("; ") })

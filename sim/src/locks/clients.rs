@@ -44,7 +44,7 @@ struct Client {
 #[derive(Debug, PartialEq, Eq)]
 enum Phase {
     Faults,
-    /// Stragglers from the faults may arrive until then.
+    /// The faults are over, but packets that they delayed may arrive until this true time.
     Settling(Duration),
     /// Every ticket up to this one must be served.
     Serving(Ticket),

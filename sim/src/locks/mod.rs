@@ -2,8 +2,8 @@
 
 mod checker;
 mod clients;
-mod scenes;
-mod stage;
+mod harness;
+mod scenarios;
 mod suite;
 
 use entente_election::views::{self, Views};

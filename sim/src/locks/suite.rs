@@ -3,9 +3,9 @@
 use entente_core::NodeId;
 use entente_election::views::{Config, Views};
 use entente_election::{AnyElection, Election};
-use entente_mutex_algos::{Algorithm, Locks, locks};
+use entente_mutex_algos::{Algorithm, Locks, internal, locks};
 
-use super::stage::{LEASE, Stage};
+use super::harness::{Harness, LEASE};
 use super::{Clients, Tally};
 use crate::{Faults, Rng, Sim, Violation, seeds, torture};
 
@@ -110,8 +110,8 @@ impl<A: Algorithm + Clone + 'static, E: Election + Clone + 'static> Suite<A, E> 
         let locks = locks::Config::default()
             .cache(rng.pick(&[0, 2, 1024]))
             .linger(rng.pick(&[0, 2, 1024]))
-            .pass_over(pass_over)
-            .epoch_length(rng.pick(&[100, u64::MAX, u64::MAX]));
+            .pass_over(pass_over);
+        let locks = internal::with_epoch_length(locks, rng.pick(&[100, u64::MAX, u64::MAX]));
         let algorithm = self.algorithm.clone();
         let mut sim = Sim::new(rng.number(0..=u64::MAX), 1..=nodes, move |_| {
             let config = Config::new((1..=nodes).map(NodeId)).preempt(preempt).rank(rng.number(0..=1));
@@ -120,13 +120,13 @@ impl<A: Algorithm + Clone + 'static, E: Election + Clone + 'static> Suite<A, E> 
         let mut clients = Clients::new(nodes as usize, LEASE);
         torture(&mut sim, &mut clients, &Faults::all(LEASE))?;
 
-        let mut stage = Stage::new(sim, clients.checker().clone());
-        stage.is_silent()?;
-        stage.keeps_order(self.order)?;
-        stage.bounds_passing_over(pass_over)?;
-        stage.starves_nobody()?;
-        stage.shares_or_refuses(self.algorithm.shares())?;
-        stage.outlives_a_holder(self.algorithm.shares())?;
-        Ok(Passed { tally: clients.checker().tally(), fingerprint: stage.sim.fingerprint() })
+        let mut harness = Harness::new(sim, clients.checker().clone());
+        harness.is_silent()?;
+        harness.keeps_order(self.order)?;
+        harness.bounds_passing_over(pass_over)?;
+        harness.starves_nobody()?;
+        harness.shares_or_refuses(self.algorithm.shares())?;
+        harness.outlives_a_holder(self.algorithm.shares())?;
+        Ok(Passed { tally: clients.checker().tally(), fingerprint: harness.sim.fingerprint() })
     }
 }

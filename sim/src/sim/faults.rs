@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use entente_core::{Driver, Incarnation, Input, MIN_PACKET, Member, NodeId, Protocol, Settings};
 
-use super::node::Process;
+use super::node::Running;
 use super::{Happening, Sim};
 use crate::nemesis::{Action, Target};
 use crate::network::{Obstacle, links_across};
@@ -28,7 +28,7 @@ impl<P: Protocol> Sim<P> {
         let (driver, log) = opened.expect("a crash leaves a log that opens");
         node.clock.origin = origin;
         node.process =
-            Some(Process { driver, log, _storage: storage, writing: None, tick_at: None, paused: None });
+            Some(Running { driver, log, _storage: storage, writing: None, tick_at: None, paused: None });
         self.happenings.push_back((id, Happening::Started));
         self.drive(id, |driver, now, watcher| driver.step(now, Input::Start, watcher));
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use entente_core::{Driver, Input, NodeId, Observer, Packets, Protocol, Time};
 use entente_io::SimulatedDisk;
 
-use self::node::{Due, Node};
+use self::node::{Due, SimNode};
 use crate::agenda::Agenda;
 use crate::clock::DriftingClock;
 use crate::network::Network;
@@ -83,7 +83,7 @@ pub struct Sim<P: Protocol> {
     rng: Rng,
     now: Duration,
     agenda: Agenda<(NodeId, Due)>,
-    nodes: BTreeMap<NodeId, Node<P>>,
+    nodes: BTreeMap<NodeId, SimNode<P>>,
     network: Network,
     disk_delay: RangeInclusive<Duration>,
     writes: u64,
@@ -154,7 +154,7 @@ impl<P: Protocol> Sim<P> {
     pub fn add(&mut self, id: impl Into<NodeId>) {
         let clock = DriftingClock::random(&mut self.rng);
         let disk = self.new_disk();
-        self.nodes.insert(id.into(), Node { disk, clock, disk_stalled: Duration::ZERO, process: None });
+        self.nodes.insert(id.into(), SimNode { disk, clock, disk_stalled: Duration::ZERO, process: None });
     }
 
     fn new_disk(&mut self) -> SimulatedDisk {
@@ -279,7 +279,7 @@ impl<P: Protocol> Sim<P> {
 
     /// Steps a node's driver and carries out what it asks for, as a `Runner` does.
     fn drive(&mut self, id: NodeId, step: impl FnOnce(&mut Driver<P>, Time, &mut Watcher<'_, P>)) {
-        let Some(Node { clock, process: Some(process), .. }) = self.nodes.get_mut(&id) else { return };
+        let Some(SimNode { clock, process: Some(process), .. }) = self.nodes.get_mut(&id) else { return };
         let Self { now: at, happenings, tap, tracing, .. } = self;
         let (driver, now, mut ordered) = (&mut process.driver, clock.read(*at), Packets::default());
         step(driver, now, &mut Watcher { at: *at, node: id, happenings, tap, tracing: *tracing });
@@ -315,7 +315,7 @@ impl<P: Protocol> Sim<P> {
         }
     }
 
-    fn node(&mut self, id: NodeId) -> &mut Node<P> {
+    fn node(&mut self, id: NodeId) -> &mut SimNode<P> {
         self.nodes.get_mut(&id).unwrap_or_else(|| panic!("there is no node {id}"))
     }
 }

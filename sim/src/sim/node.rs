@@ -7,15 +7,16 @@ use entente_io::{FileStorage, SimulatedDisk};
 
 use crate::clock::DriftingClock;
 
-pub(super) struct Node<P: Protocol> {
+pub(super) struct SimNode<P: Protocol> {
     pub(super) disk: SimulatedDisk,
     pub(super) clock: DriftingClock,
     /// Until this true time, no write completes.
     pub(super) disk_stalled: Duration,
-    pub(super) process: Option<Process<P>>,
+    pub(super) process: Option<Running<P>>,
 }
 
-pub(super) struct Process<P: Protocol> {
+/// The process that runs on a machine.
+pub(super) struct Running<P: Protocol> {
     pub(super) driver: Driver<P>,
     pub(super) log: Box<dyn Log>,
     pub(super) _storage: FileStorage,

@@ -1,4 +1,4 @@
-//! A healthy cluster to play scripted scenes on, with the checker watching.
+//! A healthy cluster to run scripted scenarios on, with the checker watching.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -20,19 +20,19 @@ pub(super) const MOMENT: Duration = Duration::from_millis(40);
 
 /// One wait, and the hold that follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Claim {
+pub(super) struct Ask {
     pub(super) node: NodeId,
     ticket: Ticket,
     name: &'static str,
 }
 
-pub(super) struct Stage<E: Election, A: Algorithm> {
+pub(super) struct Harness<E: Election, A: Algorithm> {
     pub(super) sim: Sim<Stack<E, A>>,
     checker: Checker,
     tickets: u64,
-    waiting: BTreeMap<Ticket, Claim>,
-    /// The grants that no scene has taken yet, oldest first.
-    pub(super) granted: VecDeque<Claim>,
+    waiting: BTreeMap<Ticket, Ask>,
+    /// The grants that no scenario has taken yet, oldest first.
+    pub(super) granted: VecDeque<Ask>,
     pub(super) failed: Vec<Failure>,
     /// The Lamport time on each message that an algorithm has sent.
     pub(super) sent: Rc<RefCell<Vec<u64>>>,
@@ -40,7 +40,7 @@ pub(super) struct Stage<E: Election, A: Algorithm> {
     pub(super) views: u64,
 }
 
-impl<E: Election, A: Algorithm> Stage<E, A> {
+impl<E: Election, A: Algorithm> Harness<E, A> {
     pub(super) fn new(mut sim: Sim<Stack<E, A>>, checker: Checker) -> Self {
         let sent = Rc::new(RefCell::new(Vec::new()));
         let log = sent.clone();
@@ -56,7 +56,7 @@ impl<E: Election, A: Algorithm> Stage<E, A> {
     }
 
     /// The leader, and the other nodes in a random order.
-    pub(super) fn cast(&mut self) -> (NodeId, Vec<NodeId>) {
+    pub(super) fn leader_and_others(&mut self) -> (NodeId, Vec<NodeId>) {
         let mut others = self.sim.ids();
         let leader = self.checker.leader(self.sim.now()).map_or(others[0], |(id, _)| id);
         others.retain(|id| *id != leader);
@@ -64,27 +64,27 @@ impl<E: Election, A: Algorithm> Stage<E, A> {
         (leader, others)
     }
 
-    pub(super) fn ask(&mut self, node: NodeId, name: &'static str, mode: Mode, priority: u8) -> Claim {
+    pub(super) fn ask(&mut self, node: NodeId, name: &'static str, mode: Mode, priority: u8) -> Ask {
         self.tickets += 1;
-        let claim = Claim { node, ticket: Ticket(self.tickets), name };
-        let mut acquire = Acquire::new(claim.name(), claim.ticket);
+        let ask = Ask { node, ticket: Ticket(self.tickets), name };
+        let mut acquire = Acquire::new(ask.name(), ask.ticket);
         (acquire.mode, acquire.priority) = (mode, priority);
-        self.waiting.insert(claim.ticket, claim);
+        self.waiting.insert(ask.ticket, ask);
         self.request(node, Request::Acquire(acquire));
-        claim
+        ask
     }
 
     /// Asks, and waits for the grant.
-    pub(super) fn hold(&mut self, node: NodeId, name: &'static str, mode: Mode) -> Result<Claim, Violation> {
-        let claim = self.ask(node, name, mode, 0);
+    pub(super) fn hold(&mut self, node: NodeId, name: &'static str, mode: Mode) -> Result<Ask, Violation> {
+        let ask = self.ask(node, name, mode, 0);
         let granted = self.next_grant()?;
-        demand!(granted == claim, "{granted:?} was granted in place of {claim:?}");
-        Ok(claim)
+        demand!(granted == ask, "{granted:?} was granted in place of {ask:?}");
+        Ok(ask)
     }
 
-    pub(super) fn release(&mut self, claim: Claim) {
-        self.waiting.remove(&claim.ticket);
-        self.request(claim.node, Request::Release(claim.name(), claim.ticket));
+    pub(super) fn release(&mut self, ask: Ask) {
+        self.waiting.remove(&ask.ticket);
+        self.request(ask.node, Request::Release(ask.name(), ask.ticket));
     }
 
     fn request(&mut self, node: NodeId, request: Request) {
@@ -93,28 +93,28 @@ impl<E: Election, A: Algorithm> Stage<E, A> {
         self.sim.request(node, views::Request::Service(request));
     }
 
-    pub(super) fn is_held(&self, claim: Claim) -> bool {
-        self.checker.token(claim.node, claim.ticket, self.sim.now()).is_some()
+    pub(super) fn is_held(&self, ask: Ask) -> bool {
+        self.checker.token(ask.node, ask.ticket, self.sim.now()).is_some()
     }
 
-    pub(super) fn next_grant(&mut self) -> Result<Claim, Violation> {
+    pub(super) fn next_grant(&mut self) -> Result<Ask, Violation> {
         let limit = self.sim.now() + 5 * LEASE;
         loop {
             self.observe()?;
-            if let Some(claim) = self.granted.pop_front() {
-                return Ok(claim);
+            if let Some(ask) = self.granted.pop_front() {
+                return Ok(ask);
             }
             demand!(self.sim.step(limit), "not served: {:?}", self.waiting.values());
         }
     }
 
     /// Serves all that wait, each of which leaves at once, and says in which order.
-    pub(super) fn serve_all(&mut self) -> Result<Vec<Claim>, Violation> {
+    pub(super) fn serve_all(&mut self) -> Result<Vec<Ask>, Violation> {
         let mut order = Vec::new();
         while !(self.waiting.is_empty() && self.granted.is_empty()) {
-            let claim = self.next_grant()?;
-            self.release(claim);
-            order.push(claim);
+            let ask = self.next_grant()?;
+            self.release(ask);
+            order.push(ask);
         }
         Ok(order)
     }
@@ -148,7 +148,7 @@ impl<E: Election, A: Algorithm> Stage<E, A> {
     }
 }
 
-impl Claim {
+impl Ask {
     fn name(self) -> Name {
         Name::new(self.name).expect("the name is short")
     }
