@@ -1,0 +1,200 @@
+//! What is demanded of a cluster once its faults are over.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use entente::txn::commit::Doubt;
+use entente::{Node, NodeId, Operations, Outcome};
+use entente_sim::{Violation, demand, now, sleep};
+
+use crate::checks::{Kind, RECEIPTS, Rows, Site, TABLE, receipt_key, receipt_number};
+use crate::plan::LEASE;
+use crate::scenario::Scenario;
+use crate::workload::{self, Op};
+
+/// Waits until every member is ready at once, and all agree on the voters of the views and of the store.
+pub(crate) async fn await_recovery(scenario: &Scenario) -> Result<(), Violation> {
+    let (members, voters) = (scenario.members(|_| true), scenario.members(|role| role.votes));
+    let obstacle = |id: &NodeId| {
+        scenario.not_in_service(*id).or_else(|| {
+            let status = scenario.cluster.node(*id).status();
+            let in_store = status.replica.map_or(voters.clone(), |it| it.voters.into_iter().collect());
+            let agrees =
+                status.voters == voters && in_store == voters && status.view?.ids().eq(members.clone());
+            (!agrees)
+                .then(|| format!("node {id} doesn't have the members {members:?} and the voters {voters:?}"))
+        })
+    };
+    scenario.until(|| members.iter().find_map(obstacle)).await
+}
+
+/// Demands that every member gets a lock and commits each kind of transaction, while all other clients go on.
+pub(crate) async fn demand_progress(scenario: &Rc<Scenario>) -> Result<(), Violation> {
+    let mut probes = Vec::new();
+    for id in scenario.members(|_| true) {
+        let (shared, role) = (scenario.clone(), scenario.role(id).expect("it is a member"));
+        let lock =
+            scenario.cluster.spawn(id, async move |node| workload::lock_once(&shared, &node, "busy").await);
+        probes.push((format!("node {id} gets no lock"), lock));
+        for kind in workload::kinds(scenario, id, role) {
+            let shared = scenario.clone();
+            let commit = scenario.cluster.spawn(id, async move |node| {
+                while !workload::transact(&shared, &node, kind, &workload::update(&shared, id, kind)).await {
+                    sleep(LEASE / 10).await;
+                }
+            });
+            probes.push((format!("node {id} commits no {kind:?} transaction"), commit));
+        }
+    }
+    for (what, probe) in probes {
+        scenario.in_time(&what, probe).await?.expect("no node stops now");
+    }
+    Ok(())
+}
+
+/// Stops the clients, waits until nothing is left unfinished, and holds what they saw against what the stores
+/// have. It returns how many transactions took effect.
+pub(crate) async fn judge(scenario: &Rc<Scenario>) -> Result<usize, Violation> {
+    scenario.is_working.set(false);
+    scenario.until(|| scenario.ledger.borrow().running()).await?;
+    let forcing = async {
+        let began = now();
+        while unfinished(scenario).is_some() {
+            sleep(LEASE / 10).await;
+            if now() > began + 6 * LEASE {
+                force_orphans(scenario).await;
+            }
+        }
+    };
+    let settled = scenario.in_time("transactions don't end", forcing).await;
+    settled
+        .map_err(|stuck| Violation::new(format!("{}: {stuck}", unfinished(scenario).unwrap_or_default())))?;
+    ask_about_unknown_outcomes(scenario).await?;
+
+    let mut receipts =
+        BTreeSet::from_iter(scenario.database.committed().map(|number| (Site::Database, number)));
+    for id in scenario.members(|role| role.has_disk) {
+        let node = scenario.cluster.node(id);
+        let read = node.store().read_async(async |txn| txn.scan_async(RECEIPTS, ..).await);
+        let rows = scenario.in_time("a store can't be read", read).await??;
+        receipts.extend(rows.iter().filter_map(|(key, _)| Some((Site::Store(id), receipt_number(key)?))));
+    }
+    for &id in &scenario.plan.data_nodes {
+        read_everything(scenario, id, Kind::Local, Site::Store(id)).await?;
+    }
+    if scenario.plan.settings.replicated {
+        let rows = compare_copies(scenario).await?;
+        receipts.extend(rows.keys().filter_map(|key| Some((Site::Replica, receipt_number(key)?))));
+    }
+    for id in scenario.members(|_| true) {
+        let status = scenario.cluster.node(id).status();
+        demand!(status.heuristic_outcomes.is_empty(), "a transaction is said to be half done: {status}");
+    }
+    scenario.registers.borrow().verdict(&scenario.revisions.borrow().applied()?)?;
+    scenario.ledger.borrow().verdict(&receipts)
+}
+
+/// A lock, a wait or a branch that is left over, if there is any.
+fn unfinished(scenario: &Scenario) -> Option<String> {
+    let on_node = |id| {
+        let node = scenario.cluster.node(id);
+        let (status, prepared, waits) = (node.status(), node.store().prepared(), node.store().waits());
+        let is_idle = status.holders.is_empty() && status.waiters.is_empty() && status.in_doubt.is_empty();
+        (!is_idle || !prepared.is_empty() || !waits.is_empty()).then(|| {
+            format!("node {id} has {:?}, {:?}, {prepared:?} and {waits:?}", status.holders, status.waiters)
+        })
+    };
+    let in_database =
+        || Some(format!("{} is still prepared in the database", scenario.database.waiting().first()?));
+    scenario.members(|_| true).into_iter().find_map(on_node).or_else(in_database)
+}
+
+/// Does what the manual tells an operator to do for a coordinator that had no shared log and has lost its own.
+async fn force_orphans(scenario: &Scenario) {
+    for node in scenario.members(|_| true).into_iter().map(|id| scenario.cluster.node(id)) {
+        let coordinator = node.coordinator();
+        let listed = [(coordinator.in_doubt(), true), (coordinator.unclaimed(), false)];
+        for (doubt, is_ours) in
+            listed.iter().flat_map(|(all, is_ours)| all.iter().map(move |it| (it, *is_ours)))
+        {
+            let orphan = scenario.ledger.borrow().orphan(doubt.id);
+            let Some((number, known)) = orphan.filter(|_| doubt.why != Doubt::Undecided) else { continue };
+            let outcome = match known {
+                Some(outcome) => outcome,
+                None => Outcome::from(Some(has_taken_effect(scenario, number).await)),
+            };
+            // It is refused if the doubt has ended meanwhile.
+            let forced = match is_ours {
+                true => coordinator.force_outcome_dangerously_async(doubt.id, outcome).await,
+                false => coordinator.force_unclaimed_dangerously_async(doubt.id, outcome).await,
+            };
+            if forced.is_ok() {
+                scenario.must(scenario.ledger.borrow_mut().said(number, outcome));
+            }
+        }
+    }
+}
+
+/// Whether any site shows the receipt of a transaction. Where its branch is prepared, the read times out.
+async fn has_taken_effect(scenario: &Scenario, number: u64) -> bool {
+    for id in scenario.members(|role| role.has_disk) {
+        let mut txn = scenario.cluster.node(id).store().begin_read_only();
+        txn.set_timeout(Some(LEASE / 100));
+        if let Ok(Some(_)) = txn.get_async(RECEIPTS, receipt_key(number)).await {
+            return true;
+        }
+    }
+    scenario.database.committed().any(|committed| committed == number)
+}
+
+/// A client that was told "unknown" must be able to find out.
+async fn ask_about_unknown_outcomes(scenario: &Rc<Scenario>) -> Result<(), Violation> {
+    let questions = scenario.ledger.borrow().unknown(scenario.plan.settings.forgetful);
+    let voters = scenario.members(|role| role.votes);
+    for number in questions {
+        let shared = scenario.clone();
+        let ask = async move |node: Node| workload::ask(&shared, &node, number).await.then_some(());
+        scenario
+            .in_time(&format!("nobody can say how {number} ended"), scenario.on_any(&voters, ask))
+            .await?;
+    }
+    let writes = scenario.registers.borrow().unknown();
+    for (number, id) in writes {
+        let ask = async move |node: Node| node.replica().ok()?.has_committed_async(id).await.ok();
+        let stuck = format!("nobody can say how {id} ended");
+        let committed = scenario.in_time(&stuck, scenario.on_any(&voters, ask)).await?;
+        scenario.registers.borrow_mut().ended(number, Some(committed).into());
+    }
+    Ok(())
+}
+
+/// Scans a whole site in a last transaction, which must see every commit that was acknowledged.
+async fn read_everything(scenario: &Scenario, id: NodeId, kind: Kind, site: Site) -> Result<(), Violation> {
+    let (node, scan) = (scenario.cluster.node(id), [Op::Scan(site, 0..u32::MAX)]);
+    let read = async { while !workload::transact(scenario, &node, kind, &scan).await {} };
+    scenario.in_time(&format!("{site:?} can't be read"), read).await
+}
+
+/// Demands that every watch reaches the last revision, and that every copy holds just what the watches gave.
+async fn compare_copies(scenario: &Scenario) -> Result<Rows, Violation> {
+    let (copies, mut rows) = (scenario.members(|role| role.has_copy), Rows::new());
+    read_everything(scenario, copies[0], Kind::Replicated, Site::Replica).await?;
+    for &id in &copies {
+        let read = async |node: Node| {
+            let mut txn = node.replica().ok()?.begin_read_only();
+            txn.scan_async(TABLE, ..).await.ok().zip(txn.revision_async().await.ok())
+        };
+        let (found, revision) =
+            scenario.in_time("a copy can't be read", scenario.on_any(&[id], read)).await?;
+        scenario.until(|| scenario.revisions.borrow().lag(id, revision)).await?;
+        rows = scenario.revisions.borrow().rows_at(revision);
+        let found = Rows::from_iter(found);
+        let difference = rows.keys().chain(found.keys()).find(|key| rows.get(*key) != found.get(*key));
+        let difference = difference.map(|key| String::from_utf8_lossy(key));
+        demand!(
+            difference.is_none(),
+            "node {id} and the watches differ on {difference:?} at revision {revision}"
+        );
+    }
+    Ok(rows)
+}

@@ -1,0 +1,212 @@
+//! The simulator's own verbs, as a user would call them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use entente::txn::Error as TxnError;
+use entente::{Builder, Error, Node, NodeId, Operations};
+use entente_sim::{Cluster, Faults, Machine, Violation, cluster, now, rng, sleep, timeout};
+
+use crate::plan::LEASE;
+
+async fn put(node: &Node, key: &str) -> Result<(), TxnError> {
+    node.store().transact_async(async |txn| txn.put_async("t", key, "here").await).await
+}
+
+async fn has(node: &Node, key: &str) -> Result<bool, TxnError> {
+    node.store().read_async(async |txn| Ok(txn.get_async("t", key).await?.is_some())).await
+}
+
+/// Has a task of node 1 hold a lock, ends that node, and returns how long node 2 then waits for the lock.
+async fn handover(cluster: &Cluster, end: impl Fn(&Cluster)) -> Result<Duration, Violation> {
+    cluster.ready().await;
+    let holder = cluster.spawn(1, async |node| {
+        let _guard = node.lock_async("x").await;
+        sleep(Duration::MAX).await;
+    });
+    sleep(LEASE).await;
+    let began = now();
+    end(cluster);
+    assert_eq!(holder.await, None);
+    cluster.node(2).lock_async("x").await?.release();
+    Ok(now() - began)
+}
+
+#[test]
+fn a_crash_mutes_what_is_dropped_and_a_shutdown_does_not() {
+    for end in [|it: &Cluster| it.crash(1), |it: &Cluster| it.kill(1)] {
+        cluster(3).check(2, async move |cluster| Ok(assert!(handover(&cluster, end).await? > LEASE / 2)));
+    }
+    cluster(3).check(2, async |cluster| {
+        Ok(assert!(handover(&cluster, |it| drop(it.shutdown(1))).await? < LEASE / 4))
+    });
+}
+
+#[test]
+fn a_crash_ends_the_waits_of_code_outside_the_process() {
+    cluster(3).check(2, async |cluster| {
+        let (_held, node) = (cluster.node(2).lock_async("x").await?, cluster.node(1));
+        let waiting = cluster.spawn_outside(node.lock_async("x"));
+        sleep(LEASE).await;
+        cluster.crash(1);
+        assert!(matches!(timeout(LEASE, waiting).await?, Some(Err(Error::ShutDown))));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_write_under_way_at_a_crash_is_sometimes_kept_and_sometimes_lost() {
+    let outcomes = Rc::new(RefCell::new(BTreeSet::new()));
+    for seed in 0..30 {
+        let outcomes = outcomes.clone();
+        let test = async move |cluster: Cluster| {
+            put(&cluster.node(1), "synced").await?;
+            cluster.slow_disk(1, LEASE..=LEASE);
+            let write = cluster.spawn(1, async |node| put(&node, "under way").await);
+            sleep(LEASE / 2).await;
+            let node = cluster.bounce(1)?;
+            assert!(write.await.is_none() && has(&node, "synced").await?);
+            let is_kept = has(&node, "under way").await?;
+            outcomes.borrow_mut().insert(is_kept);
+            cluster.wipe(1);
+            Ok(assert!(!has(&cluster.start(1)?, "synced").await?))
+        };
+        cluster(1).run(seed, test).unwrap();
+    }
+    assert_eq!(outcomes.borrow().len(), 2);
+}
+
+#[test]
+fn a_service_pauses_with_its_node_and_starts_again_with_it() {
+    cluster(1).check(2, async |cluster| {
+        let (starts, ticks) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
+        let counts = (starts.clone(), ticks.clone());
+        cluster.serve(async move |_| {
+            counts.0.update(|starts| starts + 1);
+            loop {
+                sleep(LEASE).await;
+                counts.1.update(|ticks| ticks + 1);
+            }
+        });
+        sleep(LEASE * 5 / 2).await;
+        cluster.pause(1);
+        sleep(10 * LEASE).await;
+        assert_eq!((starts.get(), ticks.get()), (1, 2));
+        cluster.resume(1);
+        sleep(LEASE / 2).await;
+        cluster.bounce(1)?;
+        sleep(LEASE * 3 / 2).await;
+        Ok(assert_eq!((starts.get(), ticks.get()), (2, 4)))
+    });
+}
+
+#[test]
+fn held_packets_arrive_when_they_are_released() {
+    cluster(2).check(2, async |cluster| {
+        cluster.ready().await;
+        cluster.hold(1, 2);
+        let write = async |node: Node| {
+            node.transact_async(async |txn| txn.on(2).put_async("t", "k", "v").await).await
+        };
+        let mut write = cluster.spawn(1, write);
+        assert!(timeout(LEASE / 2, &mut write).await.is_err());
+        cluster.release(1, 2);
+        Ok(timeout(LEASE / 20, write).await?.expect("node 1 runs")?)
+    });
+}
+
+#[test]
+fn a_hung_disk_holds_writes_up_and_a_full_one_stops_its_node() {
+    cluster(1).check(2, async |cluster| {
+        cluster.hang_disk(1);
+        let mut write = cluster.spawn(1, async |node| put(&node, "first").await);
+        assert!(timeout(LEASE, &mut write).await.is_err());
+        cluster.mend_disk(1);
+        write.await.expect("node 1 runs")?;
+
+        cluster.fill_disk(1, 0);
+        assert!(put(&cluster.node(1), "second").await.is_err());
+        sleep(LEASE).await;
+        assert!(matches!(cluster.stopped(1), Some(Error::Storage(_))), "{}", cluster.status());
+        cluster.mend_disk(1);
+        assert!(has(&cluster.start(1)?, "first").await? && cluster.stopped(1).is_none());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_machine_keeps_its_disk_and_a_node_that_cannot_start_says_why() {
+    cluster(3).check(1, async |cluster| {
+        put(&cluster.join(4)?, "key").await?;
+        let disk = cluster.remove(4).disk().expect("it has one");
+        cluster.add(5, Machine::joiner().with_disk(disk.clone()));
+        assert!(cluster.start(5).is_err() && cluster.status().contains("node 5 is down: "));
+        drop(cluster.remove(5));
+        cluster.add(4, Machine::joiner().with_disk(disk));
+        assert!(has(&cluster.start(4)?, "key").await?);
+        cluster.ready().await;
+        Ok(assert_eq!(cluster.node(1).members().non_voters, [NodeId(4)]))
+    });
+}
+
+#[test]
+fn a_run_that_fails_says_why() {
+    let simulation = cluster(3).time_limit(5 * LEASE);
+    let stuck = simulation.run(0, async |cluster| {
+        cluster.crash(2);
+        cluster.crash(3);
+        Ok(cluster.node(1).lock_async("x").await?.release())
+    });
+    let blocks = simulation.run(0, async |cluster| Ok(cluster.node(1).lock("x")?.release()));
+    let spins = simulation.run(0, async |_| {
+        loop {
+            sleep(Duration::ZERO).await;
+        }
+    });
+    let panics = simulation.run(0, async |cluster| Ok(_ = cluster.spawn(2, async |_| panic!("a bug")).await));
+    let unknown = simulation.run(0, async |cluster| Ok(cluster.pause(9)));
+    for (outcome, words) in [
+        (stuck, &["at 5s: the test has not finished", "node 1 has no majority", "node 3 is down"][..]),
+        (blocks, &["block"]),
+        (spins, &["time stands still"]),
+        (panics, &["it panicked: a bug"]),
+        (unknown, &["the cluster has no node 9"]),
+    ] {
+        let text = outcome.unwrap_err().to_string();
+        assert!(words.iter().all(|word| text.contains(word)), "{text}");
+    }
+}
+
+#[test]
+fn nothing_of_a_run_outlives_it() {
+    let marker = Arc::new(());
+    for seed in 0..3 {
+        let (in_nodes, in_tasks) = (marker.clone(), marker.clone());
+        let configure = move |builder: Builder| {
+            let kept = in_nodes.clone();
+            builder
+                .replicated()
+                .store(|store| store.constraint("keeps the marker", "t", move |_| Ok(_ = &kept)))
+        };
+        let test = async move |cluster: Cluster| {
+            let shared = cluster.clone();
+            cluster.serve(async move |node| {
+                let _kept = (&in_tasks, &shared);
+                while let (Ok(_guard), Ok(replica)) = (node.lock_async("x").await, node.replica()) {
+                    let write = async |txn: &mut entente::Transaction| {
+                        replica.on(txn)?.put_async("t", "k", "v").await?;
+                        txn.on(rng().number(1..=3)).put_async("t", "k", "v").await
+                    };
+                    _ = node.transact_async(write).await;
+                    sleep(LEASE / 5).await;
+                }
+            });
+            Ok(sleep(6 * LEASE).await)
+        };
+        cluster(3).configure(configure).faults(Faults::all(LEASE)).run(seed, test).unwrap();
+        assert_eq!(Arc::strong_count(&marker), 1, "seed {seed}");
+    }
+}

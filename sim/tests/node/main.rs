@@ -1,0 +1,33 @@
+//! Real nodes with everything on, under every fault at once.
+//!
+//! A seed picks a [`plan`]. Clients on every node then take locks and run transactions ([`workload`]) while random
+//! faults strike and an operator changes the cluster ([`faults`]). After that everything heals, each node must
+//! make progress, and the [`checks`] judge what the clients saw against what the stores hold. [`run`] has that order
+//! of events. [`engine`] tests the simulator's own verbs.
+
+mod checks;
+mod ending;
+mod engine;
+mod faults;
+mod plan;
+mod run;
+mod scenario;
+mod workload;
+
+use entente_sim::seeds;
+
+use crate::run::run;
+
+#[test]
+fn whole_nodes_keep_every_promise_under_every_fault() {
+    seeds(6, |seed| run(seed).map(drop));
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_twice_and_does_plenty() {
+    let summaries = || [0, 1, 2].map(|seed| run(seed).unwrap());
+    let first = summaries();
+    assert_eq!(first, summaries());
+    assert!(first[0].fingerprint != first[1].fingerprint && first[1].fingerprint != first[2].fingerprint);
+    assert!(first.iter().all(|it| it.grants >= 30 && it.commits >= 30), "{first:?}");
+}

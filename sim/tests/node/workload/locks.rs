@@ -1,0 +1,136 @@
+//! Clients that take locks, permits and posts, give up on them, and hold them.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use entente::mutex_algos::Mode;
+use entente::{Error, FencingToken, Guard, Node, NodeId};
+use entente_sim::{Violation, now, rng, sleep, timeout};
+
+use crate::checks::{Hold, Validity};
+use crate::plan::LEASE;
+use crate::scenario::Scenario;
+
+/// A guard that the checker knows of, until this is dropped.
+struct Held<'a> {
+    scenario: &'a Scenario,
+    node: NodeId,
+    number: u64,
+    /// Owns the guard, and says how long it stays valid.
+    remaining: Rc<dyn Fn() -> Duration>,
+}
+
+impl<'a> Held<'a> {
+    fn new(
+        scenario: &'a Scenario,
+        node: &Node,
+        (name, mode, token): (&str, Mode, FencingToken),
+        remaining: impl Fn() -> Duration + 'static,
+    ) -> Self {
+        let (node, remaining) = (node.id(), Rc::new(remaining));
+        let asked = remaining.clone();
+        let validity = Validity::Ask(Box::new(move || !asked().is_zero()));
+        scenario.cluster.trace(format_args!("holds {name} as {mode:?} with token {token}"));
+        let granted = scenario
+            .locks
+            .borrow_mut()
+            .granted(now(), Hold { node, name: name.into(), mode, token, validity });
+        let number = granted.inspect_err(|violation| scenario.cluster.fail(violation.clone())).unwrap_or(0);
+        Self { scenario, node, number, remaining }
+    }
+
+    fn of(scenario: &'a Scenario, node: &Node, mode: Mode, guard: Guard) -> Self {
+        let (name, token) = (guard.name().to_owned(), guard.token());
+        Self::new(scenario, node, (&name, mode, token), move || guard.remaining())
+    }
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        let mut checker = self.scenario.locks.borrow_mut();
+        match self.scenario.cluster.try_node(self.node) {
+            Some(_) => checker.released(self.number),
+            // The node's clock may be 1% fast.
+            None => checker.crashed(self.number, now() + (self.remaining)().mul_f64(0.99)),
+        }
+    }
+}
+
+pub(super) async fn lock_at_random(scenario: &Scenario, node: &Node) {
+    let (mut rng, shares) = (rng(), scenario.plan.settings.algorithm == "centralized");
+    let is_long = rng.chance(0.15) && now() < scenario.heals_at.get();
+    let (name, longest) = if is_long { ("long", 2 * LEASE) } else { ("busy", LEASE / 50) };
+    let (mut request, mode) = match rng.number(0..=9) {
+        0 => return lock_two(scenario, node).await,
+        1 => return campaign(scenario, node).await,
+        2 if shares => (node.request(name).shared(), Mode::SHARED),
+        3 if shares => (node.semaphore("pool", 3).request(2), Mode::permits(2, 3).unwrap()),
+        _ => (node.request(name), Mode::EXCLUSIVE),
+    };
+    match rng.number(0..=9) {
+        0 => request = request.unless_busy(),
+        1..4 => request = request.timeout(rng.pick(&[Duration::ZERO, LEASE / 20, LEASE])),
+        _ => {}
+    }
+    let gives_up_after = if rng.chance(0.1) { rng.span(Duration::ZERO..=LEASE / 100) } else { Duration::MAX };
+    match timeout(gives_up_after, request).await {
+        Ok(Ok(guard)) => {
+            let _held = Held::of(scenario, node, mode, guard);
+            sleep(rng.span(Duration::ZERO..=longest)).await;
+        }
+        Ok(Err(error)) => scenario.must(excuse(error)),
+        Err(_) => {}
+    }
+}
+
+/// Takes two locks in either order, so that owners deadlock and one of them must give way.
+async fn lock_two(scenario: &Scenario, node: &Node) {
+    let (owner, mut names, mut held) = (node.owner(), ["left", "right"], Vec::new());
+    rng().shuffle(&mut names);
+    for name in names {
+        match owner.lock_async(name).await {
+            Ok(guard) => held.push(Held::of(scenario, node, Mode::EXCLUSIVE, guard)),
+            Err(Error::Deadlock(_)) => return,
+            Err(error) => return scenario.must(excuse(error)),
+        }
+        sleep(LEASE / 20).await;
+    }
+}
+
+async fn campaign(scenario: &Scenario, node: &Node) {
+    match node.election("post").campaign_async("here").await {
+        Ok(term) => {
+            let _held =
+                Held::new(scenario, node, ("post", Mode::EXCLUSIVE, term.token()), move || term.remaining());
+            sleep(LEASE / 20).await;
+        }
+        Err(error) => scenario.must(excuse(error)),
+    }
+}
+
+/// Holds the cluster's leadership whenever this node has it.
+pub(super) async fn lead(scenario: &Scenario, node: &Node) {
+    while let Ok(leadership) = node.lead_async().await {
+        let (lost, what) = (leadership.lost(), ("the leadership", Mode::EXCLUSIVE, leadership.token()));
+        let _held = Held::new(scenario, node, what, move || leadership.remaining());
+        lost.await;
+        sleep(LEASE / 1000).await;
+    }
+}
+
+/// Waits for a lock, which must be granted, and releases it.
+pub(crate) async fn lock_once(scenario: &Scenario, node: &Node, name: &str) {
+    match node.lock_async(name).await {
+        Ok(guard) => drop(Held::of(scenario, node, Mode::EXCLUSIVE, guard)),
+        Err(error) => scenario.cluster.fail(scenario.violation(format_args!("node {}: {error}", node.id()))),
+    }
+}
+
+/// Fails unless a wait may end with this error.
+fn excuse(error: Error) -> Result<(), Violation> {
+    match error {
+        Error::Busy { .. } | Error::Timeout { .. } | Error::NoMajority { .. } | Error::NoLeader => Ok(()),
+        Error::Removed | Error::Storage(_) => Ok(()),
+        other => Err(Violation::new(format!("a wait for a lock failed: {other}"))),
+    }
+}
