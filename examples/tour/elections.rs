@@ -94,8 +94,8 @@ pub(crate) fn split_fenced(crash: bool) -> Story {
     let mut recorder = Recorder::new(cluster_in_view(3, Default::default()), |message| {
         let text = match message {
             Message::Election(message) => return Some(("bully", show(message)?, None)),
-            Message::Trial(_, it) => format!("Trial({})", list(it.view().ids())),
-            Message::Willing(_) => "Willing".into(),
+            Message::PreVote(_, it) => format!("PreVote({})", list(it.view().ids())),
+            Message::PreVoteGranted(_) => "PreVoteGranted".into(),
             Message::Propose(_, it) => format!("Propose({})", list(it.view().ids())),
             Message::Accepted(_) => "Accepted".into(),
             Message::Install(_) => "Install".into(),
