@@ -48,8 +48,7 @@ impl Config {
     }
 
     /// See [`internal::with_epoch_length`](crate::internal::with_epoch_length).
-    #[doc(hidden)]
-    pub fn epoch_length(self, time: u64) -> Self {
+    pub(crate) fn epoch_length(self, time: u64) -> Self {
         Self { epoch_length: time.min(Self::default().epoch_length), ..self }
     }
 

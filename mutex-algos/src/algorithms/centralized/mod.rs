@@ -74,8 +74,7 @@ impl Centralized {
     }
 
     /// See [`internal::request_ahead_of`](crate::internal::request_ahead_of).
-    #[doc(hidden)]
-    pub fn ahead_of(&self, node: NodeId, name: &Name) -> Option<&Waiting> {
+    pub(crate) fn ahead_of(&self, node: NodeId, name: &Name) -> Option<&Waiting> {
         let Lock { queue, first, .. } = self.locks.get(name)?;
         queue.get((*first)?).filter(|first| first.node() != node && queue.iter().any(|it| it.node() == node))
     }
