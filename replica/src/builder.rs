@@ -24,7 +24,6 @@ const FORMAT: u32 = 2;
 #[must_use = "a builder does nothing until it is started"]
 pub struct Builder {
     cluster: String,
-    pub(crate) legacy: (Option<Roster>, bool),
     bootstrap: bool,
     /// With the time of the restore, unless that is to be read from the wall clock.
     backup: Option<(Backup, Option<SystemTime>)>,
@@ -33,13 +32,7 @@ pub struct Builder {
 
 impl Default for Builder {
     fn default() -> Self {
-        Self {
-            cluster: "entente".into(),
-            legacy: (None, false),
-            bootstrap: false,
-            backup: None,
-            tuning: Tuning::default(),
-        }
+        Self { cluster: "entente".into(), bootstrap: false, backup: None, tuning: Tuning::default() }
     }
 }
 
@@ -107,9 +100,7 @@ impl Builder {
     ) -> Result<Replica, StartError> {
         let (id, peers) = (id.into(), transport.peers().into_iter().collect());
         let roster = Roster { version: 0, voters: &peers | &[id].into() };
-        let (roster, was_restored) = (self.legacy.0.clone().unwrap_or(roster), self.legacy.1);
-        let (plan, runtime) =
-            (Plan { roster, peers, was_restored, ..Plan::default() }, Handle::new(Threads::new(clock)));
+        let (plan, runtime) = (Plan { roster, peers, ..Plan::default() }, Handle::new(Threads::new(clock)));
         let runner =
             self.launch(plan, &runtime, Environment::on(runtime.clone(), id, transport, &storage))?;
         Ok(Replica::new(runner, runtime, storage))
@@ -122,7 +113,7 @@ impl Builder {
         runtime: &Handle,
         environment: Environment<'_>,
     ) -> Result<Runner<Replication, ReplicaHost>, StartError> {
-        let Self { cluster, bootstrap, backup, tuning, legacy: _ } = self;
+        let Self { cluster, bootstrap, backup, tuning } = self;
         let restore = backup.map(|(backup, time)| Restore::new(backup, time.unwrap_or(runtime.wall_clock())));
         let protocol = Replication::new(Plan { bootstrap, restore, ..plan }, tuning);
         let environment =

@@ -41,7 +41,7 @@ impl ReplicaHost {
     }
 
     /// Fails every request, present and future. A commit that is under way may still take effect.
-    pub(crate) fn stop(&mut self, error: Error, after: &mut After) {
+    fn stop(&mut self, error: Error, after: &mut After) {
         let error = self.stopped.get_or_insert(error);
         let fail = |request: RequestId| {
             let unknown = request.decides.map(|id| Error::Unknown { id, cause: error.to_string() });
@@ -75,6 +75,12 @@ impl Host<Replication> for ReplicaHost {
     }
 
     fn on_stop(&mut self, failure: Option<&StorageError>, after: &mut After) {
-        self.stop(failure.map_or(Error::Closed, |failure| failure.clone().into()), after);
+        // If another part of the node has failed, that is why this one is stopped.
+        let error = match failure.cloned().map(Failure::Storage).or_else(|| self.runtime.failure()) {
+            None => Error::Closed,
+            Some(Failure::Storage(error)) => error.into(),
+            Some(failure) => Error::Unavailable(format!("this replica has stopped: {failure}")),
+        };
+        self.stop(error, after);
     }
 }

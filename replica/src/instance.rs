@@ -21,8 +21,6 @@ pub(crate) struct Instance {
     next_time: AtomicU64,
     /// It is kept open, and so locked against other processes, until the log is closed.
     storage: Mutex<Option<Box<dyn Storage>>>,
-    #[cfg(test)]
-    pub(crate) diverted: Option<Box<dyn Fn(Request) -> PendingResponse + Send + Sync>>,
 }
 
 /// The data in the response to a read.
@@ -40,23 +38,11 @@ impl Instance {
         storage: impl Storage,
     ) -> Self {
         let (me, storage) = (runner.turn(|turn| turn.driver().me()), Box::new(storage));
-        Self {
-            me,
-            runtime,
-            runner,
-            next_time: AtomicU64::new(1),
-            storage: Mutex::new(Some(storage)),
-            #[cfg(test)]
-            diverted: None,
-        }
+        Self { me, runtime, runner, next_time: AtomicU64::new(1), storage: Mutex::new(Some(storage)) }
     }
 
     /// Hands the protocol a request, whether or not the future is polled.
     pub(crate) fn request(&self, request: Request) -> PendingResponse {
-        #[cfg(test)]
-        if let Some(diverted) = &self.diverted {
-            return diverted(request);
-        }
         self.runner.turn(|turn| {
             let (host, after) = turn.host_and_after();
             let (id, response) = host.register(&request, after);

@@ -36,7 +36,6 @@ mod host;
 mod instance;
 #[doc(hidden)]
 pub mod internal;
-mod legacy;
 mod limits;
 mod participant;
 mod protocol;
@@ -55,8 +54,6 @@ pub use backup::Backup;
 pub use builder::Builder;
 pub use limits::MAX_TRANSACTION;
 pub use replica::Replica;
-#[doc(hidden)]
-pub use restore::EPOCH_MARGIN;
 pub use status::Status;
 pub use table::{ReplicatedTable, TableWatch};
 pub use transaction::Transaction;

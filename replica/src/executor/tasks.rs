@@ -88,6 +88,12 @@ impl Executor {
         self.reactor.lock().spawned.0.push(Box::pin(task));
     }
 
+    /// How many tasks have begun and not ended.
+    #[cfg(test)]
+    pub(crate) fn tasks(&self) -> usize {
+        self.tasks.len()
+    }
+
     /// When the next sleep ends.
     pub(crate) fn deadline(&self) -> Option<Time> {
         self.reactor.lock().timers.deadline()

@@ -4,6 +4,7 @@
 //! many commits share an entry and a sync, and many reads share a round of heartbeats.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use entente_core::{NodeId, Time};
 
@@ -33,13 +34,18 @@ struct Sent<T> {
 pub(super) struct Batcher<T> {
     queue: VecDeque<Item<T>>,
     sent: Option<Sent<T>>,
+    /// How long a batch waits for its reply before it is sent again. A reply to the earlier copy is then ignored,
+    /// so this grows while replies are slow. Otherwise no commit would be answered where syncs take longer.
+    resend_after: Duration,
+    /// The least that `resend_after` is.
+    least_wait: Duration,
     /// Whether the leader has just declined a batch. Nothing is sent while this is set.
     pub(super) backing_off: bool,
 }
 
 impl<T> Batcher<T> {
-    pub(super) fn new() -> Self {
-        Self { queue: VecDeque::new(), sent: None, backing_off: false }
+    pub(super) fn new(least_wait: Duration) -> Self {
+        Self { queue: VecDeque::new(), sent: None, resend_after: least_wait, least_wait, backing_off: false }
     }
 
     pub(super) fn push(&mut self, id: Option<RequestId>, deadline: Time, payload: T, size: usize) {
@@ -58,7 +64,7 @@ impl<T> Batcher<T> {
         mut room: usize,
         new_id: impl FnOnce() -> CallId,
     ) -> Option<(CallId, &[Item<T>])> {
-        self.resend_if(|to, _| to != leader);
+        self.resend_if(|to| to != leader);
         if self.sent.is_some() || self.backing_off || self.queue.is_empty() {
             return None;
         }
@@ -72,13 +78,19 @@ impl<T> Batcher<T> {
     }
 
     /// Takes out the batch that a reply is about, if that is the one under way.
-    pub(super) fn take_answered(&mut self, from: NodeId, id: CallId) -> Option<Vec<Item<T>>> {
-        Some(self.sent.take_if(|sent| sent.id == id && sent.to.node == from)?.items)
+    pub(super) fn take_answered(&mut self, from: NodeId, id: CallId, now: Time) -> Option<Vec<Item<T>>> {
+        let sent = self.sent.take_if(|sent| sent.id == id && sent.to.node == from)?;
+        self.wait_for_twice(now - sent.at);
+        Some(sent.items)
     }
 
-    /// Queues the batch under way again, if `is_lost` says so of where and when it was sent.
-    pub(super) fn resend_if(&mut self, is_lost: impl FnOnce(Leadership, Time) -> bool) {
-        if let Some(sent) = self.sent.take_if(|sent| is_lost(sent.to, sent.at)) {
+    fn wait_for_twice(&mut self, span: Duration) {
+        self.resend_after = (2 * span).clamp(self.least_wait, 16 * self.least_wait);
+    }
+
+    /// Queues the batch under way again, if `is_lost` says so of the leader that it was sent to.
+    pub(super) fn resend_if(&mut self, is_lost: impl FnOnce(Leadership) -> bool) {
+        if let Some(sent) = self.sent.take_if(|sent| is_lost(sent.to)) {
             self.requeue(sent.items, true);
         }
     }
@@ -90,8 +102,13 @@ impl<T> Batcher<T> {
         }
     }
 
-    /// Calls `fail` for each request whose time is up, with whether it may have reached the log.
+    /// Queues the batch under way again if it has waited too long. Then calls `fail` for each request whose time
+    /// is up, with whether it may have reached the log.
     pub(super) fn expire(&mut self, now: Time, mut fail: impl FnMut(RequestId, &T, bool)) {
+        if let Some(sent) = self.sent.take_if(|sent| now - sent.at > self.resend_after) {
+            self.wait_for_twice(self.resend_after);
+            self.requeue(sent.items, true);
+        }
         for item in self.sent.iter_mut().flat_map(|sent| &mut sent.items) {
             if let Some(id) = item.id.take_if(|_| item.deadline <= now) {
                 fail(id, &item.payload, true);

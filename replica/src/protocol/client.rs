@@ -36,7 +36,12 @@ fn resolve_forgotten(verdict: Verdict, item: &Item<Arc<Command>>) -> Verdict {
 
 impl Client {
     pub(super) fn new(tuning: Tuning) -> Self {
-        Self { tuning, writes: Batcher::new(), reads: Batcher::new(), waiters: Waiters::new(tuning.slice) }
+        Self {
+            tuning,
+            writes: Batcher::new(2 * tuning.failover),
+            reads: Batcher::new(2 * tuning.failover),
+            waiters: Waiters::new(tuning.slice),
+        }
     }
 
     /// Queues a command for the leader. With no `id`, nobody gets its verdict and it is sent at most once.
@@ -64,8 +69,8 @@ impl Client {
         (self.writes.backing_off, self.reads.backing_off) = (false, false);
     }
 
-    /// Queues the batches under way again, if `is_lost` says so of where and when they were sent.
-    pub(super) fn resend_if(&mut self, is_lost: impl Fn(Leadership, Time) -> bool) {
+    /// Queues the batches under way again, if `is_lost` says so of the leader that they were sent to.
+    pub(super) fn resend_if(&mut self, is_lost: impl Fn(Leadership) -> bool) {
         self.writes.resend_if(&is_lost);
         self.reads.resend_if(&is_lost);
     }
@@ -97,7 +102,7 @@ impl Client {
         cx: &mut impl Effects,
     ) {
         let Self { writes, reads, waiters, .. } = self;
-        match (writes.take_answered(from, call), reads.take_answered(from, call), reply) {
+        match (writes.take_answered(from, call, cx.now()), reads.take_answered(from, call, cx.now()), reply) {
             (None, None, _) => return,
             (Some(items), _, Reply::Verdicts(verdicts)) if verdicts.len() == items.len() => {
                 for (item, verdict) in items.iter().zip(verdicts) {
@@ -136,8 +141,7 @@ impl Client {
         consensus: &Consensus,
         cx: &mut impl Effects,
     ) -> Vec<(RequestId, Option<TransactionId>)> {
-        let (now, failover, mut late, mut watches) = (cx.now(), self.tuning.failover, Vec::new(), Vec::new());
-        self.resend_if(|_, sent| now - sent > 2 * failover);
+        let (now, mut late, mut watches) = (cx.now(), Vec::new(), Vec::new());
         self.writes.expire(now, |id, _, in_doubt| late.push((id, id.decides.filter(|_| in_doubt))));
         self.reads.expire(now, |id, cursor, _| match cursor {
             Some(cursor) if !cursor.is_abandoned() => watches.push((id, cursor.clone())),

@@ -7,6 +7,7 @@
 //! | Half a failover time | Slow | A leader would rather not hand over to this node |
 //! | 2 failover times | Overdue | As leader it declines proposals and resigns. It starts no election |
 //! | 10 failover times | Hung | The leader stops sending it entries |
+//! | 15 failover times | | As leader it hands over even to a node whose disk is slow |
 
 use std::time::Duration;
 
@@ -51,6 +52,12 @@ impl DiskMonitor {
 
     pub(super) fn health(&self) -> DiskHealth {
         self.health
+    }
+
+    /// The worst disk that a successor may have, if this node resigns because of its own. A disk that began to
+    /// hang together with this one has been reported as hung by the time that a slow one will do.
+    pub(super) fn worst_successor(&self) -> DiskHealth {
+        if self.writing_for > 15 * self.failover { DiskHealth::Slow } else { DiskHealth::Healthy }
     }
 
     /// How long the present write has taken, if that is too long for this node to lead.

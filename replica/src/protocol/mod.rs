@@ -39,5 +39,3 @@ pub(crate) use self::message::Message;
 pub use self::progress::Progress;
 pub(crate) use self::replication::Replication;
 pub(crate) use self::request::{Request, RequestId, Response};
-#[cfg(test)]
-pub(crate) use self::running::Running;

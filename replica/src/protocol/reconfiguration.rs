@@ -22,6 +22,8 @@ pub(super) struct Reconfiguration {
     pub(super) last_as_follower: Time,
     /// It is closed when the change that is under way has ended.
     under_way: Option<oneshot::Receiver<()>>,
+    /// The entry that had last changed the members when this node last looked.
+    seen: Option<LogId>,
 }
 
 /// The last entry that a member is known to have on its disk.
@@ -31,7 +33,13 @@ fn matched(metrics: &Metrics, member: &Identity) -> Option<LogId> {
 
 impl Reconfiguration {
     pub(super) fn new(now: Time) -> Self {
-        Self { last_as_follower: now, under_way: None }
+        Self { last_as_follower: now, under_way: None, seen: None }
+    }
+
+    /// Whether this node has applied a change of members since the last call.
+    pub(super) fn has_just_changed(&mut self, consensus: &Consensus) -> bool {
+        let latest = *consensus.applied().membership.log_id();
+        std::mem::replace(&mut self.seen, latest) != latest
     }
 
     /// As the leader, makes the next change that is due, unless one is under way.
@@ -88,7 +96,10 @@ impl Reconfiguration {
         let wanted = roster.and_then(|roster| roster.voters.iter().map(|node| best(*node)).collect());
         let wanted = wanted.unwrap_or_else(|| voters.iter().filter_map(|voter| best(voter.node)).collect());
         if wanted != *voters {
-            return Some(ChangeMembers::ReplaceAllVoters(wanted));
+            // A later roster may be waiting to be applied. If it names the present voters, it will be reported as
+            // followed, and the nodes that it leaves out may stop. So no change may come after it in the log.
+            let is_latest = !consensus.log().has_roster_after(consensus.applied().last);
+            return is_latest.then_some(ChangeMembers::ReplaceAllVoters(wanted));
         }
 
         // Learners report only to the leader, so a new leader must listen for a while before it drops any.

@@ -67,6 +67,9 @@ impl Running {
     /// Does all that follows from an input. An error says why the replica has stopped for good.
     pub(super) fn finish_step(&mut self, cx: &mut Context<'_, impl Outer>) -> Result<(), String> {
         self.consensus.run(cx.now())?;
+        if self.reconfiguration.has_just_changed(&self.consensus) && self.resign_if_demoted(cx.now()) {
+            self.consensus.run(cx.now())?;
+        }
         self.client.flush(&self.consensus, cx);
         for (to, rpc, delivery) in self.consensus.network.outgoing() {
             match delivery {
@@ -165,7 +168,7 @@ impl Running {
     /// Handles the news that the link to a peer has lost messages, or leads to a new incarnation.
     pub(super) fn on_link_reset(&mut self, peer: NodeId, cx: &mut Context<'_, impl Outer>) {
         self.consensus.network.fail_calls(peer);
-        self.client.resend_if(|leader, _| leader.node == peer);
+        self.client.resend_if(|leader| leader.node == peer);
         self.peers.forget(peer);
         self.announce(peer, cx);
     }
@@ -185,6 +188,7 @@ impl Running {
             self.propose_own_commands(cx);
         }
         if self.consensus.term_as_leader().is_some() {
+            self.resign_if_demoted(now);
             self.reconfiguration.advance(&self.consensus, &self.peers, now);
         } else {
             self.reconfiguration.last_as_follower = now;
@@ -196,15 +200,14 @@ impl Running {
     /// Gives up the lead if this node's disk is overdue, and keeps it from standing again until the disk works.
     ///
     /// It keeps the lead if the others couldn't elect anyone, since it still serves reads. If their disks are slow
-    /// too, it waits for its own until that counts as hung.
+    /// too, it waits for its own for much longer.
     fn check_disk(&mut self, now: Time) {
         self.disk.observe(self.consensus.log().journal.writing_for(now), now);
         self.consensus.allow_elections(self.disk.overdue().is_none());
         let Some((writing_for, term)) = self.disk.overdue().zip(self.consensus.term_as_leader()) else {
             return;
         };
-        let worst =
-            if self.disk.health() == DiskHealth::Hung { DiskHealth::Slow } else { DiskHealth::Healthy };
+        let worst = self.disk.worst_successor();
         if let Some((successor, true)) = successor(&self.consensus, &self.peers, worst, now) {
             tracing::warn!(?writing_for, to = %successor.node, "the disk is overdue: handing over the store's lead");
             self.consensus.resign(term, successor);
@@ -218,6 +221,15 @@ impl Running {
         let (successor, _) = pick(DiskHealth::Healthy).or_else(|| pick(DiskHealth::Slow))?;
         self.consensus.resign(term, successor);
         Some(term)
+    }
+
+    /// Hands over the lead if this node has lost its vote, and says whether it did. openraft would let it lead on
+    /// as a learner, but its node is about to stop.
+    fn resign_if_demoted(&mut self, now: Time) -> bool {
+        let is_me = |voter| voter == self.consensus.me;
+        let votes = self.consensus.applied().membership.voter_ids().any(is_me)
+            || self.consensus.metrics(|metrics| metrics.membership_config.voter_ids().any(is_me));
+        !votes && self.resign(now).is_some()
     }
 
     fn expire_requests(&mut self, cx: &mut Context<'_, impl Outer>) {
@@ -312,7 +324,7 @@ impl Running {
         self.try_found(cx.now());
     }
 
-    pub(crate) fn status(&self) -> Status {
+    pub(super) fn status(&self) -> Status {
         let (consensus, founding, me) = (&self.consensus, &self.founding, self.consensus.me);
         let members = consensus.metrics(|metrics| metrics.membership_config.clone());
         let members = members.membership();

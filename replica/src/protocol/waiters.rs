@@ -130,3 +130,24 @@ impl Waiters {
         unavailable
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use openraft::impls::leader_id_adv::LeaderId;
+
+    use super::*;
+
+    /// A leader with a long uncommitted tail has a read wait for the end of that tail. Its successor replaces the
+    /// tail with one entry, and the store then stays idle.
+    #[test]
+    fn a_read_ends_after_a_failover_though_the_log_has_become_shorter() {
+        let entry = |term, index| LogId::new(LeaderId { term, node_id: 1.into() }, index);
+        let (read, mut applied) = (Until::Applied(entry(2, 10)), Applied::default());
+        for (last, is_over) in
+            [(entry(1, 4), false), (entry(2, 9), false), (entry(2, 10), true), (entry(3, 5), true)]
+        {
+            applied.last = Some(last);
+            assert_eq!(read.response(&applied).is_some(), is_over, "at {last}");
+        }
+    }
+}

@@ -131,6 +131,12 @@ impl Consensus {
         self.executor.deadline()
     }
 
+    /// How many tasks have not ended.
+    #[cfg(test)]
+    pub(crate) fn tasks(&self) -> usize {
+        self.executor.tasks()
+    }
+
     /// The leader, as far as this node knows, unless it is silent or is this node and has resigned.
     ///
     /// It may have lost its majority. openraft then still calls it the leader, but it takes no proposal and

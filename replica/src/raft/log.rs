@@ -14,7 +14,7 @@ use super::journal::{Journal, Record};
 use super::types::{Entry, Identity, LogId, Snapshot, Types, Vote};
 use crate::garbage::Garbage;
 use crate::limits::Tuning;
-use crate::state::chunks;
+use crate::state::{Command, chunks};
 
 /// The entries in memory, and what else Raft keeps durably.
 #[derive(Default)]
@@ -95,6 +95,14 @@ impl Log {
     /// The term of the latest vote, whether or not that is durable yet.
     pub(super) fn term(&self) -> Option<u64> {
         self.entries.lock().vote.map(|vote| vote.leader_id.term)
+    }
+
+    /// Whether any entry after `last` has a roster.
+    pub(crate) fn has_roster_after(&self, last: Option<LogId>) -> bool {
+        self.entries.lock().by_index.range(last.next_index()..).any(|(_, (entry, _))| match &entry.payload {
+            EntryPayload::Normal(it) => it.commands.iter().any(|it| matches!(**it, Command::SetVoters(_))),
+            _ => false,
+        })
     }
 
     /// Whether a snapshot is due. The log must also have outgrown the last one, so that snapshots of a large
@@ -217,7 +225,7 @@ impl RaftLogStorage<Types> for Log {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::{Command, Proposal, Roster};
+    use crate::state::{Proposal, Roster};
 
     /// How many entries of one command and `size` bytes it takes until a snapshot is due.
     fn entries_until_due(size: usize, snapshot_size: usize) -> u64 {

@@ -7,27 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use entente_core::wait::block_on;
-use entente_core::{StartError, Storage};
-use entente_io::{LocalNetwork, MemoryStorage, SimulatedDisk, SystemClock};
+use entente_io::{MemoryStorage, SimulatedDisk};
 use entente_sim::Rng;
 use entente_txn::{Error, KeyRange, Operations, Table};
 
-use crate::{Backup, Builder, MAX_TRANSACTION, Replica};
-
-/// A loaded machine mustn't make a call time out.
-pub(super) fn patient() -> Builder {
-    Replica::builder().timeout(Duration::from_secs(120))
-}
-
-pub(super) fn alone(builder: Builder, storage: impl Storage) -> Result<Replica, StartError> {
-    builder.start(1, LocalNetwork::new([1]).transport(1), SystemClock, storage)
-}
-
-fn three(builder: impl Fn(u64) -> Builder) -> [Replica; 3] {
-    let network = LocalNetwork::new(1..=3);
-    [1, 2, 3]
-        .map(|id| builder(id).start(id, network.transport(id), SystemClock, MemoryStorage::new()).unwrap())
-}
+use super::setup::{alone, patient, three};
+use crate::{Backup, MAX_TRANSACTION, Replica};
 
 #[test]
 fn transfers_from_many_threads_conserve_money_and_outlast_a_node() {

@@ -10,11 +10,9 @@ use entente_txn::commit::{Outcome, Participant};
 use entente_txn::internal::DecisionLog;
 use entente_txn::{Operations, TransactionId};
 
-use super::api::{alone, patient};
-use super::world::{SECOND, World, net, tiny};
+use super::setup::{alone, patient};
 use crate::Replica;
 use crate::participant::Attached;
-use crate::state::{Command, Verdict};
 
 fn attached(replica: &Replica) -> Attached {
     Attached { instance: replica.instance.clone(), branches: replica.branches.clone() }
@@ -59,32 +57,4 @@ fn the_first_decision_stands_and_a_recall_is_no_decision() {
     // It may have committed in one phase at some other site.
     assert_eq!(block_on(log.recall(recalled)).unwrap(), Outcome::Aborted);
     assert_eq!(look_up(recalled), Outcome::Unknown);
-}
-
-#[test]
-fn a_prepared_branch_holds_its_keys_through_snapshots_and_wipes_until_it_is_decided() {
-    let mut world = World::new(net(1, 3, 3, tiny()));
-    let id = world.run(1, async |replica| {
-        let mut txn = replica.begin();
-        txn.get_async("t", "read").await.and(txn.put("t", "written", "v")).unwrap();
-        let prepared = replica.instance.submit(Command::Prepare(txn.attempt, txn.seal().unwrap())).await;
-        assert_eq!(prepared.unwrap(), Verdict::Prepared);
-        txn.id()
-    });
-    world.churn(1);
-    for node in 1..=3 {
-        world.sim.wipe(node);
-        world.sim.start(node);
-        world.pass(5 * SECOND);
-    }
-    assert!(["read", "written"].iter().all(|key| world.put(2, key, "w").unwrap_err().is_conflict()));
-
-    let reader = world.start(3, async |replica| replica.begin().get_async("t", "written").await);
-    world.pass(SECOND);
-    assert!(reader.borrow().is_none(), "it may have committed elsewhere, so the reader waits");
-    let decide = Command::Decide { id, commit: true, note: None };
-    world.run(1, async |replica| replica.instance.submit(decide).await).unwrap();
-    world.pass(SECOND);
-    assert_eq!(reader.take().unwrap().unwrap().unwrap(), b"v");
-    world.put(2, "read", "w").unwrap();
 }

@@ -3,8 +3,9 @@
 #![expect(clippy::disallowed_methods, reason = "real threads are waited for")]
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
+use entente_core::runtime::{Handle, Threads};
 use entente_core::wait::block_on;
 use entente_core::{
     Environment, Incarnation, Member, NodeId, Runner, Settings, StartError, Storage, StorageError, Transport,
@@ -12,27 +13,13 @@ use entente_core::{
 use entente_io::{FileStorage, LocalNetwork, MemoryStorage, SystemClock};
 use entente_txn::{Attempt, Operations, TransactionId};
 
-use super::api::{alone, patient};
-use super::restores::at;
+use super::setup::{alone, copy_of, patient, sample};
 use crate::host::ReplicaHost;
 use crate::limits::Tuning;
 use crate::protocol::{Plan, Replication};
 use crate::state::{Command, Data, Roster, Verdict};
 use crate::transaction::Mode;
 use crate::{Backup, Replica, Transaction};
-
-fn samples() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/v1")
-}
-
-/// A copy of a data directory in `tests/samples`, since opening one changes it.
-pub(super) fn copy_of(sample: &str) -> tempfile::TempDir {
-    let copy = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(samples().with_file_name(sample)).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
-    }
-    copy
-}
 
 fn id(time: u64) -> TransactionId {
     TransactionId { time, origin: Member { id: NodeId(2), incarnation: Incarnation(0xAB) } }
@@ -69,13 +56,13 @@ fn issue_every_command(replica: &Replica, first: u64) {
 #[test]
 #[ignore = "it is for a new version of the formats"]
 fn write_the_samples() {
-    let (mut eager, storage) =
-        (patient(), || FileStorage::open(samples().with_file_name("v2/data")).unwrap());
+    let (mut eager, storage) = (patient(), || FileStorage::open(sample("v2/data")).unwrap());
     eager.tuning.compact_at = 0;
     let empty = alone(patient(), MemoryStorage::new()).unwrap().backup().unwrap();
-    issue_every_command(&alone(patient().restore_at(empty, at(0)), storage()).unwrap(), 10);
+    let start_of_2030 = SystemTime::UNIX_EPOCH + Duration::from_secs(1_893_456_000);
+    issue_every_command(&alone(patient().restore_at(empty, start_of_2030), storage()).unwrap(), 10);
     let replica = alone(eager, storage()).unwrap();
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    std::thread::sleep(Duration::from_secs(2));
     replica.close();
     issue_every_command(&alone(patient(), storage()).unwrap(), 20);
 }
@@ -117,7 +104,7 @@ fn start_in_format_1(
     let settings = Settings::default().with("replica format", 1);
     Runner::start(
         Replication::new(Plan::default(), Tuning::default()),
-        ReplicaHost::new(entente_core::runtime::Handle::new(entente_core::runtime::Threads::default())),
+        ReplicaHost::new(Handle::new(Threads::default())),
         environment.settings(settings),
     )
 }
@@ -142,24 +129,24 @@ fn a_peer_in_format_1_refuses_this_one_by_name() {
     let _new = patient().start(2, network.transport(2), SystemClock, MemoryStorage::new()).unwrap();
     let refusal = || old.turn(|turn| turn.driver().refusals().next().map(|(_, why)| why.to_owned()));
     while refusal().is_none() {
-        std::thread::sleep(std::time::Duration::from_millis(10));
+        std::thread::sleep(Duration::from_millis(10));
     }
     assert!(refusal().unwrap().contains("the replica format is"), "{:?}", refusal());
 }
 
 #[test]
 fn the_sample_backup_opens_and_is_written_the_same() {
-    let (backup, mut again) = (Backup::open(samples().join("backup")).unwrap(), Vec::new());
+    let (backup, mut again) = (Backup::open(sample("v1/backup")).unwrap(), Vec::new());
     assert_eq!((backup.revision(), backup.token_floor()), (2, 1 << 40));
     backup.write_to(&mut again).unwrap();
-    assert_eq!(again, fs::read(samples().join("backup")).unwrap());
+    assert_eq!(again, fs::read(sample("v1/backup")).unwrap());
     let replica = alone(patient().restore(backup), MemoryStorage::new()).unwrap();
     assert_eq!(replica.read(|txn| txn.scan("t", ..)).unwrap(), committed_rows());
 }
 
 #[test]
 fn a_backup_with_any_damage_is_refused_with_the_reason() {
-    let good = fs::read(samples().join("backup")).unwrap();
+    let good = fs::read(sample("v1/backup")).unwrap();
     let refusal = |bytes: &[u8]| Backup::read_from(bytes).unwrap_err().to_string();
     for at in 0..good.len() {
         assert!(refusal(&good[..at]).contains("cut short"));

@@ -1,14 +1,12 @@
-//! These are inside the crate, since they run the protocol in the simulator and plant bugs in it.
+//! Tests that need the crate's private items. Faults are tested on whole nodes, in `sim/tests`.
 
 mod api;
+mod bounds;
 mod branches;
-mod faults;
+mod codecs;
 mod formats;
-mod judge;
+mod members;
 mod nonsense;
-mod reads;
-mod restores;
-mod scenes;
+mod setup;
+mod stepper;
 mod upgrades;
-mod workload;
-mod world;

@@ -12,8 +12,7 @@
 use entente_io::FileStorage;
 use entente_txn::Operations;
 
-use super::api::{alone, patient};
-use super::formats::copy_of;
+use super::setup::{alone, copy_of, patient};
 use crate::{Replica, WatchError};
 
 fn write(replica: &Replica) -> u64 {

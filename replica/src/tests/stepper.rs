@@ -1,0 +1,110 @@
+//! A few replicas that are stepped by hand, for tests that look inside one or at its messages.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, Time};
+use entente_txn::internal::Key;
+use entente_txn::{Attempt, TransactionId};
+
+use crate::limits::Tuning;
+use crate::protocol::{Event, Plan, Replication, Request, RequestId};
+use crate::raft::Consensus;
+use crate::state::{Command, Footprint, Roster};
+
+pub(super) const SECOND: Duration = Duration::from_secs(1);
+
+/// Messages arrive at once and writes are synced at once, except at the nodes in `hung`.
+#[derive(Default)]
+pub(super) struct Stepper {
+    now: Time,
+    /// Each with the number of its records that are yet to be synced.
+    nodes: BTreeMap<u64, (Machine<Replication>, usize)>,
+    inputs: VecDeque<(u64, Input<Replication>)>,
+    requests: u64,
+    pub(super) hung: BTreeSet<u64>,
+    /// Every message that was sent, with its sender.
+    pub(super) messages: Vec<(u64, Vec<u8>)>,
+    pub(super) events: Vec<Event>,
+}
+
+impl Stepper {
+    /// A group of `size` voters with small limits, which has a leader.
+    pub(super) fn new(size: u64, seed: u64) -> Self {
+        Self::with_plans(size, seed, |_, plan| plan)
+    }
+
+    /// Like [`new`](Self::new), but `change` is given each node's id and plan. It may have no leader.
+    pub(super) fn with_plans(size: u64, seed: u64, change: impl Fn(u64, Plan) -> Plan) -> Self {
+        let mut stepper = Self::default();
+        for id in 1..=size {
+            let roster = Roster { version: 0, voters: (1..=size).map(NodeId).collect() };
+            let protocol = Replication::new(
+                change(id, Plan { roster, ..Plan::default() }),
+                Tuning::default().with_small_limits(),
+            );
+            let me = Member { id: NodeId(id), incarnation: Incarnation((seed + id) << 32) };
+            stepper.nodes.insert(id, (Machine::new(me, protocol), 0));
+            stepper.inputs.push_back((id, Input::Start));
+        }
+        stepper.pass(2 * SECOND);
+        stepper
+    }
+
+    pub(super) fn consensus(&self, id: u64) -> &Consensus {
+        let Replication::Running(running) = self.nodes[&id].0.protocol() else {
+            panic!("node {id} has stopped")
+        };
+        &running.consensus
+    }
+
+    /// Hands a node an input, and handles all that follows from it while no time passes.
+    pub(super) fn input(&mut self, id: u64, input: Input<Replication>) {
+        self.inputs.push_back((id, input));
+        while let Some((id, input)) = self.inputs.pop_front() {
+            let Some((node, unsynced)) = self.nodes.get_mut(&id) else { continue };
+            node.step(self.now, input, &mut |output| match output {
+                Output::Send(to, message) | Output::Signal(to, message) => {
+                    self.messages.push((id, postcard::to_stdvec(&message).unwrap()));
+                    self.inputs.push_back((to.0, Input::Message(NodeId(id), message)));
+                }
+                Output::Event(event) => self.events.push(event),
+                _ => *unsynced += 1,
+            });
+            if *unsynced > 0 && !self.hung.contains(&id) {
+                self.inputs.push_back((id, Input::Synced(std::mem::take(unsynced))));
+            }
+        }
+    }
+
+    pub(super) fn pass(&mut self, span: Duration) {
+        let end = self.now + span;
+        while self.now < end {
+            let deadline = self.nodes.values().filter_map(|(node, _)| node.deadline()).min();
+            self.now = deadline.unwrap_or(self.now).clamp(self.now, end);
+            (1..=self.nodes.len() as u64).for_each(|id| self.input(id, Input::Tick));
+        }
+    }
+
+    pub(super) fn request(&mut self, id: u64, request: Request) {
+        self.requests += 1;
+        self.input(id, Input::Request((RequestId { number: self.requests, decides: None }, request)));
+    }
+
+    /// Has a node begin to commit a write of one key.
+    pub(super) fn write(&mut self, id: u64) {
+        let attempt = Attempt::new(TransactionId { time: self.requests, origin: self.nodes[&id].0.me() });
+        let writes = Arc::new([(Key::new("t", b"k").unwrap(), Some(b"v"[..].into()))].into());
+        let footprint = Arc::new(Footprint { writes, ..Footprint::default() });
+        self.request(id, Request::Submit(Command::Commit(attempt, footprint)));
+    }
+
+    /// Has a node commit ten writes a second.
+    pub(super) fn write_for(&mut self, id: u64, seconds: u64) {
+        for _ in 0..10 * seconds {
+            self.write(id);
+            self.pass(SECOND / 10);
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Scripted faults against the replicated store, on whole nodes. Random faults are in `tests/node`.
+
+mod branches;
+mod commits;
+mod disks;
+mod leaders;
+mod members;
+mod restores;
+mod script;
+mod watches;
