@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use entente_core::runtime::Failure;
-use entente_core::wait::{After, Watcher};
+use entente_core::wait::{After, Watch, Watcher};
 use entente_election::views::Request;
 
 use super::parts::Parts;
@@ -20,7 +20,27 @@ use crate::error::Error;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Waits for a reason to stop, and then stops every part. It waits for no part's lock until then.
-pub(super) async fn supervise(parts: Arc<Parts>) {
+pub(super) fn supervise(parts: Arc<Parts>) -> impl Future<Output = ()> {
+    let announcement = Announcement { stopping: parts.stopping.clone(), stopped: parts.stopped.clone() };
+    async move {
+        stop_when_due(parts).await;
+        drop(announcement);
+    }
+}
+
+/// Says that the node has stopped when it is dropped, so that nobody waits for ever if stopping panics.
+struct Announcement {
+    stopping: Arc<Watch<Option<Error>>>,
+    stopped: Arc<Watch<Option<Error>>>,
+}
+
+impl Drop for Announcement {
+    fn drop(&mut self) {
+        self.stopped.set(Some(self.stopping.get().unwrap_or(Error::ShutDown)), &mut After::new());
+    }
+}
+
+async fn stop_when_due(parts: Arc<Parts>) {
     let mut stopping = pin!(parts.stopping.until(Option::clone));
     let mut failed = pin!(parts.runtime.failed());
     let why = poll_fn(|cx| match stopping.as_mut().poll(cx) {
@@ -45,9 +65,7 @@ pub(super) async fn supervise(parts: Arc<Parts>) {
         parts.views.halt();
     }
     parts.multiplexer.stop();
-    let (storage, stopped) = (parts.storage.lock().take(), parts.stopped.clone());
-    drop((storage, parts));
-    stopped.set(Some(why), &mut After::new());
+    let _closed_once_unlocked = parts.storage.lock().take();
 }
 
 /// The coordinator goes first, since its last commits may need the replicated store.
@@ -113,7 +131,7 @@ pub(super) async fn relay(parts: Arc<Parts>) {
     }
 }
 
-/// Notes whether the node is in a view, for its readiness, and has a leader with a slow disk put it to the test.
+/// Notes whether the node is in a view, for its readiness, and tells the views if a write is slow.
 fn check_health(parts: &Parts) {
     let is_slow = parts.writing_for() > parts.lease;
     parts.views.turn(|turn| {

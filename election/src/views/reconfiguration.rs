@@ -1,8 +1,8 @@
 //! Changing the voters while serving. The leader takes every step, whoever asked.
 //!
 //! 1. It checks that each newcomer has a disk and, if there is a replicated store, a copy that has caught up.
-//! 2. A view has a *joint* roster, in which a majority means one of the old voters and one of the new. So two
-//!    rosters that are one step apart, or one step from the same roster, have no majorities that miss each other.
+//! 2. A view has a *joint* roster, in which a majority means one of the old voters and one of the new. So any
+//!    majorities of two rosters that are one step apart, or one step from the same roster, share a node.
 //! 3. A view has the new voters alone. The former ones are *retiring*: they run on, without a vote here, while
 //!    the store makes the same change in Raft.
 //! 4. Once a member says that Raft has committed it, a view removes them. Only now is the change answered.

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 
-use entente::{Error, Node, block_on};
+use entente::io::{LocalNetwork, LocalTransport, MemoryStorage};
+use entente::protocol::{Inbox, TransportError};
+use entente::{Error, Node, NodeId, Transport, block_on};
 
 use super::disk::{Disk, Health};
-use super::machines::{BALANCES, Machines, balance, deposit, set_balance, until_it_says};
+use super::machines::{BALANCES, Machines, balance, deposit, ready, set_balance, until_it_says};
 use crate::support::{eventually, poll_once, steady_cluster, together, until};
 
 /// Has node 1 write to each of its logs, if it still can.
@@ -68,6 +70,46 @@ fn a_panic_on_one_of_its_threads_stops_a_node_and_says_why() {
     assert!(matches!(&why, Error::Failed(it) if it.contains("the driver has a bug")), "{why}");
 }
 
+/// A transport that panics once it has been told to.
+struct Brittle(LocalTransport, Arc<AtomicBool>);
+
+impl Transport for Brittle {
+    fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
+        self.0.start(inbox)
+    }
+
+    fn send(&self, to: NodeId, packet: &[u8]) {
+        assert!(!self.1.load(Ordering::SeqCst), "the transport has a bug");
+        self.0.send(to, packet);
+    }
+
+    fn max_packet(&self) -> usize {
+        self.0.max_packet()
+    }
+
+    fn peers(&self) -> Vec<NodeId> {
+        self.0.peers()
+    }
+
+    fn stop(&self) {
+        self.0.stop();
+    }
+}
+
+#[test]
+fn a_transport_that_panics_at_every_send_stops_its_node_and_is_stopped_itself() {
+    let (network, broken) = (LocalNetwork::new([1, 2]), Arc::new(AtomicBool::new(false)));
+    let node = |id| Node::builder(id).replicated().storage(MemoryStorage::new());
+    let nodes = ready([
+        node(1).transport(Brittle(network.transport(1), broken.clone())),
+        node(2).transport(network.transport(2)),
+    ]);
+    broken.store(true, Ordering::SeqCst);
+    let why = block_on(nodes[0].stopped());
+    assert!(matches!(&why, Error::Failed(it) if it.contains("the transport has a bug")), "{why}");
+    node(1).transport(network.transport(1)).start().unwrap();
+}
+
 /// Hangs a disk until it is dropped, so that a test which fails doesn't hang too.
 struct Hung<'a>(&'a Disk);
 
@@ -78,7 +120,7 @@ impl Drop for Hung<'_> {
 }
 
 /// Hangs the disk of the node that `leader` names, and waits until it names another.
-fn is_replaced_when_its_disk_hangs(leader: fn(&Node) -> Option<entente::NodeId>) {
+fn is_replaced_when_its_disk_hangs(leader: fn(&Node) -> Option<NodeId>) {
     let machines = Machines::new();
     let nodes = machines.cluster(3, "data");
     let old = eventually("it has a leader", || leader(&nodes[0]));

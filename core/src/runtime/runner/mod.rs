@@ -67,6 +67,8 @@ struct State<P: Protocol, H> {
     host: H,
     running: bool,
     transport_up: bool,
+    /// A step or the transport has panicked, so nothing more is sent.
+    panicked: bool,
     now: Time,
     /// The buffer for ordered packets. While a thread is out sending with it, others leave theirs to
     /// that thread, which keeps them in order and lets them leave together.
@@ -175,6 +177,7 @@ where
             running: true,
             now: Time::ZERO,
             transport_up: false,
+            panicked: false,
             packets: Some(Packets::default()),
             cork: Cork::new(),
             timer_task: None,
@@ -289,8 +292,10 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
         catch_unwind(AssertUnwindSafe(|| self.unguarded_turn(stepper, work))).unwrap_or_else(|panic| {
             self.runtime.fail(Failure::of_panic(&*panic));
             let mut after = After::new();
-            Turn { state: &mut self.state.lock(), after: &mut after, stepper }.stop(None);
-            drop(after);
+            let mut state = self.state.lock();
+            state.panicked = true;
+            Turn { state: &mut state, after: &mut after, stepper }.stop(None);
+            drop((state, after));
             resume_unwind(panic)
         })
     }
@@ -313,7 +318,7 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
         {
             disk_task.wake();
         }
-        while state.transport_up {
+        while state.transport_up && !state.panicked {
             let mut packets = if !held && state.driver.has_packets() { state.packets.take() } else { None };
             if let Some(packets) = &mut packets {
                 let now = state.now;
