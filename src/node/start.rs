@@ -141,7 +141,7 @@ impl Builder {
     }
 
     fn stack(&self, config: views::Config) -> Stack {
-        let locks = Locks::new(self.algorithm.clone(), self.locks.clone());
+        let locks = Locks::new(self.algorithm.clone(), self.locks);
         Views::new(config, self.election.clone(), Detector::new(locks, self.victim, self.detect_deadlocks))
     }
 
