@@ -23,14 +23,21 @@ use entente_txn::{Concurrency, Error, Operations, TransactionId};
 /// How many packets are delivered in a row. Forged ones may well start an exchange that never ends.
 const BURST: usize = 100;
 
+// Tags in the header of a packet.
+const TRAFFIC: u8 = 2;
+const SIGNAL: u8 = 1;
+const DATA: u8 = 2;
+
+/// A sender, a receiver and the bytes.
+type Packet = (NodeId, NodeId, Vec<u8>);
+
 #[derive(Default)]
 struct World {
     now: Time,
     draws: u64,
     spawned: Vec<(NodeId, Task)>,
     inboxes: [Option<Inbox>; 3],
-    /// Each packet with its sender and its receiver.
-    in_flight: VecDeque<(NodeId, NodeId, Vec<u8>)>,
+    in_flight: VecDeque<Packet>,
 }
 
 /// The runtime and the transport of one node. Every task is polled after every event, so no timer is needed.
@@ -89,6 +96,8 @@ struct Cluster {
     storages: [MemoryStorage; 3],
     nodes: [Option<Coordinator>; 3],
     tasks: Vec<(NodeId, Task)>,
+    /// The latest packets that had messages.
+    seen: VecDeque<Packet>,
 }
 
 impl Cluster {
@@ -130,7 +139,32 @@ impl Cluster {
             drop(world);
             inbox.inspect(|inbox| inbox.deliver(from, &packet));
             self.poll();
+            if split(&packet).is_some() {
+                self.seen.push_front((from, to, packet));
+                self.seen.truncate(64);
+            }
         }
+    }
+
+    fn spoil_in_flight(&mut self, script: &mut Script) {
+        let in_flight = &mut self.world.lock().unwrap().in_flight;
+        let at = script.below(in_flight.len());
+        in_flight.get_mut(at).into_iter().for_each(|(.., packet)| script.spoil(packet));
+    }
+
+    /// Hands in a spoiled copy of a message. It goes as a signal, which lies outside the link's stream and so
+    /// may have any length.
+    fn forge(&mut self, script: &mut Script) {
+        let mut world = self.world.lock().unwrap();
+        let packets: Vec<_> = world.in_flight.iter().chain(&self.seen).collect();
+        let Some((from, to, packet)) = packets.get(script.below(packets.len())) else { return };
+        let Some((sessions, message)) = split(packet) else { return };
+        let mut message = message.to_vec();
+        script.spoil(&mut message);
+        let forged = (*from, *to, [sessions, &[0, SIGNAL], &message].concat());
+        world.in_flight.push_front(forged);
+        drop(world);
+        self.deliver(1);
     }
 
     fn pass(&mut self, millis: u64) {
@@ -161,6 +195,16 @@ impl Cluster {
     }
 }
 
+/// The start of a packet of the link's stream, up to its acknowledgement, and the first message in it.
+/// `docs/formats.md` has the layout.
+fn split(packet: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (sessions, rest) = packet.split_at_checked(18).filter(|_| packet[1] == TRAFFIC)?;
+    let ((_ack, kind, _offset, _floor), stream) =
+        postcard::take_from_bytes::<(u64, u8, u64, u64)>(rest).ok()?;
+    let (length, messages) = stream.split_first_chunk().filter(|_| kind == DATA)?;
+    Some((sessions, messages.get(..u32::from_le_bytes(*length) as usize)?))
+}
+
 /// Each byte of `plan` picks an operation, its node and its key.
 async fn transact(mut txn: Transaction, plan: Vec<u8>) -> Result<(), Error> {
     for choice in plan {
@@ -180,7 +224,14 @@ async fn transact(mut txn: Transaction, plan: Vec<u8>) -> Result<(), Error> {
 fn play(script: &mut Script) {
     let (world, storages, nodes, tasks) =
         (Arc::default(), NODES.map(|_| MemoryStorage::new()), Default::default(), Vec::new());
-    let mut cluster = Cluster { world, concurrency: script.pick(&SCHEDULERS), storages, nodes, tasks };
+    let mut cluster = Cluster {
+        world,
+        concurrency: script.pick(&SCHEDULERS),
+        storages,
+        nodes,
+        tasks,
+        seen: VecDeque::new(),
+    };
     NODES.into_iter().for_each(|id| cluster.restart(id));
     cluster.deliver(BURST);
     while !script.is_over() {
@@ -191,16 +242,8 @@ fn play(script: &mut Script) {
             8 => cluster.pass(script.pick(&[1, 60, 300, 1100, 20_000])),
             9 => drop(cluster.world.lock().unwrap().in_flight.pop_front()),
             10 => cluster.restart(script.pick(&NODES)),
-            _ => {
-                // The link's header is mostly left alone, so that the damage reaches the messages behind it.
-                let in_flight = &mut cluster.world.lock().unwrap().in_flight;
-                let at = script.below(in_flight.len());
-                if let Some((_, _, packet)) = in_flight.get_mut(at) {
-                    let mut messages = packet.split_off(packet.len().min(script.pick(&[22, 23, 0])));
-                    script.spoil(&mut messages);
-                    packet.append(&mut messages);
-                }
-            }
+            11 => cluster.spoil_in_flight(script),
+            _ => cluster.forge(script),
         }
         cluster.poll();
     }
