@@ -68,7 +68,7 @@ pub enum Error {
         /// What failed.
         cause: String,
     },
-    /// A node or a database that it needs is out of reach, has restarted or has failed. The text says which.
+    /// A node or a database that it needs is out of reach, has restarted or has stopped. The text says which.
     #[error("{0}")]
     Unavailable(String),
     /// The store was closed.

@@ -24,6 +24,8 @@ use super::store_worker::StoreWorker;
 use crate::store::branches::StoreSteps;
 use crate::{Error, Store};
 
+/// The name of the cluster of coordinators that are started without a `Node`. Their logs hold it.
+const DEFAULT_CLUSTER: &str = "entente";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Coordinator {
@@ -42,7 +44,6 @@ pub struct Builder {
     decision_log: Option<Arc<dyn AnyDecisionLog>>,
     timeout: Option<Duration>,
     retention: Duration,
-    for_node: Option<(String, Duration, bool)>,
 }
 
 impl Default for Builder {
@@ -53,7 +54,6 @@ impl Default for Builder {
             decision_log: None,
             timeout: None,
             retention: Duration::from_secs(600),
-            for_node: None,
         }
     }
 }
@@ -85,13 +85,6 @@ impl Builder {
         Self { retention: retention.max(Duration::from_secs(1)), ..self }
     }
 
-    /// What a `Node` knows: its cluster's name, the patience that suits its lease, and whether its storage
-    /// is only memory.
-    #[doc(hidden)]
-    pub fn for_node(self, cluster: &str, usual_patience: Duration, diskless: bool) -> Self {
-        Self { for_node: Some((cluster.to_owned(), usual_patience, diskless)), ..self }
-    }
-
     /// Starts a coordinator that has no cluster, as node 0. It finishes what its last run left undone.
     pub fn open(self, storage: impl Storage) -> Result<Coordinator, Error> {
         self.start_alone(NodeId(0), Arc::new(NoPeers), Threads::default(), Arc::new(storage))
@@ -110,15 +103,14 @@ impl Builder {
 
     /// Starts a coordinator that is no part of a `Node`.
     fn start_alone(
-        mut self,
+        self,
         id: NodeId,
         transport: Arc<dyn Transport>,
         threads: Threads,
         storage: Arc<dyn Storage>,
     ) -> Result<Coordinator, Error> {
-        let alone = || ("entente".to_owned(), DEFAULT_TIMEOUT, false);
-        let (cluster, timeout, diskless) = self.for_node.take().unwrap_or_else(alone);
-        let setup = NodeSetup { id, cluster, timeout, diskless, runtime: Handle::new(threads) };
+        let (cluster, runtime) = (DEFAULT_CLUSTER.to_owned(), Handle::new(threads));
+        let setup = NodeSetup { id, cluster, timeout: DEFAULT_TIMEOUT, diskless: false, runtime };
         self.start_with(setup, transport, storage, |environment| environment)
     }
 

@@ -48,16 +48,3 @@ impl CoordinatorControl {
         }
     }
 }
-
-// These go once `Node` and the replica use the control.
-#[doc(hidden)]
-impl Coordinator {
-    pub fn write_off(&self, nodes: impl IntoIterator<Item = NodeId>) {
-        CoordinatorControl::of(self).write_off(nodes);
-    }
-
-    pub fn crash(&self) {
-        self.0.halt();
-        self.close();
-    }
-}

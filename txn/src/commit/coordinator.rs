@@ -231,8 +231,8 @@ impl Coordinator {
             let synced = host.await_synced(after);
             turn.request(request);
             Ok::<_, Error>(synced)
-        })?;
-        synced.await.ok_or_else(|| self.0.why_stopped())
+        });
+        synced.map_err(|error| self.0.store.explain(error))?.await.ok_or_else(|| self.0.why_stopped())
     }
 
     /// Aborts open transactions, briefly waits for those that are committing, and lets go of the storage.

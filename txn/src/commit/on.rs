@@ -161,7 +161,7 @@ impl<'a> On<'a> {
             None => txn.service.why_stopped(),
             Some((Reply::Failed(failure), time)) => {
                 txn.service.store.observe(time);
-                failure.into()
+                txn.service.store.explain(failure.into())
             }
             Some((reply, _)) => return Poll::Ready(Ok(reply)),
         };

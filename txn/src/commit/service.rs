@@ -33,13 +33,14 @@ pub(super) struct Service {
 impl Service {
     /// Makes a request whose answer the transaction's caller waits for. If it fails, nothing was done.
     pub(super) fn ask(&self, id: TransactionId, request: Request) -> Result<Answer<(Reply, u64)>, Error> {
-        self.runner.turn(|turn| {
+        let asked = self.runner.turn(|turn| {
             let (host, after) = turn.host_and_after();
             host.stopped.clone().map_or(Ok(()), Err)?;
             let answer = host.callers.insert(id, after);
             turn.request(request);
             Ok(answer)
-        })
+        });
+        asked.map_err(|error| self.store.explain(error))
     }
 
     /// Aborts a transaction that its caller has dropped.
@@ -53,7 +54,7 @@ impl Service {
 
     /// Why a request got no answer.
     pub(super) fn why_stopped(&self) -> Error {
-        self.runner.turn(|turn| turn.host().stopped.clone()).unwrap_or(Error::Closed)
+        self.store.explain(self.runner.turn(|turn| turn.host().stopped.clone()).unwrap_or(Error::Closed))
     }
 
     /// Aborts the open transactions, and begins no more. The answer comes once the others have ended.

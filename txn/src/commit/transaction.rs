@@ -148,7 +148,7 @@ impl Transaction {
             service.store.observe(time);
             match reply {
                 Reply::Committed => Ok(()),
-                Reply::Failed(failure) => Err(failure.into()),
+                Reply::Failed(failure) => Err(service.store.explain(failure.into())),
                 Reply::Unknown(cause) => Err(Error::Unknown { id, cause }),
                 other => Err(Error::Unknown { id, cause: format!("the answer was {other:?}") }),
             }

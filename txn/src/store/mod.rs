@@ -27,7 +27,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use entente_core::runtime::{Handle, may_block};
+use entente_core::runtime::{Failure, Handle, may_block};
 use entente_core::sync::Mutex;
 use entente_core::wait::{block_on, wake};
 
@@ -185,7 +185,17 @@ impl Store {
     /// Fails once the log has stopped: what is in memory may then be ahead of it.
     #[inline]
     pub(crate) fn check(&self) -> Result<(), Error> {
-        self.0.wal.as_ref().map_or(Ok(()), |wal| wal.check())
+        self.0.wal.as_ref().map_or(Ok(()), |wal| wal.check()).map_err(|error| self.explain(error))
+    }
+
+    /// Replaces [`Error::Closed`] with the reason why the store's node has stopped, if a failure stopped it.
+    #[cold]
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        match matches!(error, Error::Closed).then(|| self.0.runtime.failure()).flatten() {
+            Some(Failure::Storage(failure)) => failure.into(),
+            Some(failure) => Error::Unavailable(format!("the node has stopped: {failure}")),
+            None => error,
+        }
     }
 
     pub(crate) fn wal(&self) -> Option<&Wal> {

@@ -14,13 +14,15 @@ use crate::support::{PumpedStore, SCHEDULERS, builder, member, pumped, seeded};
 
 const TABLES: [&str; 2] = ["t", "täble"];
 
+/// A table, a key, and its new value unless it is deleted.
+type Write = (&'static str, Vec<u8>, Option<Vec<u8>>);
 type Rows = BTreeMap<(&'static str, Vec<u8>), Vec<u8>>;
 
 #[derive(Clone, Debug)]
 struct Txn {
     /// The node and incarnation in its id.
     origin: (u64, u64),
-    writes: Vec<(&'static str, Vec<u8>, Option<Vec<u8>>)>,
+    writes: Vec<Write>,
     ending: Ending,
     then_checkpoint: bool,
 }

@@ -96,7 +96,8 @@ pub enum Vote {
 
 impl Branch {
     pub(crate) fn new(store: &Store, attempt: Attempt, begun: Result<Slot, Error>) -> Self {
-        let state = begun.map_or_else(|error| BranchState::Failed(error, 0), BranchState::Open);
+        let state =
+            begun.map_or_else(|error| BranchState::Failed(store.explain(error), 0), BranchState::Open);
         Self {
             store: store.clone(),
             attempt,
@@ -169,7 +170,11 @@ impl Branch {
                 })
             });
             match &result {
-                Poll::Ready(Err(error)) if ended => drop(self.fail(error.clone())),
+                Poll::Ready(Err(error)) if ended => {
+                    let error = self.store.explain(error.clone());
+                    self.fail(error.clone());
+                    return Poll::Ready(Err(error));
+                }
                 Poll::Pending if !self.park(cx, slot) => continue,
                 _ => {}
             }
