@@ -66,6 +66,9 @@ async fn check_costs(scene: Scene, messages: Messages) -> Result<(), Violation> 
 #[test]
 fn each_kind_of_commit_costs_the_messages_and_writes_of_the_textbook() {
     let messages = Messages::default();
+    // While there is only one subscriber, `tracing` lets the first thread that reaches an event decide for all
+    // whether it is wanted. That may be another test's, which has no subscriber.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
     let _counting = tracing::subscriber::set_default(tracing_subscriber::registry().with(messages.clone()));
     for concurrency in SCHEDULERS {
         let messages = messages.clone();
