@@ -54,7 +54,7 @@ fn the_first_decision_stands_and_a_recall_is_no_decision() {
     block_on(log.enrol(origin)).unwrap();
     assert_eq!([commit(committed), abort(committed), look_up(committed)], [Outcome::Committed; 3]);
     assert_eq!([abort(aborted), commit(aborted), look_up(aborted)], [Outcome::Aborted; 3]);
-    // It may have committed in one phase at some other site.
+    // It may have committed in one phase at some other participant.
     assert_eq!(block_on(log.recall(recalled)).unwrap(), Outcome::Aborted);
     assert_eq!(look_up(recalled), Outcome::Unknown);
 }

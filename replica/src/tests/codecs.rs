@@ -85,6 +85,18 @@ fn apply(state: &mut State, proposals: &[Proposal], slice: usize) -> Vec<Verdict
     verdicts
 }
 
+/// What a new transaction would be told if it wrote one key, for each key. It shows which keys are reserved.
+fn blind_writes(state: &State) -> Vec<Verdict> {
+    let origin = Member { id: NodeId(9), incarnation: Incarnation(9) };
+    let keys = (0..3).flat_map(|a| [vec![], vec![a], vec![a, 0], vec![a, 1], vec![a, 2]]);
+    let write = |key: Vec<u8>| {
+        let writes = Arc::new(["t", "u"].map(|table| (Key::new(table, &key).unwrap(), None)).into());
+        let footprint = Arc::new(Footprint { writes, ..Footprint::default() });
+        state.clone().execute(&Command::Commit(Attempt::new(TransactionId { time: 1000, origin }), footprint))
+    };
+    keys.map(write).collect()
+}
+
 fn snapshot_of(state: &State) -> Vec<u8> {
     encode(&state.pieces().collect::<Vec<_>>())
 }
@@ -156,6 +168,7 @@ proptest! {
             restored.extend(pieces);
         }
         prop_assert_eq!(format!("{:?}", restored.history), format!("{:?}", whole.history));
+        prop_assert_eq!(blind_writes(&restored), blind_writes(&whole));
         prop_assert_eq!(apply(&mut whole, &after, usize::MAX), apply(&mut restored, &after, 1));
         prop_assert_eq!(snapshot_of(&whole), snapshot_of(&restored));
     }

@@ -54,3 +54,21 @@ fn a_leader_that_loses_its_vote_hands_over_as_the_change_is_committed() {
     stepper.pass(SECOND / 1000);
     assert!([2, 3].iter().any(|id| stepper.consensus(*id).term_as_leader().is_some()));
 }
+
+/// A commit is on nodes 1 and 2. Node 2 is wiped, and node 1 goes away. A `Node` would not even admit node 2 then,
+/// but a replica that runs alone has only this rule.
+#[test]
+fn a_wiped_replica_and_one_that_missed_a_commit_elect_no_leader() {
+    let mut stepper = Stepper::new(3, 0);
+    stepper.isolated = Some(3);
+    stepper.write(1);
+    assert_eq!(stepper.consensus(1).applied().state.data.revision, 1);
+    stepper.isolated = Some(1);
+    stepper.start(2, 100, Plan { peers: [1, 3].map(NodeId).into(), ..Plan::default() });
+    stepper.pass(5 * SECOND);
+    assert_eq!(stepper.consensus(3).leader(), None);
+
+    stepper.isolated = None;
+    stepper.pass(5 * SECOND);
+    assert!((1..=3).all(|id| stepper.consensus(id).applied().state.data.revision == 1));
+}

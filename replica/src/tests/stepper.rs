@@ -24,6 +24,8 @@ pub(super) struct Stepper {
     inputs: VecDeque<(u64, Input<Replication>)>,
     requests: u64,
     pub(super) hung: BTreeSet<u64>,
+    /// A node whose messages are all lost, in both directions.
+    pub(super) isolated: Option<u64>,
     /// Every message that was sent, with its sender.
     pub(super) messages: Vec<(u64, Vec<u8>)>,
     pub(super) events: Vec<Event>,
@@ -40,16 +42,18 @@ impl Stepper {
         let mut stepper = Self::default();
         for id in 1..=size {
             let roster = Roster { version: 0, voters: (1..=size).map(NodeId).collect() };
-            let protocol = Replication::new(
-                change(id, Plan { roster, ..Plan::default() }),
-                Tuning::default().with_small_limits(),
-            );
-            let me = Member { id: NodeId(id), incarnation: Incarnation((seed + id) << 32) };
-            stepper.nodes.insert(id, (Machine::new(me, protocol), 0));
-            stepper.inputs.push_back((id, Input::Start));
+            stepper.start(id, seed + id, change(id, Plan { roster, ..Plan::default() }));
         }
         stepper.pass(2 * SECOND);
         stepper
+    }
+
+    /// Starts a node with empty storage, in the place of any that has its id.
+    pub(super) fn start(&mut self, id: u64, incarnation: u64, plan: Plan) {
+        let me = Member { id: NodeId(id), incarnation: Incarnation(incarnation << 32) };
+        let protocol = Replication::new(plan, Tuning::default().with_small_limits());
+        self.nodes.insert(id, (Machine::new(me, protocol), 0));
+        self.inputs.push_back((id, Input::Start));
     }
 
     pub(super) fn consensus(&self, id: u64) -> &Consensus {
@@ -67,7 +71,9 @@ impl Stepper {
             node.step(self.now, input, &mut |output| match output {
                 Output::Send(to, message) | Output::Signal(to, message) => {
                     self.messages.push((id, postcard::to_stdvec(&message).unwrap()));
-                    self.inputs.push_back((to.0, Input::Message(NodeId(id), message)));
+                    if self.isolated.is_none_or(|it| it != id && it != to.0) {
+                        self.inputs.push_back((to.0, Input::Message(NodeId(id), message)));
+                    }
                 }
                 Output::Event(event) => self.events.push(event),
                 _ => *unsynced += 1,
