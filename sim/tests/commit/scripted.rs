@@ -237,7 +237,8 @@ fn the_report_of_a_wrongly_forced_abort_outlasts_a_power_cut() {
         scene.cluster.hold(1, 2);
         scene.until("node 2 has lost touch", || scene.doubts(2) == [Doubt::CoordinatorSilent]).await;
         scene.cluster.node(2).coordinator().force_outcome_dangerously_async(id, Outcome::Aborted).await?;
-        // The commit arrives while node 2 can't sync its report.
+        // The commit arrives once the store has synced the abort, and while node 2 can't sync its report.
+        sleep(TIMEOUT / 4).await;
         scene.cluster.hang_disk(2);
         scene.cluster.mend_disk(1);
         scene.cluster.heal();
