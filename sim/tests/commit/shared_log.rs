@@ -1,7 +1,7 @@
 //! Decisions that are kept in the replicated store's log.
 
 use entente::txn::Error;
-use entente::{Builder, Operations};
+use entente::{Builder, Operations, Outcome};
 use entente_sim::sleep;
 
 use crate::database::Work;
@@ -53,5 +53,20 @@ fn a_coordinator_that_cannot_reach_the_shared_log_holds_up_nobody() {
         let effective = scene.verdict().await?;
         assert!(effective.contains(&next) && !effective.contains(&stalled));
         Ok(())
+    });
+}
+
+#[test]
+fn a_commit_is_known_to_have_aborted_if_its_coordinator_died_before_the_shared_log_knew_it() {
+    script(3, 3, Builder::replicated, async |scene| {
+        scene.cluster.partition([1]);
+        let id = scene.begin(1, &[Op::Sign(2), Op::Sign(3)]);
+        sleep(TIMEOUT / 4).await;
+        scene.cluster.crash(1);
+        scene.cluster.heal();
+        scene.cluster.start(1)?;
+        scene.cluster.ready().await;
+        assert_eq!(scene.ask(2, id).await, Outcome::Aborted);
+        scene.verdict().await.map(drop)
     });
 }

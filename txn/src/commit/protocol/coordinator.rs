@@ -60,11 +60,8 @@ impl TwoPhase {
     pub(super) fn begin(&mut self, attempt: Attempt, cx: &mut Cx<'_>) {
         let incarnation = cx.me().incarnation;
         if self.log.incarnation(incarnation).is_none() {
-            let incarnation = IncarnationRecord {
-                incarnation,
-                shared: self.config.shared,
-                one_phase_sites: BTreeSet::new(),
-            };
+            let incarnation =
+                IncarnationRecord { incarnation, shared: false, one_phase_sites: BTreeSet::new() };
             self.log.write(Record::Incarnation(incarnation), true, cx);
             cx.when_durable(Timer::Recorded(None));
         }

@@ -69,7 +69,7 @@ pub(in crate::commit) struct Forced {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(in crate::commit) struct IncarnationRecord {
     pub(super) incarnation: Incarnation,
-    /// Whether its decisions are in the shared log instead.
+    /// Whether the shared log has enrolled it, and so has its decisions in place of this log.
     pub(super) shared: bool,
     /// The sites that it has asked to commit in one phase. Only they know how those commits ended.
     pub(super) one_phase_sites: BTreeSet<Site>,

@@ -168,7 +168,7 @@ impl Protocol for TwoPhase {
             }
             Request::Store(report) => self.on_report(report, cx),
             Request::Outside(name, returned) => self.on_returned(name, returned, cx),
-            Request::Enrolled => self.on_recorded(None, cx),
+            Request::Enrolled => self.on_enrolled(cx),
             Request::LogForgot(id) => self.on_log_forgot(id, cx),
             Request::LogDecided(id, outcome) => self.on_log_decided(id, outcome, cx),
             Request::LogFailed(id, cause) => self.on_log_failure(id, &cause, cx),
@@ -214,7 +214,7 @@ impl Protocol for TwoPhase {
         match timer {
             Timer::Tick => self.tick(cx),
             Timer::Deadline(id) => self.on_deadline(id, cx),
-            Timer::Recorded(None) if self.config.shared => cx.emit_now(Event::Log(Proposal::Enrol(cx.me()))),
+            Timer::Recorded(None) if self.must_enrol(cx) => cx.emit_now(Event::Log(Proposal::Enrol(cx.me()))),
             Timer::Recorded(one_phase_site) => self.on_recorded(one_phase_site, cx),
             Timer::Logged(id) => self.decided(id, true, cx),
             Timer::Reported(id, commit, name) => self.on_decided(name, id, commit, true, cx),

@@ -14,7 +14,7 @@ use std::time::Duration;
 use super::coordinator::set_deadline;
 use super::decision::Decision;
 use super::interface::{Call, Event, Proposal, SiteWork};
-use super::log::Record;
+use super::log::{IncarnationRecord, Record};
 use super::state::{Coordinated, Cx, SiteProgress, SiteState, Stage, Timer, TwoPhase};
 use crate::TransactionId;
 use crate::commit::Site;
@@ -45,6 +45,21 @@ impl TwoPhase {
         match failure {
             Some(failure) => self.abort(id, failure, cx),
             None => self.start_commit(id, cx),
+        }
+    }
+
+    /// Whether this incarnation is to decide in the shared log, and isn't enrolled there yet.
+    pub(super) fn must_enrol(&self, cx: &Cx<'_>) -> bool {
+        self.config.shared && self.log.incarnation(cx.me().incarnation).is_some_and(|it| !it.shared)
+    }
+
+    /// Records that this incarnation decides in the shared log. No vote is asked for until that is durable. So
+    /// if the node stops sooner, its own log can say that those transactions aborted, which the shared log can't
+    /// say of an incarnation that it never enrolled.
+    pub(super) fn on_enrolled(&mut self, cx: &mut Cx<'_>) {
+        if let Some(record) = self.log.incarnation(cx.me().incarnation).cloned() {
+            self.log.write(Record::Incarnation(IncarnationRecord { shared: true, ..record }), true, cx);
+            cx.when_durable(Timer::Recorded(None));
         }
     }
 
