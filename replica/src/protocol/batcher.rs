@@ -77,10 +77,16 @@ impl<T> Batcher<T> {
         Some((sent.id, &sent.items))
     }
 
-    /// Takes out the batch that a reply is about, if that is the one under way.
-    pub(super) fn take_answered(&mut self, from: NodeId, id: CallId, now: Time) -> Option<Vec<Item<T>>> {
+    /// Takes out the batch that a reply is about, if that is the one under way. `served_at` is the time of the
+    /// reply, unless it is a refusal, which comes at once and says nothing of how long serving takes.
+    pub(super) fn take_answered(
+        &mut self,
+        from: NodeId,
+        id: CallId,
+        served_at: Option<Time>,
+    ) -> Option<Vec<Item<T>>> {
         let sent = self.sent.take_if(|sent| sent.id == id && sent.to.node == from)?;
-        self.wait_for_twice(now - sent.at);
+        served_at.into_iter().for_each(|now| self.wait_for_twice(now - sent.at));
         Some(sent.items)
     }
 
@@ -117,5 +123,31 @@ impl<T> Batcher<T> {
         while let Some(item) = self.queue.pop_front_if(|item| item.deadline <= now) {
             item.id.into_iter().for_each(|id| fail(id, &item.payload, item.in_doubt));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A leader with a slow disk declines a batch that is sent again while it writes the first copy.
+    #[test]
+    fn the_wait_for_a_reply_grows_until_one_is_served_and_a_refusal_does_not_shorten_it() {
+        let (second, leader) = (Duration::from_secs(1), Leadership { node: NodeId(1), term: 1 });
+        let (mut batcher, call) = (Batcher::new(second), postcard::from_bytes(&[0; 8]).unwrap());
+        batcher.push(Some(RequestId { number: 1, decides: None }), Time::MAX, (), 0);
+        // Sends the batch, and says whether it has been queued again after so many seconds.
+        let is_resent_after = |batcher: &mut Batcher<()>, seconds: f32| {
+            assert!(batcher.next_batch(leader, Time::ZERO, 1, || call).is_some());
+            batcher.expire(Time::ZERO + second.mul_f32(seconds), |_, (), _| unreachable!());
+            batcher.sent.is_none()
+        };
+        assert!(is_resent_after(&mut batcher, 1.5));
+        for served_at in [None, Some(Time::ZERO)] {
+            assert!(!is_resent_after(&mut batcher, 1.5));
+            let items = batcher.take_answered(leader.node, call, served_at).unwrap();
+            batcher.requeue(items, false);
+        }
+        assert!(is_resent_after(&mut batcher, 1.5));
     }
 }

@@ -102,7 +102,9 @@ impl Client {
         cx: &mut impl Effects,
     ) {
         let Self { writes, reads, waiters, .. } = self;
-        match (writes.take_answered(from, call, cx.now()), reads.take_answered(from, call, cx.now()), reply) {
+        let served_at = matches!(reply, Reply::Verdicts(_) | Reply::ReadFrom(_)).then(|| cx.now());
+        match (writes.take_answered(from, call, served_at), reads.take_answered(from, call, served_at), reply)
+        {
             (None, None, _) => return,
             (Some(items), _, Reply::Verdicts(verdicts)) if verdicts.len() == items.len() => {
                 for (item, verdict) in items.iter().zip(verdicts) {
