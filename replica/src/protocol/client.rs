@@ -10,6 +10,7 @@ use super::cursor::Cursor;
 use super::effects::{Effects, Timer};
 use super::message::{Message, Reply};
 use super::request::{RequestId, Response};
+use super::reservations::ReservationLimiter;
 use super::waiters::{Until, Waiters, WaitingWatch};
 use crate::limits::{Tuning, encoded_size};
 use crate::raft::{CallId, Consensus, Leadership};
@@ -20,6 +21,7 @@ pub(super) struct Client {
     writes: Batcher<Arc<Command>>,
     /// Linearizable reads, and with a cursor the watches that are ahead of this node's copy.
     reads: Batcher<Option<Cursor>>,
+    reservations: ReservationLimiter,
     pub(super) waiters: Waiters,
 }
 
@@ -40,12 +42,16 @@ impl Client {
             tuning,
             writes: Batcher::new(2 * tuning.failover),
             reads: Batcher::new(2 * tuning.failover),
+            reservations: ReservationLimiter::default(),
             waiters: Waiters::new(tuning.slice),
         }
     }
 
     /// Queues a command for the leader. With no `id`, nobody gets its verdict and it is sent at most once.
-    pub(super) fn submit(&mut self, id: Option<RequestId>, command: Command, now: Time) {
+    pub(super) fn submit(&mut self, id: Option<RequestId>, mut command: Command, now: Time) {
+        if let Command::Commit(attempt, _) | Command::Prepare(attempt, _) = &mut command {
+            self.reservations.limit(attempt, now);
+        }
         let size = encoded_size(&command);
         self.writes.push(id, now + self.tuning.timeout, Arc::new(command), size);
     }
@@ -144,6 +150,7 @@ impl Client {
         cx: &mut impl Effects,
     ) -> Vec<(RequestId, Option<TransactionId>)> {
         let (now, mut late, mut watches) = (cx.now(), Vec::new(), Vec::new());
+        self.reservations.forget_old(now);
         self.writes.expire(now, |id, _, in_doubt| late.push((id, id.decides.filter(|_| in_doubt))));
         self.reads.expire(now, |id, cursor, _| match cursor {
             Some(cursor) if !cursor.is_abandoned() => watches.push((id, cursor.clone())),

@@ -28,6 +28,7 @@ mod progress;
 mod reconfiguration;
 mod replication;
 mod request;
+mod reservations;
 mod running;
 mod waiters;
 

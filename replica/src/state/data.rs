@@ -1,6 +1,7 @@
 //! The data at one point of the log, and the checks that a transaction must pass to commit there.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use entente_txn::internal::{Key, Span};
 use entente_txn::{Attempt, Conflict, TransactionId};
@@ -18,6 +19,12 @@ pub(crate) struct Reservation {
     reads: Reads,
     /// When it ends, on the state's clock.
     until: u64,
+}
+
+/// How long a transaction reserves what it read, if it fails after this many retries. That is a tenth of a second at
+/// first, and doubles until the transaction has time to finish.
+pub(crate) fn reservation_length(retries: u32) -> Option<Duration> {
+    retries.checked_sub(Attempt::STARVATION_LIMIT).map(|excess| Duration::from_millis(100 << excess.min(7)))
 }
 
 /// The state at one point of the log, without its history. Clones are cheap, and don't change with the original.
@@ -71,9 +78,8 @@ impl Data {
             self.reservations.remove_mut(&attempt.age);
             return Ok(());
         };
-        if let Some(excess) = attempt.retries.checked_sub(Attempt::STARVATION_LIMIT) {
-            // It lasts a tenth of a second at first, and doubles until the transaction has time to finish.
-            let until = self.clock.saturating_add(100 << excess.min(7));
+        if let Some(length) = reservation_length(attempt.retries) {
+            let until = self.clock.saturating_add(length.as_millis() as u64);
             self.reservations.insert_mut(attempt.age, Reservation { reads: footprint.reads.clone(), until });
         }
         Err(self.outcomes.record(attempt.id, Verdict::Aborted(Some(conflict)), self.clock))

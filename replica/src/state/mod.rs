@@ -17,7 +17,7 @@ mod rows;
 
 pub(crate) use self::apply::State;
 pub(crate) use self::command::{Command, Footprint, Proposal, Reads, Roster, Verdict, first_in};
-pub(crate) use self::data::Data;
+pub(crate) use self::data::{Data, reservation_length};
 pub(crate) use self::origin::{Origin, minute_of};
 pub(crate) use self::pieces::{Piece, chunks};
 pub(crate) use self::rows::{Row, RowTree};

@@ -1,11 +1,12 @@
 //! Commits that are sent twice, conflict, or are asked about later.
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use entente::txn::Error;
 use entente::{Operations, TransactionId};
-use entente_sim::{now, sleep};
+use entente_sim::{now, sleep, timeout};
 
 use crate::script::{SECOND, Script, put, replicated};
 
@@ -103,6 +104,43 @@ fn a_long_transaction_finishes_among_short_ones() {
         long.await?;
         assert!(tries.get() >= 5, "the short ones didn't get in its way");
         cluster.put(3, "hot", "free").await?;
+        Ok(())
+    });
+}
+
+#[test]
+fn callers_that_give_up_behind_an_abandoned_reservation_do_not_keep_the_key_reserved() {
+    replicated(3).check(1, async |cluster| {
+        let [_, one, two] = cluster.roles().await;
+        // A node's transactions get younger with each that it begins.
+        cluster.write(one, 5).await;
+        // Each attempt takes two seconds and is spoilt by a write. The tenth leaves a reservation of 3.2 s.
+        let (tries, writer) = (Rc::new(Cell::new(0)), cluster.replica(one));
+        let counted = tries.clone();
+        cluster.begin(two, async move |replica| {
+            let long = replica.transact_async(async |txn| {
+                counted.set(counted.get() + 1);
+                txn.get_async("t", "hot").await?;
+                sleep(2 * SECOND).await;
+                put(&writer, "hot", "v").await?;
+                txn.put_async("t", "result", "v").await
+            });
+            long.await
+        });
+        while tries.get() <= 10 {
+            sleep(SECOND / 10).await;
+        }
+        cluster.crash(two);
+        assert!(cluster.put(one, "hot", "v").await.unwrap_err().is_conflict(), "it has left no reservation");
+
+        let (replica, began) = (cluster.replica(one), now());
+        let update = async |txn: &mut entente::replica::Transaction| {
+            txn.get_async("t", "hot").await?;
+            txn.put_async("t", "hot", "w").await
+        };
+        while timeout(SECOND / 2, replica.transact_async(update)).await.is_err() {
+            assert!(now() - began < 5 * SECOND, "the key is still reserved");
+        }
         Ok(())
     });
 }
