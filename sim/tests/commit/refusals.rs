@@ -91,3 +91,24 @@ fn when_a_full_disk_stops_a_node_its_store_and_its_coordinator_both_say_so() {
         );
     }
 }
+
+#[test]
+fn a_commit_that_a_full_disk_keeps_from_beginning_is_known_to_have_aborted() {
+    script(
+        2,
+        3,
+        |builder| builder,
+        async |scene| {
+            // A coordinator's first commit waits for a record, which this disk refuses.
+            scene.cluster.fill_disk(1, 0);
+            let id = scene.begin(1, &[Op::Sign(2), Op::Sign(3)]);
+            let result = scene.ended(id).await;
+            assert!(matches!(result, Err(Error::Storage(_))), "{result:?}");
+            scene.cluster.kill(1);
+            scene.cluster.mend_disk(1);
+            scene.cluster.start(1)?;
+            assert!(!scene.took_effect(id).await?);
+            Ok(())
+        },
+    );
+}

@@ -59,12 +59,14 @@ fn a_coordinator_that_cannot_reach_the_shared_log_holds_up_nobody() {
 #[test]
 fn a_commit_is_known_to_have_aborted_if_its_coordinator_died_before_the_shared_log_knew_it() {
     script(3, 3, Builder::replicated, async |scene| {
-        scene.cluster.partition([1]);
-        let id = scene.begin(1, &[Op::Sign(2), Op::Sign(3)]);
+        // It is not the log's leader, whose own copy would keep the request to enrol it.
+        let node = scene.cluster.node(1).replica()?.status()?.leader.expect("the cluster is ready").0 % 3 + 1;
+        scene.cluster.partition([node]);
+        let id = scene.begin(node, &[Op::Sign(2), Op::Sign(3)]);
         sleep(TIMEOUT / 4).await;
-        scene.cluster.crash(1);
+        scene.cluster.crash(node);
         scene.cluster.heal();
-        scene.cluster.start(1)?;
+        scene.cluster.start(node)?;
         scene.cluster.ready().await;
         assert_eq!(scene.ask(2, id).await, Outcome::Aborted);
         scene.verdict().await.map(drop)

@@ -57,6 +57,15 @@ impl Service {
         self.store.explain(self.runner.turn(|turn| turn.host().stopped.clone()).unwrap_or(Error::Closed))
     }
 
+    /// The error for a commit that got no answer, because the protocol has stopped. One that had not begun has
+    /// surely aborted. Its caller must be told so now, since the log may have no record by which to say it later.
+    pub(super) fn why_unanswered(&self, id: TransactionId) -> Error {
+        match self.runner.turn(|turn| turn.protocol().two_phase.is_queued(id)) {
+            true => self.why_stopped(),
+            false => Error::Unknown { id, cause: self.why_stopped().to_string() },
+        }
+    }
+
     /// Aborts the open transactions, and begins no more. The answer comes once the others have ended.
     fn leave(&self) -> Option<Answer<()>> {
         self.runner.turn(|turn| {

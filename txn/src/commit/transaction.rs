@@ -143,7 +143,7 @@ impl Transaction {
         };
         let outcome = async move {
             let Some((reply, time)) = answer?.await else {
-                return Err(Error::Unknown { id, cause: service.why_stopped().to_string() });
+                return Err(service.why_unanswered(id));
             };
             service.store.observe(time);
             match reply {

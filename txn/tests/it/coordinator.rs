@@ -149,7 +149,7 @@ fn work_that_a_failed_log_leaves_unprepared_is_aborted() {
     assert_eq!(called.recv().unwrap(), "prepare reads");
     // A site's first commit in one phase waits for a record.
     disk.fail_sync_after(0);
-    assert!(enlist_all(&coordinator, &["writes alone"]).is_err());
+    assert!(matches!(enlist_all(&coordinator, &["writes alone"]), Err(Error::Storage(_))));
     assert_eq!(called.recv_timeout(Duration::from_secs(60)).unwrap(), "abort writes alone");
 }
 

@@ -9,7 +9,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio_postgres::error::SqlState;
 
-use super::connection::{Client, Connection, QueryError};
+use super::connection::{Client, Connection};
+use super::error::QueryError;
 use super::local_id::{LocalId, POSITION};
 use super::server::{Connect, Server, is_not_prepared};
 use super::session::{Session, field, gid};

@@ -8,7 +8,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::connection::QueryError;
+use super::error::QueryError;
 use crate::commit::Heuristic;
 
 /// An expression for a [`WalPosition`]. Some hosted services lack these functions.

@@ -18,6 +18,7 @@
 
 mod connection;
 mod database;
+mod error;
 mod local_id;
 mod pool;
 mod server;

@@ -8,7 +8,8 @@ use entente_core::runtime::{Handle, Threads};
 use parking_lot::Mutex;
 use tokio_postgres::error::SqlState;
 
-use super::connection::{Client, ClientGuard, Connection, QueryError, ResultRows, explain};
+use super::connection::{Client, ClientGuard, Connection, ResultRows};
+use super::error::{QueryError, explain};
 use super::threads::DriverThreads;
 use crate::commit::Fault;
 

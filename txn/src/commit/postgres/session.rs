@@ -6,7 +6,8 @@ use std::str::FromStr;
 use tokio_postgres::SimpleQueryRow;
 use tokio_postgres::error::SqlState;
 
-use super::connection::{Client, Connection, QueryError};
+use super::connection::{Client, Connection};
+use super::error::QueryError;
 use super::local_id::{LOG_END, LocalId, POSITION};
 use super::server::Server;
 use super::settings::SessionSettings;

@@ -11,7 +11,7 @@
 
 use tokio_postgres::SimpleQueryRow;
 
-use super::connection::QueryError;
+use super::error::QueryError;
 
 /// Lists the custom settings that the database's functions, policies, views and column defaults read.
 ///

@@ -86,6 +86,11 @@ impl TwoPhase {
         }
     }
 
+    /// Whether a transaction's commit is still waiting to begin, so that no site has been asked anything.
+    pub(in crate::commit) fn is_queued(&self, id: TransactionId) -> bool {
+        self.txns.get(&id).is_some_and(|txn| txn.stage == Stage::Queued)
+    }
+
     pub(super) fn start_queued(&mut self, cx: &mut Cx<'_>) {
         let queued = self.txns.iter().filter(|(_, txn)| txn.stage == Stage::Queued);
         queued.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.start_commit(id, cx));
