@@ -100,7 +100,10 @@ impl Simulation {
         let run = || {
             let outcome = catch_panic(|| self.play(&cluster, test));
             let (end, fingerprint) = (world.now(), world.lock().fingerprint.finish());
-            let torn_down = catch_panic(|| Ok(cluster.tear_down()));
+            let torn_down = catch_panic(|| {
+                cluster.tear_down();
+                Ok(())
+            });
             let at_end = |violation| Violation::new(format!("at {end:?}: {violation}"));
             outcome.and(torn_down).map(|()| fingerprint).map_err(at_end)
         };

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use entente::txn::commit::Doubt;
-use entente::{Node, NodeId, Operations, Outcome};
-use entente_sim::{Violation, demand, now, sleep};
+use entente::{Node, NodeId, Operations};
+use entente_sim::{Violation, demand, sleep};
 
-use crate::checks::{Kind, RECEIPTS, Rows, Site, TABLE, receipt_key, receipt_number};
+use crate::checks::{Kind, RECEIPTS, Rows, Site, TABLE, receipt_number};
 use crate::plan::LEASE;
 use crate::scenario::Scenario;
 use crate::workload::{self, Op};
@@ -57,18 +56,7 @@ pub(crate) async fn demand_progress(scenario: &Rc<Scenario>) -> Result<(), Viola
 pub(crate) async fn judge(scenario: &Rc<Scenario>) -> Result<usize, Violation> {
     scenario.is_working.set(false);
     scenario.until(|| scenario.ledger.borrow().running()).await?;
-    let forcing = async {
-        let began = now();
-        while unfinished(scenario).is_some() {
-            sleep(LEASE / 10).await;
-            if now() > began + 6 * LEASE {
-                force_orphans(scenario).await;
-            }
-        }
-    };
-    let settled = scenario.in_time("transactions don't end", forcing).await;
-    settled
-        .map_err(|stuck| Violation::new(format!("{}: {stuck}", unfinished(scenario).unwrap_or_default())))?;
+    scenario.until(|| unfinished(scenario)).await?;
     ask_about_unknown_outcomes(scenario).await?;
 
     let mut receipts =
@@ -107,44 +95,6 @@ fn unfinished(scenario: &Scenario) -> Option<String> {
     let in_database =
         || Some(format!("{} is still prepared in the database", scenario.database.waiting().first()?));
     scenario.members(|_| true).into_iter().find_map(on_node).or_else(in_database)
-}
-
-/// Does what the manual tells an operator to do for a coordinator that had no shared log and has lost its own.
-async fn force_orphans(scenario: &Scenario) {
-    for node in scenario.members(|_| true).into_iter().map(|id| scenario.cluster.node(id)) {
-        let coordinator = node.coordinator();
-        let listed = [(coordinator.in_doubt(), true), (coordinator.unclaimed(), false)];
-        for (doubt, is_ours) in
-            listed.iter().flat_map(|(all, is_ours)| all.iter().map(move |it| (it, *is_ours)))
-        {
-            let orphan = scenario.ledger.borrow().orphan(doubt.id);
-            let Some((number, known)) = orphan.filter(|_| doubt.why != Doubt::Undecided) else { continue };
-            let outcome = match known {
-                Some(outcome) => outcome,
-                None => Outcome::from(Some(has_taken_effect(scenario, number).await)),
-            };
-            // It is refused if the doubt has ended meanwhile.
-            let forced = match is_ours {
-                true => coordinator.force_outcome_dangerously_async(doubt.id, outcome).await,
-                false => coordinator.force_unclaimed_dangerously_async(doubt.id, outcome).await,
-            };
-            if forced.is_ok() {
-                scenario.must(scenario.ledger.borrow_mut().said(number, outcome));
-            }
-        }
-    }
-}
-
-/// Whether any site shows the receipt of a transaction. Where its branch is prepared, the read times out.
-async fn has_taken_effect(scenario: &Scenario, number: u64) -> bool {
-    for id in scenario.members(|role| role.has_disk) {
-        let mut txn = scenario.cluster.node(id).store().begin_read_only();
-        txn.set_timeout(Some(LEASE / 100));
-        if let Ok(Some(_)) = txn.get_async(RECEIPTS, receipt_key(number)).await {
-            return true;
-        }
-    }
-    scenario.database.committed().any(|committed| committed == number)
 }
 
 /// A client that was told "unknown" must be able to find out.

@@ -38,10 +38,14 @@ async fn handover(cluster: &Cluster, end: impl Fn(&Cluster)) -> Result<Duration,
 #[test]
 fn a_crash_mutes_what_is_dropped_and_a_shutdown_does_not() {
     for end in [|it: &Cluster| it.crash(1), |it: &Cluster| it.kill(1)] {
-        cluster(3).check(2, async move |cluster| Ok(assert!(handover(&cluster, end).await? > LEASE / 2)));
+        cluster(3).check(2, async move |cluster| {
+            assert!(handover(&cluster, end).await? > LEASE / 2);
+            Ok(())
+        });
     }
     cluster(3).check(2, async |cluster| {
-        Ok(assert!(handover(&cluster, |it| drop(it.shutdown(1))).await? < LEASE / 4))
+        assert!(handover(&cluster, |it| drop(it.shutdown(1))).await? < LEASE / 4);
+        Ok(())
     });
 }
 
@@ -72,7 +76,8 @@ fn a_write_under_way_at_a_crash_is_sometimes_kept_and_sometimes_lost() {
             let is_kept = has(&node, "under way").await?;
             outcomes.borrow_mut().insert(is_kept);
             cluster.wipe(1);
-            Ok(assert!(!has(&cluster.start(1)?, "synced").await?))
+            assert!(!has(&cluster.start(1)?, "synced").await?);
+            Ok(())
         };
         cluster(1).run(seed, test).unwrap();
     }
@@ -99,7 +104,8 @@ fn a_service_pauses_with_its_node_and_starts_again_with_it() {
         sleep(LEASE / 2).await;
         cluster.bounce(1)?;
         sleep(LEASE * 3 / 2).await;
-        Ok(assert_eq!((starts.get(), ticks.get()), (2, 4)))
+        assert_eq!((starts.get(), ticks.get()), (2, 4));
+        Ok(())
     });
 }
 
@@ -148,7 +154,8 @@ fn a_machine_keeps_its_disk_and_a_node_that_cannot_start_says_why() {
         cluster.add(4, Machine::joiner().with_disk(disk));
         assert!(has(&cluster.start(4)?, "key").await?);
         cluster.ready().await;
-        Ok(assert_eq!(cluster.node(1).members().non_voters, [NodeId(4)]))
+        assert_eq!(cluster.node(1).members().non_voters, [NodeId(4)]);
+        Ok(())
     });
 }
 
@@ -158,16 +165,26 @@ fn a_run_that_fails_says_why() {
     let stuck = simulation.run(0, async |cluster| {
         cluster.crash(2);
         cluster.crash(3);
-        Ok(cluster.node(1).lock_async("x").await?.release())
+        cluster.node(1).lock_async("x").await?.release();
+        Ok(())
     });
-    let blocks = simulation.run(0, async |cluster| Ok(cluster.node(1).lock("x")?.release()));
+    let blocks = simulation.run(0, async |cluster| {
+        cluster.node(1).lock("x")?.release();
+        Ok(())
+    });
     let spins = simulation.run(0, async |_| {
         loop {
             sleep(Duration::ZERO).await;
         }
     });
-    let panics = simulation.run(0, async |cluster| Ok(_ = cluster.spawn(2, async |_| panic!("a bug")).await));
-    let unknown = simulation.run(0, async |cluster| Ok(cluster.pause(9)));
+    let panics = simulation.run(0, async |cluster| {
+        cluster.spawn(2, async |_| panic!("a bug")).await;
+        Ok(())
+    });
+    let unknown = simulation.run(0, async |cluster| {
+        cluster.pause(9);
+        Ok(())
+    });
     for (outcome, words) in [
         (stuck, &["at 5s: the test has not finished", "node 1 has no majority", "node 3 is down"][..]),
         (blocks, &["block"]),
@@ -187,9 +204,12 @@ fn nothing_of_a_run_outlives_it() {
         let (in_nodes, in_tasks) = (marker.clone(), marker.clone());
         let configure = move |builder: Builder| {
             let kept = in_nodes.clone();
-            builder
-                .replicated()
-                .store(|store| store.constraint("keeps the marker", "t", move |_| Ok(_ = &kept)))
+            builder.replicated().store(|store| {
+                store.constraint("keeps the marker", "t", move |_| {
+                    let _kept = &kept;
+                    Ok(())
+                })
+            })
         };
         let test = async move |cluster: Cluster| {
             let shared = cluster.clone();
@@ -204,7 +224,8 @@ fn nothing_of_a_run_outlives_it() {
                     sleep(LEASE / 5).await;
                 }
             });
-            Ok(sleep(6 * LEASE).await)
+            sleep(6 * LEASE).await;
+            Ok(())
         };
         cluster(3).configure(configure).faults(Faults::all(LEASE)).run(seed, test).unwrap();
         assert_eq!(Arc::strong_count(&marker), 1, "seed {seed}");

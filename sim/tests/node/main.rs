@@ -16,11 +16,16 @@ mod workload;
 
 use entente_sim::seeds;
 
+use crate::plan::Plan;
 use crate::run::run;
 
+/// `ENTENTE_PLAN=HungDisk` skips the seeds whose plans don't have that text in them, as they print.
 #[test]
 fn whole_nodes_keep_every_promise_under_every_fault() {
-    seeds(6, |seed| run(seed).map(drop));
+    let wanted = std::env::var("ENTENTE_PLAN").unwrap_or_default();
+    let is_wanted = |seed| format!("{:?}", Plan::draw(seed)).contains(&wanted);
+    assert!((0..1000).any(is_wanted), "ENTENTE_PLAN is `{wanted}`, which no plan has");
+    seeds(8, |seed| if is_wanted(seed) { run(seed).map(drop) } else { Ok(()) });
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub(crate) fn run(seed: u64) -> Result<Summary, Violation> {
     let (plans, summary) = (Plan::draw(seed), Rc::new(Cell::new(Summary::default())));
     let test = {
         let (plans, summary) = (plans.clone(), summary.clone());
-        async move |cluster| Ok(summary.set(one_after_another(cluster, plans).await?))
+        async move |cluster| one_after_another(cluster, plans).await.map(|result| summary.set(result))
     };
     match entente_sim::cluster(0).run(seed, test) {
         Ok(fingerprint) => Ok(Summary { fingerprint, ..summary.get() }),
@@ -90,6 +90,8 @@ async fn live(
         faults::drill(scenario, drill).await?;
         ending::await_recovery(scenario).await?;
     }
+    let attended = scenario.clone();
+    cluster.spawn_outside(async move { faults::attend_to_orphans(&attended).await });
     ending::demand_progress(scenario).await?;
     Ok(backup)
 }

@@ -179,7 +179,8 @@ impl Client<'_> {
         for op in self.ops {
             self.apply(txn, op).await?;
         }
-        Ok(self.scenario.ledger.borrow_mut().commits(self.number.get()))
+        self.scenario.ledger.borrow_mut().commits(self.number.get());
+        Ok(())
     }
 
     /// One try under two-phase commit.
@@ -202,7 +203,8 @@ impl Client<'_> {
                 Op::Abort => return Err(changed_its_mind()),
             }
         }
-        Ok(self.scenario.ledger.borrow_mut().commits(self.number.get()))
+        self.scenario.ledger.borrow_mut().commits(self.number.get());
+        Ok(())
     }
 
     async fn apply(&self, txn: &mut impl Operations, op: &Op) -> Result<(), Error> {
