@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::time::Duration;
 
 use entente::{Node, NodeId, Operations};
 use entente_sim::{Violation, demand, sleep};
@@ -56,7 +57,10 @@ pub(crate) async fn demand_progress(scenario: &Rc<Scenario>) -> Result<(), Viola
 pub(crate) async fn judge(scenario: &Rc<Scenario>) -> Result<usize, Violation> {
     scenario.is_working.set(false);
     scenario.until(|| scenario.ledger.borrow().running()).await?;
+    // A commit whose client has gone away still finishes, and may not have reached any site yet.
+    sleep(LEASE / 10).await;
     scenario.until(|| unfinished(scenario)).await?;
+    sleep(LEASE / 10).await;
     ask_about_unknown_outcomes(scenario).await?;
 
     let mut receipts =
@@ -92,8 +96,12 @@ fn unfinished(scenario: &Scenario) -> Option<String> {
             format!("node {id} has {:?}, {:?}, {prepared:?} and {waits:?}", status.holders, status.waiters)
         })
     };
-    let in_database =
-        || Some(format!("{} is still prepared in the database", scenario.database.waiting().first()?));
+    let in_database = || {
+        Some(format!(
+            "{} is still prepared in the database",
+            scenario.database.prepared_by(Duration::MAX).first()?
+        ))
+    };
     scenario.members(|_| true).into_iter().find_map(on_node).or_else(in_database)
 }
 

@@ -21,7 +21,8 @@ pub(crate) async fn drill(scenario: &Rc<Scenario>, drill: Drill) -> Result<(), V
     let status = cluster.node(voters[0]).status();
     let store_leader = status.replica.and_then(|replica| replica.leader);
     let any = rng().pick(&voters);
-    let victim = rng().pick(&[store_leader, store_leader, status.leader, None]).unwrap_or(any);
+    let victim = rng().pick(&[store_leader, store_leader, status.leader, None]);
+    let victim = victim.filter(|id| voters.contains(id)).unwrap_or(any);
     let others: Vec<_> = scenario.members(|_| true).into_iter().filter(|id| *id != victim).collect();
     cluster.trace(format_args!("the drill is {drill:?} on node {victim}"));
     match drill {

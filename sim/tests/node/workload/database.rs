@@ -54,9 +54,9 @@ impl Database {
         work.filter(|(_, stage)| *stage == Stage::Committed).map(|(number, _)| number)
     }
 
-    /// The transactions that are prepared here.
-    pub(crate) fn waiting(&self) -> Vec<TransactionId> {
-        let is_prepared = |stage| matches!(stage, Stage::Prepared(at) if at <= now());
+    /// The transactions that are prepared here, or will be by the true time `limit`.
+    pub(crate) fn prepared_by(&self, limit: Duration) -> Vec<TransactionId> {
+        let is_prepared = |stage| matches!(stage, Stage::Prepared(at) if at <= limit);
         self.state().work.iter().filter(|(_, (_, stage))| is_prepared(*stage)).map(|(id, _)| *id).collect()
     }
 
@@ -115,7 +115,7 @@ impl Participant for Database {
 
     async fn prepared(&self) -> Result<Vec<TransactionId>, Fault> {
         self.travel().await?;
-        let waiting = self.waiting();
+        let waiting = self.prepared_by(now());
         self.travel().await.map(|()| waiting)
     }
 
