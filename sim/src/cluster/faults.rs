@@ -77,7 +77,9 @@ impl Cluster {
     /// Lets no write to a machine's disk complete until the disk is [mended](Self::mend_disk). A node that starts
     /// meanwhile can still read it.
     pub fn hang_disk(&self, id: impl Into<NodeId>) {
-        self.stall_disk(self.known(id), Duration::MAX);
+        let id = self.known(id);
+        self.trace(format_args!("hang the disk of {id}"));
+        self.0.world.lock().disks.entry(id).or_default().is_hung = true;
     }
 
     /// Lets a machine's disk take only this many more bytes, until it is [mended](Self::mend_disk).

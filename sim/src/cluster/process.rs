@@ -125,7 +125,8 @@ async fn wait_for_disk(world: Arc<World>, id: ProcessId) {
         process.map(|process| process.writers.insert(task)).map(|_| (task, delay))
     };
     let Some((task, delay)) = begun else { return pending().await };
-    let is_stalled = || world.lock().disks.get(&id.node).is_some_and(|it| world.now() < it.stalled_until);
+    let is_stalled =
+        || world.lock().disks.get(&id.node).is_some_and(|it| it.is_hung || world.now() < it.stalled_until);
     let mut written = pin!(async {
         Sleep::new(world.clone(), delay).await;
         while is_stalled() {

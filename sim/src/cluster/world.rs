@@ -74,11 +74,13 @@ pub(super) struct DiskSpeed {
     pub(super) delay: RangeInclusive<Duration>,
     /// Until this true time, no write completes.
     pub(super) stalled_until: Duration,
+    /// No write completes until it is mended. Random stalls come and go without changing this.
+    pub(super) is_hung: bool,
 }
 
 impl Default for DiskSpeed {
     fn default() -> Self {
-        Self { delay: USUAL_DISK_DELAY, stalled_until: Duration::ZERO }
+        Self { delay: USUAL_DISK_DELAY, stalled_until: Duration::ZERO, is_hung: false }
     }
 }
 
