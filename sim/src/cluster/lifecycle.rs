@@ -5,6 +5,7 @@ use std::mem;
 use entente::{Error, Node};
 use entente_core::NodeId;
 use entente_io::SimulatedDisk;
+use entente_txn::internal::CoordinatorControl;
 
 use super::executor::Owner;
 use super::machine::Installed;
@@ -37,7 +38,7 @@ impl Cluster {
         self.0
             .machines
             .borrow_mut()
-            .insert(id, Installed { machine, process: None, node: None, stopped: None });
+            .insert(id, Installed { machine, process: None, node: None, halt: None, stopped: None });
     }
 
     /// Crashes a machine and takes it away, with its disk in working order. It can be [added](Self::add)
@@ -76,7 +77,8 @@ impl Cluster {
             self.kill(id);
             self.note_stop(id, error.clone());
         })?;
-        self.machine(id, |installed| installed.node = Some(node.clone()));
+        let halt = halter(&node);
+        self.machine(id, |installed| (installed.node, installed.halt) = (Some(node.clone()), Some(halt)));
         let (cluster, stopped) = (self.clone(), node.stopped());
         self.spawn_for(Owner::User(process), async move { cluster.note_stop(id, stopped.await) });
         let services = self.0.services.borrow().clone();
@@ -168,6 +170,7 @@ impl Cluster {
             }
             // This tells no peer. It ends the guards and the waits that code outside the process has.
             node.into_iter().for_each(|node| node.shutdown());
+            self.machine(id, |installed| installed.halt.take()).into_iter().for_each(|halt| halt());
             let _dropped_once_unlocked = self.0.world.lock().processes.remove(&id);
             self.0.executor.cancel(|owner| process.is_some_and(|process| owner == Owner::Node(process)));
         });
@@ -186,4 +189,16 @@ impl Cluster {
     fn empty_disk(&self) -> SimulatedDisk {
         SimulatedDisk::new(self.0.world.lock().rng.number(0..=u64::MAX))
     }
+}
+
+/// Makes [`Installed::halt`]. A node that shuts down stops those parts in a task of its own, which a crash drops.
+fn halter(node: &Node) -> Box<dyn FnOnce()> {
+    let coordinator = CoordinatorControl::of(node.coordinator());
+    #[cfg(feature = "replica")]
+    let replica = node.replica().map(entente::replica::internal::ReplicaControl::of);
+    Box::new(move || {
+        coordinator.halt();
+        #[cfg(feature = "replica")]
+        replica.iter().for_each(|replica| replica.halt());
+    })
 }

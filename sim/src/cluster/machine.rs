@@ -80,6 +80,8 @@ pub(super) struct Installed {
     pub(super) process: Option<ProcessId>,
     /// The process's node. It is `None` while the process shuts down.
     pub(super) node: Option<Node>,
+    /// Stops the node's stores and its coordinator at once, which ends the calls that wait for them.
+    pub(super) halt: Option<Box<dyn FnOnce()>>,
     /// Why the node failed to start, or stopped by itself.
     pub(super) stopped: Option<Error>,
 }

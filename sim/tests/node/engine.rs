@@ -51,12 +51,28 @@ fn a_crash_mutes_what_is_dropped_and_a_shutdown_does_not() {
 
 #[test]
 fn a_crash_ends_the_waits_of_code_outside_the_process() {
-    cluster(3).check(2, async |cluster| {
+    cluster(3).configure(Builder::replicated).check(2, async |cluster| {
         let (_held, node) = (cluster.node(2).lock_async("x").await?, cluster.node(1));
-        let waiting = cluster.spawn_outside(node.lock_async("x"));
-        sleep(LEASE).await;
+        cluster.ready().await;
+        let (mut distributed, mut replicated, mut local) =
+            (node.begin(), node.replica()?.begin(), node.store().begin());
+        distributed.on(2).put_async("t", "k", "v").await?;
+        replicated.put_async("t", "k", "v").await?;
+        local.put_async("t", "k", "v").await?;
+        cluster.partition([1]);
+        cluster.hang_disk(1);
+        let lock = cluster.spawn_outside(node.lock_async("x"));
+        let commits = [
+            cluster.spawn_outside(distributed.commit_async()),
+            cluster.spawn_outside(replicated.commit_async()),
+            cluster.spawn_outside(local.commit_async()),
+        ];
+        sleep(LEASE / 10).await;
         cluster.crash(1);
-        assert!(matches!(timeout(LEASE, waiting).await?, Some(Err(Error::ShutDown))));
+        assert!(matches!(timeout(LEASE, lock).await?, Some(Err(Error::ShutDown))));
+        for commit in commits {
+            timeout(LEASE, commit).await?;
+        }
         Ok(())
     });
 }
