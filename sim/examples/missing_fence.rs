@@ -17,9 +17,9 @@ use entente::{FencingToken, Node};
 use entente_sim::{Cluster, Faults, Violation, demand, sleep};
 
 const LEASE: Duration = Duration::from_secs(1);
-/// How long a request takes to reach the database.
-const LATENCY: Duration = Duration::from_millis(50);
-const SEEDS: u64 = 100;
+/// How long it takes to read the counter, and to prepare an invoice and write it.
+const READING: Duration = Duration::from_millis(5);
+const WRITING: Duration = Duration::from_millis(200);
 
 /// A model of the database.
 #[derive(Default)]
@@ -52,10 +52,10 @@ impl Database {
 /// What each copy of the service does.
 async fn issue_invoices(node: Node, database: &RefCell<Database>) {
     while let Ok(guard) = node.lock_async("invoices").await {
-        sleep(LATENCY).await;
+        sleep(READING).await;
         let Some(last) = database.borrow_mut().read(guard.token()) else { continue };
         if guard.is_valid() {
-            sleep(LATENCY).await;
+            sleep(WRITING).await;
             database.borrow_mut().issue(guard.token(), last + 1);
         }
     }
@@ -80,12 +80,13 @@ fn main() {
     let simulation = entente_sim::cluster(3).faults(Faults::all(LEASE));
 
     let unfenced = |seed| simulation.run(seed, async |cluster| numbers_are_unique(cluster, false).await);
-    let found = (0..SEEDS).find_map(|seed| Some((seed, unfenced(seed).err()?)));
+    let found = (0..1000).find_map(|seed| Some((seed, unfenced(seed).err()?)));
     let (seed, violation) = found.expect("some seed pauses a holder between its check and its write");
     println!("Without a fence, seed {seed} fails {violation}");
     assert!(violation.to_string().contains("issued twice"));
     assert_eq!(unfenced(seed), Err(violation), "the seed replays the failure");
 
-    simulation.check(SEEDS, async |cluster| numbers_are_unique(cluster, true).await);
-    println!("With the fence, {SEEDS} seeds pass, that one among them");
+    let count = seed + 20;
+    simulation.check(count, async |cluster| numbers_are_unique(cluster, true).await);
+    println!("With the fence, the first {count} seeds pass");
 }

@@ -2,8 +2,8 @@
 //!
 //! A seed picks a [`plan`]. Clients on every node then take locks and run transactions ([`workload`]) while random
 //! faults strike and an operator changes the cluster ([`faults`]). After that everything heals, each node must
-//! make progress, and the [`checks`] judge what the clients saw against what the stores hold. [`run`] has that order
-//! of events. [`engine`] tests the simulator's own verbs.
+//! make progress, and the [`checks`] judge what the clients saw against what the stores hold. [`run`] has that
+//! order of events. [`engine`] tests the simulator's own verbs.
 
 mod checks;
 mod ending;

@@ -87,6 +87,9 @@ async fn live(
 
     ending::await_recovery(scenario).await?;
     if let Some(drill) = plan.drill {
+        // A node that was cut off until now may still have its view, and yet be about to lose its lease.
+        sleep(2 * LEASE).await;
+        ending::await_recovery(scenario).await?;
         faults::drill(scenario, drill).await?;
         ending::await_recovery(scenario).await?;
     }

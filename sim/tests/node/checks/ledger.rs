@@ -41,7 +41,7 @@ pub(crate) struct Ledger {
     tries: BTreeMap<u64, Try>,
     /// The tries whose clients are still at work.
     running: BTreeSet<u64>,
-    /// For each cell, the values that every later transaction must see or outdo, with the moment from which it must.
+    /// For each cell, the moments at which its newest acknowledged value changed, with those values.
     acknowledged: BTreeMap<Cell, Vec<(u64, u64)>>,
     /// The moment at which each node last lost its storage.
     losses: BTreeMap<NodeId, u64>,
