@@ -17,7 +17,7 @@ pub(super) type Configure = Rc<dyn Fn(Builder) -> Builder>;
 /// use entente_sim::Machine;
 ///
 /// entente_sim::cluster(3).check(1, async |cluster| {
-///     cluster.add(4, Machine::joiner().diskless().configure(|builder| builder.lock_cache(0)));
+///     cluster.add(4, Machine::joiner().diskless().configure(|builder| builder.pass_over(2)));
 ///     cluster.start(4)?.lock_async("a worker takes locks too").await?.release();
 ///     Ok(())
 /// });
