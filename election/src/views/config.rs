@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use entente_core::{FencingToken, NodeId, Settings};
 
-use super::message::ReplicaState;
+use super::roster::ReplicaState;
 
 /// How far a node's clock may run from the true rate, either way, in parts per million: 1%.
 pub const MAX_DRIFT_PPM: u32 = 10_000;

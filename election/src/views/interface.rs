@@ -7,8 +7,7 @@ use entente_core::{FencingToken, Member, NodeId, Time, View};
 
 use super::change::{Change, Declined};
 use super::configuration::ClusterId;
-use super::message::ReplicaState;
-use super::roster::Roster;
+use super::roster::{ReplicaState, Roster};
 
 /// A request to [`Views`](super::Views).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::change::{Change, Declined};
 use super::configuration::{Cluster, ClusterId, Configuration, Origin};
-use super::roster::Roster;
+use super::roster::{ReplicaState, Roster};
 
 /// A message of [`Views`](super::Views), whose election sends `E` and whose service sends `S`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -55,17 +55,6 @@ pub struct Hello {
     /// The id of its storage, unless that is only memory.
     pub(super) disk: Option<u64>,
     pub(super) address: Option<Arc<str>>,
-}
-
-/// How far a node's copy of the replicated store has come.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ReplicaState {
-    /// Its log isn't empty.
-    pub has_data: bool,
-    /// It is a member of the Raft group, and lags little behind its leader.
-    pub caught_up: bool,
-    /// Raft's committed voters are those of the roster with this many [steps](Roster::steps).
-    pub follows: Option<u64>,
 }
 
 /// A node's request that the leader change the roster.

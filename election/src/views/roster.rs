@@ -128,3 +128,14 @@ impl Roster {
 pub(super) fn is_majority(set: &BTreeSet<NodeId>, is_in: impl Fn(NodeId) -> bool) -> bool {
     set.iter().filter(|id| is_in(**id)).count() > set.len() / 2
 }
+
+/// How far a node's copy of the replicated store has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ReplicaState {
+    /// Its log isn't empty.
+    pub has_data: bool,
+    /// It is a member of the Raft group, and lags little behind its leader.
+    pub caught_up: bool,
+    /// Raft's committed voters are those of the roster with this many [steps](Roster::steps).
+    pub follows: Option<u64>,
+}
