@@ -28,8 +28,8 @@ pub struct Members {
 /// keep their locks, unless their own node is removed. A new node first [joins](crate::Builder::join).
 ///
 /// Each call returns once its change can't be taken back and the replicated store, if the cluster has one, has
-/// made it too. Or it fails with [`Error::Change`] and the
-/// reason. It is safe to repeat, and dropping its future doesn't stop the change.
+/// made it too. Or it fails with [`Error::Change`] and the reason, or like a lock if the cluster has no
+/// majority or leader. It is safe to repeat, and dropping its future doesn't stop the change.
 ///
 /// ```
 /// let mut cluster = entente::Node::local_cluster(3)?;

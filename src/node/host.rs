@@ -54,6 +54,11 @@ impl Host<Stack> for NodeHost {
                 let why = format!("node {} is a voter, so it needs its storage", self.id);
                 self.close(Error::Invalid(why), after);
             }
+            Event::Outlived => {
+                let why =
+                    format!("node {} belongs to a cluster that has been founded again; restart it", self.id);
+                self.close(Error::Invalid(why), after);
+            }
             other => self.cluster.on_event(other, after),
         }
     }

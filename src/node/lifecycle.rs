@@ -28,7 +28,7 @@ impl Node {
     }
 
     /// A future of why the node stopped, which is ready once it has freed its port and its data directory.
-    /// It doesn't keep the node running.
+    /// After a failure it waits five seconds at most for a disk that hangs. It doesn't keep the node running.
     ///
     /// | Error | Cause |
     /// |---|---|
@@ -36,7 +36,7 @@ impl Node {
     /// | [`Storage`](Error::Storage) | A write to any of its logs failed, as on a full disk |
     /// | [`Failed`](Error::Failed) | It panicked, or its replicated store can't go on |
     /// | [`Removed`](Error::Removed) | It was removed from the cluster |
-    /// | [`Invalid`](Error::Invalid) | It has no storage, and its id is a voter's |
+    /// | [`Invalid`](Error::Invalid) | It has no storage, and its id is a voter's or its cluster has been founded again |
     ///
     /// ```
     /// let cluster = entente::Node::local_cluster(3)?;

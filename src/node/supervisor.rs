@@ -1,13 +1,14 @@
 //! A node's own two tasks: one ties its parts together while it runs, and one stops all of them in the end.
 
 use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use entente_core::runtime::Failure;
-use entente_core::wait::{After, Watch, Watcher};
+use entente_core::wait::{After, Watcher};
 use entente_election::views::Request;
 
 use super::parts::Parts;
@@ -21,51 +22,38 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Waits for a reason to stop, and then stops every part. It waits for no part's lock until then.
 pub(super) fn supervise(parts: Arc<Parts>) -> impl Future<Output = ()> {
-    let announcement = Announcement { stopping: parts.stopping.clone(), stopped: parts.stopped.clone() };
+    let ending = Ending(parts.clone());
     async move {
-        stop_when_due(parts).await;
-        drop(announcement);
+        parts.begin_stop(reason_to_stop(&parts).await);
+        let why = parts.stopping.get().unwrap_or(Error::ShutDown);
+        let has_failed = matches!(why, Error::Storage(_) | Error::Failed(_));
+        if !matches!(why, Error::ShutDown) {
+            tracing::error!(node = %parts.id, %why, "the node is stopping");
+            // The stores give this as their reason. If there was a failure already, that one stands.
+            parts.runtime.fail(Failure::Other(why.to_string()));
+        }
+        if has_failed || parts.multiplexer.is_muted() {
+            parts.commit().halt();
+        }
+        let mut closing = pin!(close_logs(&parts));
+        let timeout = if has_failed { CLOSE_TIMEOUT } else { Duration::MAX };
+        let is_closed = parts.runtime.timeout(timeout, &mut closing).await.is_some();
+        drop(ending);
+        if !is_closed {
+            // The directory is freed if the disk ever answers.
+            closing.await;
+        }
     }
 }
 
-/// Says that the node has stopped when it is dropped, so that nobody waits for ever if stopping panics.
-struct Announcement {
-    stopping: Arc<Watch<Option<Error>>>,
-    stopped: Arc<Watch<Option<Error>>>,
-}
-
-impl Drop for Announcement {
-    fn drop(&mut self) {
-        self.stopped.set(Some(self.stopping.get().unwrap_or(Error::ShutDown)), &mut After::new());
-    }
-}
-
-async fn stop_when_due(parts: Arc<Parts>) {
+async fn reason_to_stop(parts: &Parts) -> Error {
     let mut stopping = pin!(parts.stopping.until(Option::clone));
     let mut failed = pin!(parts.runtime.failed());
-    let why = poll_fn(|cx| match stopping.as_mut().poll(cx) {
+    poll_fn(|cx| match stopping.as_mut().poll(cx) {
         Poll::Pending => failed.as_mut().poll(cx).map(Error::from),
         stopping => stopping,
-    });
-    parts.begin_stop(why.await);
-
-    let why = parts.stopping.get().unwrap_or(Error::ShutDown);
-    let has_failed = matches!(why, Error::Storage(_) | Error::Failed(_));
-    if !matches!(why, Error::ShutDown) {
-        tracing::error!(node = %parts.id, %why, "the node is stopping");
-        // The stores give this as their reason. If there was a failure already, that one stands.
-        parts.runtime.fail(Failure::Other(why.to_string()));
-    }
-    if has_failed || parts.multiplexer.is_muted() {
-        parts.commit().halt();
-    }
-    let timeout = if has_failed { CLOSE_TIMEOUT } else { Duration::MAX };
-    if parts.runtime.timeout(timeout, close_logs(&parts)).await.is_none() {
-        parts.replica.iter().for_each(|replica| replica.halt());
-        parts.views.halt();
-    }
-    parts.multiplexer.stop();
-    let _closed_once_unlocked = parts.storage.lock().take();
+    })
+    .await
 }
 
 /// The coordinator goes first, since its last commits may need the replicated store.
@@ -76,6 +64,27 @@ async fn close_logs(parts: &Parts) {
     }
     parts.views.halt();
     parts.views.stopped().await;
+    let _closed_once_unlocked = parts.storage.lock().take();
+}
+
+/// When dropped, it halts whatever still runs and says that the node has stopped. So no caller waits for ever,
+/// even if the supervisor panics or its runtime drops it.
+struct Ending(Arc<Parts>);
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        let parts = &self.0;
+        let halt = || {
+            parts.views.halt();
+            parts.commit().halt();
+            parts.replica.iter().for_each(|replica| replica.halt());
+            parts.multiplexer.stop();
+        };
+        if catch_unwind(AssertUnwindSafe(halt)).is_err() {
+            tracing::error!(node = %parts.id, "a part of the node panicked as it was stopped");
+        }
+        parts.stopped.set(Some(parts.stopping.get().unwrap_or(Error::ShutDown)), &mut After::new());
+    }
 }
 
 /// What wakes the relay.

@@ -25,7 +25,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let hello = Hello {
             configuration: self.stored.configuration.clone(),
             origin: self.origin(),
-            disk: self.disk_of(cx.id()),
+            disk: self.disk_of(cx.id(), cx.id()),
             address: self.config.address.clone(),
         };
         if let Some(peer) = self.peers.get_mut(&to) {
@@ -152,6 +152,10 @@ impl<E: Election, S: Service> Views<E, S> {
             (None, theirs) if self.helped_to_name(theirs) => None,
             // Version 0.1 could found the replicated store before any view, and then there is nothing to follow.
             (None, Origin::Unnamed(0)) if roster.is_voter(peer) => None,
+            (None, theirs) if self.config.awaits_floor => Some(format!(
+                "node {me} is to restore a backup, and the storage of node {peer} belongs to {theirs}; empty \
+                 that storage, or start node {me} without `restore` if it is to join that cluster"
+            )),
             (None, theirs) => Some(format!(
                 "node {me} belongs to no cluster yet, and the storage of node {peer} to {theirs}"
             )),

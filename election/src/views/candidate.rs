@@ -31,7 +31,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         self.note_hearsay(cx);
         self.conclude_change(cx);
-        if self.stop_if_due(cx) {
+        if self.stop_if_due(cx) || self.stop_if_outlived(cx) {
             return;
         }
         let electorate_changed = self.update_electorate(cx);
@@ -87,7 +87,8 @@ impl<E: Election, S: Service> Views<E, S> {
         let missing = graph.missing_links(&nodes);
         clique::best(nodes, &missing, |nodes| {
             let is_in = |id| nodes.binary_search(&id).is_ok();
-            let enough = roster.is_quorum(is_in, |id| is(id, |it| it.initialized) && self.has_its_disk(id))
+            let enough = roster
+                .is_quorum(is_in, |id| is(id, |it| it.initialized) && self.has_its_disk(id, cx.id()))
                 || (self.config.bootstrap && unfounded && roster.is_majority(is_in));
             let count = |test: &dyn Fn(NodeId) -> bool| nodes.iter().filter(|id| test(**id)).count();
             // Whoever is left out loses its locks, so those who have a lease come first.
@@ -211,7 +212,7 @@ impl<E: Election, S: Service> Views<E, S> {
             disks: roster
                 .voters()
                 .into_iter()
-                .filter_map(|id| Some((id, self.disk_for(id, members)?)))
+                .filter_map(|id| Some((id, self.disk_for(id, members, cx.id())?)))
                 .collect(),
             roster,
             based_on: self.stored.configuration.epoch,

@@ -44,7 +44,7 @@ impl Change {
         Self { address: Some((id.into(), address.into())), ..self }
     }
 
-    /// Whether `roster` has it, but perhaps for the last step, in which former voters are removed.
+    /// Whether the change is made in `roster`, except that former voters may still be retiring.
     pub(super) fn is_decided_in(&self, roster: &Roster) -> bool {
         let is_pinned = |(id, text): &(NodeId, Arc<str>)| {
             roster.addresses.get(id).is_some_and(|it| it.pinned && it.text == *text)
@@ -54,7 +54,7 @@ impl Change {
             && self.address.iter().all(is_pinned)
     }
 
-    /// Whether `roster` has all of it.
+    /// Whether the change is made in `roster` and in the replicated store.
     pub(super) fn is_done_in(&self, roster: &Roster) -> bool {
         self.is_decided_in(roster)
             && self.remove.is_subset(&roster.removed)

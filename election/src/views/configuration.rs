@@ -23,7 +23,7 @@ impl fmt::Display for ClusterId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Cluster {
     pub(super) id: ClusterId,
-    /// If it is older than its id, having been founded by version 0.1: the epoch in which it took the id.
+    /// If its data is older than its id, as after an upgrade from version 0.1: the id's first epoch.
     pub(super) upgraded_at: Option<u64>,
 }
 
@@ -31,7 +31,8 @@ pub(super) struct Cluster {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Origin {
     Cluster(Cluster),
-    /// Version 0.1 wrote it, so it names no cluster. The last view that it knows of has this epoch.
+    /// It names no cluster, since version 0.1 wrote it or its views log was deleted. The last view that it knows
+    /// of has this epoch.
     Unnamed(u64),
 }
 
@@ -52,7 +53,9 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cluster(cluster) => write!(f, "cluster {}", cluster.id),
-            Self::Unnamed(_) => f.write_str("a cluster of version 0.1"),
+            Self::Unnamed(_) => {
+                f.write_str("a cluster with no id (of version 0.1, or without its views log)")
+            }
         }
     }
 }

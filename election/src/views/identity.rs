@@ -3,8 +3,8 @@
 //! The first view names the cluster with a random id, and so does the first after an upgrade from version 0.1.
 //! A member stores the id when it accepts that view, and is bound to it for good when it installs one.
 //!
-//! A *blank* node, whose storage has no data, belongs to no cluster yet. It takes its configuration from
-//! peers so that it can be let into their view, and until then it can change its mind.
+//! A *blank* node has never been in a view and has no replicated data, so it belongs to no cluster yet. It
+//! takes its configuration from peers so that it can be let into their view, and may yet change its mind.
 
 use std::collections::BTreeSet;
 
@@ -69,7 +69,8 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(super) fn cluster_for(&self, members: &[NodeId], epoch: u64, cx: &Cx<'_, E, S>) -> Cluster {
         self.cluster().unwrap_or_else(|| {
             let graph = self.graph(cx);
-            let accepted = members.iter().filter_map(|id| graph.summary(*id)?.accepted_cluster).min();
+            let accepted = members.iter().filter_map(|id| graph.summary(*id)?.accepted_cluster);
+            let accepted = accepted.max_by_key(|id| (self.may_be_installed(*id, members, cx), *id));
             let has_data = |id| self.hello_of(id).is_some_and(|it| it.origin.is_some());
             let is_upgrade = self.followed().is_some() || members.iter().copied().any(has_data);
             let id = accepted.unwrap_or(ClusterId(cx.me().incarnation.0));
@@ -77,21 +78,41 @@ impl<E: Election, S: Service> Views<E, S> {
         })
     }
 
+    /// Whether a view with this id may have been installed at a node other than `members`. A majority of the
+    /// voters must have accepted it, and those that are absent may have.
+    fn may_be_installed(&self, id: ClusterId, members: &[NodeId], cx: &Cx<'_, E, S>) -> bool {
+        let accepted = |voter| self.graph(cx).summary(voter).and_then(|it| it.accepted_cluster);
+        self.roster().is_majority(|voter| !members.contains(&voter) || accepted(voter) == Some(id))
+    }
+
     /// Whether this node may be in a view with the identity that `proposal` gives.
-    pub(super) fn may_join_cluster(&self, proposal: &Proposal) -> bool {
-        let is_second_id = proposal.names_cluster
-            && self.stored.accepted_cluster.is_some_and(|id| id != proposal.cluster.id);
-        // If every voter is a member, one that had installed the first id would refuse the second.
-        let has_every_voter = proposal.roster.is_everyone(|id| proposal.view.member(id).is_some());
+    pub(super) fn may_join_cluster(&self, proposal: &Proposal, cx: &Cx<'_, E, S>) -> bool {
+        let members: Vec<_> = proposal.view.ids().collect();
+        let rival =
+            self.stored.accepted_cluster.filter(|id| proposal.names_cluster && *id != proposal.cluster.id);
         self.followed().is_none_or(|ours| ours.matches(Origin::Cluster(proposal.cluster)))
-            && (!is_second_id || has_every_voter)
+            && rival.is_none_or(|id| !self.may_be_installed(id, &members, cx))
+    }
+
+    /// Stops a diskless node whose cluster has been founded again. A restart mends that, and nothing else can.
+    pub(super) fn stop_if_outlived(&mut self, cx: &mut Cx<'_, E, S>) -> bool {
+        let Some(ours) = self.origin().filter(|_| self.config.diskless) else { return false };
+        let present = self.present_peers(cx);
+        let has_voter =
+            |id| present.iter().any(|it| it.id == id && it.hello.origin.is_some_and(|it| !it.matches(ours)));
+        let is_outlived = self.roster().is_majority(has_voter);
+        if is_outlived {
+            cx.emit_now(Event::Outlived);
+            self.leave(cx);
+        }
+        is_outlived
     }
 
     /// Has a blank node pick a cluster to join, or go back to founding one if no voter of its pick is left.
     ///
     /// A cluster that is seen working comes first. Failing that, the word of a voter with data is taken, since
     /// this node may be a wiped one that it needs. A lone worker's is not: its directory may be all that is
-    /// left of an earlier cluster. Nor is a lone voter's, while this node has a backup to restore.
+    /// left of an earlier cluster. A node that has a backup to restore trusts only a working cluster.
     pub(super) fn choose_cluster(&mut self, cx: &mut Cx<'_, E, S>) {
         if self.origin().is_some() {
             return;
@@ -129,6 +150,7 @@ impl<E: Election, S: Service> Views<E, S> {
             !chosen.origin().is_some_and(|to| to.matches(Origin::Cluster(it.proposal.cluster)))
         });
         self.set_configuration(chosen, cx);
+        self.peers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|peer| self.send_hello(peer, cx));
         self.reconsider_peers(cx);
     }
 
@@ -148,25 +170,22 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     /// The id of a node's storage, as that node says. One that keeps its state in memory has none.
-    pub(super) fn disk_of(&self, id: NodeId) -> Option<u64> {
-        match self.peers.get(&id) {
-            Some(peer) => peer.hello.as_ref()?.disk,
-            None => self.stored.disk.filter(|_| !self.config.diskless),
-        }
+    pub(super) fn disk_of(&self, id: NodeId, me: NodeId) -> Option<u64> {
+        if id == me { self.stored.disk.filter(|_| !self.config.diskless) } else { self.hello_of(id)?.disk }
     }
 
     /// The disk to record for a voter in a view of `members`.
-    pub(super) fn disk_for(&self, voter: NodeId, members: &[NodeId]) -> Option<u64> {
+    pub(super) fn disk_for(&self, voter: NodeId, members: &[NodeId], me: NodeId) -> Option<u64> {
         match members.contains(&voter) {
-            true => self.disk_of(voter),
+            true => self.disk_of(voter, me),
             false => self.stored.configuration.disks.get(&voter).copied(),
         }
     }
 
     /// Whether a voter runs on the storage that it had in its last view. Storage that was replaced and has
     /// come back doesn't know what the replacement accepted, so it counts as wiped.
-    pub(super) fn has_its_disk(&self, voter: NodeId) -> bool {
-        self.stored.configuration.disks.get(&voter).is_none_or(|disk| self.disk_of(voter) == Some(*disk))
+    pub(super) fn has_its_disk(&self, voter: NodeId, me: NodeId) -> bool {
+        self.stored.configuration.disks.get(&voter).is_none_or(|disk| self.disk_of(voter, me) == Some(*disk))
     }
 
     fn hello_of(&self, id: NodeId) -> Option<&Hello> {

@@ -55,6 +55,8 @@ pub enum Event<E> {
     Removed,
     /// The node has stopped, since it is diskless and its id is a voter's.
     NeedsStorage,
+    /// The node has stopped, since it is diskless and most of its voters now belong to another cluster.
+    Outlived,
     /// This is the roster: at the start, and whenever it has changed.
     Roster(Box<Roster>),
     /// For [`Transport::set_address`](entente_core::Transport::set_address).

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use entente_core::{FencingToken, Member, NodeId, Service, Time};
 
+use super::configuration::Origin;
 use super::interface::{Event, Leader, Timer};
 use super::message::{Message, Objection, Proposal};
 use super::state::{Current, Cx, Stage, Views};
@@ -54,7 +55,7 @@ impl<E: Election, S: Service> Views<E, S> {
         {
             return Some(Objection::OldConfiguration);
         }
-        if !self.may_join_cluster(proposal) {
+        if !self.may_join_cluster(proposal, cx) {
             return Some(Objection::OtherCluster);
         }
         // A dead incarnation's vote must not count once its successor, which may have been wiped and so
@@ -64,7 +65,8 @@ impl<E: Election, S: Service> Views<E, S> {
             return Some(Objection::Unheard(member.id));
         }
         let has_voted = |id| roster.is_voter(id) && graph.summary(id).is_some_and(|it| it.initialized);
-        if self.config.awaits_floor && !view.ids().any(has_voted) {
+        let had_floor = self.helped_to_name(Origin::Cluster(proposal.cluster)) && !proposal.names_cluster;
+        if self.config.awaits_floor && !had_floor && !view.ids().any(has_voted) {
             return Some(Objection::Starting);
         }
         // We don't know whom our last incarnation gave a lease. But if no voter was ever in a view, nobody.

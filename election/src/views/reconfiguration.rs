@@ -112,15 +112,22 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         let is_ours = |view: &&View| view.leader() == cx.id() && view.ids().eq(members.iter().copied());
         let view = self.settled_view(cx).filter(is_ours)?;
-        let mut roster = Roster { steps: self.roster().steps.saturating_add(1), ..self.roster().clone() };
+        // The store ignores a roster with fewer steps than its own. It has more only after a step was lost, or
+        // if the cluster has been founded again around it.
+        let followed = self.followed_by_store(view, cx);
+        let steps = self.roster().steps.max(followed.unwrap_or(0)).saturating_add(1);
+        let mut roster = Roster { steps, ..self.roster().clone() };
         if let Some(next) = roster.next.take() {
             let retiring = &roster.retiring.take().unwrap_or_default() | &(&roster.voters - &next);
             let waits = !retiring.is_empty() || self.has_store(view, cx);
             return Some(Roster { voters: next, retiring: waits.then_some(retiring), ..roster });
         }
-        if let Some(retired) = roster.retiring.take_if(|_| self.has_store_followed(view, cx)) {
+        let is_followed = followed == Some(self.roster().steps) || !self.has_store(view, cx);
+        if let Some(retired) = roster.retiring.take_if(|_| is_followed) {
             roster.addresses.retain(|id, _| !retired.contains(id));
             roster.removed.extend(retired);
+            return Some(roster);
+        } else if roster.retiring.is_some() && followed > Some(self.roster().steps) {
             return Some(roster);
         }
         // Another change may begin while the store is yet to follow: if a new voter has died, only that helps.
@@ -151,11 +158,10 @@ impl<E: Election, S: Service> Views<E, S> {
             || view.ids().filter(|id| roster.is_voter(*id)).all(|id| replica(id).is_some())
     }
 
-    /// Whether the store's voters are the roster's, if there is a store. What a member says is committed.
-    fn has_store_followed(&self, view: &View, cx: &Cx<'_, E, S>) -> bool {
+    /// The steps of the newest roster whose voters, as some member says, Raft has committed.
+    fn followed_by_store(&self, view: &View, cx: &Cx<'_, E, S>) -> Option<u64> {
         let graph = self.graph(cx);
-        let follows = |id| graph.summary(id).and_then(|it| it.replica?.follows) >= Some(self.roster().steps);
-        !self.has_store(view, cx) || view.ids().any(follows)
+        view.ids().filter_map(|id| graph.summary(id)?.replica?.follows).max()
     }
 
     /// Takes the first step of `change` in `roster`, if it can be made from `view`.
@@ -176,7 +182,7 @@ impl<E: Election, S: Service> Views<E, S> {
                 return Err(Declined::Removed(id));
             } else if !(is_present(id) || roster.is_voter(id) || removed) {
                 return Err(Declined::NotMember(id));
-            } else if added && is_present(id) && self.disk_of(id).is_none() {
+            } else if added && is_present(id) && self.disk_of(id, cx.id()).is_none() {
                 return Err(Declined::Diskless(id));
             } else if added && has_store && is_present(id) && replica(id).is_none() {
                 return Err(Declined::NoReplica(id));
@@ -192,8 +198,12 @@ impl<E: Election, S: Service> Views<E, S> {
                 next.iter().copied().filter(|id| !can_vote(*id)).collect(),
             ));
         }
+        // Raft needs every newcomer, and a majority of the new voters, of which some may have been wiped.
         let lags = |id: &&NodeId| has_store && !replica(**id).is_some_and(|it| it.caught_up);
-        if let Some(&id) = next.difference(&roster.voters).find(lags) {
+        let has_majority = next == roster.voters || is_majority(&next, |id| !lags(&&id));
+        let mut needed =
+            next.iter().filter(|id| !roster.voters.contains(id) || (!has_majority && can_vote(**id)));
+        if let Some(&id) = needed.find(lags) {
             return Err(Declined::NotCaughtUp(id));
         }
         for &id in &next {

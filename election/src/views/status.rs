@@ -48,7 +48,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let summaries: BTreeMap<NodeId, &Summary> = heard.chain([(me, &*self.summary)]).collect();
         let is_linked = |id| id == me || summaries.get(&id).is_some_and(|it| it.hears.contains(&me));
         let is_initialized =
-            |id| summaries.get(&id).is_some_and(|it| it.initialized) && self.has_its_disk(id);
+            |id| summaries.get(&id).is_some_and(|it| it.initialized) && self.has_its_disk(id, me);
         let refused = self.peers.iter().filter_map(|(id, peer)| match &peer.relation {
             Relation::Refused(reason) => Some((*id, reason.to_string())),
             _ => None,

@@ -37,6 +37,8 @@ pub(super) struct Founding {
     /// The checksum of the plan's backup.
     backup_checksum: u32,
     started: Time,
+    /// When it was allowed to found the store. Only from then on can it hear the nodes that have entries.
+    allowed: Time,
     /// A random number, from which a restored store's first revision is drawn.
     random: u64,
     /// Whether this node has founded the group, or has heard of a node that has entries.
@@ -48,7 +50,21 @@ pub(super) struct Founding {
 impl Founding {
     pub(super) fn new(plan: Plan, random: u64, now: Time) -> Self {
         let backup_checksum = plan.restore.as_ref().map_or(0, |restore| restore.backup.checksum());
-        Self { plan, backup_checksum, started: now, random, is_founded: false, restore_minutes: None }
+        Self {
+            plan,
+            backup_checksum,
+            started: now,
+            allowed: now,
+            random,
+            is_founded: false,
+            restore_minutes: None,
+        }
+    }
+
+    pub(super) fn allow(&mut self, now: Time) {
+        if std::mem::take(&mut self.plan.awaits_permission) {
+            self.allowed = now;
+        }
     }
 
     /// A checksum of the voters and the backup that this node would found the store with.
@@ -95,7 +111,7 @@ impl Founding {
         // With `bootstrap` a majority will do, once any node that has entries has had the time to say so.
         let by_bootstrap = self.plan.bootstrap
             && restore.is_none()
-            && elapsed >= consensus.tuning.failover
+            && now - self.allowed >= consensus.tuning.failover
             && voters.contains(&me.node)
             && 2 * ready > voters.len();
         if self.is_founded || self.plan.awaits_permission || !(as_first_voter || by_bootstrap) {

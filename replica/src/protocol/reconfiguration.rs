@@ -31,6 +31,12 @@ fn matched(metrics: &Metrics, member: &Identity) -> Option<LogId> {
     *metrics.replication.as_ref()?.get(member)?
 }
 
+/// Whether another node is heard, and hasn't said that it runs on other storage than `member` names.
+fn is_running(consensus: &Consensus, peers: &Peers, member: Identity) -> bool {
+    consensus.network.hears(member.node)
+        && peers.identity(member.node).is_none_or(|present| present == member)
+}
+
 impl Reconfiguration {
     pub(super) fn new(now: Time) -> Self {
         Self { last_as_follower: now, under_way: None, seen: None }
@@ -91,9 +97,16 @@ impl Reconfiguration {
             let ready = peers.identity_as_voter(node).filter(has_caught_up);
             ready.or_else(sitting).or((node == me.node).then_some(me))
         };
-        // Until all voters of a new roster are ready, the old voters stay, and wiped ones get their places back.
+        // A change that can't commit can't be taken back either, and would stop the store for good.
+        let can_commit = |wanted: &BTreeSet<Identity>| {
+            2 * wanted.iter().filter(|it| **it == me || is_running(consensus, peers, **it)).count()
+                > wanted.len()
+        };
+        // Until each voter of a new roster has a vote or has caught up, and a majority of them is running, the
+        // old voters stay, and wiped ones get their places back.
         let roster = consensus.applied().state.data.roster.clone().filter(|it| !it.voters.is_empty());
         let wanted = roster.and_then(|roster| roster.voters.iter().map(|node| best(*node)).collect());
+        let wanted = wanted.filter(can_commit);
         let wanted = wanted.unwrap_or_else(|| voters.iter().filter_map(|voter| best(voter.node)).collect());
         if wanted != *voters {
             // A later roster may be waiting to be applied. If it names the present voters, it will be reported as
@@ -123,8 +136,7 @@ pub(super) fn successor(
 ) -> Option<(Identity, bool)> {
     let is_fit = |voter: &Identity| {
         *voter != consensus.me
-            && consensus.network.hears(voter.node)
-            && peers.identity(voter.node).is_none_or(|present| present == *voter)
+            && is_running(consensus, peers, *voter)
             && peers.health(voter.node, now) <= worst
     };
     consensus.metrics(|metrics| {

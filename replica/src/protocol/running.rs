@@ -121,7 +121,7 @@ impl Running {
                 None
             }
             Request::AllowFounding => {
-                self.founding.plan.awaits_permission = false;
+                self.founding.allow(now);
                 self.try_found(now);
                 None
             }

@@ -154,3 +154,35 @@ fn three_voters_become_five_and_then_three_others_under_faults_with_no_lost_comm
         Ok(())
     });
 }
+
+/// The wiped node's vote still belongs to its old disk, so it and one other are no majority of two.
+#[test]
+fn a_voter_is_not_removed_from_beside_a_wiped_one_that_is_yet_to_catch_up() {
+    replicated(3).check(1, async |cluster| {
+        let [leader, wiped, leaving] = cluster.roles().await;
+        cluster.put(leader, "k", "v").await?;
+        cluster.wipe(wiped);
+        // The views would wait for it, so the roster is given to the store directly.
+        sleep(2 * SECOND).await;
+        ReplicaControl::of(cluster.node(leader).replica()?).set_voters(9, nodes([leader, wiped]));
+        sleep(2 * SECOND).await;
+        cluster.put(leader, "k", "w").await?;
+
+        cluster.start(wiped)?;
+        sleep(8 * SECOND).await;
+        assert!(!cluster.store_status(leader).voters.contains(&NodeId(leaving)));
+        assert_eq!(cluster.get(wiped, "k").await?.unwrap(), "w");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_call_on_the_copy_of_a_node_that_has_crashed_fails() {
+    replicated(3).check(1, async |cluster| {
+        cluster.ready().await;
+        let copy = cluster.node(1).replica()?.clone();
+        cluster.crash(1);
+        assert!(copy.read_async(async |txn| txn.get_async("t", "k").await).await.is_err());
+        Ok(())
+    });
+}

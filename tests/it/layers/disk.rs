@@ -29,7 +29,7 @@ impl Disk {
         self.0.1.notify_all();
     }
 
-    pub(super) fn mount(&self, directory: &Path) -> impl Storage {
+    pub(super) fn mount(&self, directory: &Path) -> impl Storage + use<> {
         Mounted(self.clone(), FileStorage::open(directory).unwrap())
     }
 }

@@ -1,6 +1,8 @@
 //! Storage belongs to one founding of one cluster.
 
-use entente::Node;
+use std::time::Duration;
+
+use entente::{Node, Storage};
 
 use super::machines::{
     BALANCES, Machines, balance, deposit, ready, set_balance, until_it_says, was_written, write_at,
@@ -69,7 +71,7 @@ fn a_restore_waits_for_a_voter_that_still_has_its_old_directory_and_says_so() {
     let stray = machines.node(3, "old").start().unwrap();
     let start = |id| machines.node(id, "new").restore(backup.clone()).start().unwrap();
     let mut new = vec![start(1), start(2)];
-    until_it_says(&new[0], &format!("the storage of node 3 to cluster {old_id}"));
+    until_it_says(&new[0], &format!("the storage of node 3 belongs to cluster {old_id}"));
 
     drop(stray);
     new.push(start(3));
@@ -92,4 +94,20 @@ fn a_directory_that_was_replaced_and_comes_back_counts_as_wiped() {
     until_it_says(&nodes[0], "no majority that has its storage (nodes with none: 3)");
     nodes.push(machines.node(2, "first").start().unwrap());
     together(&nodes);
+}
+
+/// These are the manual's steps for changing the lease.
+#[test]
+fn a_cluster_whose_views_logs_were_deleted_keeps_its_data_and_can_change_its_voters() {
+    let machines = Machines::new();
+    let old = machines.cluster(3, "data");
+    set_balance(&old[0], 5);
+    drop(old);
+    (1..=3).for_each(|id| machines.storage(id, "data").remove("views").unwrap());
+
+    let lease = Duration::from_millis(900);
+    let mut nodes = ready((1..=4).map(|id| machines.node(id, "data").lease(lease)));
+    until("it is replaced", || nodes[1].replace_voter(1, 4).is_ok());
+    nodes.drain(..2);
+    assert_eq!(balance(&nodes[1]), Some(5));
 }

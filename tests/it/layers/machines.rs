@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use entente::{Builder, Node, Table, Tcp};
+use entente::{Builder, Node, Storage, Table, Tcp};
 use tempfile::TempDir;
 
 use super::disk::Disk;
@@ -26,6 +26,11 @@ impl Machines {
         &self.disks[id as usize - 1]
     }
 
+    /// The directory of machine `id` that is called `name`.
+    pub(super) fn storage(&self, id: u64, name: &str) -> impl Storage + use<> {
+        self.disk(id).mount(&self.directories.path().join(format!("{name}-{id}")))
+    }
+
     /// Node `id` with no storage and no copy of the replicated store.
     pub(super) fn diskless(&self, id: u64) -> Builder {
         let address = |id: u64| &self.addresses[id as usize - 1];
@@ -37,7 +42,7 @@ impl Machines {
 
     /// Node `id` on its directory called `name`, with no copy of the replicated store.
     pub(super) fn plain(&self, id: u64, name: &str) -> Builder {
-        self.diskless(id).storage(self.disk(id).mount(&self.directories.path().join(format!("{name}-{id}"))))
+        self.diskless(id).storage(self.storage(id, name))
     }
 
     /// Node `id` on its directory called `name`, with everything on.

@@ -115,7 +115,7 @@ fn a_cluster_that_was_never_upgraded_refuses_a_released_directory() {
     let stray = start_one(3, &network, &old, |it| it);
     together(&ours);
     for node in [&ours[0], &stray] {
-        until("it is refused by name", || node.status().summary.contains("a cluster of version 0.1"));
+        until("it is refused by name", || node.status().summary.contains("a cluster with no id"));
     }
     assert!(!stray.is_ready());
     drop((ours, stray));

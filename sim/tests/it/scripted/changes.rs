@@ -206,3 +206,26 @@ fn a_former_voter_runs_on_until_the_store_has_dropped_it_whoever_leads_by_then()
     await_change(&mut scene, 5);
     scene.await_view(&[2, 4, 5]);
 }
+
+#[test]
+fn a_store_that_followed_an_earlier_founding_further_is_still_waited_for() {
+    let mut scene = with_a_store();
+    (1..=4).for_each(|node| report(&mut scene, node, 2));
+    scene.wait(0.1);
+    ask_for(&mut scene, 5, Change::new().promote(4).remove(1));
+    scene.wait(3.0);
+    assert!(!scene.has_told(1, |event| *event == Event::Removed));
+
+    let steps = scene.protocol(3).unwrap().roster().steps();
+    report(&mut scene, 2, steps);
+    await_change(&mut scene, 5);
+}
+
+#[test]
+fn no_voter_is_removed_while_the_rest_need_a_copy_that_lags() {
+    let mut scene = with_a_store();
+    scene.request(2, Request::Replica(ReplicaState::default()));
+    scene.wait(0.1);
+    ask_for(&mut scene, 5, Change::new().remove(1));
+    await_refusal(&mut scene, 5, Declined::NotCaughtUp(NodeId(2)));
+}

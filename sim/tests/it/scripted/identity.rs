@@ -31,6 +31,35 @@ fn a_later_candidate_reuses_the_id_that_an_absent_node_has_installed() {
 }
 
 #[test]
+fn ids_that_only_their_candidates_accepted_hold_up_no_view() {
+    let mut scene = Scene::new(5, voters(5).bootstrap(true));
+    (1..=2).for_each(|node| scene.start(node));
+    for candidate in [4, 3] {
+        scene.start(candidate);
+        scene.await_message(1, candidate, "PreVoteGranted");
+        (1..=2).for_each(|node| scene.cut(candidate, node));
+        scene.wait(0.01);
+        scene.crash(candidate);
+        assert_eq!([candidate, 1].map(|node| scene.protocol(node).map(|it| it.epoch())), [None, Some(0)]);
+        scene.wait(1.0);
+        scene.heal();
+    }
+    (3..=4).for_each(|node| scene.start(node));
+    scene.await_view(&[1, 2, 3, 4]);
+}
+
+#[test]
+fn a_diskless_worker_stops_once_its_cluster_has_been_founded_again() {
+    let config = |id| if id == 2 { Config::joining([NodeId(1)]).diskless(true) } else { voters(1) };
+    let mut scene = Scene::of(2, move |id| stack(config(id), locks::Config::default())).started();
+    scene.wipe(1);
+    scene.wait(2.0);
+    scene.forget_tokens();
+    scene.start(1);
+    assert!(scene.within(1.0, |scene| scene.has_told(2, |event| *event == Event::Outlived)));
+}
+
+#[test]
 fn new_founders_do_not_take_the_word_of_a_worker_that_outlived_its_cluster() {
     let config = |id| if id == 4 { Config::joining((1..=3).map(NodeId)) } else { voters(3) };
     let mut scene = Scene::of(4, move |id| stack(config(id), locks::Config::default())).started();
