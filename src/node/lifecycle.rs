@@ -58,13 +58,8 @@ impl Node {
     pub(super) fn crash(&self, cut_the_power: impl FnOnce()) {
         let parts = self.parts();
         parts.multiplexer.mute();
-        // Under the views' lock, so that a write which the cut makes fail isn't taken for the reason.
-        parts.views.turn(|turn| {
-            cut_the_power();
-            let (host, after) = turn.host_and_after();
-            host.close(Error::ShutDown, after);
-        });
-        parts.replica.iter().for_each(|replica| replica.halt());
+        parts.runtime.ignore_failures();
+        cut_the_power();
         self.shutdown();
     }
 }

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
@@ -46,13 +46,15 @@ pub struct Handle {
 
 struct Shared {
     timers: AtomicU64,
+    ignores_failures: AtomicBool,
     failure: Arc<Watch<Option<Failure>>>,
 }
 
 impl Handle {
     /// The handle of one node.
     pub fn new(runtime: impl Runtime) -> Self {
-        let shared = Shared { timers: AtomicU64::new(0), failure: Arc::new(Watch::new(None)) };
+        let (timers, ignores_failures) = Default::default();
+        let shared = Shared { timers, ignores_failures, failure: Arc::new(Watch::new(None)) };
         Self { runtime: Arc::new(runtime), shared: Arc::new(shared) }
     }
 
@@ -120,6 +122,11 @@ impl Handle {
         self.shared.fail(failure);
     }
 
+    /// Records no failure from now on. It is for a crash that a test causes, which makes writes fail.
+    pub fn ignore_failures(&self) {
+        self.shared.ignores_failures.store(true, Ordering::SeqCst);
+    }
+
     /// The first failure, if there has been one.
     pub fn failure(&self) -> Option<Failure> {
         self.shared.failure.get()
@@ -133,7 +140,9 @@ impl Handle {
 
 impl Shared {
     fn fail(&self, failure: Failure) {
-        self.failure.update(&mut After::new(), |first| _ = first.get_or_insert(failure));
+        if !self.ignores_failures.load(Ordering::SeqCst) {
+ self.failure.update(&mut After::new(), |first| _ = first.get_or_insert(failure));
+}
     }
 }
 

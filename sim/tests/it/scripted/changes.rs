@@ -124,6 +124,8 @@ fn former_voters_stay_until_the_new_ones_have_recorded_that_they_are_not_needed(
     scene.hold_ordered(1, 2);
     scene.hold_ordered(1, 3);
     scene.await_message(3, 1, "Hello");
+    scene.hold_ordered(2, 1);
+    scene.hold_ordered(3, 1);
     scene.set_weather(Weather::steady(leases(0.0001)));
     scene.release(2, 3);
     scene.wait(0.1);
