@@ -2,7 +2,7 @@
 //!
 //! - [`Transport`], [`Clock`] and [`Storage`] are the three ways to the outside world.
 //! - A [`Protocol`] is a distributed algorithm written as a plain state machine.
-//! - A [`Driver`] steps it, makes its messages ordered and exactly-once, and holds its effects back
+//! - A driver steps it, makes its messages ordered and exactly-once, and holds its effects back
 //!   until the records that they rest on are durable.
 //! - A [`Runner`] runs that driver on a [`Runtime`](runtime::Runtime): real threads, or `entente-sim`.
 
@@ -10,14 +10,12 @@
 
 mod clock;
 mod id;
-mod lamport;
 #[doc(hidden)]
-pub mod measure;
+pub mod internal;
+mod lamport;
 mod protocol;
 pub mod runtime;
 mod storage;
-#[doc(hidden)]
-pub mod sync;
 mod token;
 mod transport;
 mod view;
@@ -26,7 +24,7 @@ pub mod wait;
 pub use clock::{Clock, Time};
 pub use id::{Incarnation, Member, NodeId};
 pub use lamport::{LamportClock, Timestamp};
-pub use protocol::driver::{Driver, StartError};
+pub use protocol::driver::StartError;
 pub use protocol::link::MAX_MESSAGE;
 pub use protocol::service::Service;
 pub use protocol::settings::Settings;
@@ -37,12 +35,4 @@ pub use token::{FencingToken, InvalidToken};
 pub use transport::{Inbox, MIN_PACKET, Receiver, Transport, TransportError};
 pub use view::View;
 
-// For the simulator, the model checker and `Node`. These may change in any release.
-#[doc(hidden)]
-pub use {
-    protocol::driver::Observer,
-    protocol::journal::Batch,
-    protocol::link::Packets,
-    protocol::machine::{Input, Machine, Output},
-    runtime::multiplexer::{Channel, Multiplexer},
-};
+use self::internal::{Batch, Driver, Input, Machine, Output, Packets, measure, sync};

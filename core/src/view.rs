@@ -53,7 +53,6 @@ impl View {
 
     /// Whether a view that was decoded is one that [`new`](Self::new) could make, with its leader
     /// among its members.
-    #[doc(hidden)]
     pub fn is_well_formed(&self) -> bool {
         self.members.is_sorted_by(|a, b| a.id < b.id) && self.member(self.leader).is_some()
     }

@@ -8,6 +8,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{self, Wake, Waker};
 
+use entente_core::internal::Driver;
 use entente_core::wait::{After, Answer, Reply, oneshot};
 use entente_core::*;
 use loom::cell::UnsafeCell;

@@ -2,7 +2,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, PeerEvent, Protocol, Time};
+use entente_core::internal::{Input, Machine, Output};
+use entente_core::{Incarnation, Member, NodeId, PeerEvent, Protocol, Time};
 
 use crate::Script;
 

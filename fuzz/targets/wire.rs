@@ -14,9 +14,8 @@ mod hello;
 
 use std::time::Duration;
 
-use entente_core::{
-    Context, Driver, Incarnation, Input, MIN_PACKET, Member, Never, NodeId, Packets, Protocol, Settings, Time,
-};
+use entente_core::internal::{Driver, Input, Packets};
+use entente_core::{Context, Incarnation, MIN_PACKET, Member, Never, NodeId, Protocol, Settings, Time};
 use entente_fuzz::Script;
 use entente_io::MemoryStorage;
 

@@ -60,7 +60,7 @@ impl PacketQueue {
         if frames.len() + PREFIX + length(parts) <= limit {
             push(frames, parts);
         } else {
-            entente_core::measure::count("entente_packets_dropped_total");
+            entente_core::internal::measure::count("entente_packets_dropped_total");
         }
     }
 

@@ -37,7 +37,7 @@ impl Instance {
         runtime: Handle,
         storage: impl Storage,
     ) -> Self {
-        let (me, storage) = (runner.turn(|turn| turn.driver().me()), Box::new(storage));
+        let (me, storage) = (runner.turn(|turn| turn.me()), Box::new(storage));
         Self { me, runtime, runner, next_time: AtomicU64::new(1), storage: Mutex::new(Some(storage)) }
     }
 

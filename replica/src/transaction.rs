@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, mem};
 
-use entente_core::measure::Stopwatch;
+use entente_core::internal::measure::Stopwatch;
 use entente_core::wait::block_on;
 use entente_txn::internal::{
     Bytes, Caller, Key, PollOperations, Retryable, Span, Writes, nested, record_commit, span_of,

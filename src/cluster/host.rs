@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use entente_core::internal::Multiplexer;
 use entente_core::runtime::Pending;
 use entente_core::wait::{After, Watch};
-use entente_core::{Incarnation, Multiplexer, Transport};
+use entente_core::{Incarnation, Transport};
 use entente_election::views::{ClusterId, Declined, Event, Roster};
 
 /// What the node's other parts need to know of the cluster.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use entente_core::measure::Stopwatch;
+use entente_core::internal::measure::Stopwatch;
 use entente_core::wait::{Answer, block_on};
 use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::locks::{Acquire, Failure, Request, Ticket};

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use entente_core::internal::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use entente_core::runtime::Handle;
-use entente_core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use entente_core::wait::{After, Watch, Watcher, block_on};
 use entente_core::{FencingToken, Time};
 

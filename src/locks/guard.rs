@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use entente_core::FencingToken;
-use entente_core::measure::Stopwatch;
+use entente_core::internal::measure::Stopwatch;
 use entente_core::runtime::may_block;
 use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::Name;
@@ -107,7 +107,7 @@ impl Node {
             host.locks.waiting.cancel(&ticket, after);
             let release = Request::Release(name.clone(), ticket);
             turn.request(ViewRequest::Service(detector::Request::Locks(release)));
-            let (now, passed_on) = (turn.now(), turn.driver().has_packets());
+            let (now, passed_on) = (turn.now(), turn.has_packets());
             turn.host().locks.yielding.after_release(now, name, passed_on)
         });
         if yields && may_block() {

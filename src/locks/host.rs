@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
+use entente_core::internal::measure;
 use entente_core::runtime::{Handle, Pending};
 use entente_core::wait::{After, Watch};
-use entente_core::{FencingToken, NodeId, Time, measure};
+use entente_core::{FencingToken, NodeId, Time};
 use entente_deadlock::Deadlock;
 use entente_election::views;
 use entente_mutex_algos::Name;

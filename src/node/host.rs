@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use entente_core::internal::measure;
 use entente_core::runtime::Handle;
 use entente_core::wait::{After, Watch};
-use entente_core::{Host, NodeId, StorageError, measure};
+use entente_core::{Host, NodeId, StorageError};
 use entente_election::AnyElection;
 use entente_election::views::{Event, Views};
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use entente_core::internal::Multiplexer;
 use entente_core::runtime::Handle;
 use entente_core::wait::Watch;
-use entente_core::{Multiplexer, NodeId, Runner, Storage, Time};
+use entente_core::{NodeId, Runner, Storage, Time};
 use entente_election::views::Request;
 use entente_txn::commit::Coordinator;
 use entente_txn::internal::CoordinatorControl;

@@ -5,11 +5,12 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use entente_core::internal::{Driver, Multiplexer};
 use entente_core::runtime::TaskKind;
 use entente_core::wait::Watch;
 use entente_core::{
-    Driver, Environment, FencingToken, Incarnation, MIN_PACKET, Member, Multiplexer, NodeId, Runner,
-    Settings, StartError, Storage, Transport,
+    Environment, FencingToken, Incarnation, MIN_PACKET, Member, NodeId, Runner, Settings, StartError,
+    Storage, Transport,
 };
 use entente_election::Election;
 use entente_election::views::{self, MAX_VOTERS, Views};

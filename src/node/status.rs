@@ -96,7 +96,7 @@ impl Cluster {
             turn.tick();
             let mut views = turn.protocol().status(parts.id);
             let mut refused = std::mem::take(&mut views.refused);
-            refused.extend(turn.driver().refusals().map(|(peer, reason)| (peer, reason.to_owned())));
+            refused.extend(turn.refusals().map(|(peer, reason)| (peer, reason.to_owned())));
             Self { id: parts.id, views, refused, stopped: turn.host().stopped.clone() }
         })
     }

@@ -36,8 +36,8 @@ pub(super) fn supervise(parts: Arc<Parts>) -> impl Future<Output = ()> {
             parts.commit().halt();
         }
         if parts.multiplexer.is_muted() {
- parts.replica.iter().for_each(|replica| replica.halt());
-}
+            parts.replica.iter().for_each(|replica| replica.halt());
+        }
         let mut closing = pin!(close_logs(&parts));
         let timeout = if has_failed { CLOSE_TIMEOUT } else { Duration::MAX };
         let is_closed = parts.runtime.timeout(timeout, &mut closing).await.is_some();

@@ -3,7 +3,7 @@
 use std::task::Poll;
 
 use entente_core::StorageError;
-use entente_core::measure::Stopwatch;
+use entente_core::internal::measure::Stopwatch;
 use entente_deadlock::Reason;
 use serde::{Deserialize, Serialize};
 

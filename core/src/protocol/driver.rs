@@ -79,7 +79,6 @@ struct Inner<P: Protocol> {
 impl<P: Protocol> Driver<P> {
     /// Opens the log called `name` and shows `protocol` its records. The first input must then be
     /// [`Input::Start`].
-    #[doc(hidden)]
     pub fn open(
         me: Member,
         mut protocol: P,
@@ -109,7 +108,6 @@ impl<P: Protocol> Driver<P> {
 /// Whoever runs it hands in requests, packets and the time. After any of those it calls
 /// [`flush`](Self::flush) and sends the packets, writes any [`batch`](Self::batch) once the last is
 /// done, and arranges an [`Input::Tick`] at the [`deadline`](Self::deadline).
-#[doc(hidden)]
 impl<P: Protocol> Driver<P> {
     /// Handles an input from within this node.
     pub fn step(&mut self, now: Time, input: Input<P>, observer: &mut impl Observer<P>) {

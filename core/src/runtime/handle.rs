@@ -141,8 +141,8 @@ impl Handle {
 impl Shared {
     fn fail(&self, failure: Failure) {
         if !self.ignores_failures.load(Ordering::SeqCst) {
- self.failure.update(&mut After::new(), |first| _ = first.get_or_insert(failure));
-}
+            self.failure.update(&mut After::new(), |first| _ = first.get_or_insert(failure));
+        }
     }
 }
 

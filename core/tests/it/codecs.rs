@@ -1,6 +1,7 @@
 //! Packets and journal batches: what is encoded decodes to the same, and no bytes cause a panic.
 
-use entente_core::{Driver, MIN_PACKET, Settings, StartError, StorageError, Time};
+use entente_core::internal::Driver;
+use entente_core::{MIN_PACKET, Settings, StartError, StorageError, Time};
 use proptest::collection::vec;
 use proptest::prelude::*;
 

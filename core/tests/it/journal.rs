@@ -1,6 +1,7 @@
 //! What a later incarnation reads back, and which logs it refuses.
 
-use entente_core::{Context, Driver, MIN_PACKET, Settings, StartError, StorageError, Time};
+use entente_core::internal::Driver;
+use entente_core::{Context, MIN_PACKET, Settings, StartError, StorageError, Time};
 
 use crate::disk::Disk;
 use crate::wire::{Puppet, member, order};

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use entente_core::{Context, Incarnation, Input, Machine, NodeId, Output, PeerEvent, Time};
+use entente_core::internal::{Input, Machine, Output};
+use entente_core::{Context, Incarnation, NodeId, PeerEvent, Time};
 
 use crate::wire::{News::Said, Puppet, member, order};
 

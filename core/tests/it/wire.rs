@@ -3,9 +3,9 @@
 use std::mem;
 use std::time::Duration;
 
+use entente_core::internal::{Driver, Input, Packets};
 use entente_core::{
-    Checkpoint, Context, Driver, Incarnation, Input, MIN_PACKET, Member, NodeId, Packets, PeerEvent,
-    Protocol, Settings, Time,
+    Checkpoint, Context, Incarnation, MIN_PACKET, Member, NodeId, PeerEvent, Protocol, Settings, Time,
 };
 
 use crate::disk::Disk;

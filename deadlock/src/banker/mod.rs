@@ -34,7 +34,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use entente_core::sync::Mutex;
+use entente_core::internal::sync::Mutex;
 use entente_core::wait::{After, Answer, Reply, oneshot};
 
 use self::allocation::{Allocation, Amounts};

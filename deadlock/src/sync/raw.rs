@@ -10,7 +10,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use entente_core::sync::Mutex;
+use entente_core::internal::sync::Mutex;
 use entente_core::wait::{After, Answer, Reply, oneshot};
 
 use super::name::Name;

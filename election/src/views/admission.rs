@@ -125,7 +125,7 @@ impl<E: Election, S: Service> Views<E, S> {
         match relation {
             // A blank node refuses everyone for a moment, until it has chosen its cluster.
             Relation::Refused(reason) if self.origin().is_some() || hello.origin.is_none() => {
-                entente_core::measure::count("entente_refusals_total");
+                entente_core::internal::measure::count("entente_refusals_total");
                 tracing::warn!(node = %cx.id(), peer = %id, "can't work with a peer: {reason}");
             }
             Relation::Accepted => self.on_own_address(id, hello.address.clone(), cx),

@@ -17,7 +17,7 @@
 //! side by side, so they take no more room than their bytes.
 
 use entente_core::StorageError;
-use entente_core::measure::Stopwatch;
+use entente_core::internal::measure::Stopwatch;
 
 use super::directory::OpenFile;
 use super::format::{BLOCK, Frame, SLOT_HEADER, SLOTS, Segment, pad};

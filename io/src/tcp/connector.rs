@@ -8,7 +8,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use entente_core::{NodeId, measure};
+use entente_core::NodeId;
+use entente_core::internal::measure;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Poll, Registry, Token};
 

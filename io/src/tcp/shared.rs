@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
-use entente_core::{NodeId, measure};
+use entente_core::NodeId;
+use entente_core::internal::measure;
 use mio::{Token, Waker};
 use parking_lot::Mutex;
 

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use entente_core::sync::atomic::AtomicBool;
-use entente_core::sync::{Condvar, Mutex};
+use entente_core::internal::sync::atomic::AtomicBool;
+use entente_core::internal::sync::{Condvar, Mutex};
 
 use super::sync::Backoff;
 

@@ -25,7 +25,7 @@ use std::mem::{self, MaybeUninit};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
-use entente_core::sync::atomic::AtomicU64;
+use entente_core::internal::sync::atomic::AtomicU64;
 
 use super::error::{PopError, PushError};
 use super::sync::{Backoff, Cell};

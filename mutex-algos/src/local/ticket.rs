@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use entente_core::sync::thread;
+use entente_core::internal::sync::thread;
 use lock_api::{GuardSend, RawMutex};
 
 use super::sync::{Backoff, LockWord};

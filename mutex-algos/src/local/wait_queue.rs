@@ -18,8 +18,8 @@ use std::mem;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::task::{Poll, Waker};
 
-use entente_core::sync::Mutex;
-use entente_core::sync::atomic::AtomicU64;
+use entente_core::internal::sync::Mutex;
+use entente_core::internal::sync::atomic::AtomicU64;
 
 /// This bit is set in the word whenever the queue isn't empty. It may stay set until the next notification.
 pub(super) const WAITING: u64 = 1;

@@ -72,7 +72,7 @@ fn a_long_entry_is_applied_in_several_steps() {
     stepper.hung.insert(1);
     (0..40).for_each(|_| stepper.write(1));
     stepper.hung.clear();
-    stepper.input(1, entente_core::Input::Tick);
+    stepper.input(1, entente_core::internal::Input::Tick);
     assert!((1..=8).contains(&revision(&stepper, 1)), "one step made {} revisions", revision(&stepper, 1));
     stepper.pass(Duration::from_millis(1));
     assert_eq!(revision(&stepper, 1), 40);

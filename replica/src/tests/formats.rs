@@ -127,7 +127,7 @@ fn a_peer_in_format_1_refuses_this_one_by_name() {
     let network = LocalNetwork::new(1..=2);
     let old = start_in_format_1(1, network.transport(1), &MemoryStorage::new()).unwrap();
     let _new = patient().start(2, network.transport(2), SystemClock, MemoryStorage::new()).unwrap();
-    let refusal = || old.turn(|turn| turn.driver().refusals().next().map(|(_, why)| why.to_owned()));
+    let refusal = || old.turn(|turn| turn.refusals().next().map(|(_, why)| why.to_owned()));
     while refusal().is_none() {
         std::thread::sleep(Duration::from_millis(10));
     }

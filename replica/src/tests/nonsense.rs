@@ -1,6 +1,7 @@
 //! Messages that decode, and make no sense.
 
-use entente_core::{Input, NodeId};
+use entente_core::NodeId;
+use entente_core::internal::Input;
 use entente_sim::{Rng, demand, seeds};
 
 use super::stepper::{SECOND, Stepper};

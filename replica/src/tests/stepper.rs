@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, Time};
+use entente_core::internal::{Input, Machine, Output};
+use entente_core::{Incarnation, Member, NodeId, Time};
 use entente_txn::internal::Key;
 use entente_txn::{Attempt, TransactionId};
 

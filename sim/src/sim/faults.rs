@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use entente_core::{Driver, Incarnation, Input, MIN_PACKET, Member, NodeId, Protocol, Settings};
+use entente_core::internal::{Driver, Input};
+use entente_core::{Incarnation, MIN_PACKET, Member, NodeId, Protocol, Settings};
 
 use super::node::Running;
 use super::{Happening, Sim};

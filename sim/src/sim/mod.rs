@@ -9,7 +9,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use entente_core::{Driver, Input, NodeId, Observer, Packets, Protocol, Time};
+use entente_core::internal::{Driver, Input, Observer, Packets};
+use entente_core::{NodeId, Protocol, Time};
 use entente_io::SimulatedDisk;
 
 use self::node::{Due, SimNode};

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use entente_core::{Batch, Driver, Log, Protocol};
+use entente_core::internal::{Batch, Driver};
+use entente_core::{Log, Protocol};
 use entente_io::{FileStorage, SimulatedDisk};
 
 use crate::clock::DriftingClock;

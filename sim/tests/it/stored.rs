@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use entente_core::{Driver, Incarnation, Input, MIN_PACKET, Member, NodeId, Settings, Storage, Time};
+use entente_core::internal::{Driver, Input};
+use entente_core::{Incarnation, MIN_PACKET, Member, NodeId, Settings, Storage, Time};
 use entente_election::AnyElection;
 use entente_election::views::{Config, Views};
 use entente_io::MemoryStorage;

@@ -1,7 +1,7 @@
 //! Telling the operator of transactions that need attention, through traces and gauges.
 
 use entente_core::NodeId;
-use entente_core::measure::Share;
+use entente_core::internal::measure::Share;
 
 use super::heuristic::HeuristicOutcome;
 use super::outcome::Doubt;

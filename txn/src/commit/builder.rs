@@ -167,7 +167,7 @@ impl Builder {
             StartError::Storage(error) => error.into(),
             other => Error::Invalid(other.to_string()),
         })?;
-        let (me, time) = runner.turn(|turn| (turn.driver().me(), turn.protocol().two_phase.first_time()));
+        let (me, time) = runner.turn(|turn| (turn.me(), turn.protocol().two_phase.first_time()));
         store.observe(time);
         worker.start(store.clone(), id);
         Ok(Coordinator(Arc::new(Service { me, runner, store, outside, decision_log, timeout, runtime })))

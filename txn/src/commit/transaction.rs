@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fmt, mem};
 
 use entente_core::NodeId;
-use entente_core::measure::Stopwatch;
+use entente_core::internal::measure::Stopwatch;
 use entente_core::wait::block_on;
 
 use super::message::Reply;

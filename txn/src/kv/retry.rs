@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
+use entente_core::internal::sync::thread;
 use entente_core::runtime::{Handle, may_block};
-use entente_core::sync::thread;
 use entente_core::wait::block_on;
 
 use crate::{Attempt, Error};

@@ -27,8 +27,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use entente_core::internal::sync::Mutex;
 use entente_core::runtime::{Failure, Handle, may_block};
-use entente_core::sync::Mutex;
 use entente_core::wait::{block_on, wake};
 
 use self::branch::Branch;

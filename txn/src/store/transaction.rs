@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use entente_core::measure::Stopwatch;
+use entente_core::internal::measure::Stopwatch;
 use entente_core::runtime::TaskKind;
 use entente_core::wait::block_on;
 

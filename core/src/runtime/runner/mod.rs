@@ -20,7 +20,8 @@ use super::{Environment, Failure, Handle, TaskKind};
 use crate::sync::{Mutex, MutexGuard};
 use crate::wait::{After, Watch, block_on};
 use crate::{
-    Driver, Inbox, Input, NodeId, Packets, Protocol, Receiver, StartError, StorageError, Time, Transport,
+    Driver, Inbox, Input, Member, NodeId, Packets, Protocol, Receiver, StartError, StorageError, Time,
+    Transport,
 };
 
 /// The user's side of a running protocol. It lives under the runner's lock, so it must be quick and
@@ -107,7 +108,6 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
 
     /// Says that the caller may well make a request next, as after a release. If callers have lately
     /// done so within microseconds, this turn's packets wait for that request, for 0.5 ms at most.
-    #[doc(hidden)]
     pub fn expect_more(&mut self) {
         self.stepper = Stepper::ReturningCaller;
     }
@@ -127,9 +127,20 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
         (&mut self.state.host, self.after)
     }
 
-    /// The driver, to look at it or its protocol.
-    pub fn driver(&self) -> &Driver<P> {
-        &self.state.driver
+    /// This node in this incarnation.
+    pub fn me(&self) -> Member {
+        self.state.driver.me()
+    }
+
+    /// Whether messages are waiting to be sent at the end of this turn.
+    pub fn has_packets(&self) -> bool {
+        self.state.driver.has_packets()
+    }
+
+    /// The peers that this node can't talk to for a known reason, such as other settings. A reason that
+    /// hasn't come up for a minute is left out.
+    pub fn refusals(&self) -> impl Iterator<Item = (NodeId, &str)> {
+        self.state.driver.refusals()
     }
 
     /// The protocol, to look at.

@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, Time};
+use entente_core::internal::{Input, Machine, Output};
+use entente_core::{Incarnation, Member, NodeId, Time};
 
 use super::world::{ALL, NodeHost, Owner, Style, Want, World};
 use crate::chase::{EdgeChasing, Message, Probes, Request};

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use entente_core::{Input, Machine, NodeId, Protocol, Time};
+use entente_core::internal::{Input, Machine};
+use entente_core::{NodeId, Protocol, Time};
 use entente_election::{AnyElection, Call, Candidate, Electorate};
 use entente_mutex_algos::locks::{Acquire, Config, Message, Request, Ticket};
 use entente_mutex_algos::{Algorithm, AnyAlgorithm, Locks};

@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use entente_core::{Input, Machine, NodeId, Output, Time};
+use entente_core::internal::{Input, Machine, Output};
+use entente_core::{NodeId, Time};
 use entente_election::{AnyElection, AnyMessage, Call, Candidate, Elected, Electorate};
 use entente_sim::{Violation, demand};
 

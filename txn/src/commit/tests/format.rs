@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use entente_core::{Driver, Incarnation, Input, MIN_PACKET, Member, NodeId, Settings, Storage, Time};
+use entente_core::internal::{Driver, Input};
+use entente_core::{Incarnation, MIN_PACKET, Member, NodeId, Settings, Storage, Time};
 use entente_io::{LocalNetwork, MemoryStorage, SimulatedDisk, SystemClock};
 
 use super::{DATABASE, config};

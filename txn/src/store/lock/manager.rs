@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use entente_core::internal::sync::Mutex;
 use entente_core::runtime::{Handle, Threads};
-use entente_core::sync::Mutex;
 use entente_core::wait::{block_on, wake};
 use entente_deadlock::{Policy, Standing};
 

@@ -16,9 +16,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use entente_core::internal::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use entente_core::internal::sync::{Mutex, MutexGuard, hint};
 use entente_core::runtime::{Failure, Handle};
-use entente_core::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use entente_core::sync::{Mutex, MutexGuard, hint};
 use entente_core::wait::wake;
 use entente_core::{Log, Storage, StorageError, Time};
 

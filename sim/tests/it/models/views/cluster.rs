@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
-use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, PeerEvent, Protocol, Time, View};
+use entente_core::internal::{Input, Machine, Output};
+use entente_core::{Incarnation, Member, NodeId, PeerEvent, Protocol, Time, View};
 use entente_election::AnyElection;
 use entente_election::views::{Config, Event, HardState, Message, Views};
 use entente_sim::locks::Checker;

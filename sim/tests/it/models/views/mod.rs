@@ -8,7 +8,8 @@ mod greeter;
 
 use std::time::Duration;
 
-use entente_core::{Input, NodeId, Time, View};
+use entente_core::internal::Input;
+use entente_core::{NodeId, Time, View};
 use entente_election::AnyElection;
 use entente_election::views::{Change, Config, Message, Request};
 use entente_sim::{Happening, Violation, demand};

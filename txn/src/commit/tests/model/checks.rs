@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use entente_core::{Input, NodeId};
+use entente_core::NodeId;
+use entente_core::internal::Input;
 use stateright::{Checker, Model, Property};
 
 use super::{Action, Commit, ID, Node, State, StoreState};

@@ -8,7 +8,8 @@ mod checks;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use entente_core::{Incarnation, Input, Machine, Member, NodeId, Output, PeerEvent, Protocol, Time};
+use entente_core::internal::{Input, Machine, Output};
+use entente_core::{Incarnation, Member, NodeId, PeerEvent, Protocol, Time};
 
 use crate::TransactionId;
 use crate::commit::Outcome;

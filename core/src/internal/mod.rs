@@ -1,0 +1,17 @@
+//! What Entente's other crates need from this one. It is no part of the public interface, and may change in
+//! any release.
+//!
+//! | Who | Uses |
+//! |---|---|
+//! | The simulator, the model checkers and the fuzz targets | [`Driver`] and [`Machine`], to step a protocol with no runner |
+//! | `entente` | [`Multiplexer`], to run three protocols over one transport |
+//! | Every crate | [`measure`] for metrics, and [`sync`] for locks that loom can check |
+
+pub mod measure;
+pub mod sync;
+
+pub use crate::protocol::driver::{Driver, Observer};
+pub use crate::protocol::journal::Batch;
+pub use crate::protocol::link::Packets;
+pub use crate::protocol::machine::{Input, Machine, Output};
+pub use crate::runtime::multiplexer::{Channel, Multiplexer};
