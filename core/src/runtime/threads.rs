@@ -21,6 +21,11 @@ use crate::{Clock, Time};
 /// The system's timers may stand still while the [`Clock`] runs, so it is read at least this often.
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
+/// A dedicated task whose last wait was shorter than [`BUSY_GAP`] yields the core this many times before it
+/// sleeps. Its next work tends to come meanwhile, which saves waking it. An idle node's tasks sleep at once.
+const YIELDS: u32 = if cfg!(entente_loom) { 0 } else { 16 };
+const BUSY_GAP: Duration = Duration::from_millis(1);
+
 /// The [`Runtime`] that a node has unless it is given another.
 ///
 /// A dedicated task has a thread of its own. Quick tasks share one thread, and blocking tasks a pool of at
@@ -151,13 +156,22 @@ fn run_dedicated(mut task: Task, clock: &dyn Clock) {
     let parker = Arc::new(Parker::default());
     let waker = Waker::from(parker.clone());
     let polled = Polled { clock: ptr::from_ref(clock).cast(), waker: waker.data(), deadline: Time::MAX };
+    let mut is_busy = false;
     loop {
         POLLED.with(|it| it.set(Some(polled)));
         if task.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
             return;
         }
-        let deadline = POLLED.with(Cell::take).map(|it| it.deadline).filter(|at| *at < Time::MAX);
-        parker.park(deadline.map(|at| LONGEST_SLEEP.min(at - clock.now())));
+        let (deadline, idle_since) =
+            (POLLED.with(Cell::take).map_or(Time::MAX, |it| it.deadline), clock.now());
+        for _ in 0..if is_busy { YIELDS } else { 0 } {
+            if parker.is_woken() || clock.now() >= deadline {
+                break;
+            }
+            thread::yield_now();
+        }
+        parker.park((deadline < Time::MAX).then(|| LONGEST_SLEEP.min(deadline - clock.now())));
+        is_busy = clock.now() - idle_since < BUSY_GAP;
     }
 }
 

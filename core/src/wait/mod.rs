@@ -189,6 +189,11 @@ pub(crate) struct Parker {
 }
 
 impl Parker {
+    /// Whether [`park`](Self::park) would return at once.
+    pub(crate) fn is_woken(&self) -> bool {
+        *self.woken.lock()
+    }
+
     /// Returns once it has been woken since the last call, or the timeout has passed, or for no reason.
     pub(crate) fn park(&self, timeout: Option<Duration>) {
         let mut woken = self.woken.lock();

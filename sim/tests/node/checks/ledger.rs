@@ -206,6 +206,17 @@ impl Ledger {
         !entry.coordinator.has_disk || self.is_lost(number, Site::Store(entry.id.origin.id))
     }
 
+    /// Whether its coordinator's incarnation let a site commit alone that has been lost since. After a restart
+    /// the coordinator doesn't know which transactions those were, so it asks that site about every one.
+    fn needs_a_lost_site(&self, number: u64) -> bool {
+        let origin = self.tries[&number].id.origin;
+        self.tries.iter().any(|(other, it)| {
+            it.id.origin == origin
+                && it.sites.len() == 1
+                && it.sites.iter().all(|site| self.is_lost(*other, *site))
+        })
+    }
+
     /// A try that is still running, in words.
     pub(crate) fn running(&self) -> Option<String> {
         let (number, entry) = self.tries.get_key_value(self.running.first()?)?;
@@ -230,6 +241,7 @@ impl Ledger {
     pub(crate) fn unknown(&self, coordinators_forget: bool) -> Vec<u64> {
         let has_right = |number: u64| match self.question(number) {
             Some((_, Kind::Replicated)) => true,
+            Some(_) if self.needs_a_lost_site(number) => false,
             Some(_) => !coordinators_forget && !self.has_lost_its_log(number) && self.is_remembered(number),
             None => false,
         };

@@ -166,8 +166,11 @@ impl Wal {
 
     /// How long the write that is under way has taken so far, or zero if there is none.
     pub(crate) fn writing_for(&self) -> Duration {
-        let began = self.queue.lock().write_began;
-        began.map_or(Duration::ZERO, |began| self.runtime.now() - began)
+        let (mut queue, now) = (self.queue.lock(), self.runtime.now());
+        if queue.disk.is_some() || queue.stop.is_some() {
+            return Duration::ZERO;
+        }
+        now - *queue.write_began.get_or_insert(now)
     }
 
     /// Fails if the log has failed or is closed.
@@ -224,7 +227,8 @@ impl Wal {
     fn take_group(&self, mut queue: MutexGuard<'_, Queue>) -> Group {
         let mut disk = queue.disk.take().expect("the log is free");
         mem::swap(&mut disk.records, &mut queue.records);
-        queue.write_began = Some(self.runtime.now());
+        // Reading the clock would slow a write that isn't synced, so it is timed from the first look.
+        queue.write_began = self.syncs.then(|| self.runtime.now());
         self.busy.store(true, Ordering::Relaxed);
         Group { disk, end: queue.end, trim: queue.trim.take(), is_last: queue.closing }
     }
