@@ -64,9 +64,9 @@ impl Protocol for Toy {
 }
 
 #[derive(Default)]
-struct Desk(BTreeMap<u8, Reply<()>>);
+struct Callers(BTreeMap<u8, Reply<()>>);
 
-impl Host<Toy> for Desk {
+impl Host<Toy> for Callers {
     fn on_event(&mut self, ticket: u8, after: &mut After) {
         let _waiter_may_have_gone = self.0.remove(&ticket).unwrap().send((), after);
     }
@@ -132,7 +132,7 @@ impl Log for World {
     }
 }
 
-type Node = Arc<Runner<Toy, Desk>>;
+type Node = Arc<Runner<Toy, Callers>>;
 
 fn model(test: impl Fn(&Node, &World) + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -140,7 +140,7 @@ fn model(test: impl Fn(&Node, &World) + Send + Sync + 'static) {
     builder.check(move || {
         let world = World::default();
         let environment = Environment::new(NodeId(1), world.clone(), world.clone(), &world);
-        test(&Arc::new(Runner::start(Toy::default(), Desk::default(), environment).unwrap()), &world);
+        test(&Arc::new(Runner::start(Toy::default(), Callers::default(), environment).unwrap()), &world);
     });
 }
 
@@ -199,7 +199,7 @@ fn stopping_ends_every_wait() {
 }
 
 /// A task that comes back to the runner when it is woken, and when it is dropped.
-struct Task(WeakRunner<Toy, Desk>);
+struct Task(WeakRunner<Toy, Callers>);
 
 impl Wake for Task {
     fn wake(self: Arc<Self>) {}

@@ -31,7 +31,7 @@ pub struct Cluster<P: Protocol> {
     flight: VecDeque<Letter>,
     /// The last few messages of each length, which keeps rare kinds among the heartbeats.
     seen: Vec<Letter>,
-    lives: u64,
+    incarnations: u64,
     now: Time,
 }
 
@@ -53,11 +53,11 @@ impl<P: Protocol<Message: Clone, Event: Clone> + Clone> Clone for Cluster<P> {
 }
 
 impl<P: Protocol> Cluster<P> {
-    /// `make` is called for each life of each node.
+    /// `make` is called for each incarnation of each node.
     pub fn new(make: impl Fn(NodeId) -> P + 'static) -> Self {
         let (machines, records, flight, seen) = Default::default();
         let make = Rc::new(make);
-        let mut cluster = Self { make, machines, records, flight, seen, lives: 0, now: Time::ZERO };
+        let mut cluster = Self { make, machines, records, flight, seen, incarnations: 0, now: Time::ZERO };
         cluster.machines = NODES.map(|id| cluster.recover(id)).into();
         NODES.into_iter().for_each(|id| cluster.step(id, Input::Start));
         NODES.into_iter().for_each(|id| cluster.meet_others(id));
@@ -69,8 +69,8 @@ impl<P: Protocol> Cluster<P> {
         for record in &self.records[place(id)] {
             protocol.recover(postcard::from_bytes(record).expect("a node can read what it wrote"));
         }
-        self.lives += 1;
-        Machine::new(Member { id, incarnation: Incarnation(self.lives) }, protocol)
+        self.incarnations += 1;
+        Machine::new(Member { id, incarnation: Incarnation(self.incarnations) }, protocol)
     }
 
     fn meet_others(&mut self, id: NodeId) {
@@ -78,8 +78,8 @@ impl<P: Protocol> Cluster<P> {
     }
 
     fn meet(&mut self, id: NodeId, other: NodeId) {
-        let life = self.machines[place(other)].me().incarnation;
-        self.step(id, Input::Peer(other, PeerEvent::Met(life)));
+        let incarnation = self.machines[place(other)].me().incarnation;
+        self.step(id, Input::Peer(other, PeerEvent::Met(incarnation)));
     }
 
     fn restart(&mut self, id: NodeId) {

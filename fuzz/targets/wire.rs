@@ -78,8 +78,8 @@ impl Protocol for Talker {
     fn on_message(&mut self, _: NodeId, _: String, _: &mut Context<'_, Self>) {}
 }
 
-fn start(at: usize, life: u64) -> Driver<Talker> {
-    let me = Member { id: NodeId(at as u64 + 1), incarnation: Incarnation(life) };
+fn start(at: usize, incarnation: u64) -> Driver<Talker> {
+    let me = Member { id: NodeId(at as u64 + 1), incarnation: Incarnation(incarnation) };
     Driver::open(me, Talker, Settings::default(), MIN_PACKET, &MemoryStorage::new(), "talk").unwrap().0
 }
 

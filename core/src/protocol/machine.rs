@@ -38,8 +38,9 @@ pub enum Output<P: Protocol> {
     Compact(Vec<P::Record>),
 }
 
+/// An effect that waits for the disk, or for the present step to end.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Step<M, E, T> {
+enum Deferred<M, E, T> {
     /// A sync that is under way. All that is queued behind it waits.
     Barrier,
     Send(NodeId, M),
@@ -58,9 +59,9 @@ pub struct Machine<P: Protocol> {
     met: BTreeSet<NodeId>,
     timers: Timers<P::Timer>,
     /// Empty, or begins with a barrier.
-    held: VecDeque<Step<P::Message, P::Event, P::Timer>>,
+    held: VecDeque<Deferred<P::Message, P::Event, P::Timer>>,
     /// Messages to this node itself and timers to fire. Empty between inputs.
-    ready: VecDeque<Step<P::Message, P::Event, P::Timer>>,
+    ready: VecDeque<Deferred<P::Message, P::Event, P::Timer>>,
 }
 
 impl<P: Protocol> Machine<P> {
@@ -96,7 +97,7 @@ impl<P: Protocol> Machine<P> {
             Input::Peer(peer, event) => {
                 if matches!(event, PeerEvent::Met(_)) && !self.met.insert(peer) {
                     // These were meant for the peer's last incarnation.
-                    self.held.retain(|step| !matches!(step, Step::Send(to, _) if *to == peer));
+                    self.held.retain(|step| !matches!(step, Deferred::Send(to, _) if *to == peer));
                 }
                 self.run(now, out, |protocol, cx| protocol.on_peer(peer, event, cx));
             }
@@ -107,9 +108,9 @@ impl<P: Protocol> Machine<P> {
                 }
             }
             Input::Synced(mut syncs) => {
-                while syncs > 0 || !matches!(self.held.front(), Some(Step::Barrier)) {
+                while syncs > 0 || !matches!(self.held.front(), Some(Deferred::Barrier)) {
                     match self.held.pop_front() {
-                        Some(Step::Barrier) => syncs -= 1,
+                        Some(Deferred::Barrier) => syncs -= 1,
                         Some(step) => release(self.me.id, step, &mut self.ready, out),
                         None => break,
                     }
@@ -122,9 +123,9 @@ impl<P: Protocol> Machine<P> {
     fn settle(&mut self, now: Time, out: &mut impl FnMut(Output<P>)) {
         while let Some(step) = self.ready.pop_front() {
             self.run(now, out, |protocol, cx| match step {
-                Step::Send(me, message) => protocol.on_message(me, message, cx),
-                Step::Fire(timer) => protocol.on_timer(timer, cx),
-                Step::Barrier | Step::Emit(_) => unreachable!("`release` doesn't queue these"),
+                Deferred::Send(me, message) => protocol.on_message(me, message, cx),
+                Deferred::Fire(timer) => protocol.on_timer(timer, cx),
+                Deferred::Barrier | Deferred::Emit(_) => unreachable!("`release` doesn't queue these"),
             });
         }
     }
@@ -138,19 +139,19 @@ impl<P: Protocol> Machine<P> {
         let Self { protocol, me, timers, held, ready, .. } = self;
         let mut sink = |effect| {
             let (step, waits) = match effect {
-                Effect::Send(to, message) => (Step::Send(to, message), true),
-                Effect::SendNow(to, message) => (Step::Send(to, message), false),
-                Effect::Signal(to, message) if to == me.id => (Step::Send(to, message), false),
+                Effect::Send(to, message) => (Deferred::Send(to, message), true),
+                Effect::SendNow(to, message) => (Deferred::Send(to, message), false),
+                Effect::Signal(to, message) if to == me.id => (Deferred::Send(to, message), false),
                 Effect::Signal(to, message) => return out(Output::Signal(to, message)),
-                Effect::Emit(event) => (Step::Emit(event), true),
+                Effect::Emit(event) => (Deferred::Emit(event), true),
                 Effect::EmitNow(event) => return out(Output::Event(event)),
-                Effect::WhenDurable(timer) => (Step::Fire(timer), true),
+                Effect::WhenDurable(timer) => (Deferred::Fire(timer), true),
                 Effect::Persist(record) => {
-                    held.push_back(Step::Barrier);
+                    held.push_back(Deferred::Barrier);
                     return out(Output::Persist(record));
                 }
                 Effect::Compact(records) => {
-                    held.push_back(Step::Barrier);
+                    held.push_back(Deferred::Barrier);
                     return out(Output::Compact(records));
                 }
                 Effect::PersistLazily(record) => return out(Output::PersistLazily(record)),
@@ -163,19 +164,19 @@ impl<P: Protocol> Machine<P> {
     }
 }
 
-type StepOf<P> = Step<<P as Protocol>::Message, <P as Protocol>::Event, <P as Protocol>::Timer>;
+type DeferredOf<P> = Deferred<<P as Protocol>::Message, <P as Protocol>::Event, <P as Protocol>::Timer>;
 
 fn release<P: Protocol>(
     me: NodeId,
-    step: StepOf<P>,
-    ready: &mut VecDeque<StepOf<P>>,
+    step: DeferredOf<P>,
+    ready: &mut VecDeque<DeferredOf<P>>,
     out: &mut impl FnMut(Output<P>),
 ) {
     match step {
-        Step::Send(to, message) if to != me => out(Output::Send(to, message)),
-        Step::Emit(event) => out(Output::Event(event)),
-        Step::Send(..) | Step::Fire(_) => ready.push_back(step),
-        Step::Barrier => {}
+        Deferred::Send(to, message) if to != me => out(Output::Send(to, message)),
+        Deferred::Emit(event) => out(Output::Event(event)),
+        Deferred::Send(..) | Deferred::Fire(_) => ready.push_back(step),
+        Deferred::Barrier => {}
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::ops::{Bound, RangeBounds};
 
-use super::{Anomaly, AnomalyKind, History, Outcome, Step};
+use super::{Anomaly, AnomalyKind, History, Operation, Outcome};
 
 /// Why one transaction must come before another: Adya's ww, wr and rw edges, and rw through a scan.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +49,7 @@ impl<'a, K: Ord + Debug> Versions<'a, K> {
         let mut versions = Self { history, writers: BTreeMap::new(), last: BTreeMap::new() };
         for (txn, (record, _)) in history.records.iter().enumerate() {
             for step in &record.steps {
-                let Step::Write(key, value) = step else { continue };
+                let Operation::Write(key, value) = step else { continue };
                 versions.last.entry(key).or_default().insert(txn, *value);
                 if let Some(value) = *value
                     && versions.writers.insert((key, value), txn).is_some()
@@ -81,12 +81,12 @@ impl<'a, K: Ord + Debug> Versions<'a, K> {
     }
 
     /// A scan reads every key in its range that anyone ever wrote.
-    fn seen(&self, txn: usize, step: &'a Step<K>) -> Result<BTreeMap<&'a K, Option<u64>>, Anomaly> {
+    fn seen(&self, txn: usize, step: &'a Operation<K>) -> Result<BTreeMap<&'a K, Option<u64>>, Anomaly> {
         let mut seen = BTreeMap::new();
         match step {
-            Step::Read(key, value) => drop(seen.insert(key, *value)),
-            Step::Write(..) => {}
-            Step::Scan(range, rows) => {
+            Operation::Read(key, value) => drop(seen.insert(key, *value)),
+            Operation::Write(..) => {}
+            Operation::Scan(range, rows) => {
                 let from = self.last.range::<&K, _>((range.0.as_ref(), Bound::Unbounded));
                 seen.extend(from.map(|(key, _)| (*key, None)).take_while(|(key, _)| range.contains(key)));
                 for (key, value) in rows {
@@ -104,10 +104,10 @@ impl<'a, K: Ord + Debug> Versions<'a, K> {
     fn reads(&self, txn: usize, deleted: &BTreeSet<&K>) -> Result<Vec<Read<'a, K>>, Anomaly> {
         let (mut own, mut reads) = (BTreeMap::new(), Vec::new());
         for step in &self.history.records[txn].0.steps {
-            if let Step::Write(key, value) = step {
+            if let Operation::Write(key, value) = step {
                 own.insert(key, *value);
             }
-            let by_scan = matches!(step, Step::Scan(..));
+            let by_scan = matches!(step, Operation::Scan(..));
             for (key, value) in self.seen(txn, step)? {
                 match (own.get(key), value) {
                     (Some(wrote), _) if *wrote != value => {

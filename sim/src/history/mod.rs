@@ -37,11 +37,11 @@ use std::ops::{Bound, RangeBounds};
 #[derive(Clone, Debug)]
 pub struct Record<K> {
     name: String,
-    steps: Vec<Step<K>>,
+    steps: Vec<Operation<K>>,
 }
 
 #[derive(Clone, Debug)]
-enum Step<K> {
+enum Operation<K> {
     Read(K, Option<u64>),
     Write(K, Option<u64>),
     Scan((Bound<K>, Bound<K>), Vec<(K, u64)>),
@@ -55,13 +55,13 @@ impl<K: Clone> Record<K> {
 
     /// It read `value` from `key`.
     pub fn read(&mut self, key: K, value: Option<u64>) -> &mut Self {
-        self.steps.push(Step::Read(key, value));
+        self.steps.push(Operation::Read(key, value));
         self
     }
 
     /// It wrote `value` to `key`.
     pub fn write(&mut self, key: K, value: Option<u64>) -> &mut Self {
-        self.steps.push(Step::Write(key, value));
+        self.steps.push(Operation::Write(key, value));
         self
     }
 
@@ -72,7 +72,7 @@ impl<K: Clone> Record<K> {
         rows: impl IntoIterator<Item = (K, u64)>,
     ) -> &mut Self {
         let range = (range.start_bound().cloned(), range.end_bound().cloned());
-        self.steps.push(Step::Scan(range, rows.into_iter().collect()));
+        self.steps.push(Operation::Scan(range, rows.into_iter().collect()));
         self
     }
 }

@@ -55,12 +55,12 @@ pub(super) struct Work {
     /// earlier one that is still waiting.
     pub(super) call: u32,
     pub(super) concurrency: Concurrency,
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<Operation>,
     pub(super) then: Then,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) enum Step {
+pub(super) enum Operation {
     Get { key: Key, claim: bool },
     Write(Key, Option<Bytes>),
     Scan(String, Box<KeyRange>),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use entente_core::NodeId;
 use entente_core::wait::Answer;
 
-use super::message::{Failure, Reply, Step, sendable};
+use super::message::{Failure, Operation, Reply, sendable};
 use super::participant::Nesting;
 use super::protocol::{Request, SiteWork};
 use super::service::Service;
@@ -30,7 +30,7 @@ const PAGES: (usize, usize) = (256, 8192);
 struct RemoteBranch {
     node: NodeId,
     /// The steps that are yet to be sent.
-    steps: Vec<Step>,
+    steps: Vec<Operation>,
     /// About how many bytes those take.
     size: usize,
     /// Whether the store has been sent anything.
@@ -43,14 +43,14 @@ struct RemoteBranch {
 }
 
 impl RemoteBranch {
-    fn push(&mut self, step: Step, size: usize) {
+    fn push(&mut self, step: Operation, size: usize) {
         self.size += size + 16;
         self.steps.push(step);
     }
 
     fn end_nested(&mut self, depth: usize, step: Nesting) {
         if self.depth == depth && depth > 0 {
-            self.push(Step::Nest(step), 0);
+            self.push(Operation::Nest(step), 0);
             self.depth -= 1;
             if self.wrote == Some(depth) {
                 self.wrote = (step == Nesting::Commit).then_some(depth - 1);
@@ -140,7 +140,7 @@ impl<'a> On<'a> {
 
     /// Sends the steps that are waiting, followed by `read`, unless a call is already out. Then it polls for
     /// the answer.
-    fn poll_call(&mut self, cx: &mut Context<'_>, read: impl FnOnce() -> Option<Step>) -> Polled<Reply> {
+    fn poll_call(&mut self, cx: &mut Context<'_>, read: impl FnOnce() -> Option<Operation>) -> Polled<Reply> {
         let txn = &mut *self.txn;
         txn.check()?;
         let (id, branch) = (txn.attempt.id, &mut txn.branches[self.at]);
@@ -174,7 +174,7 @@ impl<'a> On<'a> {
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>, key: Key, claim: bool) -> Polled<Option<Vec<u8>>> {
-        Poll::Ready(match ready!(self.poll_call(cx, || Some(Step::Get { key, claim })))? {
+        Poll::Ready(match ready!(self.poll_call(cx, || Some(Operation::Get { key, claim })))? {
             Reply::Value(value) => Ok(value.map(|value| value.to_vec())),
             _ => Err(self.mismatch()),
         })
@@ -212,12 +212,12 @@ impl PollOperations for On<'_> {
         let (value, depth, branch) =
             (value.map(sendable).transpose()?, self.txn.depth, &mut self.txn.branches[self.at]);
         while branch.depth < depth {
-            branch.push(Step::Nest(Nesting::Begin), 0);
+            branch.push(Operation::Nest(Nesting::Begin), 0);
             branch.depth += 1;
         }
         branch.wrote.get_or_insert(depth);
         let size = size + key.len();
-        branch.push(Step::Write(key, value), size);
+        branch.push(Operation::Write(key, value), size);
         Poll::Ready(Ok(()))
     }
 
@@ -228,7 +228,7 @@ impl PollOperations for On<'_> {
         let (mut rows, mut page) = self.scan.take().unwrap_or_else(first);
         loop {
             let Poll::Ready(reply) =
-                self.poll_call(cx, || Some(Step::Scan(table.into(), page.clone().into())))?
+                self.poll_call(cx, || Some(Operation::Scan(table.into(), page.clone().into())))?
             else {
                 self.scan = Some((rows, page));
                 return Poll::Pending;

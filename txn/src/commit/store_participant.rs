@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Wake, Waker, ready};
 
 use entente_core::NodeId;
 
-use super::message::{Reply, Step, Then, Work, sendable};
+use super::message::{Operation, Reply, Then, Work, sendable};
 use super::protocol::{Job, Report};
 use super::{Nesting, Outcome};
 use crate::kv::key::Key;
@@ -64,7 +64,7 @@ pub(super) struct StoreParticipant {
 struct OpenBranch {
     branch: Branch,
     waker: Waker,
-    steps: VecDeque<Step>,
+    steps: VecDeque<Operation>,
     /// How many steps it has been sent in all.
     taken: usize,
     /// The number of the call that it is working on, and what it does after that call's steps.
@@ -101,7 +101,7 @@ impl StoreParticipant {
     pub(super) fn is_slow(&self, input: &Input) -> bool {
         let id = match input {
             Input::Job(Job::Work(Work { steps, .. }))
-                if steps.len() > MANY_STEPS || matches!(steps.last(), Some(Step::Scan(..))) =>
+                if steps.len() > MANY_STEPS || matches!(steps.last(), Some(Operation::Scan(..))) =>
             {
                 return true;
             }
@@ -167,12 +167,13 @@ impl StoreParticipant {
         }
         // A branch that is gone has failed, and that report is already on its way.
         let Some(open) = self.branches.get_mut(&id) else { return };
-        let unwanted = open.steps.pop_back_if(|step| matches!(step, Step::Get { .. } | Step::Scan(..)));
+        let unwanted =
+            open.steps.pop_back_if(|step| matches!(step, Operation::Get { .. } | Operation::Scan(..)));
         if unwanted.is_some() && open.steps.is_empty() {
             open.branch.cancel();
         }
         open.taken += steps.len();
-        if open.taken > MANY_STEPS || matches!(steps.last(), Some(Step::Scan(..))) {
+        if open.taken > MANY_STEPS || matches!(steps.last(), Some(Operation::Scan(..))) {
             self.large.insert(id);
         }
         open.steps.extend(steps);
@@ -255,20 +256,24 @@ impl OpenBranch {
     }
 }
 
-fn poll_step(branch: &mut Branch, cx: &mut Context<'_>, step: &Step) -> Poll<Result<Reply, Error>> {
+fn poll_step(branch: &mut Branch, cx: &mut Context<'_>, step: &Operation) -> Poll<Result<Reply, Error>> {
     match step {
-        Step::Get { key, claim } => {
+        Operation::Get { key, claim } => {
             let value = ready!(match claim {
                 true => branch.poll_get_for_update(cx, table(key)?, key.own()),
                 false => branch.poll_get(cx, table(key)?, key.own()),
             })?;
             return Poll::Ready(Ok(Reply::Value(value.as_deref().map(sendable).transpose()?)));
         }
-        Step::Scan(table, range) => return Poll::Ready(page(ready!(branch.poll_scan(cx, table, range))?)),
-        Step::Write(key, value) => ready!(branch.poll_write(cx, table(key)?, key.own(), value.as_deref())),
-        Step::Nest(Nesting::Begin) => branch.begin_nested(),
-        Step::Nest(Nesting::Commit) => branch.commit_nested(),
-        Step::Nest(Nesting::Abort) => branch.abort_nested(),
+        Operation::Scan(table, range) => {
+            return Poll::Ready(page(ready!(branch.poll_scan(cx, table, range))?));
+        }
+        Operation::Write(key, value) => {
+            ready!(branch.poll_write(cx, table(key)?, key.own(), value.as_deref()))
+        }
+        Operation::Nest(Nesting::Begin) => branch.begin_nested(),
+        Operation::Nest(Nesting::Commit) => branch.commit_nested(),
+        Operation::Nest(Nesting::Abort) => branch.abort_nested(),
     }?;
     Poll::Ready(Ok(Reply::Done))
 }

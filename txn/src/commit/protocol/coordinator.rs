@@ -11,7 +11,7 @@ use super::interface::{Call, Event};
 use super::log::{IncarnationRecord, Record};
 use super::state::{Coordinated, Cx, SILENT, SiteState, Stage, Timer, TwoPhase};
 use crate::commit::Site;
-use crate::commit::message::{Failure, Message, Reply, Step, Then, Work};
+use crate::commit::message::{Failure, Message, Operation, Reply, Then, Work};
 use crate::{Attempt, TransactionId};
 
 /// The most transactions that a node coordinates at once. A commit counts until the shared log has answered it,
@@ -27,7 +27,7 @@ impl Coordinated {
     pub(super) fn send(
         &mut self,
         node: NodeId,
-        steps: Vec<Step>,
+        steps: Vec<Operation>,
         then: Then,
         config: &Config,
         cx: &mut Cx<'_>,
@@ -82,7 +82,7 @@ impl TwoPhase {
         &mut self,
         id: TransactionId,
         node: NodeId,
-        steps: Vec<Step>,
+        steps: Vec<Operation>,
         timeout: Option<Duration>,
         cx: &mut Cx<'_>,
     ) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use entente_core::{Member, NodeId};
 
 use super::decision::Decision;
-use crate::commit::message::{Finding, Reply, Step, Work};
+use crate::commit::message::{Finding, Operation, Reply, Work};
 use crate::commit::{Heuristic, Outcome, Site};
 use crate::{Attempt, Reason, TransactionId};
 
@@ -17,7 +17,7 @@ pub(in crate::commit) enum Request {
     Call {
         id: TransactionId,
         node: NodeId,
-        steps: Vec<Step>,
+        steps: Vec<Operation>,
         timeout: Option<Duration>,
     },
     /// Commits a transaction with this work at each site. The answer is an [`Event::Answer`].
@@ -62,7 +62,7 @@ pub(in crate::commit) struct SiteWork {
     pub(in crate::commit) site: Site,
     pub(in crate::commit) writes: bool,
     /// The steps that it hasn't been sent yet.
-    pub(in crate::commit) steps: Vec<Step>,
+    pub(in crate::commit) steps: Vec<Operation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

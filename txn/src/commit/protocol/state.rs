@@ -6,7 +6,7 @@ use entente_core::{Context, NodeId};
 
 use super::config::Config;
 use super::log::DurableState;
-use crate::commit::message::{Failure, Finding, Reply, Step};
+use crate::commit::message::{Failure, Finding, Operation, Reply};
 use crate::commit::outcome::{Outcome, Site};
 use crate::recent_ids::RecentIds;
 use crate::{Attempt, TransactionId};
@@ -164,7 +164,7 @@ pub(super) struct SiteProgress {
     pub(super) state: SiteState,
     pub(super) writes: bool,
     /// The steps to send with the request for its vote.
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<Operation>,
     /// An outside participant's own id for the work that it has prepared.
     pub(super) local_id: Option<String>,
 }

@@ -8,7 +8,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
 use super::config;
-use crate::commit::message::{Failure, Finding, Message, Reply, Step, Then, Work};
+use crate::commit::message::{Failure, Finding, Message, Operation, Reply, Then, Work};
 use crate::commit::protocol::{Event, Job, TwoPhase};
 use crate::commit::{Nesting, Outcome};
 use crate::kv::bytes::Bytes;
@@ -42,7 +42,7 @@ fn text() -> impl Strategy<Value = String> {
     vec(any::<char>(), 0..8).prop_map(String::from_iter)
 }
 
-fn step() -> impl Strategy<Value = Step> {
+fn step() -> impl Strategy<Value = Operation> {
     let key = || bytes().prop_map(|key| Key::new("t", &key).unwrap());
     let range = |(start, end, limit): (Bytes, Option<Bytes>, _)| KeyRange {
         start: start.to_vec(),
@@ -50,11 +50,11 @@ fn step() -> impl Strategy<Value = Step> {
         limit,
     };
     prop_oneof![
-        (key(), any::<bool>()).prop_map(|(key, claim)| Step::Get { key, claim }),
-        (key(), option::of(bytes())).prop_map(|(key, value)| Step::Write(key, value)),
+        (key(), any::<bool>()).prop_map(|(key, claim)| Operation::Get { key, claim }),
+        (key(), option::of(bytes())).prop_map(|(key, value)| Operation::Write(key, value)),
         (text(), (bytes(), option::of(bytes()), any::<Option<usize>>()).prop_map(range))
-            .prop_map(|(table, range)| Step::Scan(table, range.into())),
-        select(&[Nesting::Begin, Nesting::Commit, Nesting::Abort][..]).prop_map(Step::Nest),
+            .prop_map(|(table, range)| Operation::Scan(table, range.into())),
+        select(&[Nesting::Begin, Nesting::Commit, Nesting::Abort][..]).prop_map(Operation::Nest),
     ]
 }
 
