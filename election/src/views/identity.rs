@@ -94,13 +94,17 @@ impl<E: Election, S: Service> Views<E, S> {
             && rival.is_none_or(|id| !self.may_be_installed(id, &members, cx))
     }
 
-    /// Stops a diskless node whose cluster has been founded again. A restart mends that, and nothing else can.
+    /// Stops a diskless node whose cluster has been founded again, since only a restart mends that. Most of its
+    /// voters must be working in another cluster: stray directories that are started in turn never are.
     pub(super) fn stop_if_outlived(&mut self, cx: &mut Cx<'_, E, S>) -> bool {
         let Some(ours) = self.origin().filter(|_| self.config.diskless) else { return false };
         let present = self.present_peers(cx);
-        let has_voter =
-            |id| present.iter().any(|it| it.id == id && it.hello.origin.is_some_and(|it| !it.matches(ours)));
-        let is_outlived = self.roster().is_majority(has_voter);
+        let has_moved_on = |id| {
+            present
+                .iter()
+                .any(|it| it.id == id && it.working && it.hello.origin.is_some_and(|it| !it.matches(ours)))
+        };
+        let is_outlived = self.roster().is_majority(has_moved_on);
         if is_outlived {
             cx.emit_now(Event::Outlived);
             self.leave(cx);
