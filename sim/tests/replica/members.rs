@@ -186,3 +186,28 @@ fn a_call_on_the_copy_of_a_node_that_has_crashed_fails() {
         Ok(())
     });
 }
+
+#[test]
+fn stray_directories_that_are_started_in_turn_stop_no_diskless_worker() {
+    replicated(3).check(1, async |cluster| {
+        cluster.ready().await;
+        let strays = [1, 2, 3].map(|id| (id, cluster.remove(id)));
+        for id in 1..=3 {
+            cluster.add(id, Machine::founder(1..=3));
+            cluster.start(id)?;
+        }
+        cluster.add(4, Machine::joiner().diskless());
+        cluster.start(4)?;
+        cluster.ready().await;
+
+        for (id, stray) in strays.into_iter().take(2) {
+            cluster.remove(id);
+            cluster.add(id, stray);
+            cluster.start(id)?;
+            sleep(SECOND / 4).await;
+            cluster.crash(id);
+        }
+        assert!(cluster.stopped(4).is_none(), "{}", cluster.status());
+        Ok(())
+    });
+}
