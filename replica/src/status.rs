@@ -14,7 +14,8 @@ pub struct Status {
     pub founded: bool,
     /// The leader, unless it is silent. One that has lost its majority may still be named here.
     pub leader: Option<NodeId>,
-    /// Whether this node has a vote. One that was wiped has none until it has caught up.
+    /// Whether this node has a vote. One that was wiped has none until it has caught up, and its old storage
+    /// has been dropped from the voters.
     pub votes: bool,
     /// The voters, both the old and the new during a change.
     pub voters: BTreeSet<NodeId>,

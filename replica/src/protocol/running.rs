@@ -339,11 +339,14 @@ impl Running {
         let leader = consensus.leader().map(|leader| leader.node);
         // A follower hears only its leader, so it can't tell who else is silent.
         let listens = leader.is_none_or(|leader| leader == me.node);
+        // Until the change that seats a wiped node has committed, a majority still counts its old storage.
+        let has_its_seat =
+            consensus.applied().membership.voter_ids().filter(|voter| voter.node == me.node).eq([me]);
         let is_silent = |node: &NodeId| listens && *node != me.node && !consensus.network.hears(*node);
         Status {
             founded,
             leader,
-            votes: members.voter_ids().any(|voter| voter == me),
+            votes: members.voter_ids().any(|voter| voter == me) && has_its_seat,
             learners: members.non_write_voter_ids().map(|learner| learner.node).collect(),
             silent: voters.iter().copied().filter(is_silent).collect(),
             dissenting: holding_up(&|peer, (presence, _)| founding.dissents(peer, presence)),

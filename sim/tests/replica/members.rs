@@ -211,3 +211,21 @@ fn stray_directories_that_are_started_in_turn_stop_no_diskless_worker() {
         Ok(())
     });
 }
+
+#[test]
+fn a_second_voter_can_be_wiped_as_soon_as_the_first_says_that_it_votes() {
+    replicated(3).check(2, async |cluster| {
+        let [leader, first, second] = cluster.roles().await;
+        cluster.put(leader, "k", "v").await?;
+        cluster.slow_disk(second, SECOND / 10..=SECOND / 5);
+        for wiped in [first, second] {
+            cluster.wipe(wiped);
+            cluster.start(wiped)?;
+            while !cluster.store_status(wiped).votes {
+                sleep(SECOND / 1000).await;
+            }
+        }
+        assert_eq!(cluster.get(second, "k").await?.unwrap(), "v");
+        Ok(())
+    });
+}
