@@ -201,7 +201,7 @@ fn stray_directories_that_are_started_in_turn_stop_no_diskless_worker() {
         cluster.ready().await;
 
         for (id, stray) in strays.into_iter().take(2) {
-            cluster.remove(id);
+            drop(cluster.remove(id));
             cluster.add(id, stray);
             cluster.start(id)?;
             sleep(SECOND / 4).await;

@@ -66,7 +66,10 @@ fn new_founders_do_not_take_the_word_of_a_worker_that_outlived_its_cluster() {
     (1..=3).for_each(|node| scene.wipe(node));
     scene.wait(2.0);
     scene.forget_tokens();
-    (1..=3).for_each(|node| scene.start(node));
+    // The first two hear the worker for a while, since they can found nothing without the third.
+    (1..=2).for_each(|node| scene.start(node));
+    scene.wait(2.0);
+    scene.start(3);
     scene.await_view(&[1, 2, 3]);
     scene.wait(3.0);
 
