@@ -40,6 +40,8 @@ pub enum TaskKind {
     /// It has this name, lasts as long as its node, and may block on a disk or a lock. It must hold up no
     /// other task. A node has about ten.
     Dedicated(String),
+    /// Like a dedicated task, but all that it does is fire timers, so no work is gained by staying awake.
+    Timers(String),
     /// It never blocks for long, so any number can share a thread.
     Quick,
     /// It runs a user's code, which may block. Only a bounded number are polled at once.

@@ -132,10 +132,11 @@ impl Runtime for Threads {
     }
 
     fn spawn(&self, kind: TaskKind, task: Task) -> io::Result<()> {
+        let yields = if matches!(kind, TaskKind::Dedicated(_)) { YIELDS } else { 0 };
         let (pool, is_quick) = match kind {
-            TaskKind::Dedicated(name) => {
+            TaskKind::Dedicated(name) | TaskKind::Timers(name) => {
                 let clock = self.clock.clone();
-                let run = move || as_node(|| run_dedicated(task, &*clock));
+                let run = move || as_node(|| run_dedicated(task, &*clock, yields));
                 return thread::Builder::new().name(name).spawn(run).map(drop);
             }
             TaskKind::Quick => (self.quick.clone(), true),
@@ -152,7 +153,7 @@ impl Runtime for Threads {
 }
 
 /// The thread sleeps until the task's own timers are due, so that no second thread has to wake it.
-fn run_dedicated(mut task: Task, clock: &dyn Clock) {
+fn run_dedicated(mut task: Task, clock: &dyn Clock, yields: u32) {
     let parker = Arc::new(Parker::default());
     let waker = Waker::from(parker.clone());
     let polled = Polled { clock: ptr::from_ref(clock).cast(), waker: waker.data(), deadline: Time::MAX };
@@ -164,7 +165,7 @@ fn run_dedicated(mut task: Task, clock: &dyn Clock) {
         }
         let (deadline, idle_since) =
             (POLLED.with(Cell::take).map_or(Time::MAX, |it| it.deadline), clock.now());
-        for _ in 0..if is_busy { YIELDS } else { 0 } {
+        for _ in 0..if is_busy { yields } else { 0 } {
             if parker.is_woken() || clock.now() >= deadline {
                 break;
             }

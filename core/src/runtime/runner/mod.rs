@@ -204,18 +204,23 @@ where
         shared.turn(|turn| turn.state.transport_up = true);
 
         let runner = Self { shared: shared.clone() };
-        runner.spawn(format!("{name}-timer"), shared.clone().fire_timers())?;
-        runner.spawn(format!("{name}-disk"), shared.write_batches(log))?;
+        let kind = if own_thread { TaskKind::Dedicated } else { TaskKind::Timers };
+        runner.spawn(kind(format!("{name}-timer")), shared.clone().fire_timers())?;
+        runner.spawn(TaskKind::Dedicated(format!("{name}-disk")), shared.write_batches(log))?;
         Ok(runner)
     }
 
-    fn spawn(&self, name: String, task: impl Future<Output = ()> + Send + 'static) -> Result<(), StartError> {
+    fn spawn(
+        &self,
+        kind: TaskKind,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<(), StartError> {
         let counted = tasks::Counted::new(&self.shared.tasks);
         let task = async move {
             let _counted_until_the_log_is_dropped = counted;
             task.await;
         };
-        let spawned = self.shared.runtime.spawn(TaskKind::Dedicated(name), task);
+        let spawned = self.shared.runtime.spawn(kind, task);
         spawned.map_err(|error| StartError::Thread(error.to_string()))
     }
 }
