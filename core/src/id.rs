@@ -10,6 +10,21 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
+impl NodeId {
+    /// The top 16 bits of every client's id. No member may have an id that begins so.
+    const CLIENT_PREFIX: u64 = 0xC11E;
+
+    /// The id of a client, made from the low 48 bits of a random number.
+    pub const fn client(random: u64) -> Self {
+        Self(Self::CLIENT_PREFIX << 48 | random << 16 >> 16)
+    }
+
+    /// Whether it is a client's: a process with no vote, port or disk, which draws a new id at each start.
+    pub const fn is_client(self) -> bool {
+        self.0 >> 48 == Self::CLIENT_PREFIX
+    }
+}
+
 impl From<u64> for NodeId {
     fn from(id: u64) -> Self {
         Self(id)

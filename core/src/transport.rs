@@ -35,9 +35,15 @@ pub trait Transport: Send + Sync + 'static {
 
     /// Where other nodes can reach this one, in the form that [`set_address`](Self::set_address) takes.
     ///
-    /// The three methods about addresses matter only if nodes join or move. The transport must then
+    /// The methods about addresses matter only if nodes join or move. The transport must then
     /// also be able to answer a node that it has no address for, once a packet has come from it.
     fn address(&self) -> Option<String> {
+        None
+    }
+
+    /// The address at which it dials `node`, if it has one. A member passes that on to clients for a voter
+    /// that gives no [`address`](Self::address) of its own.
+    fn address_of(&self, _node: NodeId) -> Option<String> {
         None
     }
 
@@ -77,6 +83,10 @@ impl<T: Transport + ?Sized> Transport for Arc<T> {
 
     fn address(&self) -> Option<String> {
         (**self).address()
+    }
+
+    fn address_of(&self, node: NodeId) -> Option<String> {
+        (**self).address_of(node)
     }
 
     fn check_address(&self, address: &str) -> Result<(), TransportError> {

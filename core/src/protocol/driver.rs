@@ -213,6 +213,7 @@ impl<P: Protocol> Inner<P> {
                     encode(&message, scratch);
                     link.signal(now, to, scratch);
                 }
+                Output::Forget(peer) => link.forget(peer),
                 Output::Persist(record) => journal.push(&record, 1, P::checkpoint(&record)),
                 Output::PersistLazily(record) => journal.push(&record, 0, P::checkpoint(&record)),
                 Output::Compact(records) => {

@@ -36,6 +36,8 @@ pub enum Output<P: Protocol> {
     PersistLazily(P::Record),
     /// Replace all records and sync, then say so with [`Input::Synced`].
     Compact(Vec<P::Record>),
+    /// Drop the link to this peer.
+    Forget(NodeId),
 }
 
 /// An effect that waits for the disk, or for the present step to end.
@@ -136,7 +138,7 @@ impl<P: Protocol> Machine<P> {
         out: &mut impl FnMut(Output<P>),
         call: impl FnOnce(&mut P, &mut Context<'_, P>),
     ) {
-        let Self { protocol, me, timers, held, ready, .. } = self;
+        let Self { protocol, me, met, timers, held, ready } = self;
         let mut sink = |effect| {
             let (step, waits) = match effect {
                 Effect::Send(to, message) => (Deferred::Send(to, message), true),
@@ -157,6 +159,11 @@ impl<P: Protocol> Machine<P> {
                 Effect::PersistLazily(record) => return out(Output::PersistLazily(record)),
                 Effect::SetTimer(timer, at) => return timers.set(timer, at),
                 Effect::CancelTimer(timer) => return timers.cancel(timer),
+                Effect::Forget(peer) => {
+                    met.remove(&peer);
+                    held.retain(|step| !matches!(step, Deferred::Send(to, _) if *to == peer));
+                    return out(Output::Forget(peer));
+                }
             };
             if waits && !held.is_empty() { held.push_back(step) } else { release(me.id, step, ready, out) }
         };
@@ -229,6 +236,7 @@ impl<P: Protocol> fmt::Debug for Output<P> {
             Self::Send(to, message) => write!(f, "send {message:?} to {to}"),
             Self::Signal(to, message) => write!(f, "signal {message:?} to {to}"),
             Self::Event(_) => f.write_str("event"),
+            Self::Forget(peer) => write!(f, "forget {peer}"),
             Self::Persist(_) | Self::PersistLazily(_) | Self::Compact(_) => f.write_str("persist"),
         }
     }

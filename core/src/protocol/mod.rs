@@ -124,6 +124,7 @@ pub enum Effect<P: Protocol> {
     SetTimer(P::Timer, Time),
     CancelTimer(P::Timer),
     WhenDurable(P::Timer),
+    Forget(NodeId),
 }
 
 impl<C: Protocol> Effect<C> {
@@ -149,6 +150,7 @@ impl<C: Protocol> Effect<C> {
             Self::SetTimer(t, at) => Effect::SetTimer(timer(t), at),
             Self::CancelTimer(t) => Effect::CancelTimer(timer(t)),
             Self::WhenDurable(t) => Effect::WhenDurable(timer(t)),
+            Self::Forget(peer) => Effect::Forget(peer),
         })
     }
 }
@@ -163,6 +165,7 @@ impl<P: Protocol> Debug for Effect<P> {
             Self::SetTimer(t, at) => write!(f, "set {t:?} for {at:?}"),
             Self::CancelTimer(t) => write!(f, "cancel {t:?}"),
             Self::WhenDurable(t) => write!(f, "{t:?} when durable"),
+            Self::Forget(peer) => write!(f, "forget {peer}"),
         }
     }
 }
@@ -261,6 +264,12 @@ impl<'a, P: Protocol> Context<'a, P> {
     /// It can't be cancelled.
     pub fn when_durable(&mut self, timer: P::Timer) {
         (self.sink)(Effect::WhenDurable(timer));
+    }
+
+    /// Drops the link to a peer, with all that is queued for it. If the peer speaks again it is
+    /// [met](PeerEvent::Met) anew, and is itself told of a [gap](PeerEvent::Gap).
+    pub fn forget(&mut self, peer: NodeId) {
+        (self.sink)(Effect::Forget(peer));
     }
 
     /// Runs one step of a protocol that is nested in this one. Each of its effects goes through

@@ -28,8 +28,13 @@ impl Settings {
         self
     }
 
+    /// The value of a setting, if it is there.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
     pub(crate) fn cluster(&self) -> &str {
-        self.0.get(CLUSTER).map_or("", String::as_str)
+        self.get(CLUSTER).unwrap_or("")
     }
 
     /// Raises each format version to the one in `newer`, and says whether any was lower.

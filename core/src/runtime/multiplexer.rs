@@ -162,6 +162,10 @@ impl Transport for Channel {
         self.all.transport.address()
     }
 
+    fn address_of(&self, node: NodeId) -> Option<String> {
+        self.all.transport.address_of(node)
+    }
+
     fn check_address(&self, address: &str) -> Result<(), TransportError> {
         self.all.transport.check_address(address)
     }

@@ -138,6 +138,10 @@ impl Link {
         peer
     }
 
+    pub(crate) fn forget(&mut self, id: NodeId) {
+        self.peers.remove(&id);
+    }
+
     fn addressee(&mut self, id: NodeId) -> &mut Peer {
         let peer = self.peer(id);
         peer.addressed = true;

@@ -107,7 +107,7 @@ impl State {
                 ) => {
                     self.aborted = true;
                 }
-                Output::Event(_) => {}
+                Output::Event(_) | Output::Forget(_) => {}
             }
         }
         signals
