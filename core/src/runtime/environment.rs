@@ -15,6 +15,7 @@ pub struct Environment<'a> {
     pub(super) log: &'a str,
     pub(super) settings: Settings,
     pub(super) own_thread: bool,
+    pub(super) pooled: bool,
 }
 
 impl<'a> Environment<'a> {
@@ -27,7 +28,7 @@ impl<'a> Environment<'a> {
     pub fn on(runtime: Handle, id: NodeId, transport: impl Transport, storage: &'a dyn Storage) -> Self {
         let (transport, settings) = (Arc::new(transport), Settings::default());
         let me = Member { id, incarnation: Incarnation(runtime.random()) };
-        Self { me, transport, runtime, storage, log: "protocol", settings, own_thread: false }
+        Self { me, transport, runtime, storage, log: "protocol", settings, own_thread: false, pooled: false }
     }
 
     /// This start's incarnation, in place of a random one. No other start of the node may have had it.
@@ -53,6 +54,13 @@ impl<'a> Environment<'a> {
     #[must_use]
     pub fn own_thread(self) -> Self {
         Self { own_thread: true, ..self }
+    }
+
+    /// Makes the runner's tasks [quick](super::TaskKind::Quick) ones, so that it has no thread while it is idle.
+    /// Neither its steps nor its log may block, so the storage must be in memory.
+    #[must_use]
+    pub fn pooled(self) -> Self {
+        Self { pooled: true, ..self }
     }
 }
 

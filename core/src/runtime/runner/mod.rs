@@ -179,7 +179,8 @@ where
 {
     /// Recovers `protocol` from its log and starts it as a new incarnation.
     pub fn start(protocol: P, host: H, environment: Environment<'_>) -> Result<Self, StartError> {
-        let Environment { me, transport, runtime, storage, log: name, settings, own_thread } = environment;
+        let Environment { me, transport, runtime, storage, log: name, settings, own_thread, pooled } =
+            environment;
         let cluster = settings.cluster().to_owned();
         let (driver, log) = Driver::open(me, protocol, settings, transport.max_packet(), storage, name)?;
         let state = Mutex::new(State {
@@ -205,8 +206,12 @@ where
 
         let runner = Self { shared: shared.clone() };
         let kind = if own_thread { TaskKind::Dedicated } else { TaskKind::Timers };
-        runner.spawn(kind(format!("{name}-timer")), shared.clone().fire_timers())?;
-        runner.spawn(TaskKind::Dedicated(format!("{name}-disk")), shared.write_batches(log))?;
+        let [timer, disk] = match pooled {
+            true => [TaskKind::Quick, TaskKind::Quick],
+            false => [kind(format!("{name}-timer")), TaskKind::Dedicated(format!("{name}-disk"))],
+        };
+        runner.spawn(timer, shared.clone().fire_timers())?;
+        runner.spawn(disk, shared.write_batches(log))?;
         Ok(runner)
     }
 
