@@ -41,7 +41,7 @@ impl ReplicaPart {
         match *self {}
     }
 
-    pub(crate) fn state(&self) -> ReplicaState {
+    pub(crate) fn state(&self) -> Option<ReplicaState> {
         match *self {}
     }
 

@@ -85,8 +85,14 @@ impl ReplicaPart {
         self.control.attach(coordinator)
     }
 
-    pub(crate) fn state(&self) -> ReplicaState {
-        state_of(&self.control.progress().get())
+    /// How far this node's copy has come, if it keeps one.
+    pub(crate) fn state(&self) -> Option<ReplicaState> {
+        Some(state_of(&self.control.progress().get()))
+    }
+
+    /// What the node's status says of the store, if anything.
+    pub(crate) fn status(&self) -> Option<Result<entente_replica::Status, entente_txn::Error>> {
+        Some(self.replica.status())
     }
 
     pub(crate) fn why_unavailable(&self) -> Option<String> {

@@ -170,7 +170,8 @@ impl Builder {
 
         let mut coordinator = std::mem::take(&mut self.coordinator);
         if let Some(replica) = &replica {
-            (coordinator, config) = (replica.attach(coordinator), config.replica(replica.state()));
+            coordinator = replica.attach(coordinator);
+            config = replica.state().into_iter().fold(config, views::Config::replica);
         }
         let (cluster, timeout) = (self.cluster.clone(), commit_timeout(lease));
         let setup = NodeSetup { id, cluster, timeout, diskless, runtime: runtime.clone() };

@@ -48,7 +48,7 @@ pub struct Status {
     pub in_doubt: Vec<InDoubt>,
     /// The transactions that it has found to be half done, and that need repair: the first 1,000.
     pub heuristic_outcomes: Vec<HeuristicOutcome>,
-    /// What its copy of the replicated store knows, if it has one that is running.
+    /// What it knows of the replicated store, if it has a copy that is running or has used a voter's.
     #[cfg(feature = "replica")]
     pub replica: Option<entente_replica::Status>,
     /// What it displays as.
@@ -209,8 +209,8 @@ impl Node {
         }
         in_doubt.truncate(MAX_LISTED);
         #[cfg(feature = "replica")]
-        let replica = self.replica().ok().and_then(|replica| {
-            let status = replica.status();
+        let replica = self.parts().replica.as_ref().and_then(|replica| {
+            let status = replica.status()?;
             let line = status.as_ref().map_or_else(ToString::to_string, ToString::to_string);
             summary += &format!("; the replicated store: {line}");
             status.ok()
