@@ -14,6 +14,10 @@ impl NodeId {
     /// The top 16 bits of every client's id. No member may have an id that begins so.
     const CLIENT_PREFIX: u64 = 0xC11E;
 
+    /// Stands for a member whose id isn't known yet, such as whoever is at an address that a client was given.
+    /// No member can have it, since it has the form of a client's id.
+    pub const UNKNOWN: Self = Self::client(u64::MAX);
+
     /// The id of a client, made from the low 48 bits of a random number.
     pub const fn client(random: u64) -> Self {
         Self(Self::CLIENT_PREFIX << 48 | random << 16 >> 16)

@@ -35,8 +35,8 @@ pub trait Transport: Send + Sync + 'static {
 
     /// Where other nodes can reach this one, in the form that [`set_address`](Self::set_address) takes.
     ///
-    /// The methods about addresses matter only if nodes join or move. The transport must then
-    /// also be able to answer a node that it has no address for, once a packet has come from it.
+    /// The methods about addresses matter only if nodes join or move, or if there are clients. The transport
+    /// must then also be able to answer a node that it has no address for, once a packet has come from it.
     fn address(&self) -> Option<String> {
         None
     }
@@ -112,6 +112,9 @@ pub trait Receiver: Send + Sync + 'static {
 
     /// Is told that packets to and from a peer, which were being dropped, now get through.
     fn admitted(&self, _peer: NodeId) {}
+
+    /// Is told that a client is no longer served, so that what is kept for it can be freed.
+    fn gone(&self, _client: NodeId) {}
 }
 
 /// Where a [`Transport`] hands in what arrives. Any number of threads may use it at once.
@@ -151,12 +154,23 @@ impl Inbox {
 
     /// Reports why the transport and a peer won't talk. The node shows it in errors and its status, for
     /// a minute or until the peer is heard. Logging it is left to the transport.
+    ///
+    /// A client's transport that doesn't know who is at an address names [`NodeId::UNKNOWN`], and puts the
+    /// address in the reason. That report ends with the next call of [`connected`](Self::connected).
     pub fn refused(&self, peer: NodeId, reason: &str) {
         self.receiver.refused(peer, reason);
     }
 
-    pub(crate) fn admitted(&self, peer: NodeId) {
+    /// Reports that packets to a peer now get through, so that the node greets it at once. It may send.
+    ///
+    /// This is how a client learns of a member that is not among its transport's [`peers`](Transport::peers).
+    /// Call it after each reconnect too, since the member may have restarted.
+    pub fn connected(&self, peer: NodeId) {
         self.receiver.admitted(peer);
+    }
+
+    pub(crate) fn gone(&self, client: NodeId) {
+        self.receiver.gone(client);
     }
 }
 

@@ -13,6 +13,9 @@ const QUEUE_LIMIT: usize = 8 << 20;
 /// How many bytes of urgent packets may wait besides.
 const URGENT_QUEUE_LIMIT: usize = 256 << 10;
 
+/// A client's queue has limits this many times lower. That is still more than its links keep in flight.
+const CLIENT_DIVISOR: usize = 4;
+
 /// Adds one frame, made of `parts`, to `frames`.
 pub(crate) fn push(frames: &mut Vec<u8>, parts: &[&[u8]]) {
     frames.extend_from_slice(&(length(parts) as u32).to_le_bytes());
@@ -48,14 +51,21 @@ pub(crate) struct PacketQueue {
     normal: Vec<u8>,
     /// How many bytes at the start of `normal` have been taken already.
     taken: usize,
+    /// Whether it serves a client. There may be thousands, so such a queue keeps no memory while it is empty.
+    of_client: bool,
 }
 
 impl PacketQueue {
+    pub(crate) fn new(of_client: bool) -> Self {
+        Self { of_client, ..Self::default() }
+    }
+
     /// Adds a frame, unless there is no room for it.
     pub(crate) fn push(&mut self, parts: &[&[u8]], urgent: bool) {
+        let divisor = if self.of_client { CLIENT_DIVISOR } else { 1 };
         let (frames, limit) = match urgent {
-            true => (&mut self.urgent, URGENT_QUEUE_LIMIT),
-            false => (&mut self.normal, QUEUE_LIMIT + self.taken),
+            true => (&mut self.urgent, URGENT_QUEUE_LIMIT / divisor),
+            false => (&mut self.normal, QUEUE_LIMIT / divisor + self.taken),
         };
         if frames.len() + PREFIX + length(parts) <= limit {
             push(frames, parts);
@@ -94,7 +104,7 @@ impl PacketQueue {
         self.taken = 0;
         for frames in [&mut self.urgent, &mut self.normal] {
             frames.clear();
-            frames.shrink_to(2 * MAX_PACKET);
+            frames.shrink_to(if self.of_client { 0 } else { 2 * MAX_PACKET });
         }
     }
 }

@@ -50,12 +50,17 @@ impl LocalNetwork {
     /// again once its last transport has stopped. An id that the network wasn't made with works
     /// too, for a node that joins later.
     pub fn transport(&self, id: impl Into<NodeId>) -> LocalTransport {
-        LocalTransport {
-            network: self.clone(),
-            id: id.into(),
-            mailbox: OnceLock::new(),
-            thread: Mutex::new(None),
-        }
+        self.transport_with(OnceLock::from(id.into()))
+    }
+
+    /// A transport for a client, whose peers are the network's nodes. It takes the id that the client draws
+    /// when it starts. Cuts and partitions name the client by that id.
+    pub fn client(&self) -> LocalTransport {
+        self.transport_with(OnceLock::new())
+    }
+
+    fn transport_with(&self, id: OnceLock<NodeId>) -> LocalTransport {
+        LocalTransport { network: self.clone(), id, mailbox: OnceLock::new(), thread: Mutex::new(None) }
     }
 
     /// Drops all that is sent between the two sides from now on, in both directions.
@@ -98,7 +103,8 @@ impl fmt::Debug for LocalNetwork {
 /// The transport of one node on a [`LocalNetwork`]. It can be started once. Dropping it stops it.
 pub struct LocalTransport {
     network: LocalNetwork,
-    id: NodeId,
+    /// A client has none until it starts.
+    id: OnceLock<NodeId>,
     mailbox: OnceLock<Arc<Mailbox>>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -112,15 +118,18 @@ impl LocalTransport {
     }
 
     fn enqueue(&self, to: NodeId, packet: &[u8], urgent: bool) {
+        let Some(&id) = self.id.get() else { return };
         let links = self.network.links.read();
-        let (Some(mine), Some(theirs)) = (links.running.get(&self.id), links.running.get(&to)) else {
+        let (Some(mine), Some(theirs)) = (links.running.get(&id), links.running.get(&to)) else {
             return;
         };
         // A transport that has stopped sends nothing, even after another has started with its id.
         let alive = self.mailbox.get().is_some_and(|own| Arc::ptr_eq(own, mine));
-        if alive && packet.len() <= MAX_PACKET && !links.cut.contains(&(self.id, to)) {
+        if alive && packet.len() <= MAX_PACKET && !links.cut.contains(&(id, to)) {
             let mut mail = theirs.mail.lock();
-            mail.from.entry(self.id).or_default().push(&[packet], urgent);
+            let queue =
+                mail.from.entry(id).or_insert_with(|| PacketQueue::new(id.is_client() || to.is_client()));
+            queue.push(&[packet], urgent);
             mail.has_packets = true;
             drop(mail);
             theirs.arrived.notify_one();
@@ -130,25 +139,28 @@ impl LocalTransport {
 
 impl Transport for LocalTransport {
     fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
-        let fail = |cause: String| {
-            TransportError::new(format!("start node {} on the local network", self.id), cause)
-        };
-        if inbox.id() != self.id {
-            return Err(fail(format!("its transport was given to node {}", inbox.id())));
+        let id = self.id.get().copied().unwrap_or(inbox.id());
+        let fail =
+            |cause: String| TransportError::new(format!("start node {id} on the local network"), cause);
+        if self.id.get().is_none() && !id.is_client() {
+            return Err(fail("its transport is a client's; a member's comes from `transport`".into()));
+        } else if *self.id.get_or_init(|| id) != inbox.id() {
+            let advice = if inbox.id().is_client() { "; a client's comes from `client`" } else { "" };
+            return Err(fail(format!("its transport was given to node {}{advice}", inbox.id())));
         }
         let mut links = self.network.links.write();
-        if links.running.contains_key(&self.id) {
+        if links.running.contains_key(&id) {
             return Err(fail("a node with that id is running".into()));
         }
         let mailbox = Arc::new(Mailbox::default());
         self.mailbox.set(mailbox.clone()).map_err(|_| fail("this transport was started before".into()))?;
         let served = mailbox.clone();
-        let thread = thread::Builder::new().name(format!("entente-local-{}", self.id));
+        let thread = thread::Builder::new().name(format!("entente-local-{id}"));
         let thread = thread
             .spawn(move || restart_on_panic(|| served.serve(&inbox)))
             .map_err(|error| fail(error.to_string()))?;
         *self.thread.lock() = Some(thread);
-        links.running.insert(self.id, mailbox);
+        links.running.insert(id, mailbox);
         Ok(())
     }
 
@@ -165,12 +177,12 @@ impl Transport for LocalTransport {
     }
 
     fn peers(&self) -> Vec<NodeId> {
-        self.network.ids.iter().copied().filter(|&id| id != self.id).collect()
+        self.network.ids.iter().copied().filter(|id| Some(id) != self.id.get()).collect()
     }
 
     fn stop(&self) {
-        let Some(thread) = self.thread.lock().take() else { return };
-        if let Some(mailbox) = self.network.links.write().running.remove(&self.id) {
+        let (Some(id), Some(thread)) = (self.id.get(), self.thread.lock().take()) else { return };
+        if let Some(mailbox) = self.network.links.write().running.remove(id) {
             mailbox.mail.lock().closed = true;
             mailbox.arrived.notify_one();
         }
@@ -188,7 +200,7 @@ impl Drop for LocalTransport {
 
 impl fmt::Debug for LocalTransport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LocalTransport").field("id", &self.id).finish_non_exhaustive()
+        f.debug_struct("LocalTransport").field("id", &self.id.get()).finish_non_exhaustive()
     }
 }
 
@@ -223,6 +235,8 @@ impl Mailbox {
                     inbox.deliver_all(from, queue.packets());
                     queue.clear();
                 }
+                // Clients come and go in thousands, so none keeps a queue that each round would have to look at.
+                taken.retain(|from, _| !from.is_client());
             });
         }
     }

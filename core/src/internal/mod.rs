@@ -12,6 +12,6 @@ pub mod sync;
 
 pub use crate::protocol::driver::{Driver, Observer};
 pub use crate::protocol::journal::Batch;
-pub use crate::protocol::link::Packets;
+pub use crate::protocol::link::{MAX_CLIENT_LINKS, Packets};
 pub use crate::protocol::machine::{Input, Machine, Output};
 pub use crate::runtime::multiplexer::{Channel, Multiplexer};

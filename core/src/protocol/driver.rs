@@ -111,8 +111,11 @@ impl<P: Protocol> Driver<P> {
 impl<P: Protocol> Driver<P> {
     /// Handles an input from within this node.
     pub fn step(&mut self, now: Time, input: Input<P>, observer: &mut impl Observer<P>) {
-        if matches!(input, Input::Tick) {
-            self.link.tick(now);
+        self.link.now = now;
+        match input {
+            Input::Tick => self.link.tick(now),
+            Input::Peer(peer, PeerEvent::Gone) => self.link.forget(peer),
+            _ => {}
         }
         self.inner.step(&mut self.link, now, input, observer);
     }
@@ -139,6 +142,9 @@ impl<P: Protocol> Driver<P> {
             };
             self.inner.step(link, now, input, observer);
         });
+        for client in self.link.shed() {
+            self.inner.step(&mut self.link, now, Input::Peer(client, PeerEvent::Gap), observer);
+        }
     }
 
     /// Whether [`flush`](Self::flush) may have packets to give.
@@ -174,7 +180,7 @@ impl<P: Protocol> Driver<P> {
 
     /// Greets a peer at once, since packets to and from it may have been dropped until now.
     pub fn greet(&mut self, peer: NodeId) {
-        self.link.hello(peer, None);
+        self.link.introduce(peer);
     }
 
     /// Notes why the transport and a peer won't talk.
@@ -204,6 +210,7 @@ impl<P: Protocol> Inner<P> {
                         tracing::warn!(peer = %to, size = scratch.len(), "the link is full: dropped its queue");
                         gaps.push(to);
                     }
+                    gaps.extend(link.shed());
                     scratch.clear();
                     scratch.shrink_to(64 << 10);
                 }

@@ -101,6 +101,10 @@ impl<P: Protocol> Machine<P> {
                     // These were meant for the peer's last incarnation.
                     self.held.retain(|step| !matches!(step, Deferred::Send(to, _) if *to == peer));
                 }
+                if event == PeerEvent::Gone {
+                    self.met.remove(&peer);
+                    self.held.retain(|step| !matches!(step, Deferred::Send(to, _) if *to == peer));
+                }
                 self.run(now, out, |protocol, cx| protocol.on_peer(peer, event, cx));
             }
             Input::Tick => {

@@ -107,6 +107,9 @@ pub enum PeerEvent {
     /// Messages to or from the peer were dropped, because more had piled up than the link keeps.
     /// Both ends are told, the receiver at the place of the gap.
     Gap,
+    /// The peer is a client that the node has stopped serving, so free what is kept for it. Its link has been
+    /// dropped as by [`Context::forget`]. It need not have been met, and if it comes back it is met anew.
+    Gone,
 }
 
 /// One thing that a protocol asks its driver to do. [`Context`] has a method for each.

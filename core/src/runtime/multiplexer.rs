@@ -1,11 +1,11 @@
 //! Several protocols over one transport, behind one admission.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::{Inbox, Incarnation, Member, NodeId, Receiver, Transport, TransportError};
 
@@ -28,6 +28,8 @@ pub struct Multiplexer {
 struct Routes {
     inboxes: [OnceLock<Inbox>; Multiplexer::CHANNELS as usize],
     admitted: RwLock<BTreeMap<NodeId, Admission>>,
+    /// The peers that the transport connected to before channel 0 had started.
+    connected_early: Mutex<BTreeSet<NodeId>>,
     muted: AtomicBool,
 }
 
@@ -61,12 +63,17 @@ impl Multiplexer {
 
     /// Has the channels that were closed to a peer make contact now, rather than at their next retry.
     pub fn greet(&self, peer: NodeId) {
-        self.routes.inboxes[1..].iter().filter_map(OnceLock::get).for_each(|inbox| inbox.admitted(peer));
+        self.routes.inboxes[1..].iter().filter_map(OnceLock::get).for_each(|inbox| inbox.connected(peer));
     }
 
-    /// Closes every channel but 0 to a peer.
+    /// Closes every channel but 0 to a peer. If it is a client, those channels drop their links to it, and their
+    /// protocols are told that it is [gone](crate::PeerEvent::Gone). Channel 0's lock may be held if they run on
+    /// threads of their own.
     pub fn refuse(&self, peer: NodeId) {
-        self.routes.admitted.write().remove(&peer);
+        let was_admitted = self.routes.admitted.write().remove(&peer).is_some();
+        if was_admitted && peer.is_client() {
+            self.routes.inboxes[1..].iter().filter_map(OnceLock::get).for_each(|inbox| inbox.gone(peer));
+        }
     }
 
     /// Drops all that is sent from now on, as if the process had died.
@@ -89,6 +96,13 @@ impl Routes {
     fn admission(&self, peer: NodeId) -> Option<Admission> {
         self.admitted.read().get(&peer).copied()
     }
+
+    /// Tells channel 0, if it has started, of the peers that the transport has connected to.
+    fn report_connections(&self) {
+        let Some(inbox) = self.inboxes[0].get() else { return };
+        let peers = std::mem::take(&mut *self.connected_early.lock());
+        peers.into_iter().for_each(|peer| inbox.connected(peer));
+    }
 }
 
 impl Receiver for Routes {
@@ -110,6 +124,11 @@ impl Receiver for Routes {
 
     fn refused(&self, peer: NodeId, reason: &str) {
         self.inboxes[0].get().into_iter().for_each(|inbox| inbox.refused(peer, reason));
+    }
+
+    fn admitted(&self, peer: NodeId) {
+        self.connected_early.lock().insert(peer);
+        self.report_connections();
     }
 }
 
@@ -139,7 +158,9 @@ impl Transport for Channel {
         let slot = self.all.routes.inboxes.get(usize::from(self.number));
         let action = format!("start channel {}", self.number);
         (slot.and_then(|slot| slot.set(inbox).ok()))
-            .ok_or_else(|| TransportError::new(action, "it is in use or out of range"))
+            .ok_or_else(|| TransportError::new(action, "it is in use or out of range"))?;
+        self.all.routes.report_connections();
+        Ok(())
     }
 
     fn send(&self, to: NodeId, packet: &[u8]) {

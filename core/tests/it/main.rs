@@ -2,6 +2,7 @@
 
 #![cfg(not(entente_loom))]
 
+mod clients;
 mod codecs;
 mod disk;
 mod journal;

@@ -47,13 +47,13 @@ fn the_wrong_node_at_an_address_is_named() {
 
 #[test]
 fn another_wire_version_is_named() {
-    for version in [1, 3] {
+    for version in [2, 4] {
         let (mut one, mut two) = (End::new(1, 10), End::new(2, 20));
         one.send(2, "hello");
         let mut packets = one.packets();
         packets[0][0] = version;
         two.receive(1, &packets);
-        assert_eq!(two.refusal(1), Some(&*format!("it speaks wire version {version}, and this node 2")));
+        assert_eq!(two.refusal(1), Some(&*format!("it speaks wire version {version}, and this node 3")));
     }
 }
 

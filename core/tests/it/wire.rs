@@ -71,7 +71,10 @@ impl Protocol for Puppet {
         script(cx);
     }
 
-    fn on_message(&mut self, _: NodeId, text: String, cx: &mut Context<'_, Self>) {
+    fn on_message(&mut self, from: NodeId, text: String, cx: &mut Context<'_, Self>) {
+        if text == "forget me" {
+            cx.forget(from);
+        }
         cx.emit_now(News::Got(text));
     }
 
@@ -114,7 +117,7 @@ impl End {
         (one, two)
     }
 
-    fn step(&mut self, input: Input<Puppet>) {
+    pub(crate) fn step(&mut self, input: Input<Puppet>) {
         self.driver.step(self.now, input, &mut |news| self.news.push(news));
     }
 

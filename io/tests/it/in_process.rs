@@ -69,3 +69,25 @@ fn deliveries_go_on_after_one_has_panicked() {
     one.poison(&two);
     one.reach(&two);
 }
+
+#[test]
+fn a_client_takes_its_id_from_the_inbox_and_is_answered_and_cut_off_by_it() {
+    let (network, id) = (LocalNetwork::new([1, 2]), NodeId::client(7));
+    let [one, two] = [1, 2].map(|id| Node::start(id, network.transport(id)));
+    assert_eq!(network.client().peers(), [NodeId(1), NodeId(2)]);
+    let client = Node::start(id.0, network.client());
+    client.reach(&one);
+    one.reach(&client);
+
+    network.partition([id], [1]);
+    client.send(1, b"lost");
+    one.send(id.0, b"lost");
+    client.reach(&two);
+    network.heal();
+    client.reach(&one);
+    one.reach(&client);
+    assert!(!one.has(id.0, b"lost") && !client.has(1, b"lost"));
+
+    let error = network.client().start(Inbox::new(NodeId(3), "test", one.heard.clone())).unwrap_err();
+    assert!(error.to_string().contains("its transport is a client's"), "{error}");
+}

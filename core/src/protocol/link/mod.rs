@@ -11,23 +11,22 @@
 
 mod complaints;
 mod packet;
+mod peers;
 mod stream;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use complaints::{Refusal, Throttle};
 pub use packet::Packets;
-use packet::{Challenge, Header, Hello, Kind, OVERHEAD, Session, Traffic, VERSION};
-use stream::{FIRST_RETRY, Incoming, LAST_RETRY, Outgoing};
+use packet::{Challenge, Header, Hello, Kind, OVERHEAD, Traffic, VERSION};
+pub use peers::MAX_CLIENT_LINKS;
+use peers::{Peer, Peers};
+use stream::{FIRST_RETRY, Incoming, LAST_RETRY, Limits, Outgoing};
 
 use crate::{Incarnation, MIN_PACKET, Member, NodeId, Settings, Time, measure};
 
 /// The size of the largest message that a protocol can send, once encoded: 16 MiB.
 pub const MAX_MESSAGE: usize = 16 << 20;
-/// The most peers that are remembered. Past it one is forgotten: first those that we have never had
-/// anything to say to, and among equals the one that has been silent longest.
-const MAX_PEERS: usize = 1024;
 /// How long after its last packet a process keeps its id from another that uses it too.
 const CLAIM: Duration = Duration::from_secs(2);
 
@@ -39,53 +38,18 @@ pub(crate) enum Delivery<'a> {
 }
 
 #[derive(Debug)]
-struct Peer {
-    challenge: Challenge,
-    met: Option<(Session, Incarnation)>,
-    /// The incarnation that the present one took the link from.
-    displaced: Option<Incarnation>,
-    /// A second process with this peer's id, and when it last showed.
-    impostor: Option<(Incarnation, Time)>,
-    /// The protocol has sent it something, so it is more than a name on a stray packet.
-    addressed: bool,
-    heard: Time,
-    next_hello: Time,
-    refusal: Option<Refusal>,
-    outgoing: Outgoing,
-    incoming: Incoming,
-    touched: bool,
-}
-
-impl Peer {
-    fn traffic(&mut self, kind: Kind) -> Option<Header> {
-        let (to, _) = self.met?;
-        Some(Header::Traffic(Traffic { from: self.challenge.0, to, ack: self.incoming.ack(), kind }))
-    }
-
-    fn deadline(&self) -> Option<Time> {
-        match self.met {
-            None => (!self.outgoing.is_idle()).then_some(self.next_hello),
-            Some(_) => self.outgoing.retry_at.into_iter().chain(self.incoming.ack_at).min(),
-        }
-    }
-}
-
-#[derive(Debug)]
 pub(crate) struct Link {
     me: Member,
     settings: Settings,
     payload: usize,
-    sessions: u64,
-    peers: BTreeMap<NodeId, Peer>,
-    /// The peers that may have something to send.
-    touched: Vec<NodeId>,
-    /// No peer's deadline is earlier.
-    deadline: Option<Time>,
+    peers: Peers,
+    /// How many times a peer's streams have been dropped by `forget` or `shed`.
+    drops: u64,
     /// Hellos and signals, which wait for nothing.
     pub(crate) urgent: Packets,
     pub(crate) warnings: Throttle,
-    /// The time of the last packet or tick.
-    now: Time,
+    /// The time of the last packet or step.
+    pub(crate) now: Time,
 }
 
 impl Link {
@@ -94,52 +58,42 @@ impl Link {
             me,
             settings,
             payload: max_packet.clamp(MIN_PACKET, 64 << 10) - OVERHEAD,
-            sessions: 0,
-            peers: BTreeMap::new(),
-            touched: Vec::new(),
-            deadline: None,
+            peers: Peers::new(me.incarnation),
+            drops: 0,
             urgent: Packets::default(),
             warnings: Throttle::default(),
             now: Time::ZERO,
         }
     }
 
-    fn new_session(&mut self) -> Session {
-        self.sessions += 1;
-        Session(self.me.incarnation.0.wrapping_add(self.sessions << 32))
-    }
-
     fn peer(&mut self, id: NodeId) -> &mut Peer {
-        if !self.peers.contains_key(&id) {
-            if self.peers.len() >= MAX_PEERS
-                && let Some((&silent, _)) = self.peers.iter().min_by_key(|(_, it)| (it.addressed, it.heard))
-            {
-                self.peers.remove(&silent);
-            }
-            let peer = Peer {
-                challenge: Challenge(self.new_session(), 0),
-                met: None,
-                displaced: None,
-                impostor: None,
-                addressed: false,
-                heard: Time::ZERO,
-                next_hello: Time::ZERO,
-                refusal: None,
-                outgoing: Outgoing::default(),
-                incoming: Incoming::default(),
-                touched: false,
-            };
-            self.peers.insert(id, peer);
-        }
-        let peer = self.peers.get_mut(&id).expect("it was just inserted");
-        if !std::mem::replace(&mut peer.touched, true) {
-            self.touched.push(id);
-        }
-        peer
+        self.peers.touch(self.now, id)
     }
 
     pub(crate) fn forget(&mut self, id: NodeId) {
-        self.peers.remove(&id);
+        self.peers.remove(id);
+        self.drops += 1;
+    }
+
+    /// If too much is buffered for clients, this drops the streams of those with the most, and returns their
+    /// ids. Each gets a new session, from which it learns of the gap.
+    pub(crate) fn shed(&mut self) -> Vec<NodeId> {
+        let clients = self.peers.over_budget();
+        for &id in &clients {
+            let (session, peer) = (self.peers.new_session(), self.peer(id));
+            (peer.challenge.0, peer.outgoing, peer.incoming) =
+                (session, Outgoing::default(), Incoming::default());
+            self.peers.count_bytes(id);
+            self.hello(id, None);
+            self.drops += 1;
+        }
+        if !clients.is_empty() && self.warnings.allows(self.now) {
+            tracing::warn!(
+                clients = clients.len(),
+                "too much is buffered for clients: dropped the longest queues"
+            );
+        }
+        clients
     }
 
     fn addressee(&mut self, id: NodeId) -> &mut Peer {
@@ -151,7 +105,9 @@ impl Link {
     /// Queues a message. Returns false if it was dropped, together with all that was queued.
     pub(crate) fn send(&mut self, to: NodeId, message: &[u8]) -> bool {
         let peer = self.addressee(to);
-        peer.outgoing.push(message, peer.met.is_some())
+        let queued = peer.outgoing.push(message, peer.met.is_some(), Limits::of(to));
+        self.peers.count_bytes(to);
+        queued
     }
 
     pub(crate) fn signal(&mut self, now: Time, to: NodeId, message: &[u8]) {
@@ -173,7 +129,18 @@ impl Link {
         }
     }
 
-    pub(crate) fn hello(&mut self, to: NodeId, echo: Option<Challenge>) {
+    /// Greets a peer that packets have just begun to reach. A client may know of no other member, and has
+    /// nothing to send this one until they have met, so it repeats the greeting until then.
+    pub(crate) fn introduce(&mut self, to: NodeId) {
+        if self.me.id.is_client() {
+            self.peers.remove(NodeId::UNKNOWN);
+            let (next_hello, peer) = (self.now + FIRST_RETRY, self.peer(to));
+            (peer.sought, peer.next_hello) = (true, next_hello);
+        }
+        self.hello(to, None);
+    }
+
+    fn hello(&mut self, to: NodeId, echo: Option<Challenge>) {
         let &mut Peer { challenge, met, .. } = self.peer(to);
         let (incarnation, settings) = (self.me.incarnation, self.settings.clone());
         let hello = Hello { to, incarnation, challenge, echo, met: met.map(|met| met.0), settings };
@@ -243,8 +210,9 @@ impl Link {
                 // An incarnation that was displaced is still running, so two processes share the id. The
                 // elder gets it back, under a new session since we have forgotten its streams.
                 peer.impostor = peer.met.map(|met| (met.1, now));
-                self.peer(from).challenge.0 = self.new_session();
+                self.peer(from).challenge.0 = self.peers.new_session();
             }
+            self.peers.note_meeting(from);
             let peer = self.peer(from);
             let before = peer.met.replace((theirs, hello.incarnation)).map(|met| met.1);
             (peer.challenge.1, peer.heard, peer.refusal) = (peer.challenge.1 + 1, now, None);
@@ -276,6 +244,11 @@ impl Link {
         if let Some((name, ours, theirs)) = self.settings.mismatch(&hello.settings) {
             return Some(format!("the {name} is `{ours}` on node {me} but `{theirs}` on node {from}"));
         }
+        if !self.peers.has_room_for(from) {
+            return Some(format!(
+                "node {me} already has links to {MAX_CLIENT_LINKS} clients, which is the limit"
+            ));
+        }
         let peer = self.peer(from);
         peer.impostor.as_mut().filter(|it| it.0 == hello.incarnation)?.1 = now;
         (now < peer.heard + CLAIM)
@@ -298,7 +271,7 @@ impl Link {
         if peer.impostor.is_none_or(|(_, showed)| showed + CLAIM <= now) {
             peer.refusal = None;
         }
-        peer.outgoing.acknowledge(now, traffic.ack);
+        peer.outgoing.acknowledge(now, traffic.ack, Limits::of(from));
         match traffic.kind {
             Kind::Ack => {}
             Kind::Signal => deliver(self, Delivery::Message(data)),
@@ -306,42 +279,45 @@ impl Link {
                 // Taken out so that `deliver` can use the link. What it sends meanwhile acknowledges
                 // offset 0, which tells the peer nothing and so is harmless.
                 let mut incoming = std::mem::take(&mut peer.incoming);
-                incoming.accept(now, (offset, floor), data, payload, &mut |delivery| deliver(self, delivery));
-                self.peer(from).incoming = incoming;
+                // A message may make the protocol forget its sender. The rest of the packet is then dropped.
+                let (drops, session) = (self.drops, traffic.to);
+                let lasts = |link: &mut Self| {
+                    link.drops == drops || link.peers.get(from).is_some_and(|it| it.challenge.0 == session)
+                };
+                incoming.accept(now, (offset, floor), data, payload, &mut |delivery| {
+                    if lasts(self) {
+                        deliver(self, delivery);
+                    }
+                });
+                if lasts(self) {
+                    incoming.release_memory(Limits::of(from));
+                    self.peer(from).incoming = incoming;
+                    self.peers.count_bytes(from);
+                }
             }
         }
     }
 
     pub(crate) fn deadline(&self) -> Option<Time> {
-        self.deadline
+        self.peers.deadline()
     }
 
     pub(crate) fn has_work(&self) -> bool {
-        !self.touched.is_empty()
+        self.peers.any_touched()
     }
 
     /// Notes which peers have an acknowledgement or a repeat due.
     pub(crate) fn tick(&mut self, now: Time) {
-        self.now = now;
-        if self.deadline.is_some_and(|deadline| deadline <= now) {
-            self.deadline = None;
-            let waiting =
-                self.peers.iter_mut().filter(|(_, peer)| !peer.touched && peer.deadline().is_some());
-            for (id, peer) in waiting {
-                peer.touched = true;
-                self.touched.push(*id);
-            }
-        }
+        self.peers.tick(now);
     }
 
     /// Cuts what is queued into packets.
     pub(crate) fn flush(&mut self, now: Time, packets: &mut Packets) {
-        while let Some(id) = self.touched.pop() {
-            if self.peers.get(&id).is_some_and(|peer| peer.met.is_none() && !peer.outgoing.is_idle()) {
+        while let Some(id) = self.peers.next_touched() {
+            if self.peers.get(id).is_some_and(|peer| peer.needs_greeting()) {
                 self.greet(now, id, LAST_RETRY);
             }
-            let Some(peer) = self.peers.get_mut(&id) else { continue };
-            peer.touched = false;
+            let Some(peer) = self.peers.get(id) else { continue };
             while peer.met.is_some()
                 && let Some(range) = peer.outgoing.next(now, self.payload)
                 && let Some(header) =
@@ -354,7 +330,7 @@ impl Link {
             {
                 packets.push(id, &header, [&[], &[]]);
             }
-            self.deadline = self.deadline.into_iter().chain(peer.deadline()).min();
+            self.peers.settle(id);
         }
     }
 }

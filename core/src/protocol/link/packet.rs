@@ -6,7 +6,7 @@ use crate::protocol::journal::encode;
 use crate::{Incarnation, NodeId, Settings};
 
 /// It also rises when what the messages carry changes its meaning, as the bytes of typed rows did in 2.
-pub(super) const VERSION: u8 = 2;
+pub(super) const VERSION: u8 = 3;
 /// Room for the version, the longest header that comes with a payload, and the multiplexer's header.
 pub(super) const OVERHEAD: usize = 64;
 

@@ -6,13 +6,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::{Delivery, MAX_MESSAGE};
-use crate::Time;
+use crate::{NodeId, Time};
 
-/// The most that is kept for a peer that doesn't acknowledge.
-const MAX_BACKLOG: usize = 4 * MAX_MESSAGE;
-/// The most that is kept for one that does. A protocol may say all that it knows in one step, and if
-/// that were dropped it would only say it again.
-const MAX_BURST: usize = 32 * MAX_MESSAGE;
 /// After this many timeouts in a row, which take two seconds, a peer counts as not acknowledging.
 const SILENT_AFTER: u32 = 10;
 /// The most that is on its way at once. It bounds what can stand in front of a heartbeat.
@@ -21,8 +16,28 @@ const MAX_WINDOW: u64 = 512 << 10;
 const ACK_DELAY: Duration = Duration::from_millis(20);
 pub(super) const FIRST_RETRY: Duration = Duration::from_millis(50);
 pub(super) const LAST_RETRY: Duration = Duration::from_millis(200);
-/// A buffer that grew past this gives its memory back once it is empty.
-const KEEP: usize = 64 << 10;
+
+/// How many bytes the streams to and from one peer may hold.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    /// The most that is kept for a peer that doesn't acknowledge.
+    backlog: usize,
+    /// The most that is kept for one that does. A protocol may say all that it knows in one step, and if
+    /// that were dropped it would only say it again.
+    burst: usize,
+    /// A buffer that grew past this gives its memory back once it is empty.
+    keep: usize,
+}
+
+impl Limits {
+    /// There may be thousands of clients, so each gets less, though still room for the longest message.
+    pub(super) fn of(peer: NodeId) -> Self {
+        match peer.is_client() {
+            false => Self { backlog: 4 * MAX_MESSAGE, burst: 32 * MAX_MESSAGE, keep: 64 << 10 },
+            true => Self { backlog: MAX_MESSAGE + (4 << 20), burst: 4 * MAX_MESSAGE, keep: 1 << 10 },
+        }
+    }
+}
 
 /// Few enough packets that a burst fits a datagram socket's buffer.
 fn window(payload: usize) -> u64 {
@@ -51,13 +66,17 @@ impl Outgoing {
         self.bytes.is_empty()
     }
 
+    pub(super) fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
     fn end(&self) -> u64 {
         self.acked + self.bytes.len() as u64
     }
 
     /// Queues a message. If there is no room it gives up all that is queued, and returns false.
-    pub(super) fn push(&mut self, message: &[u8], met: bool) -> bool {
-        let room = if met && self.timeouts < SILENT_AFTER { MAX_BURST } else { MAX_BACKLOG };
+    pub(super) fn push(&mut self, message: &[u8], met: bool, limits: Limits) -> bool {
+        let room = if met && self.timeouts < SILENT_AFTER { limits.burst } else { limits.backlog };
         if message.len() > MAX_MESSAGE || self.bytes.len() + message.len() > room {
             // One past the end, so that the receiver sees a gap even if it has every byte.
             let floor = self.end() + 1;
@@ -76,13 +95,13 @@ impl Outgoing {
         true
     }
 
-    pub(super) fn acknowledge(&mut self, now: Time, ack: u64) {
+    pub(super) fn acknowledge(&mut self, now: Time, ack: u64, limits: Limits) {
         if ack < self.acked || ack > self.sent || (ack == self.acked && !self.gap) {
             return;
         }
         self.bytes.drain(..(ack - self.acked) as usize);
         if self.bytes.is_empty() {
-            self.bytes.shrink_to(KEEP);
+            self.bytes.shrink_to(limits.keep);
         }
         (self.acked, self.gap, self.resend, self.timeouts) = (ack, false, ack < self.suspect, 0);
         self.retry_at = (ack < self.sent).then(|| now + FIRST_RETRY);
@@ -134,6 +153,17 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
+    pub(super) fn size(&self) -> usize {
+        self.partial.len() + self.early_cost
+    }
+
+    /// Gives back the memory that a long message took, even if the start of the next has come with its end.
+    pub(super) fn release_memory(&mut self, limits: Limits) {
+        if self.partial.len() < self.partial.capacity() / 4 {
+            self.partial.shrink_to(limits.keep);
+        }
+    }
+
     /// The offset to acknowledge in a packet that is about to leave.
     pub(super) fn ack(&mut self) -> u64 {
         (self.told, self.ack_at) = (self.received, None);
@@ -184,9 +214,6 @@ impl Incoming {
             self.partial.extend_from_slice(new);
             let used = split(&self.partial, deliver);
             self.partial.drain(..used);
-            if self.partial.is_empty() {
-                self.partial.shrink_to(KEEP);
-            }
         }
     }
 }

@@ -20,8 +20,8 @@ use super::{Environment, Failure, Handle, TaskKind};
 use crate::sync::{Mutex, MutexGuard};
 use crate::wait::{After, Watch, block_on};
 use crate::{
-    Driver, Inbox, Input, Member, NodeId, Packets, Protocol, Receiver, StartError, StorageError, Time,
-    Transport,
+    Driver, Inbox, Input, Member, NodeId, Packets, PeerEvent, Protocol, Receiver, StartError, StorageError,
+    Time, Transport,
 };
 
 /// The user's side of a running protocol. It lives under the runner's lock, so it must be quick and
@@ -386,7 +386,15 @@ where
         let Some(shared) = self.0.upgrade() else { return };
         match &shared.mailbox {
             Some(mailbox) => mailbox.post_admission(peer),
-            None => shared.turn(|turn| turn.state.driver.greet(peer)),
+            None => shared.turn_for_transport(|turn| turn.state.driver.greet(peer)),
+        }
+    }
+
+    fn gone(&self, client: NodeId) {
+        let Some(shared) = self.0.upgrade() else { return };
+        match &shared.mailbox {
+            Some(mailbox) => mailbox.post_departure(client),
+            None => shared.turn_for_transport(|turn| turn.input(Input::Peer(client, PeerEvent::Gone))),
         }
     }
 

@@ -9,7 +9,7 @@ use super::{Host, Shared};
 use crate::runtime::Failure;
 use crate::runtime::mailbox::Mail;
 use crate::wait::{After, Watch};
-use crate::{Batch, Input, Log, Protocol};
+use crate::{Batch, Input, Log, PeerEvent, Protocol};
 
 /// Counts a task from when it is spawned until it has ended or been dropped.
 pub(super) struct Counted(Arc<Watch<usize>>);
@@ -37,11 +37,12 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
             }
             self.turn(|turn| {
                 turn.state.timer_task = None;
-                mail.admitted.drain(..).for_each(|peer| turn.state.driver.greet(peer));
-                mail.packets.iter().for_each(|(from, packet)| turn.receive(from, packet));
+                mail.admitted.iter().for_each(|&peer| turn.state.driver.greet(peer));
+                mail.packets().for_each(|(from, packet)| turn.receive(from, packet));
+                mail.gone.iter().for_each(|&client| turn.input(Input::Peer(client, PeerEvent::Gone)));
                 turn.tick();
             });
-            mail.packets.clear();
+            mail.clear();
 
             let mut state = self.state.lock();
             if !state.running {
