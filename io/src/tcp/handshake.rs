@@ -8,14 +8,18 @@ use entente_core::NodeId;
 
 use super::Shared;
 use super::address::Address;
+use super::dialler::Destination;
 use super::hello::{self, Hello, Parsed};
+use super::listener::descriptor_limit;
 use super::stream::Stream;
 
 pub(super) struct Handshake {
     pub(super) stream: Stream,
     pub(super) remote: SocketAddr,
-    /// The node that we are dialling and its address, or `None` if we accepted the connection.
-    pub(super) target: Option<(NodeId, Address)>,
+    /// What we are dialling and its address, or `None` if we accepted the connection.
+    pub(super) target: Option<(Destination, Address)>,
+    /// Whether its socket has one of the descriptors that no client may keep.
+    pub(super) reserved: bool,
     pub(super) began: Instant,
     pub(super) stage: Stage,
     received: Vec<u8>,
@@ -39,18 +43,24 @@ pub(super) enum HandshakeError {
     WouldBlock,
     /// Nobody is there, or the connection broke.
     Lost(io::Error),
+    /// A dial has led to this member, which is connected already.
+    Connected(NodeId),
     /// One side refused the other, for this reason. The peer is unknown if it dialled us and sent no hello.
     Refused(Option<NodeId>, String),
 }
 
 impl Handshake {
-    pub(super) fn new(stream: Stream, remote: SocketAddr, target: Option<(NodeId, Address)>) -> Self {
+    pub(super) fn new(stream: Stream, remote: SocketAddr, target: Option<(Destination, Address)>) -> Self {
         let stage = if target.is_some() { Stage::Connecting } else { Stage::Silent };
-        Self { stream, remote, target, began: Instant::now(), stage, received: Vec::new() }
+        Self { stream, remote, target, reserved: false, began: Instant::now(), stage, received: Vec::new() }
     }
 
-    pub(super) fn dialled(&self) -> Option<NodeId> {
-        self.target.as_ref().map(|(id, _)| *id)
+    pub(super) fn destination(&self) -> Option<Destination> {
+        self.target.as_ref().map(|(destination, _)| *destination)
+    }
+
+    fn dialled(&self) -> Option<NodeId> {
+        self.destination().map(Destination::id)
     }
 
     /// Takes every step that it can without blocking. Once the handshake is complete, it returns the peer
@@ -73,10 +83,14 @@ impl Handshake {
                 }
                 (Stage::AwaitingHello, dialled) => {
                     let hello = self.read_hello()?;
-                    let (peer, incarnation) = (dialled.unwrap_or(hello.from), hello.incarnation);
+                    let expected = dialled.filter(|id| *id != NodeId::UNKNOWN);
+                    let (peer, incarnation) = (expected.unwrap_or(hello.from), hello.incarnation);
                     if let Err(reason) = self.check_hello(shared, peer, &hello) {
                         let _ = self.send_hello(shared, peer, &reason);
                         return Err(HandshakeError::Refused(Some(peer), reason));
+                    }
+                    if dialled.is_some() && !shared.peers.needs_connection(peer) {
+                        return Err(HandshakeError::Connected(peer));
                     }
                     self.send_hello(shared, peer, "")?;
                     if dialled.is_some() {
@@ -121,6 +135,12 @@ impl Handshake {
             ));
         }
         shared.identity.check(hello)?;
+        if self.reserved && peer.is_client() {
+            return Err(format!(
+                "node {me} has no file descriptors to spare for clients; its limit is {}, and `ulimit -n` raises it",
+                descriptor_limit()
+            ));
+        }
         shared.peers.admit(me, peer, hello.incarnation)
     }
 

@@ -13,12 +13,14 @@
 //! | 1, 1 | the lengths of the next two |
 //! | | the cluster's name, and the refusal, if any |
 //!
+//! A client that dials a seed expects `NodeId::UNKNOWN`, which any member answers to.
+//!
 //! This layout is the same in every version, so that any two nodes can tell why they can't connect.
 
 use entente_core::NodeId;
 
 pub(super) const MAGIC: &[u8; 8] = b"ENT-WIRE";
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 const FIXED: usize = 38;
 
 pub(super) const MAX_TEXT: usize = u8::MAX as usize;
@@ -77,8 +79,10 @@ impl Identity {
             )
         } else if *cluster != self.cluster {
             format!("node {from} is in cluster {cluster:?}, and node {me} in cluster {:?}", self.cluster)
-        } else if *to != me {
+        } else if *to != me && !(*to == NodeId::UNKNOWN && from.is_client()) {
             format!("the address that node {from} has for node {to} leads to node {me}")
+        } else if *from == NodeId::UNKNOWN || from.is_client() && me.is_client() {
+            format!("node {from} has an id that no peer of node {me} may have")
         } else if *from == me {
             format!("two running processes use the id {me}")
         } else {

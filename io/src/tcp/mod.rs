@@ -11,11 +11,15 @@ mod connector;
 mod dialler;
 mod handshake;
 mod hello;
+mod inbound;
+mod listener;
 mod outbox;
 mod peers;
 mod reader;
+mod seeds;
 mod shared;
 mod spin;
+mod start;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -24,21 +28,17 @@ pub(crate) mod tls;
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use entente_core::internal::MAX_CLIENT_LINKS;
 use entente_core::{Inbox, NodeId, Transport, TransportError};
-use mio::{Events, Interest, Poll, Token, Waker};
+use mio::{Events, Poll, Token};
 use parking_lot::Mutex;
 
-use self::connector::Connector;
-use self::hello::Identity;
-use self::peers::Peers;
-use self::reader::Reader;
 use self::shared::{Notice, Shared, TICKS_PER_TIMEOUT};
 use self::stream::Security;
 use crate::frames::MAX_PACKET;
@@ -53,11 +53,12 @@ const LISTENER: Token = Token(1);
 /// use entente_io::Tcp;
 ///
 /// let tcp = Tcp::listen("127.0.0.1:7001").peer(2, "127.0.0.1:7002").peer(3, "localhost:7003");
+/// let for_a_client = Tcp::connect(["127.0.0.1:7001", "127.0.0.1:7002"]);
 /// ```
 ///
 /// An address is `HOST:PORT`, and a name is resolved at each dial. Mistakes in the set-up are
 /// reported when the node starts. Peers may start in any order, and are dialled until they answer.
-/// A node that isn't among the peers may dial in, and is answered over its own connection.
+/// A client, or any node that isn't among the peers, may dial in, and is answered over its own connection.
 ///
 /// Addresses other than loopback need TLS or [`allow_plaintext`](Self::allow_plaintext).
 #[must_use]
@@ -68,7 +69,8 @@ pub struct Tcp {
     security: Security,
     timeout: Duration,
     spin: Duration,
-    running: OnceLock<(Arc<Shared>, SocketAddr)>,
+    max_clients: usize,
+    running: OnceLock<(Arc<Shared>, Option<SocketAddr>)>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -76,6 +78,8 @@ pub struct Tcp {
 enum Listen {
     At(String),
     Bound(Mutex<Option<TcpListener>>),
+    /// It is a client's transport, with these seeds.
+    Nowhere(Vec<String>),
 }
 
 impl Tcp {
@@ -89,6 +93,25 @@ impl Tcp {
         Self::new(Listen::Bound(Mutex::new(Some(listener))))
     }
 
+    /// A transport for a client, which has no port and needs the address of only one voter.
+    ///
+    /// These addresses are its *seeds*. It learns who is at each when it connects, and the voters tell it where
+    /// the others are. It dials the seeds again whenever it misses a voter, so give it names that outlive the
+    /// voters' addresses. A seed may be a load balancer that leads to any voter.
+    pub fn connect(seeds: impl IntoIterator<Item = impl Display>) -> Self {
+        Self::new(Listen::Nowhere(seeds.into_iter().map(|seed| seed.to_string()).collect()))
+    }
+
+    /// Like [`connect`](Self::connect) with no seeds, for a client that names its voters with
+    /// [`peer`](Self::peer).
+    ///
+    /// ```
+    /// let tcp = entente_io::Tcp::client().peer(1, "127.0.0.1:7001").peer(2, "127.0.0.1:7002");
+    /// ```
+    pub fn client() -> Self {
+        Self::new(Listen::Nowhere(Vec::new()))
+    }
+
     fn new(listen: Listen) -> Self {
         Self {
             listen,
@@ -97,6 +120,7 @@ impl Tcp {
             security: Security::Loopback,
             timeout: Duration::from_secs(2),
             spin: Duration::from_micros(100),
+            max_clients: MAX_CLIENT_LINKS,
             running: OnceLock::new(),
             threads: Mutex::default(),
         }
@@ -134,6 +158,9 @@ impl Tcp {
     /// How long a handshake may take, and a connection be silent, before it is closed. The default
     /// is 2 seconds, and the range 80 ms to an hour. An idle connection carries a keep-alive four to
     /// eight times in that span, so give all nodes the same timeout.
+    ///
+    /// A client's idle connection carries one in ten timeouts, and is closed after thirty of silence. A client
+    /// closes a connection on which it has waited one timeout for an answer.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -147,83 +174,18 @@ impl Tcp {
         self
     }
 
-    /// The address that it listens at, once it has started.
+    /// How many clients may be connected to this node at once. Any more are refused, and told why. The default
+    /// is 20,480, which leaves a margin above the clients that a cluster serves.
+    ///
+    /// Clients are also refused once they would leave the process short of file descriptors.
+    pub fn max_clients(mut self, limit: usize) -> Self {
+        self.max_clients = limit;
+        self
+    }
+
+    /// The address that it listens at, once it has started. A client has none.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.running.get().map(|(_, address)| *address)
-    }
-
-    fn check_settings(&self, inbox: &Inbox) -> Result<(), String> {
-        #[cfg(feature = "tls")]
-        if let Security::Tls(tls) = &self.security {
-            tls.assign(inbox.id())?;
-        }
-        Err(if self.running.get().is_some() {
-            "it was started before".into()
-        } else if inbox.cluster().len() > hello::MAX_TEXT {
-            format!("the cluster's name is longer than {} bytes", hello::MAX_TEXT)
-        } else if !(Duration::from_millis(80)..=Duration::from_secs(3600)).contains(&self.timeout) {
-            format!("its timeout is {:?}, and must be from 80 ms to an hour", self.timeout)
-        } else if self.spin > Duration::from_millis(10) {
-            format!("its spin is {:?}, and may be 10 ms at most", self.spin)
-        } else {
-            return Ok(());
-        })
-    }
-
-    fn parse_peers(&self, me: NodeId) -> Result<Peers, TransportError> {
-        let (peers, mut seen) = (Peers::default(), BTreeSet::new());
-        for (id, text) in &self.peers {
-            let address = if *id == me {
-                Err("that is this node's own id; list only the others".into())
-            } else if !seen.insert(id) {
-                Err("its id was given twice".into())
-            } else {
-                address::parse_peer(text, self.security.beyond_loopback())
-            };
-            peers.set_address(
-                *id,
-                address.map_err(|cause| TransportError::new(format!("add peer {id}"), cause))?,
-            );
-        }
-        Ok(peers)
-    }
-
-    fn bind(&self) -> Result<TcpListener, TransportError> {
-        let permit =
-            |address| address::permit(address, self.security.beyond_loopback()).map_err(io::Error::other);
-        match &self.listen {
-            Listen::At(text) => (address::parse(text).map_err(io::Error::other))
-                .and_then(|address| {
-                    address.resolve()?.into_iter().map(permit).collect::<io::Result<Vec<_>>>()
-                })
-                .and_then(|addresses| bind_first(&addresses))
-                .map_err(|cause| TransportError::new(format!("listen on {}", text.trim()), cause)),
-            Listen::Bound(listener) => {
-                (listener.lock().take().ok_or_else(|| io::Error::other("it was used before")))
-                    .and_then(|listener| permit(listener.local_addr()?).map(|_| listener))
-                    .map_err(|cause| TransportError::new("use the listener", cause))
-            }
-        }
-    }
-
-    fn spawn(&self, inbox: Inbox, peers: Peers, listener: TcpListener) -> io::Result<()> {
-        listener.set_nonblocking(true)?;
-        let (address, mut listener) = (listener.local_addr()?, mio::net::TcpListener::from_std(listener));
-        let (connector, reader) = (Poll::new()?, Poll::new()?);
-        connector.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
-        let wakers = [Waker::new(connector.registry(), WAKER)?, Waker::new(reader.registry(), WAKER)?];
-        let incarnation = RandomState::new().hash_one(());
-        let identity = Identity { id: inbox.id(), incarnation, cluster: inbox.cluster().to_owned() };
-        let shared = Arc::new(Shared::new(identity, peers, self.security.clone(), self.timeout, wakers));
-
-        let connector = Connector::new(shared.clone(), connector, listener, reader.registry().try_clone()?);
-        let reader = Reader::new(shared.clone(), inbox, reader, self.spin);
-        // The first delivery may call `send` or `stop` before this returns, so both must work by then.
-        let mut threads = self.threads.lock();
-        self.running.set((shared, address)).map_err(|_| io::Error::other("it was started before"))?;
-        threads.push(thread::Builder::new().name("entente-connect".into()).spawn(|| connector.run())?);
-        threads.push(thread::Builder::new().name("entente-tcp".into()).spawn(|| reader.run())?);
-        Ok(())
+        self.running.get().and_then(|(_, address)| *address)
     }
 
     fn shared(&self) -> Option<&Shared> {
@@ -239,19 +201,6 @@ impl Tcp {
     }
 }
 
-/// Binds the first of a name's addresses that this machine has. If that one is taken, another
-/// process is probably this node already, and moving on to the next would hide it.
-fn bind_first(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
-    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
-    for address in addresses {
-        result = TcpListener::bind(address);
-        if !result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::AddrInUse) {
-            break;
-        }
-    }
-    result
-}
-
 /// Waits for events. It returns false if polling has failed, in which case the transport must stop.
 fn wait(poll: &mut Poll, events: &mut Events, timeout: Option<Duration>) -> bool {
     let error = poll.poll(events, timeout).err().filter(|error| error.kind() != io::ErrorKind::Interrupted);
@@ -260,11 +209,7 @@ fn wait(poll: &mut Poll, events: &mut Events, timeout: Option<Duration>) -> bool
 
 impl Transport for Tcp {
     fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
-        self.check_settings(&inbox).map_err(|cause| TransportError::new("start TCP", cause))?;
-        self.advertised.iter().try_for_each(|address| self.check_address(address))?;
-        let (peers, listener) = (self.parse_peers(inbox.id())?, self.bind()?);
-        let started = self.spawn(inbox, peers, listener);
-        started.inspect_err(|_| self.stop()).map_err(|cause| TransportError::new("start TCP", cause))
+        self.launch(inbox)
     }
 
     fn send(&self, to: NodeId, packet: &[u8]) {
@@ -291,6 +236,10 @@ impl Transport for Tcp {
         self.advertised.clone().or_else(|| Some(bound?.to_string()))
     }
 
+    fn address_of(&self, node: NodeId) -> Option<String> {
+        Some(self.running.get()?.0.peers.address_of(node)?.to_string())
+    }
+
     fn check_address(&self, address: &str) -> Result<(), TransportError> {
         let parsed = address::parse_peer(address, self.security.beyond_loopback());
         parsed.map(drop).map_err(|cause| TransportError::new("use the address", cause))
@@ -300,9 +249,13 @@ impl Transport for Tcp {
     fn set_address(&self, node: NodeId, address: Option<&str>) {
         let Some(shared) = self.shared().filter(|shared| shared.identity.id != node) else { return };
         match address.map(|text| address::parse_peer(text, self.security.beyond_loopback())) {
+            Some(_) if node.is_client() => return,
             Some(Ok(address)) => shared.peers.set_address(node, address),
             Some(Err(reason)) => shared.refuse(node, &reason),
-            None => shared.peers.remove(node),
+            None => {
+                shared.peers.remove(node);
+                shared.dismissed.push(node);
+            }
         }
         shared.wake_connector();
     }

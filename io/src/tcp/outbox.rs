@@ -2,7 +2,7 @@
 
 use std::net::Shutdown;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Instant;
 
 use entente_core::NodeId;
@@ -19,17 +19,22 @@ pub(super) struct Connection {
     pub(super) incarnation: u64,
     /// Whether this node dialled, and the peer accepted.
     pub(super) dialled: bool,
+    /// Whether it was made to a seed, and not to an address of the peer's own.
+    pub(super) via_seed: bool,
     pub(super) since: Instant,
 }
 
 /// The packets for one peer, and the connection that they are sent on. The sender writes to the socket
 /// itself, and leaves to the reader thread only what the socket can't take at once.
-#[derive(Default)]
 pub(super) struct Outbox {
     state: Mutex<OutboxState>,
     /// Whether the socket is full. It is outside the lock so that the reader thread can check it without
     /// waiting for a sender that was preempted.
     blocked: AtomicBool,
+    /// Whether something has been sent since a frame last arrived.
+    unanswered: AtomicBool,
+    /// How many bytes the buffer for writing keeps while it is empty.
+    keep: usize,
 }
 
 #[derive(Default)]
@@ -44,13 +49,37 @@ struct OutboxState {
 }
 
 impl Outbox {
+    pub(super) fn new(peer: NodeId) -> Self {
+        let state = OutboxState { queue: PacketQueue::new(peer.is_client()), ..OutboxState::default() };
+        let keep = if peer.is_client() { 1 << 10 } else { usize::MAX };
+        Self { state: Mutex::new(state), blocked: false.into(), unanswered: false.into(), keep }
+    }
+
     pub(super) fn send(&self, packet: &[u8], urgent: bool) {
         let checksum = super::checksum::of(packet);
         self.push(&mut self.state.lock(), &[&checksum, packet], urgent);
     }
 
-    /// Sends an empty frame if nothing was sent since the last call.
+    /// Sends an empty frame.
     pub(super) fn keep_alive(&self) {
+        self.push(&mut self.state.lock(), &[], true);
+    }
+
+    /// Whether anything was sent since the last call.
+    pub(super) fn take_sent(&self) -> bool {
+        std::mem::take(&mut self.state.lock().sent_this_tick)
+    }
+
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.unanswered.load(Relaxed)
+    }
+
+    pub(super) fn note_answer(&self) {
+        self.unanswered.store(false, Relaxed);
+    }
+
+    /// Sends an empty frame if nothing was sent since the last call.
+    pub(super) fn keep_alive_if_idle(&self) {
         let state = &mut *self.state.lock();
         if !state.sent_this_tick && state.connection.is_some() {
             self.push(state, &[], true);
@@ -60,6 +89,7 @@ impl Outbox {
 
     fn push(&self, state: &mut OutboxState, parts: &[&[u8]], urgent: bool) {
         state.sent_this_tick = true;
+        self.unanswered.store(true, Relaxed);
         if state.connection.is_some() && !self.is_blocked() {
             crate::frames::push(&mut state.batch, parts);
             self.write(state);
@@ -93,6 +123,7 @@ impl Outbox {
             batch.clear();
             *written = 0;
             if queue.is_empty() {
+                batch.shrink_to(self.keep);
                 break;
             }
             queue.take(batch);

@@ -11,25 +11,48 @@ use parking_lot::RwLock;
 use super::address::Address;
 use super::outbox::{Connection, Outbox};
 
-/// How many guests may be connected at once. A guest is a node that has dialled in and that we have no
+/// How many guests may be connected at once. A guest is a member that is connected and that we have no
 /// address for.
 const MAX_GUESTS: usize = 256;
 
-#[derive(Default)]
-pub(super) struct Peers(RwLock<BTreeMap<NodeId, Peer>>);
+pub(super) struct Peers {
+    /// Members and clients are apart, so that looking through the members never walks over the clients.
+    members: RwLock<BTreeMap<NodeId, Peer>>,
+    clients: RwLock<BTreeMap<NodeId, Peer>>,
+    max_clients: usize,
+}
 
-#[derive(Default)]
 struct Peer {
-    /// A peer without an address is a guest, and is remembered only while it is connected.
+    /// A peer without an address is a guest or a client, and is remembered only while it is connected.
     address: Option<Address>,
     outbox: Arc<Outbox>,
     /// The last two incarnations that used this id, in the order in which we first met them.
     incarnations: [Option<u64>; 2],
 }
 
+impl Peer {
+    fn new(id: NodeId) -> Self {
+        Self { address: None, outbox: Arc::new(Outbox::new(id)), incarnations: [None; 2] }
+    }
+}
+
 impl Peers {
+    pub(super) fn new(max_clients: usize) -> Self {
+        Self { members: RwLock::default(), clients: RwLock::default(), max_clients }
+    }
+
+    fn table(&self, id: NodeId) -> &RwLock<BTreeMap<NodeId, Peer>> {
+        if id.is_client() { &self.clients } else { &self.members }
+    }
+
     pub(super) fn outbox(&self, id: NodeId) -> Option<Arc<Outbox>> {
-        self.0.read().get(&id).map(|peer| peer.outbox.clone())
+        self.table(id).read().get(&id).map(|peer| peer.outbox.clone())
+    }
+
+    /// Each member that has an address or a connection, and whether it has a connection that is up to date.
+    pub(super) fn members(&self) -> BTreeMap<NodeId, bool> {
+        let ids = Vec::from_iter(self.members.read().keys().copied());
+        ids.into_iter().map(|id| (id, !self.needs_connection(id))).collect()
     }
 
     /// Whether a peer has no connection, or one that was made with a certificate since replaced.
@@ -39,30 +62,36 @@ impl Peers {
     }
 
     pub(super) fn addresses(&self) -> BTreeMap<NodeId, Address> {
-        self.0.read().iter().filter_map(|(&id, peer)| Some((id, peer.address.clone()?))).collect()
+        self.members.read().iter().filter_map(|(&id, peer)| Some((id, peer.address.clone()?))).collect()
+    }
+
+    pub(super) fn address_of(&self, id: NodeId) -> Option<Address> {
+        self.members.read().get(&id)?.address.clone()
     }
 
     pub(super) fn set_address(&self, id: NodeId, address: Address) {
-        let mut peers = self.0.write();
-        let peer = peers.entry(id).or_default();
+        let mut peers = self.members.write();
+        let peer = peers.entry(id).or_insert_with(|| Peer::new(id));
         // What runs at the old address may keep running for a while, but it is no longer this node.
-        if peer.address.replace(address.clone()).is_some_and(|old| old != address) {
+        if peer.address.replace(address.clone()).is_some_and(|old| old != address)
+            && !peer.outbox.connection().is_some_and(|connection| connection.via_seed)
+        {
             peer.incarnations = [None; 2];
             peer.outbox.switch(None);
         }
     }
 
     pub(super) fn remove(&self, id: NodeId) {
-        if let Some(peer) = self.0.write().remove(&id) {
+        if let Some(peer) = self.table(id).write().remove(&id) {
             peer.outbox.switch(None);
         }
     }
 
     /// Refuses a peer whose hello is valid if its id is in use by another process, or if there are too many
-    /// guests.
+    /// of its kind.
     pub(super) fn admit(&self, me: NodeId, id: NodeId, incarnation: u64) -> Result<(), String> {
-        let peers = self.0.read();
-        let Some(peer) = peers.get(&id) else { return room_for_guest(&peers, me) };
+        let peers = self.table(id).read();
+        let Some(peer) = peers.get(&id) else { return self.room_for(&peers, me, id) };
         // The earlier incarnation was replaced by this one and has connected again since. So it is still
         // running, and this one is not its restart.
         let connected = peer.outbox.connection().map(|connection| connection.incarnation);
@@ -78,11 +107,11 @@ impl Peers {
     /// only when it needs one, so the newer connection wins as a rule. But if both dialled within
     /// `window` of each other, they must keep the same one: the one that the lower id dialled.
     pub(super) fn connect(&self, me: NodeId, new: &Arc<Connection>, window: Duration) -> Option<Arc<Outbox>> {
-        let mut peers = self.0.write();
+        let mut peers = self.table(new.peer).write();
         if !peers.contains_key(&new.peer) {
-            room_for_guest(&peers, me).ok()?;
+            self.room_for(&peers, me, new.peer).ok()?;
         }
-        let peer = peers.entry(new.peer).or_default();
+        let peer = peers.entry(new.peer).or_insert_with(|| Peer::new(new.peer));
         let old = peer.outbox.connection();
         if !peer.incarnations.contains(&Some(new.incarnation)) {
             peer.incarnations =
@@ -100,7 +129,7 @@ impl Peers {
     }
 
     pub(super) fn disconnect(&self, connection: &Arc<Connection>) {
-        let mut peers = self.0.write();
+        let mut peers = self.table(connection.peer).write();
         if let Some(peer) = peers.get(&connection.peer).filter(|peer| peer.outbox.uses(connection)) {
             peer.outbox.switch(None);
             if peer.address.is_none() {
@@ -110,16 +139,25 @@ impl Peers {
     }
 
     pub(super) fn clear(&self) {
-        for peer in self.0.write().values_mut() {
+        for peer in self.members.write().values().chain(self.clients.write().values()) {
             peer.outbox.switch(None);
             peer.outbox.discard_if_disconnected();
         }
     }
-}
 
-fn room_for_guest(peers: &BTreeMap<NodeId, Peer>, me: NodeId) -> Result<(), String> {
-    if peers.values().filter(|peer| peer.address.is_none()).count() < MAX_GUESTS {
-        return Ok(());
+    /// Checks that one more peer without an address fits in its table.
+    fn room_for(&self, table: &BTreeMap<NodeId, Peer>, me: NodeId, id: NodeId) -> Result<(), String> {
+        let max_clients = self.max_clients;
+        if id.is_client() && table.len() >= max_clients {
+            Err(format!("node {me} already has connections from {max_clients} clients, which is its limit"))
+        } else if !id.is_client()
+            && table.values().filter(|peer| peer.address.is_none()).count() >= MAX_GUESTS
+        {
+            Err(format!(
+                "node {me} already serves {MAX_GUESTS} nodes that it has no address for, which is the limit"
+            ))
+        } else {
+            Ok(())
+        }
     }
-    Err(format!("node {me} already serves {MAX_GUESTS} nodes that it has no address for, which is the limit"))
 }

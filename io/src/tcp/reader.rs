@@ -1,27 +1,40 @@
 //! The thread that reads every connection, delivers the packets, and finishes writes that didn't fit.
+//!
+//! In each turn it reads once from every member that has something, and then from clients for a short while.
+//! Clients share that time by start-time fair queueing: each is charged what its packets took to handle, and the
+//! one that has been charged least goes next. So a quiet client waits for one small read of a flooding one at
+//! most, and a busy client may have all the time that nobody else wants.
 
-use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::mem;
 use std::net::Shutdown;
+use std::ops::Bound::{self, Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use entente_core::Inbox;
+use entente_core::{Inbox, NodeId};
 use mio::{Events, Poll, Token};
 
-use super::checksum::{CHECKSUM, check};
-use super::outbox::{Connection, Outbox};
+use super::inbound::Inbound;
 use super::spin::Spinner;
 use super::{Notice, Shared, TICKS_PER_TIMEOUT, WAKER};
-use crate::frames::{Frames, MAX_PACKET};
+use crate::frames::MAX_PACKET;
 use crate::panics::restart_on_panic;
 
 /// How long a transport that is stopping goes on sending what is queued.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// A peer's certificate is checked again this often, in ticks, since it may expire.
-const CERTIFICATE_CHECK_TICKS: u32 = 4 * TICKS_PER_TIMEOUT;
+/// A peer's certificate is checked again this often, in ticks, since it may expire. The sweep that looks at
+/// each client's connection takes as long.
+const CHECK_TICKS: u64 = 4 * TICKS_PER_TIMEOUT as u64;
+/// The most time that the sweep gets in one tick. Only checks of many different certificates take so long.
+const SWEEP_SLICE: Duration = Duration::from_millis(5);
+
+/// How long clients are read before members get their next turn, unless the members' last turn took longer.
+const CLIENT_SLICE: Duration = Duration::from_micros(200);
+/// The most that a client is charged for one read. Any more was probably a pause of this thread.
+const MAX_CHARGE: Duration = Duration::from_millis(20);
 
 pub(super) struct Reader {
     shared: Arc<Shared>,
@@ -30,34 +43,46 @@ pub(super) struct Reader {
     events: Events,
     spinner: Spinner,
     connections: BTreeMap<Token, Inbound>,
-    /// The connections that may have more to read. Each gets one read in a turn, so none can starve the
-    /// others.
-    ready: Vec<Token>,
+    /// The connections to members, and those to clients, by their peers.
+    by_peer: [BTreeSet<(NodeId, Token)>; 2],
+    ready: Ready,
     /// The read buffer. All connections share it, so an idle one costs next to no memory.
     buffer: Box<[u8]>,
+    ticks: u64,
+    /// Where the sweep over the clients' connections goes on.
+    swept: Bound<(NodeId, Token)>,
 }
 
-/// The reading side of one connection.
-struct Inbound {
-    connection: Arc<Connection>,
-    outbox: Arc<Outbox>,
-    /// The start of a frame whose rest has not arrived yet.
-    partial: Vec<u8>,
-    /// Whether the end of the stream may be waiting behind the data. It would bring no event of its own, so
-    /// reading must go on until the socket is empty.
-    ending: bool,
-    /// This and the next two count ticks and not time, so that a pause of this process isn't mistaken for
-    /// the peer's silence.
-    age: u32,
-    silent_for: u32,
-    unused_for: u32,
+/// The connections that may have more to read.
+#[derive(Default)]
+struct Ready {
+    members: Vec<Token>,
+    /// In the order of what they have been charged.
+    clients: BTreeSet<(Duration, Token)>,
+    /// The charge of the client that was read last. One that has been idle starts from here, so that it can't
+    /// save up time.
+    floor: Duration,
+}
+
+impl Ready {
+    fn add(&mut self, token: Token, inbound: &mut Inbound) {
+        if mem::replace(&mut inbound.ready, true) {
+            return;
+        }
+        if inbound.connection.peer.is_client() {
+            self.clients.insert((inbound.served.0.max(self.floor), token));
+        } else {
+            self.members.push(token);
+        }
+    }
 }
 
 impl Reader {
     pub(super) fn new(shared: Arc<Shared>, inbox: Inbox, poll: Poll, spin: Duration) -> Self {
-        let (events, buffer) = (Events::with_capacity(256), vec![0; 4 * MAX_PACKET].into());
-        let (connections, ready) = Default::default();
-        Self { shared, inbox, poll, events, spinner: Spinner::new(spin), connections, ready, buffer }
+        let (events, buffer) = (Events::with_capacity(1024), vec![0; 4 * MAX_PACKET].into());
+        let (connections, by_peer, ready) = Default::default();
+        let (spinner, swept) = (Spinner::new(spin), Unbounded);
+        Self { shared, inbox, poll, events, spinner, connections, by_peer, ready, buffer, ticks: 0, swept }
     }
 
     pub(super) fn run(mut self) {
@@ -67,10 +92,11 @@ impl Reader {
 
     fn serve(&mut self) {
         // After a panic, events may have been lost, so act as if they had all come.
-        self.ready = self.connections.keys().copied().collect();
-        for inbound in self.connections.values_mut() {
-            inbound.ending = true;
+        self.ready = Ready { floor: self.ready.floor, ..Ready::default() };
+        for (&token, inbound) in &mut self.connections {
+            (inbound.ending, inbound.ready) = (true, false);
             inbound.outbox.resume();
+            self.ready.add(token, inbound);
         }
         self.handle_notices();
 
@@ -78,7 +104,7 @@ impl Reader {
         while !self.shared.is_stopping() {
             let now = Instant::now();
             if now >= next_tick {
-                self.tick();
+                self.tick(now);
                 next_tick = now + self.shared.tick();
             }
             if !self.turn(now, next_tick) {
@@ -89,16 +115,18 @@ impl Reader {
 
     /// Waits for events, until `deadline` at most, and handles them. Returns false if polling has failed.
     fn turn(&mut self, now: Instant, deadline: Instant) -> bool {
-        let Self { poll, events, spinner, .. } = self;
+        let Self { poll, events, spinner, ready, .. } = self;
         let mut wait = |timeout| super::wait(poll, events, Some(timeout)).then(|| !events.is_empty());
-        let working = if self.ready.is_empty() {
-            let found = spinner.spin(now, || wait(Duration::ZERO) == Some(true));
-            let working = found || wait(deadline - now).is_some();
-            spinner.waited(now.elapsed());
-            working
+        let idle = ready.members.is_empty() && ready.clients.is_empty();
+        let working = if idle {
+            spinner.spin(now, || wait(Duration::ZERO) == Some(true)) || wait(deadline - now).is_some()
         } else {
             wait(Duration::ZERO).is_some()
         };
+        let woke = Instant::now();
+        if idle {
+            spinner.waited(woke - now);
+        }
 
         let mut woken = false;
         for event in &self.events {
@@ -106,17 +134,43 @@ impl Reader {
             let Some(inbound) = self.connections.get_mut(&event.token()) else { continue };
             inbound.outbox.resume();
             inbound.ending |= event.is_read_closed() || event.is_error();
-            if (event.is_readable() || inbound.ending) && !self.ready.contains(&event.token()) {
-                self.ready.push(event.token());
+            if event.is_readable() || inbound.ending {
+                self.ready.add(event.token(), inbound);
             }
         }
         if woken {
             self.handle_notices();
         }
-        let mut ready = mem::take(&mut self.ready);
-        ready.retain(|&token| self.read(token));
-        self.ready = ready;
+        let members = self.ready.members.len();
+        for index in 0..members {
+            self.read(self.ready.members[index]);
+        }
+        self.ready.members.drain(..members);
+        if !self.ready.clients.is_empty() && !self.read_clients(woke) && members == 0 {
+            self.spinner.rest();
+        }
         working
+    }
+
+    /// Reads from clients for a while, and says whether any of them is in a rapid exchange. The heartbeats of
+    /// thousands follow each other closely too, but polling for those would only burn a core.
+    fn read_clients(&mut self, turn_began: Instant) -> bool {
+        let (mut now, mut rapid) = (Instant::now(), false);
+        let end = now + CLIENT_SLICE.max(now - turn_began);
+        while now < end
+            && let Some((charged, token)) = self.ready.clients.pop_first()
+        {
+            self.ready.floor = charged;
+            let more = self.read_once(token);
+            let began = mem::replace(&mut now, Instant::now());
+            let Some(inbound) = self.connections.get_mut(&token) else { continue };
+            rapid |= inbound.served.1.is_some_and(|last| self.spinner.is_short(began - last));
+            inbound.served = (charged + MAX_CHARGE.min(now - began), Some(now));
+            if more {
+                self.ready.add(token, inbound);
+            }
+        }
+        rapid
     }
 
     fn handle_notices(&mut self) {
@@ -129,41 +183,47 @@ impl Reader {
                 }
                 Notice::Refused(..) => {}
                 Notice::Connected(token, connection, outbox) => {
-                    // Events for this socket have been ignored until now, so act as if they had all come.
+                    let peer = connection.peer;
                     outbox.resume();
-                    self.ready.push(token);
-                    self.close_replaced(&connection);
-                    let partial = Vec::new();
-                    let inbound = Inbound {
-                        connection,
-                        outbox,
-                        partial,
-                        ending: true,
-                        age: 0,
-                        silent_for: 0,
-                        unused_for: 0,
-                    };
+                    self.close_replaced(peer);
+                    let mut inbound = Inbound::new(connection, outbox, self.ticks);
+                    self.ready.add(token, &mut inbound);
                     self.connections.insert(token, inbound);
+                    self.by_peer[usize::from(peer.is_client())].insert((peer, token));
+                    if self.shared.is_client() && !self.shared.is_stopping() {
+                        self.inbox.connected(peer);
+                    }
                 }
             }
         }
     }
 
     /// Limits a peer to two connections: its current one, and a replaced one that is being read to its end.
-    fn close_replaced(&mut self, new: &Connection) {
-        let theirs = || self.connections.iter().filter(|(_, inbound)| inbound.connection.peer == new.peer);
+    fn close_replaced(&mut self, peer: NodeId) {
+        let all = &self.by_peer[usize::from(peer.is_client())];
+        let theirs = || all.range((peer, Token(0))..=(peer, Token(usize::MAX))).map(|(_, token)| *token);
         if theirs().count() > 1
-            && let Some((&token, _)) = theirs().find(|(_, inbound)| !inbound.outbox.uses(&inbound.connection))
+            && let Some(token) = theirs().find(|token| !self.connections[token].is_in_use())
         {
             self.close(token, &"it was replaced");
         }
     }
 
+    /// Reads once from a connection, and lines it up again if it may have more.
+    fn read(&mut self, token: Token) {
+        if self.read_once(token)
+            && let Some(inbound) = self.connections.get_mut(&token)
+        {
+            self.ready.add(token, inbound);
+        }
+    }
+
     /// Reads once from a connection, and returns whether it may have more.
-    fn read(&mut self, token: Token) -> bool {
+    fn read_once(&mut self, token: Token) -> bool {
         let Some(inbound) = self.connections.get_mut(&token) else { return false };
         let inbox = (!self.shared.is_stopping()).then_some(&self.inbox);
-        match inbound.read(&mut self.buffer, inbox) {
+        inbound.ready = false;
+        match inbound.read(&mut self.buffer, inbox, self.ticks) {
             Ok(more) => return more,
             Err(error) if error.kind() == ErrorKind::WouldBlock => inbound.ending = false,
             Err(error) if error.kind() == ErrorKind::InvalidData => {
@@ -176,42 +236,53 @@ impl Reader {
         false
     }
 
-    /// Sends keep-alives, and closes the connections that are silent, unused or no longer trusted.
-    fn tick(&mut self) {
-        let mut dead = Vec::new();
-        for (&token, inbound) in &mut self.connections {
-            let Connection { stream, peer, .. } = &*inbound.connection;
-            inbound.age = inbound.age.wrapping_add(1);
-            inbound.silent_for += 1;
-            if !inbound.outbox.uses(&inbound.connection) {
-                inbound.unused_for += 1;
-            } else {
-                inbound.outbox.keep_alive();
-            }
+    /// Looks at each member's connection, and at the next few of the clients'.
+    fn tick(&mut self, now: Instant) {
+        self.ticks += 1;
+        for (_, token) in Vec::from_iter(self.by_peer[0].iter().copied()) {
             // After this node's certificate is replaced, the connection stays in use until the connector has
             // made another, unless the new authorities don't trust the certificate that the peer showed on it.
-            let replaced = stream.notice_replacement();
+            let replaced = self.connections[&token].connection.stream.notice_replacement();
             if replaced {
                 self.shared.wake_connector();
             }
-            if inbound.silent_for.max(inbound.unused_for) > TICKS_PER_TIMEOUT {
-                dead.push((token, "it timed out"));
-            } else if (replaced || inbound.age % CERTIFICATE_CHECK_TICKS == 0)
-                && let Err(reason) = stream.authenticate(*peer)
-            {
-                self.shared.refuse(*peer, &reason);
-                dead.push((token, "its certificate is no longer valid"));
+            self.check(token, replaced || self.ticks.is_multiple_of(CHECK_TICKS));
+        }
+        for _ in 0..self.by_peer[1].len().div_ceil(CHECK_TICKS as usize) {
+            let clients = &self.by_peer[1];
+            let Some(&next) = clients.range((self.swept, Unbounded)).next().or(clients.first()) else {
+                break;
+            };
+            self.swept = Excluded(next);
+            self.check(next.1, true);
+            if now.elapsed() > SWEEP_SLICE {
+                break;
             }
         }
-        dead.into_iter().for_each(|(token, why)| self.close(token, &why));
+    }
+
+    /// Sends a keep-alive if one is due, and closes the connection if it is silent, unused or no longer trusted.
+    fn check(&mut self, token: Token, certificate_too: bool) {
+        let Some(inbound) = self.connections.get_mut(&token) else { return };
+        let peer = inbound.connection.peer;
+        if !inbound.keep_alive(self.shared.is_client(), self.ticks) {
+            self.close(token, &"it timed out");
+        } else if certificate_too && let Err(reason) = inbound.connection.stream.authenticate(peer) {
+            self.shared.refuse(peer, &reason);
+            self.close(token, &"its certificate is no longer valid");
+        }
     }
 
     fn close(&mut self, token: Token, why: &dyn std::fmt::Display) {
         let Some(Inbound { connection, .. }) = self.connections.remove(&token) else { return };
-        tracing::debug!(peer = %connection.peer, %why, "disconnected");
+        let peer = connection.peer;
+        self.by_peer[usize::from(peer.is_client())].remove(&(peer, token));
         self.shared.peers.disconnect(&connection);
         connection.stream.shutdown(Shutdown::Both);
-        self.shared.wake_connector();
+        if !peer.is_client() {
+            self.shared.wake_connector();
+        }
+        tracing::debug!(%peer, %why, "disconnected");
     }
 
     /// Sends what is still queued, before the thread ends. Closing a socket that has unread bytes resets
@@ -220,10 +291,16 @@ impl Reader {
     fn drain(&mut self) {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         self.handle_notices();
+        let mut sending = Vec::from_iter(self.connections.keys().copied());
         loop {
-            for inbound in self.connections.values().filter(|inbound| !inbound.outbox.is_blocked()) {
-                inbound.connection.stream.shutdown(Shutdown::Write);
-            }
+            sending.retain(|token| {
+                let Some(inbound) = self.connections.get(token) else { return false };
+                let blocked = inbound.outbox.is_blocked();
+                if !blocked {
+                    inbound.connection.stream.shutdown(Shutdown::Write);
+                }
+                blocked
+            });
             let now = Instant::now();
             if self.connections.is_empty() || now >= deadline || !self.turn(now, deadline) {
                 return;
@@ -237,31 +314,5 @@ impl Drop for Reader {
     fn drop(&mut self) {
         self.shared.stop();
         self.shared.close_all();
-    }
-}
-
-impl Inbound {
-    /// Reads once, delivers all the whole frames together, and says whether there may be more.
-    fn read(&mut self, buffer: &mut [u8], inbox: Option<&Inbox>) -> io::Result<bool> {
-        let Connection { stream, peer, .. } = &*self.connection;
-        let held = self.partial.len();
-        let filled = held + stream.read(&mut buffer[held..])?;
-        buffer[..held].copy_from_slice(&self.partial);
-
-        let (whole, has_packets, verdict) = check(&buffer[..filled]);
-        self.partial.clear();
-        self.partial.extend_from_slice(&buffer[whole..filled]);
-        if whole > 0 {
-            self.silent_for = 0;
-        }
-        if has_packets && let Some(inbox) = inbox {
-            inbox.deliver_all(*peer, Frames(&buffer[..whole]).filter_map(|frame| frame.get(CHECKSUM..)));
-        }
-        verdict.map_err(|reason| io::Error::new(ErrorKind::InvalidData, reason))?;
-
-        // With epoll and kqueue, a read that leaves room has emptied the socket, and the next byte
-        // brings a new event. That saves a second read, which would only fail with `WouldBlock`.
-        let emptied = cfg!(unix) && stream.is_plain() && filled < buffer.len() && !self.ending;
-        Ok(!emptied)
     }
 }

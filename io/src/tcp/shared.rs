@@ -37,6 +37,8 @@ pub(super) struct Shared {
     pub(super) security: Security,
     pub(super) timeout: Duration,
     pub(super) notices: SegQueue<Notice>,
+    /// The members that the node has stopped looking for, until the connector has seen them.
+    pub(super) dismissed: SegQueue<NodeId>,
     connector: Waker,
     reader: Waker,
     stopping: AtomicBool,
@@ -51,9 +53,13 @@ impl Shared {
         timeout: Duration,
         [connector, reader]: [Waker; 2],
     ) -> Self {
-        let (notices, stopping) = Default::default();
+        let (notices, dismissed, stopping) = Default::default();
         let warnings = Mutex::new((Instant::now(), BTreeMap::new()));
-        Self { identity, peers, security, timeout, notices, connector, reader, stopping, warnings }
+        Self { identity, peers, security, timeout, notices, dismissed, connector, reader, stopping, warnings }
+    }
+
+    pub(super) fn is_client(&self) -> bool {
+        self.identity.id.is_client()
     }
 
     pub(super) fn tick(&self) -> Duration {
@@ -102,7 +108,7 @@ impl Shared {
     pub(super) fn warn(&self, peer: Option<NodeId>, reason: &str) -> bool {
         measure::count("entente_refusals_total");
         // Only unknown ids are limited in number, so made-up ones can't silence warnings about real peers.
-        let known = peer.is_none_or(|peer| self.peers.outbox(peer).is_some());
+        let known = peer.is_none_or(|peer| !peer.is_client() && self.peers.outbox(peer).is_some());
         let mut warnings = self.warnings.lock();
         let (since, counts) = &mut *warnings;
         if since.elapsed() >= Duration::from_secs(1) {

@@ -55,7 +55,17 @@ impl Spinner {
 
     /// Records how long the last wait took, polling and sleeping together.
     pub(super) fn waited(&mut self, span: Duration) {
-        self.rapid = span < 2 * self.limit;
+        self.rapid = self.is_short(span);
+    }
+
+    /// Whether packets that come this far apart are a rapid exchange.
+    pub(super) fn is_short(&self, gap: Duration) -> bool {
+        gap < 2 * self.limit
+    }
+
+    /// Skips the polling before the next wait.
+    pub(super) fn rest(&mut self) {
+        self.rapid = false;
     }
 
     fn is_worth_it(&mut self, now: Instant) -> bool {

@@ -37,7 +37,7 @@ pub(super) struct Stream {
 
 #[cfg_attr(not(feature = "tls"), expect(unused_variables, reason = "only TLS needs these"))]
 impl Stream {
-    /// `dialled` is the node that we dial, or `None` if we accepted.
+    /// `dialled` is the node that we dial, which for a seed is unknown, or `None` if we accepted.
     pub(super) fn new(socket: TcpStream, security: &Security, dialled: Option<NodeId>) -> io::Result<Self> {
         Ok(Self {
             socket,
@@ -47,14 +47,6 @@ impl Stream {
                 _ => None,
             },
         })
-    }
-
-    pub(super) fn is_plain(&self) -> bool {
-        #[cfg(feature = "tls")]
-        if self.session.is_some() {
-            return false;
-        }
-        true
     }
 
     /// Whether this node's certificate has been replaced since the handshake.
@@ -87,12 +79,19 @@ impl Stream {
     /// Reads some bytes. The end of the stream counts as an error, and a failure of TLS is
     /// [`io::ErrorKind::InvalidData`].
     pub(super) fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
-        let some = |count| if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(count) };
+        self.read_some(bytes).map(|(count, _)| count)
+    }
+
+    /// Like [`read`](Self::read), and also says whether that took all that had arrived.
+    pub(super) fn read_some(&self, bytes: &mut [u8]) -> io::Result<(usize, bool)> {
+        let some = |read: (usize, bool)| {
+            if read.0 == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(read) }
+        };
         #[cfg(feature = "tls")]
         if let Some(session) = &self.session {
             return session.read(&self.socket, bytes).and_then(some);
         }
-        (&self.socket).read(bytes).and_then(some)
+        (&self.socket).read(bytes).and_then(|count| some((count, count < bytes.len())))
     }
 
     /// Writes `bytes[*written..]` until all are written or the socket is full, and advances `written`.

@@ -11,7 +11,7 @@ use crate::frames::{self, Frames};
 
 fn identity() -> impl Strategy<Value = Identity> {
     // A character has up to four bytes, so the name is within `MAX_TEXT`.
-    (any::<u64>(), any::<u64>(), text(MAX_TEXT / 4)).prop_map(|(id, incarnation, cluster)| Identity {
+    (0..1_u64 << 63, any::<u64>(), text(MAX_TEXT / 4)).prop_map(|(id, incarnation, cluster)| Identity {
         id: NodeId(id),
         incarnation,
         cluster,

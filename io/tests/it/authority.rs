@@ -1,7 +1,8 @@
 //! A certificate authority for tests, and a TLS client that can show any certificate.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use entente_io::Tls;
@@ -9,9 +10,9 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 
-use crate::sockets::{connect, frame, hello, shake_hands};
+use crate::sockets::{connect, frame, hello, port, shake_hands};
 
 pub(crate) const DAY: Duration = Duration::from_secs(86_400);
 
@@ -52,6 +53,38 @@ impl Authority {
 
     pub(crate) fn issue(&self, node: u64) -> CertifiedKey {
         self.issue_until(&format!("node-{node}.entente"), SystemTime::now() + DAY)
+    }
+
+    /// A certificate with this name that is good for clients only.
+    pub(crate) fn issue_for_clients(&self, name: &str) -> CertifiedKey {
+        self.issue_with(name, &KeyPair::generate().unwrap(), |params| {
+            params.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ClientAuth];
+        })
+    }
+
+    pub(crate) fn client_tls(&self) -> Tls {
+        trusting(&[self], self.issue_for_clients("client.entente"))
+    }
+
+    /// Plays a server that shows any certificate, and answers each hello as node `id`.
+    pub(crate) fn pose_as(&self, id: u64, (certificate, key): CertifiedKey) -> SocketAddr {
+        let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
+        let config = ServerConfig::builder_with_provider(stock_provider().into());
+        let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let config = config.with_single_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap());
+        let (config, (listener, address)) = (Arc::new(config.unwrap()), port());
+        std::thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                let (mut stream, mut theirs) =
+                    (StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), socket), [0; 42]);
+                let _ = stream.read_exact(&mut theirs).and_then(|()| {
+                    let to = u64::from_le_bytes(theirs[12..20].try_into().unwrap());
+                    stream.write_all(&[hello(id, to), frame(b"in")].concat())?;
+                    io::copy(&mut stream, &mut io::sink())
+                });
+            }
+        });
+        address
     }
 
     pub(crate) fn tls(&self, node: u64) -> Tls {

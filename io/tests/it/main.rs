@@ -1,12 +1,16 @@
 //! The tests of `entente-io`, in one binary.
 
 mod authority;
+mod client_crowds;
+mod client_tls;
+mod clients;
 mod conformance;
 mod crashes;
 mod damage;
 mod files;
 mod in_process;
 mod nodes;
+mod proxy;
 mod samples;
 mod sockets;
 mod tcp;

@@ -19,6 +19,7 @@ pub(crate) struct Heard {
     pub(crate) packets: Mutex<Vec<(u64, Vec<u8>)>>,
     pub(crate) deliveries: Mutex<Vec<usize>>,
     pub(crate) refusals: Mutex<Vec<(u64, String)>>,
+    pub(crate) connections: Mutex<Vec<u64>>,
     panicked: AtomicBool,
 }
 
@@ -31,6 +32,10 @@ impl Receiver for Heard {
         }
         self.deliveries.lock().push(packets.len());
         self.packets.lock().extend(packets);
+    }
+
+    fn admitted(&self, peer: NodeId) {
+        self.connections.lock().push(peer.0);
     }
 
     fn refused(&self, peer: NodeId, reason: &str) {
@@ -82,6 +87,14 @@ impl<T: Transport> Node<T> {
         });
     }
 
+    /// Waits until it has been told this many times that it is connected to `peer`.
+    #[track_caller]
+    pub(crate) fn await_connections(&self, peer: u64, count: usize) {
+        until("it is connected", || {
+            self.heard.connections.lock().iter().filter(|id| **id == peer).count() >= count
+        });
+    }
+
     #[track_caller]
     pub(crate) fn await_refusal(&self, peer: u64, words: &str) {
         let began = Instant::now();
@@ -108,6 +121,16 @@ impl Node {
         assert_eq!(shake_hands(&mut stream, &hello(id, self.id)).unwrap(), "");
         stream
     }
+}
+
+/// The id of the client with this number.
+pub(crate) fn client_id(number: u64) -> u64 {
+    NodeId::client(number).0
+}
+
+/// A client's transport with the timeout of [`tolerant_tcp`].
+pub(crate) fn tolerant_client(seeds: impl IntoIterator<Item = SocketAddr>) -> Tcp {
+    Tcp::connect(seeds).timeout(10 * TIMEOUT)
 }
 
 /// A transport whose timeout is so long that neither a silent socket nor a loaded machine makes it close

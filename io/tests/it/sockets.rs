@@ -32,7 +32,7 @@ pub(crate) fn port() -> (TcpListener, SocketAddr) {
 
 /// A hello. It is written from the documented layout, so that a change to the wire fails the tests.
 pub(crate) fn hello(from: u64, to: u64) -> Vec<u8> {
-    [b"ENT-WIRE\x01\0\x01\0", &from.to_le_bytes()[..], &to.to_le_bytes(), &[7; 8], b"\x04\0test"].concat()
+    [b"ENT-WIRE\x02\0\x02\0", &from.to_le_bytes()[..], &to.to_le_bytes(), &[7; 8], b"\x04\0test"].concat()
 }
 
 /// Plays the dialler, and returns the refusal in the answer.

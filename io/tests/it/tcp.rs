@@ -77,10 +77,10 @@ fn a_refusal_is_reported_on_both_sides() {
 fn a_later_release_is_let_in_only_if_it_still_speaks_our_version() {
     let one = Node::start(1, tolerant_tcp());
     let mut hello = hello(2, 1);
-    hello[10] = 3;
+    hello[10] = 4;
     assert_eq!(shake_hands(&mut one.connect(), &hello).unwrap(), "");
-    hello[8] = 2;
-    let words = "node 2 speaks wire versions 2 to 3, and node 1 speaks 1";
+    hello[8] = 3;
+    let words = "node 2 speaks wire versions 3 to 4, and node 1 speaks 2";
     assert!(shake_hands(&mut one.connect(), &hello).unwrap().contains(words));
     one.await_refusal(2, words);
 }

@@ -4,28 +4,46 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use entente_core::{NodeId, TransportError};
+use parking_lot::Mutex;
 use rustls::client::danger::ServerCertVerifier;
-use rustls::client::{
-    Resumption, WebPkiServerVerifier, verify_server_cert_signed_by_trust_anchor, verify_server_name,
-};
+use rustls::client::{Resumption, WebPkiServerVerifier, verify_server_name};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::time_provider::TimeProvider;
 use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
+use super::any_member::AnyMember;
 use super::{Cause, attempt, provider};
 
 pub(super) struct Credentials {
     certificate: CertificateDer<'static>,
+    /// Why the certificate is no good for a server, if it isn't. Only a client's may be so.
+    not_for_servers: Option<String>,
     verifier: Arc<WebPkiServerVerifier>,
+    client_verifier: Arc<dyn ClientCertVerifier>,
+    /// The client's chain that passed last, and the time at which it was valid. Thousands of clients may share
+    /// one certificate, and its signature need not be checked for each.
+    last_client: Mutex<Option<(Vec<CertificateDer<'static>>, UnixTime)>>,
     pub(super) client: Arc<ClientConfig>,
+    /// Like `client`, for dialling a member whose id isn't known.
+    pub(super) client_of_any: Arc<ClientConfig>,
     pub(super) server: Arc<ServerConfig>,
 }
 
 /// The DNS name in a node's certificate. It has only two labels, so no wildcard certificate can match it.
 pub(super) fn name_of(node: NodeId) -> ServerName<'static> {
-    ServerName::try_from(format!("node-{node}.entente")).expect("it is a well-formed name")
+    let name = if node.is_client() { "client.entente".into() } else { format!("node-{}.entente", node.0) };
+    ServerName::try_from(name).expect("it is a well-formed name")
+}
+
+fn has_name(certificate: &CertificateDer<'_>, node: NodeId) -> Result<(), rustls::Error> {
+    verify_server_name(&ParsedCertificate::try_from(certificate)?, &name_of(node))
+}
+
+fn describe(node: NodeId) -> String {
+    if node.is_client() { "a client".into() } else { format!("node {node}") }
 }
 
 fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Cause> {
@@ -44,7 +62,8 @@ fn with_advice(error: rustls::Error) -> Cause {
 
     match error {
         rustls::Error::InvalidCertificate(reason @ (InvalidPurpose | InvalidPurposeContext { .. })) => format!(
-            "{reason}; a node both dials and accepts, so issue it with extendedKeyUsage=serverAuth,clientAuth"
+            "{reason}; a member both dials and accepts, so issue it with extendedKeyUsage=serverAuth,clientAuth; \
+             a client needs only clientAuth"
         )
         .into(),
         error => error.into(),
@@ -67,14 +86,18 @@ impl Credentials {
             let of_clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
             Ok((roots, of_servers.build()?, of_clients.build()?))
         })?;
-        let chain = attempt("use this node's certificate", || {
-            // Peers will check it as a client's and as a server's.
+        let any_member =
+            Arc::new(AnyMember { roots, algorithms: provider.signature_verification_algorithms });
+        let (chain, not_for_servers) = attempt("use this node's certificate", || {
+            // Peers will check it as a client's and, if this node is a member, as a server's.
             let (chain, now) = (certificates(certificate)?, read(&*wall_clock));
             client_verifier.verify_client_cert(&chain[0], &chain[1..], now).map_err(with_advice)?;
-            let (own, algorithms) = ((&chain[0]).try_into()?, provider.signature_verification_algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(&own, &roots, &chain[1..], now, algorithms)
-                .map_err(with_advice)?;
-            Ok(chain)
+            let client = NodeId::client(0);
+            let as_server = any_member.verify_server_cert(&chain[0], &chain[1..], &name_of(client), &[], now);
+            match as_server.map_err(with_advice) {
+                Err(error) if has_name(&chain[0], client).is_err() => Err(error),
+                as_server => Ok((chain, as_server.err().map(|error| error.to_string()))),
+            }
         })?;
         attempt("use this node's key", || {
             let key = PrivateKeyDer::from_pem_slice(key)
@@ -85,13 +108,24 @@ impl Credentials {
                 .with_client_auth_cert(chain.clone(), key.clone_key())?;
             let mut server = ServerConfig::builder_with_details(provider, wall_clock)
                 .with_protocol_versions(&[&rustls::version::TLS13])?
-                .with_client_cert_verifier(client_verifier)
+                .with_client_cert_verifier(client_verifier.clone())
                 .with_single_cert(chain.clone(), key)?;
             // A resumed session would skip the check of the certificate.
             client.resumption = Resumption::disabled();
             server.send_tls13_tickets = 0;
-            let certificate = chain[0].clone();
-            Ok(Self { certificate, verifier, client: Arc::new(client), server: Arc::new(server) })
+            let mut client_of_any = client.clone();
+            client_of_any.dangerous().set_certificate_verifier(any_member);
+            client_of_any.enable_sni = false;
+            Ok(Self {
+                certificate: chain[0].clone(),
+                not_for_servers,
+                verifier,
+                client_verifier,
+                last_client: Mutex::new(None),
+                client: Arc::new(client),
+                client_of_any: Arc::new(client_of_any),
+                server: Arc::new(server),
+            })
         })
     }
 
@@ -103,20 +137,28 @@ impl Credentials {
     pub(super) fn check_peer(
         &self,
         node: NodeId,
-        chain: &[CertificateDer<'_>],
+        chain: &[CertificateDer<'static>],
         time: UnixTime,
     ) -> Result<(), String> {
         let (certificate, intermediates) = chain.split_first().ok_or("the peer showed no certificate")?;
-        match self.verifier.verify_server_cert(certificate, intermediates, &name_of(node), &[], time) {
-            Ok(_) => Ok(()),
-            Err(error) => Err(format!("the certificate shown for node {node} is refused: {error}")),
+        let refuse = |error| format!("the certificate shown for {} is refused: {error}", describe(node));
+        if !node.is_client() {
+            let verified =
+                self.verifier.verify_server_cert(certificate, intermediates, &name_of(node), &[], time);
+            return verified.map(drop).map_err(refuse);
         }
+        if !self.last_client.lock().as_ref().is_some_and(|last| last.0 == chain && last.1 == time) {
+            self.client_verifier.verify_client_cert(certificate, intermediates, time).map_err(refuse)?;
+            has_name(certificate, node).map_err(refuse)?;
+            *self.last_client.lock() = Some((chain.to_vec(), time));
+        }
+        Ok(())
     }
 
     /// Checks that this node's own certificate is that of `node`.
     pub(super) fn check_name(&self, node: NodeId) -> Result<(), String> {
-        ParsedCertificate::try_from(&self.certificate)
-            .and_then(|certificate| verify_server_name(&certificate, &name_of(node)))
-            .map_err(|error| format!("the certificate is not that of node {node}: {error}"))
+        (has_name(&self.certificate, node))
+            .map_err(|error| format!("the certificate is not that of {}: {error}", describe(node)))?;
+        self.not_for_servers.clone().filter(|_| !node.is_client()).map_or(Ok(()), Err)
     }
 }

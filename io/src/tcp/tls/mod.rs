@@ -1,5 +1,6 @@
 //! Mutual TLS, with each certificate bound to a node's id.
 
+mod any_member;
 mod credentials;
 mod provider;
 mod session;
@@ -25,6 +26,9 @@ type Cause = Box<dyn Error + Send + Sync>;
 /// The certificate of node 7 must have the DNS name `node-7.entente`, and be good for both server
 /// and client authentication. Whoever holds one from a trusted authority is that node, so give each
 /// cluster an authority of its own. `docs/security.md` has the commands that make them.
+///
+/// A client's certificate has the name `client.entente`, and need be good only for client authentication. All
+/// clients may share one. Its holder can be any client, but no member.
 ///
 /// It uses the process's default rustls provider if one is installed when it is loaded, and ring
 /// otherwise. It installs none and turns on none of rustls's own, so the service's choice stands.
@@ -53,7 +57,7 @@ struct Current {
 impl Tls {
     /// Takes PEM text: one or more authorities, this node's certificate followed by any intermediate
     /// ones, and its key. It fails unless the key matches the certificate, and the certificate is valid now,
-    /// comes from one of the authorities, and is good for both servers and clients.
+    /// comes from one of the authorities, and is good for clients and, unless it is a client's, for servers.
     pub fn from_pem(
         authorities: impl AsRef<[u8]>,
         certificate: impl AsRef<[u8]>,

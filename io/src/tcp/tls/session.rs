@@ -8,7 +8,7 @@ use std::time::Duration;
 use entente_core::{Clock, NodeId, Time};
 use mio::net::TcpStream;
 use parking_lot::Mutex;
-use rustls::pki_types::UnixTime;
+use rustls::pki_types::{ServerName, UnixTime};
 use rustls::{ClientConnection, Connection, ServerConnection};
 
 use super::credentials::{Credentials, name_of};
@@ -30,8 +30,13 @@ impl TlsSession {
     /// `dialled` is the node that we dial, or `None` if we accepted.
     pub(crate) fn new(tls: &Tls, dialled: Option<NodeId>) -> io::Result<Self> {
         let credentials = tls.credentials();
-        let Credentials { client, server, .. } = &*credentials;
+        let Credentials { client, client_of_any, server, .. } = &*credentials;
         let connection = match dialled {
+            // The name is checked by `authenticate`, once the other end has said who it is.
+            Some(NodeId::UNKNOWN) => {
+                let name = ServerName::try_from("entente").expect("it is a well-formed name");
+                ClientConnection::new(client_of_any.clone(), name).map(Connection::from)
+            }
             Some(peer) => ClientConnection::new(client.clone(), name_of(peer)).map(Connection::from),
             None => ServerConnection::new(server.clone()).map(Connection::from),
         };
@@ -64,17 +69,19 @@ impl TlsSession {
             .or_else(|_| credentials.check_peer(node, &chain, UnixTime::since_unix_epoch(steady)))
     }
 
-    pub(crate) fn read(&self, mut socket: &TcpStream, bytes: &mut [u8]) -> io::Result<usize> {
+    /// Reads some bytes, and says whether that took all that had arrived.
+    pub(crate) fn read(&self, socket: &TcpStream, bytes: &mut [u8]) -> io::Result<(usize, bool)> {
         let connection = &mut *self.connection.lock();
+        let mut source = Source { socket, emptied: false };
         loop {
             match connection.reader().read(bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                result => return result,
+                result => return result.map(|count| (count, source.emptied && count < bytes.len())),
             }
             // TLS may have bytes to send: a client's first message, or an answer to what was just read.
             // If the socket is full, they go out with the next write.
             let _ = flush(connection, socket);
-            connection.read_tls(&mut socket)?;
+            connection.read_tls(&mut source)?;
             if let Err(error) = connection.process_new_packets() {
                 // The alert tells the peer why.
                 let _ = flush(connection, socket);
@@ -100,6 +107,18 @@ impl TlsSession {
             flush(connection, socket)?;
         }
         Ok(())
+    }
+}
+
+/// A socket that notes whether its last read left room, and so emptied it.
+struct Source<'a> {
+    socket: &'a TcpStream,
+    emptied: bool,
+}
+
+impl Read for Source<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.socket.read(bytes).inspect(|count| self.emptied = *count < bytes.len())
     }
 }
 
