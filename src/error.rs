@@ -4,7 +4,7 @@ use entente_core::runtime::Failure;
 use entente_core::{NodeId, StartError, StorageError, TransportError};
 use entente_election::views::Declined;
 use entente_mutex_algos::NameError;
-use entente_mutex_algos::locks::MAX_WAITERS;
+use entente_mutex_algos::locks::{MAX_CLIENT_BYTES, MAX_CLIENT_TICKETS, MAX_WAITERS};
 
 /// Why a node could not start, or a call on it failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -33,7 +33,7 @@ pub enum Error {
         /// What the node knows of the cause, in one line.
         why: String,
     },
-    /// The time ran out while the cluster was starting, waiting for a silent node, or replacing one. That
+    /// The time ran out while the cluster was starting, replacing its leader, or waiting for a silent node. That
     /// takes about one lease. The lock may well be free.
     #[error("timed out while the cluster was waiting for a silent node, or choosing its members and leader")]
     NoLeader,
@@ -48,8 +48,10 @@ pub enum Error {
     /// keeps what it holds: the others go on once it drops those guards, and it can then try again.
     #[error(transparent)]
     Deadlock(entente_deadlock::Deadlock),
-    /// The chosen algorithm has no shared locks or semaphores.
-    #[error("shared locks and semaphores are unsupported by the {algorithm} algorithm; use centralized")]
+    /// The chosen algorithm has no shared locks or semaphores, and grants nothing to clients.
+    #[error(
+        "clients, shared locks and semaphores are unsupported by the {algorithm} algorithm; use centralized"
+    )]
     #[non_exhaustive]
     Unsupported {
         /// The algorithm.
@@ -62,6 +64,21 @@ pub enum Error {
         /// The lock.
         name: String,
     },
+    /// This client holds, waits for and observes as much as one client may.
+    #[error(
+        "a client may have {MAX_CLIENT_TICKETS} locks, waits and observers with {} MiB of names and values, \
+         and `{}` is past that limit",
+        MAX_CLIENT_BYTES >> 20,
+        .name.escape_debug()
+    )]
+    #[non_exhaustive]
+    SessionFull {
+        /// The lock.
+        name: String,
+    },
+    /// This client needs a session, and the cluster has [as many as it may](crate::Builder::max_clients).
+    #[error("the cluster has as many clients with sessions as its limit allows; try again later")]
+    TooManyClients,
     /// The name is empty or too long.
     #[error(transparent)]
     Name(#[from] NameError),

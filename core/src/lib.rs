@@ -26,7 +26,7 @@ pub use id::{Incarnation, Member, NodeId};
 pub use lamport::{LamportClock, Timestamp};
 pub use protocol::driver::StartError;
 pub use protocol::link::MAX_MESSAGE;
-pub use protocol::service::Service;
+pub use protocol::service::{Service, SessionEvent};
 pub use protocol::settings::Settings;
 pub use protocol::{Checkpoint, Context, Effect, Never, PeerEvent, Protocol};
 pub use runtime::{Environment, Host, Runner, Turn, WeakRunner};

@@ -87,6 +87,15 @@ impl Name {
         }
     }
 
+    /// The number of bytes in its text.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        match &self.text {
+            Text::Inline { len, .. } => usize::from(*len),
+            Text::Shared { text, .. } => text.len(),
+        }
+    }
+
     /// The namespace that it was made in: see [`in_space`](Self::in_space).
     pub fn space(&self) -> u8 {
         let (Text::Inline { space, .. } | Text::Shared { space, .. }) = self.text;

@@ -20,6 +20,10 @@ impl ReplicaSettings {
         Ok(given)
     }
 
+    pub(crate) fn keeps_copy(&self) -> bool {
+        false
+    }
+
     pub(crate) fn restores(&self) -> bool {
         false
     }

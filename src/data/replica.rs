@@ -42,6 +42,10 @@ impl ReplicaSettings {
         }
     }
 
+    pub(crate) fn keeps_copy(&self) -> bool {
+        !self.steps.is_empty()
+    }
+
     /// Whether a new cluster's first view must wait until the voters agree on a backup.
     pub(crate) fn restores(&self) -> bool {
         self.backup_floor.is_some()

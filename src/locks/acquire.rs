@@ -9,8 +9,8 @@ use std::time::Duration;
 use entente_core::internal::measure::Stopwatch;
 use entente_core::wait::{Answer, block_on};
 use entente_election::views::Request as ViewRequest;
-use entente_mutex_algos::locks::{Acquire, Failure, Request, Ticket};
-use entente_mutex_algos::{Algorithm, Mode, Name};
+use entente_mutex_algos::locks::{ALGORITHM_SETTING, Acquire, Failure, Request, Ticket};
+use entente_mutex_algos::{Mode, Name};
 use parking_lot::Mutex;
 
 use super::detector::{self, Profile};
@@ -19,6 +19,7 @@ use super::host::{Outcome, Refusal};
 use super::space::Space;
 use crate::error::Error;
 use crate::node::Node;
+use crate::node::host::Stack;
 
 /// An owner's age, priority and label, which decide whether it is the victim of a deadlock.
 pub(super) type SharedProfile = Arc<Mutex<Profile>>;
@@ -115,7 +116,7 @@ impl LockRequest {
     /// Gives up after this long, with [`Error::Timeout`] if another holds the lock or waits for it.
     ///
     /// A free lock is granted however short the timeout is, so the call may take a round trip longer.
-    /// If a member is silent it takes up to a second longer, and fails with [`Error::NoLeader`] or
+    /// If the leader or the holder is silent it takes up to a second longer, and fails with [`Error::NoLeader`] or
     /// [`Error::NoMajority`].
     pub fn timeout(self, timeout: Duration) -> Self {
         self.with(|it| it.timeout = Some(timeout))
@@ -174,8 +175,8 @@ pub enum Progress {
     NotAsked,
     /// It is queued in a working cluster.
     Queued,
-    /// The leader or another member is gone, or was never there. It is asked for again as soon as the
-    /// cluster has a view.
+    /// The leader is gone or was never there, or the same of a member that the algorithm needs, or this client
+    /// has no session yet. It is asked for again as soon as that is mended.
     NoLeader,
     /// Its outcome is there, or has been taken.
     Over,
@@ -188,7 +189,7 @@ impl Acquiring {
             State::New(_) => Progress::NotAsked,
             State::Waiting(node, _, ticket, ..) => node.runner().turn(|turn| {
                 let stack = turn.protocol();
-                match stack.is_whole() && stack.service().is_running() {
+                match stack.is_whole(node.id()) && stack.service().is_running() {
                     _ if !turn.host().locks.waiting.contains(ticket) => Progress::Over,
                     true => Progress::Queued,
                     false => Progress::NoLeader,
@@ -250,17 +251,23 @@ fn finish(node: Node, name: Name, ticket: Ticket, outcome: Option<Outcome>) -> R
 
 #[cold]
 fn explain(node: &Node, name: String, failure: Failure) -> Error {
-    match failure {
+    node.runner().turn(|turn| refusal(turn.protocol(), name, failure)).unwrap_or_else(|| node.why_no_view())
+}
+
+/// The error for a failure, unless that came of the cluster not answering.
+pub(super) fn refusal(stack: &Stack, name: String, failure: Failure) -> Option<Error> {
+    Some(match failure {
         Failure::Busy => Error::Busy { name },
         Failure::TimedOut => Error::Timeout { name },
         Failure::AlreadyHeld => Error::AlreadyHeld { name },
         Failure::TooManyWaiters => Error::TooManyWaiters { name },
+        Failure::SessionFull => Error::SessionFull { name },
+        Failure::TooManyClients => Error::TooManyClients,
         Failure::Unsupported => {
-            let algorithm = node.runner().turn(|turn| turn.protocol().service().algorithm().name());
-            Error::Unsupported { algorithm: algorithm.into() }
+            Error::Unsupported { algorithm: stack.settings().get(ALGORITHM_SETTING)?.into() }
         }
-        _ => node.why_no_view(),
-    }
+        _ => return None,
+    })
 }
 
 impl Future for Acquiring {

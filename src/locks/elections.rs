@@ -6,8 +6,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use entente_core::NodeId;
+use entente_core::runtime::may_block;
 use entente_core::wait::{Watch, Watcher, block_on};
+use entente_core::{NodeId, Turn};
 use entente_mutex_algos::Name;
 
 use super::acquire::LockRequest;
@@ -16,8 +17,10 @@ use super::guard::{Guard, Leadership};
 use super::host::KnownLeader;
 use super::leader::Leader;
 use super::space::Space;
+use super::subscription::Subscription;
 use crate::error::Error;
 use crate::node::Node;
+use crate::node::host::{NodeHost, Stack};
 
 /// A post that one of those who campaign for it holds at a time. The first to get its lock wins.
 ///
@@ -52,13 +55,13 @@ impl Node {
         // A tick first: after a pause, the lease may be over with no timer fired yet.
         self.runner().turn(|turn| {
             turn.tick();
-            Some(turn.host().locks.leader.get().ok()??.node())
+            turn.host().locks.leader()
         })
     }
 
     /// Follows who leads the cluster.
     pub fn observe_leader(&self) -> Observer {
-        Observer::new(self.runner().turn(|turn| turn.host().locks.leader.clone()))
+        Observer::new(self.runner().turn(|turn| turn.host().locks.leader.clone()), None)
     }
 
     /// This node's guard as the cluster's leader, if it has a valid one.
@@ -67,7 +70,7 @@ impl Node {
         Some(Leadership::new(Grant::new(token, lease))).filter(Leadership::is_valid)
     }
 
-    /// Blocks until this node is the cluster's leader.
+    /// Blocks until this node is the cluster's leader. A client never is, and gets an error.
     pub fn lead(&self) -> Result<Leadership, Error> {
         block_on(self.lead_async())
     }
@@ -79,7 +82,13 @@ impl Node {
             turn.host().locks.leadership.clone()
         });
         let elected = leadership.until(|leadership| leadership.clone().transpose());
+        let is_client = self.is_client();
         async move {
+            if is_client {
+                return Err(Error::Invalid(
+                    "a client never leads the cluster; campaign in an `election`".into(),
+                ));
+            }
             let (token, lease) = elected.await?;
             Ok(Leadership::new(Grant::new(token, lease)))
         }
@@ -129,23 +138,48 @@ impl Election {
     }
 
     /// Who holds the post, as far as this node has heard.
+    ///
+    /// A member hears of every election, and answers at once. A client has to ask, so it blocks for a round
+    /// trip, or for up to three leases if the cluster doesn't answer.
     pub fn leader(&self) -> Result<Option<Leader>, Error> {
-        self.watch()?.get()
+        if self.node.is_client() && may_block() { block_on(self.leader_async()) } else { self.heard_leader() }
+    }
+
+    /// [`leader`](Self::leader) as a future.
+    pub async fn leader_async(&self) -> Result<Option<Leader>, Error> {
+        let mut subscription = Subscription::new(&self.node, self.lock_name()?);
+        if let Some(subscription) = &mut subscription {
+            let answered = poll_fn(|cx| subscription.poll_answered(cx));
+            let answered = self.node.runtime().timeout(3 * self.node.lease(), answered).await;
+            answered.ok_or_else(|| self.node.why_no_view())??;
+        }
+        self.heard_leader()
     }
 
     /// Follows who holds the post.
     pub fn observe(&self) -> Result<Observer, Error> {
-        self.watch().map(Observer::new)
+        let name = self.lock_name()?;
+        let subscription = Subscription::new(&self.node, name.clone());
+        let watch = self.node.runner().turn(|turn| {
+            let current = known_leader(turn, &name);
+            turn.host().locks.observe(&name, current)
+        });
+        Ok(Observer::new(watch, subscription))
     }
 
-    fn watch(&self) -> Result<Arc<Watch<KnownLeader>>, Error> {
-        let name = Name::in_space(Space::Election as u8, &self.name)?;
-        Ok(self.node.runner().turn(|turn| {
-            let current = turn.protocol().service().announcement(&name).cloned();
-            let host = turn.host();
-            host.locks.observe(&name, host.stopped.clone().map_or(Ok(current.map(Leader::of_election)), Err))
-        }))
+    fn lock_name(&self) -> Result<Name, Error> {
+        Ok(Name::in_space(Space::Election as u8, &self.name)?)
     }
+
+    fn heard_leader(&self) -> KnownLeader {
+        let name = self.lock_name()?;
+        self.node.runner().turn(|turn| known_leader(turn, &name))
+    }
+}
+
+fn known_leader(turn: &mut Turn<'_, Stack, NodeHost>, name: &Name) -> KnownLeader {
+    turn.host().stopped.clone().map_or(Ok(()), Err)?;
+    Ok(turn.protocol().service().announcement(name).cloned().map(Leader::of_election))
 }
 
 /// A won [`Election`]. It is a [`Guard`], and dropping it resigns.
@@ -170,11 +204,13 @@ impl Deref for Term {
 pub struct Observer {
     leader: Watcher<KnownLeader>,
     seen: Option<Leader>,
+    /// It is dropped after `leader`, so that no watch outlives the news for it.
+    subscription: Option<Subscription>,
 }
 
 impl Observer {
-    fn new(leader: Arc<Watch<KnownLeader>>) -> Self {
-        Self { leader: Watcher::new(leader), seen: None }
+    fn new(leader: Arc<Watch<KnownLeader>>, subscription: Option<Subscription>) -> Self {
+        Self { leader: Watcher::new(leader), seen: None, subscription }
     }
 
     /// Blocks until the holder differs from the one that this last returned, and returns it. The
@@ -185,6 +221,9 @@ impl Observer {
 
     /// [`changed`](Self::changed) as a future. Dropping it loses nothing.
     pub async fn changed_async(&mut self) -> Result<Option<Leader>, Error> {
+        if let Some(subscription) = &mut self.subscription {
+            poll_fn(|cx| subscription.poll_answered(cx)).await?;
+        }
         let is_news = |leader: &&KnownLeader| leader.as_ref().ok() != Some(&self.seen);
         self.seen =
             poll_fn(|cx| self.leader.poll(cx, |leader| Some(leader).filter(is_news).cloned())).await?;

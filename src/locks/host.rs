@@ -38,6 +38,8 @@ pub(crate) struct LockHost {
     lease: Option<Arc<Lease>>,
     tickets: u64,
     pub(super) waiting: Pending<Ticket, Outcome>,
+    /// At a client: the observations that the coordinator is yet to answer.
+    pub(super) observing: Pending<Ticket, Result<(), Failure>>,
     /// The outcome of the request that is being made, if it needs no waiting.
     pub(super) at_once: Option<Outcome>,
     pub(super) yielding: YieldPolicy,
@@ -55,6 +57,7 @@ impl LockHost {
             lease: None,
             tickets: 0,
             waiting: Pending::default(),
+            observing: Pending::default(),
             at_once: None,
             yielding: YieldPolicy::default(),
             leader: Arc::new(Watch::new(Ok(None))),
@@ -80,6 +83,11 @@ impl LockHost {
         })
     }
 
+    /// The cluster's leader, as far as this node knows.
+    pub(crate) fn leader(&self) -> Option<NodeId> {
+        Some(self.leader.get().ok()??.node())
+    }
+
     pub(crate) fn has_lease(&self) -> bool {
         self.lease.is_some()
     }
@@ -90,6 +98,14 @@ impl LockHost {
             Event::Locks(locks::Event::Granted(ticket, token)) => {
                 let lease = self.lease.clone().expect("locks are granted only under a lease");
                 (ticket, Ok(Grant::new(token, lease)))
+            }
+            Event::Locks(locks::Event::Observed(ticket)) => {
+                self.observing.answer(&ticket, Ok(()), after);
+                return;
+            }
+            Event::Locks(locks::Event::Failed(ticket, failure)) if self.observing.contains(&ticket) => {
+                self.observing.answer(&ticket, Err(failure), after);
+                return;
             }
             Event::Locks(locks::Event::Failed(ticket, failure)) => (ticket, Err(Refusal::Failed(failure))),
             Event::Deadlock(ticket, cycle) => (ticket, Err(Refusal::Deadlock(cycle))),
@@ -149,5 +165,6 @@ impl LockHost {
             watch.set(Err(why.clone()), after);
         }
         self.waiting.cancel_all(after);
+        self.observing.cancel_all(after);
     }
 }

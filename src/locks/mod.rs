@@ -11,4 +11,5 @@ pub(crate) mod lock_all;
 pub(crate) mod owner;
 pub(crate) mod semaphore;
 pub(crate) mod space;
+mod subscription;
 mod yielding;

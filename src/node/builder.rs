@@ -47,6 +47,8 @@ pub struct Builder {
     pub(super) preempt: bool,
     pub(super) bootstrap: bool,
     pub(super) joins: bool,
+    pub(super) is_client: bool,
+    pub(super) max_clients: usize,
     pub(super) token_floor: u64,
     pub(super) locks: locks::Config,
     pub(crate) coordinator: entente_txn::commit::Builder,
@@ -65,6 +67,24 @@ impl Node {
     pub fn builder(id: impl Into<NodeId>) -> Builder {
         Builder::new(id.into())
     }
+
+    /// Begins to set up a client: a node with no id to choose, no port and no disk, which talks only to the
+    /// voters. Any number can come and go without disturbing the others.
+    ///
+    /// `transport` needs to reach just one member. The client learns the other voters from it, and the lease,
+    /// the algorithms and the other shared settings, so its own are ignored. It must be given the
+    /// [cluster's name](Builder::cluster_name), if that has one.
+    ///
+    /// ```no_run
+    /// use entente::{Node, Tcp};
+    ///
+    /// let node = Node::client(Tcp::connect(["127.0.0.1:7001", "127.0.0.1:7002"])).start()?;
+    /// let guard = node.lock("nightly-report")?;
+    /// # Ok::<(), entente::Error>(())
+    /// ```
+    pub fn client(transport: impl Transport) -> Builder {
+        Builder { is_client: true, ..Builder::new(NodeId::client(0)).transport(transport) }
+    }
 }
 
 impl Builder {
@@ -82,6 +102,8 @@ impl Builder {
             preempt: false,
             bootstrap: false,
             joins: false,
+            is_client: false,
+            max_clients: views::MAX_CLIENTS,
             token_floor: 0,
             locks: locks::Config::default(),
             coordinator: Default::default(),
@@ -91,7 +113,7 @@ impl Builder {
         }
     }
 
-    /// The id of the node that it builds.
+    /// The id of the node that it builds. A client draws its real one when it starts.
     pub fn id(&self) -> NodeId {
         self.id
     }
@@ -172,10 +194,17 @@ impl Builder {
     /// Joins a cluster as a member with no vote, through the transport's peers: one that is running
     /// is enough. Set it at every start of this node.
     ///
-    /// Such a node takes locks and campaigns like any other, and may come and go freely. It needs no
-    /// [`data_dir`](Self::data_dir), unless it is to be [given a vote](Node::add_voter) or keep data.
+    /// Such a node takes locks and campaigns like any other. It needs no [`data_dir`](Self::data_dir), unless
+    /// it is to be [given a vote](Node::add_voter) or keep data. Every member must hear every other, so for
+    /// workers that are many, or that come and go, prefer a [client](Node::client).
     pub fn join(self) -> Self {
         Self { joins: true, ..self }
+    }
+
+    /// How many clients may have a session at once while this node leads: 16,384 unless set, which is also
+    /// the most. The next gets [`Error::TooManyClients`](crate::Error::TooManyClients).
+    pub fn max_clients(self, clients: usize) -> Self {
+        Self { max_clients: clients, ..self }
     }
 
     /// Makes every token higher than `floor`, for resources that have seen the tokens of another

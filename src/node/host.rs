@@ -1,6 +1,7 @@
 //! Where the events of channel 0 go.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use entente_core::internal::measure;
 use entente_core::runtime::Handle;
@@ -21,6 +22,7 @@ pub(crate) struct NodeHost {
     pub(super) id: NodeId,
     pub(crate) locks: LockHost,
     pub(crate) cluster: ClusterHost,
+    pub(super) lease: Arc<Watch<Duration>>,
     /// Why the node has stopped serving.
     pub(crate) stopped: Option<Error>,
     /// The same, for the supervisor to await.
@@ -49,6 +51,7 @@ impl Host<Stack> for NodeHost {
             Event::Leased(until) => self.locks.extend_lease(until),
             Event::Lapsed => self.locks.end_lease(after),
             Event::Leader(leader) => self.locks.on_leader(leader, after),
+            Event::LeaseIs(lease) => self.lease.set(lease, after),
             Event::Started(_) => measure::count("entente_views_total"),
             Event::Removed => self.close(Error::Removed, after),
             Event::NeedsStorage => {

@@ -1,4 +1,4 @@
-//! One member of a cluster: how it is set up, started, watched and stopped.
+//! One member or client of a cluster: how it is set up, started, watched and stopped.
 
 pub(crate) mod builder;
 pub(crate) mod host;
@@ -23,7 +23,7 @@ use self::host::{NodeHost, Stack};
 use self::parts::Parts;
 use crate::error::Error;
 
-/// This process's member of a cluster.
+/// This process's part in a cluster: a member, or a [client](Self::client).
 ///
 /// Clones are cheap and are the same node. It runs until [`shutdown`](Self::shutdown), or until its
 /// last clone and its last guard have been dropped, which shuts it down in the same way. Dropping
@@ -59,9 +59,14 @@ impl Node {
         self.parts().id
     }
 
-    /// The cluster's lease.
+    /// Whether it is a [client](Self::client).
+    pub fn is_client(&self) -> bool {
+        self.id().is_client()
+    }
+
+    /// The cluster's lease. A client gives the default until it has reached its cluster.
     pub fn lease(&self) -> Duration {
-        self.parts().lease
+        self.parts().lease.get()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -25,7 +25,8 @@ pub(super) const REPLICA_CHANNEL: u8 = 2;
 /// What the user's handles and the supervisor share.
 pub(crate) struct Parts {
     pub(crate) id: NodeId,
-    pub(crate) lease: Duration,
+    /// A client learns it from its cluster.
+    pub(super) lease: Arc<Watch<Duration>>,
     pub(crate) runtime: Handle,
     pub(crate) multiplexer: Multiplexer,
     pub(crate) views: Runner<Stack, NodeHost>,

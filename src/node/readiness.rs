@@ -19,15 +19,20 @@ impl Node {
     /// A node is ready while it has a lease from a majority, its disk answers, and its copy of the replicated
     /// store, if it keeps one, has a leader. It stays ready while other nodes come and go, and while either
     /// leader is replaced, unless that takes several times as long as it should.
+    ///
+    /// A client is ready while it hears a majority of the voters, and knows of a leader.
     pub fn readiness(&self) -> Result<(), Error> {
         let (parts, id) = (self.parts(), self.id());
         let serves = self.runner().turn(|turn| {
             turn.tick();
+            if id.is_client() {
+                return turn.protocol().is_connected();
+            }
             let mut last_in_view = parts.last_in_view.lock();
-            if turn.protocol().view().is_some() {
+            if turn.protocol().serving().is_some() {
                 *last_in_view = Some(turn.now());
             }
-            let timeout = LEAST_TIMEOUT.max(5 * parts.lease);
+            let timeout = LEAST_TIMEOUT.max(5 * self.lease());
             last_in_view.is_some_and(|at| turn.now() < at + timeout) && turn.host().locks.has_lease()
         });
         self.why_stopped().map_or(Ok(()), Err)?;

@@ -15,6 +15,7 @@ use entente_core::{
 use entente_election::Election;
 use entente_election::views::{self, MAX_VOTERS, Views};
 use entente_io::{FileStorage, LocalNetwork, MemoryStorage};
+use entente_mutex_algos::locks::ALGORITHM_SETTING;
 use entente_mutex_algos::{Algorithm, Locks};
 use entente_txn::internal::{NodeSetup, start_coordinator};
 
@@ -46,6 +47,9 @@ impl Builder {
     ///
     /// It blocks while it reads the node's storage, which takes long only if its stores hold much.
     pub fn start(mut self) -> Result<Node, Error> {
+        if self.is_client {
+            self.become_client()?;
+        }
         let id = self.id;
         let transport =
             self.transport.take().unwrap_or_else(|| Arc::new(LocalNetwork::new([id]).transport(id)));
@@ -68,6 +72,7 @@ impl Builder {
         };
         let config = (config.diskless(diskless).lease(self.lease).rank(self.rank).preempt(self.preempt))
             .bootstrap(self.bootstrap)
+            .max_clients(self.max_clients)
             .token_floor(token_floor)
             .await_token_floor(self.replica.restores() && !self.joins);
         let epoch = self.check_storage(&config, &voters, &*storage)?;
@@ -85,6 +90,18 @@ impl Builder {
             runtime: self.runtime.clone(),
         };
         self.start_parts(config, setup, storage, multiplexer.clone()).inspect_err(|_| multiplexer.stop())
+    }
+
+    /// A client starts as a diskless node that joins would, under an id that tells every layer what it is.
+    fn become_client(&mut self) -> Result<(), Error> {
+        if self.place.is_some() || self.replica.keeps_copy() {
+            let why =
+                "a client keeps no data: leave out `data_dir`, `storage` and `replicated`, or `join` instead";
+            return Err(Error::Invalid(why.into()));
+        }
+        (self.id, self.joins) = (NodeId::client(self.runtime.random()), true);
+        self.algorithm = Default::default();
+        Ok(())
     }
 
     /// The voters, once everything has been found usable.
@@ -110,7 +127,21 @@ impl Builder {
             let whose = if twice == *id { "this node and for a peer" } else { "two peers" };
             return Err(format!("id {twice} is used twice: for {whose}"));
         }
-        if self.joins && voters.len() == 1 {
+        if let Some(id) = voters.iter().find(|it| it.is_client() && (*it != id || !self.is_client)) {
+            return Err(format!(
+                "id {id} is reserved: ids from {} to {} are for clients",
+                NodeId::client(0),
+                NodeId::client(!0)
+            ));
+        }
+        if self.max_clients > views::MAX_CLIENTS {
+            return Err(format!(
+                "{} clients are too many: the limit is {}",
+                self.max_clients,
+                views::MAX_CLIENTS
+            ));
+        }
+        if self.joins && voters.len() == 1 && !self.is_client {
             return Err("a node that joins needs a peer to join through".into());
         }
         if voters.len() > MAX_VOTERS && !self.joins {
@@ -146,11 +177,14 @@ impl Builder {
         Views::new(config, self.election.clone(), Detector::new(locks, self.victim, self.detect_deadlocks))
     }
 
-    /// What every node of the cluster must agree on.
+    /// What every node of the cluster must agree on. A client is told all but the name.
     fn settings(&self, config: &views::Config) -> Settings {
+        if self.is_client {
+            return Settings::new(&self.cluster);
+        }
         let settings = Settings::new(&self.cluster)
-            .with("mutex algorithm", self.algorithm.name())
-            .with("deadlock victim", detector::describe(self.victim))
+            .with(ALGORITHM_SETTING, self.algorithm.name())
+            .with(detector::VICTIM_SETTING, detector::describe(self.victim))
             .with("election algorithm", self.election.name());
         self.locks.describe(config.describe(settings))
     }
@@ -180,19 +214,23 @@ impl Builder {
 
         let channel = multiplexer.channel(VIEWS_CHANNEL);
         let config = channel.address().iter().fold(config, |config, address| config.address(address));
-        let incarnation = Incarnation(runtime.random());
+        let dialled = channel.peers().into_iter().filter_map(|peer| Some((peer, channel.address_of(peer)?)));
+        let config = dialled.fold(config, |config, (peer, address)| config.contact_address(peer, &address));
+        let settings = self.settings(&config);
+        let (incarnation, lease) = (Incarnation(runtime.random()), Arc::new(Watch::new(lease)));
         let (membership, stopping) = (Arc::new(Watch::new(Default::default())), Arc::new(Watch::new(None)));
         let host = NodeHost {
             id,
             locks: LockHost::new(id, runtime.clone()),
             cluster: ClusterHost::new(multiplexer.clone(), incarnation, membership.clone()),
+            lease: lease.clone(),
             stopped: None,
             stopping: stopping.clone(),
             runtime: runtime.clone(),
         };
         let environment = Environment::on(runtime.clone(), id, channel, &*storage).incarnation(incarnation);
-        let environment = environment.log(VIEWS_LOG).settings(self.settings(&config));
-        let views = Runner::start(self.stack(config), host, environment)?;
+        let environment = environment.log(VIEWS_LOG).settings(settings.clone());
+        let views = Runner::start(self.stack(config.settings(settings)), host, environment)?;
 
         let parts = Arc::new(Parts {
             id,

@@ -28,7 +28,7 @@ pub struct Status {
     pub cluster: Option<String>,
     /// Whether it is [ready](Node::readiness).
     pub ready: bool,
-    /// The view that it is running in.
+    /// The view that it is running in. A client is in none.
     pub view: Option<View>,
     /// The cluster's leader, as far as it knows.
     pub leader: Option<NodeId>,
@@ -40,6 +40,8 @@ pub struct Status {
     pub hears: BTreeMap<NodeId, Vec<NodeId>>,
     /// The peers that it can't work with for a known reason, such as other settings.
     pub refused: BTreeMap<NodeId, String>,
+    /// At a voter, how many clients' sessions it backs. At a client, 1 while it has a session.
+    pub sessions: usize,
     /// What is held at this node: the first 1,000.
     pub holders: Vec<Claim>,
     /// What is waited for at this node: the first 1,000.
@@ -87,6 +89,7 @@ struct Cluster {
     id: NodeId,
     views: views::Status,
     refused: BTreeMap<NodeId, String>,
+    leader: Option<NodeId>,
     stopped: Option<Error>,
 }
 
@@ -97,7 +100,8 @@ impl Cluster {
             let mut views = turn.protocol().status(parts.id);
             let mut refused = std::mem::take(&mut views.refused);
             refused.extend(turn.refusals().map(|(peer, reason)| (peer, reason.to_owned())));
-            Self { id: parts.id, views, refused, stopped: turn.host().stopped.clone() }
+            let host = turn.host();
+            Self { id: parts.id, views, refused, leader: host.locks.leader(), stopped: host.stopped.clone() }
         })
     }
 
@@ -106,6 +110,7 @@ impl Cluster {
         let present = views.voters.len().saturating_sub(views.missing.len());
         let mut line = match (&self.stopped, &views.view) {
             (Some(error), _) => return format!("node {id} has stopped: {error}"),
+            _ if id.is_client() => self.client_summary(),
             _ if views.has_quorum && views.view.is_none() => {
                 format!("node {id} is waiting for the next view")
             }
@@ -132,6 +137,9 @@ impl Cluster {
                 list(&views.blank)
             ),
         };
+        if views.sessions > 0 && !id.is_client() {
+            line += &format!("; it backs the sessions of {} clients", views.sessions);
+        }
         match views.missing[..] {
             [] => {}
             [one] => line += &format!("; node {one} is missing"),
@@ -142,6 +150,20 @@ impl Cluster {
         }
         line.extend(self.refusals().map(|refusals| format!("; {refusals}")));
         line
+    }
+
+    fn client_summary(&self) -> String {
+        let (id, voters) = (self.id, list(&self.views.voters));
+        match self.leader {
+            _ if voters.is_empty() => format!("client {id} has yet to reach a member of the cluster"),
+            _ if !self.views.has_quorum => format!("client {id} has no majority of nodes {voters}"),
+            None => format!("client {id} is waiting for nodes {voters} to choose a leader"),
+            Some(leader) => {
+                let session =
+                    if self.views.sessions > 0 { "has a session with" } else { "has no session with" };
+                format!("client {id} {session} nodes {voters}, led by node {leader}")
+            }
+        }
     }
 
     /// Why peers are refused, voters first, if any is.
@@ -190,7 +212,7 @@ impl Node {
                 described.collect()
             })
         });
-        let (mut summary, Cluster { id, views, refused, .. }) = (cluster.summary(), cluster);
+        let (mut summary, Cluster { id, views, refused, leader, .. }) = (cluster.summary(), cluster);
         if let Err(Error::NotReady(why)) = self.disk_readiness() {
             summary += &format!("; {why}");
         }
@@ -215,18 +237,19 @@ impl Node {
             summary += &format!("; the replicated store: {line}");
             status.ok()
         });
-        let views::Status { cluster, view, voters, missing, hears, .. } = views;
+        let views::Status { cluster, view, voters, missing, hears, sessions, .. } = views;
         let voters = voters.into_iter().collect();
         Status {
             id,
             cluster: cluster.map(|id| id.to_string()),
             ready: self.is_ready(),
             view,
-            leader: self.leader(),
+            leader,
             voters,
             missing,
             hears,
             refused,
+            sessions,
             holders,
             waiters,
             in_doubt,

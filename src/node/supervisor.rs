@@ -130,12 +130,12 @@ pub(super) async fn relay(parts: Arc<Parts>) {
                 parts.views.turn(|turn| requests.into_iter().for_each(|request| turn.request(request)));
             }
             News::Tick => {
-                tick = parts.runtime.sleep(parts.lease / 2);
+                tick = parts.runtime.sleep(parts.lease.get() / 2);
                 check_health(&parts);
                 if let Some(replica) = &mut replica {
                     parts
                         .runtime
-                        .timeout(parts.lease / 2, replica.on_tick(&parts.coordinator, refusals(&parts)))
+                        .timeout(parts.lease.get() / 2, replica.on_tick(&parts.coordinator, refusals(&parts)))
                         .await;
                 }
             }
@@ -145,9 +145,9 @@ pub(super) async fn relay(parts: Arc<Parts>) {
 
 /// Notes whether the node is in a view, for its readiness, and tells the views if a write is slow.
 fn check_health(parts: &Parts) {
-    let is_slow = parts.writing_for() > parts.lease;
+    let is_slow = parts.writing_for() > parts.lease.get();
     parts.views.turn(|turn| {
-        if turn.protocol().view().is_some() {
+        if turn.protocol().serving().is_some() {
             *parts.last_in_view.lock() = Some(turn.now());
         }
         if is_slow {

@@ -30,6 +30,11 @@ pub trait Host {
         node: NodeId,
     ) -> Vec<Blocker<Self::Owner>>;
 
+    /// At a [coordinator](super::Request::Coordinator): the nodes at which `waiter` may have blockers.
+    fn blocking_nodes(&self, _waiter: &Waiter<Self::Owner, Self::Resource>) -> Vec<NodeId> {
+        Vec::new()
+    }
+
     /// Whether `owner`, which waits here, may still hold something. One that holds nothing stops probing.
     fn holds_anything(&self, _owner: &Self::Owner) -> bool {
         true
@@ -72,7 +77,8 @@ impl<O, R> Waiter<O, R> {
         Self { id, owner, resource, standing, anywhere: false, slack: 0 }
     }
 
-    /// Says that this node doesn't know who holds the resource, so every member must be asked.
+    /// Says that this node doesn't know who holds the resource, so every member must be asked, or else
+    /// the coordinator.
     #[must_use]
     pub fn anywhere(self) -> Self {
         Self { anywhere: true, ..self }

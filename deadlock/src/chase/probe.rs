@@ -94,6 +94,11 @@ impl<H: Host> Step<'_, H> {
                     self.outbox.push_back((node, Kind::Probe(probe.clone(), target)));
                 }
             }
+            for node in self.host.blocking_nodes(&waiter) {
+                if node != self.me.id && node != waits_at.id {
+                    self.send(node, Kind::Probe(probe.clone(), Target::Blockers(waiter.clone(), waits_at)));
+                }
+            }
             let mut blockers = self.host.blockers(&waiter, waits_at.id);
             // A blocker that isn't waiting is on no cycle. If it waits later, it sends its own probe.
             blockers.retain(|blocker| {

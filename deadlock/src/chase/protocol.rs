@@ -15,6 +15,9 @@ pub enum Request<O> {
     /// These nodes now work together, and messages from any other are ignored. Send it at the start, and
     /// at every change.
     Members(Vec<NodeId>),
+    /// Like `Members`, for any number of nodes: this one knows where the blockers of each wait are, and says so
+    /// through [`Host::blocking_nodes`]. So a probe visits only those. Messages from any node are taken.
+    Coordinator(NodeId),
     /// This owner holds something and waits at this node. Send it when the owner begins a wait while it
     /// holds anything, on any node; when it is granted something while it waits; and when one of its waits
     /// gains a blocker that was not queued ahead of it. The end of a wait needs no request.
@@ -50,13 +53,8 @@ impl<O: Clone, R> Probes<O, R> {
     ) -> Vec<Verdict<O, R>> {
         self.step(host, cx, |step| match request {
             Request::Blocked(owner) => step.probe_afresh(owner),
-            Request::Members(members) => {
-                step.state.members = members.into_iter().collect();
-                // A round may rely on the answer of a node that is no longer a member.
-                step.abandon_rounds(|_| true);
-                let owners: Vec<_> = step.state.initiators.keys().cloned().collect();
-                owners.into_iter().for_each(|owner| step.probe_afresh(owner));
-            }
+            Request::Members(members) => regroup(step, members, false),
+            Request::Coordinator(coordinator) => regroup(step, vec![coordinator], true),
         })
     }
 
@@ -111,6 +109,14 @@ impl<O: Clone, R> Probes<O, R> {
         }
         step.verdicts
     }
+}
+
+fn regroup<H: Host>(step: &mut Step<'_, H>, members: Vec<NodeId>, coordinated: bool) {
+    (step.state.members, step.state.coordinated) = (members.into_iter().collect(), coordinated);
+    // A round may rely on the answer of a node that is no longer a member.
+    step.abandon_rounds(|_| true);
+    let owners: Vec<_> = step.state.initiators.keys().cloned().collect();
+    owners.into_iter().for_each(|owner| step.probe_afresh(owner));
 }
 
 fn receive<H: Host>(step: &mut Step<'_, H>, from: NodeId, kind: KindOf<H>) {

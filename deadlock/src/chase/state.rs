@@ -18,6 +18,8 @@ pub struct Probes<O, R> {
     pub(super) victim: Victim,
     pub(super) period: Duration,
     pub(super) members: BTreeSet<NodeId>,
+    /// Whether `members` is just the coordinator of any number of nodes.
+    pub(super) coordinated: bool,
     open: bool,
     last_serial: u64,
     pub(super) timer_is_set: bool,
@@ -83,6 +85,7 @@ impl<O, R> Probes<O, R> {
             victim,
             period: Duration::from_millis(500),
             members: BTreeSet::new(),
+            coordinated: false,
             open: false,
             last_serial: 0,
             timer_is_set: false,
@@ -119,7 +122,7 @@ impl<O, R> Probes<O, R> {
     }
 
     pub(super) fn admits(&self, node: NodeId) -> bool {
-        self.open || self.members.contains(&node)
+        self.open || self.coordinated || self.members.contains(&node)
     }
 }
 

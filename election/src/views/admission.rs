@@ -85,6 +85,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let voters = || self.roster().voters().iter().map(|id| id.0).collect::<Vec<_>>();
         tracing::info!(node = %cx.id(), voters = ?voters(), "these are the voters");
         self.learn_from_roster(cx);
+        self.note_quorum();
         cx.emit_now(Event::Roster(Box::new(self.roster().clone())));
     }
 

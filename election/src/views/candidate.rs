@@ -67,18 +67,29 @@ impl<E: Election, S: Service> Views<E, S> {
         self.campaign.at_rest = working
             && self.campaign.attempt.is_none()
             && self.campaign.disconnected_at.is_none()
-            && self.changes.requests.is_empty();
+            && self.changes.requests.is_empty()
+            && self.held_back(cx).is_empty();
     }
 
-    /// The best quorum with this node in it whose members all hear each other, if this node may lead.
+    /// The best quorum with this node in it whose members all hear each other, if this node may lead. Nodes
+    /// that are held back are in it only if there is no quorum without them, and then only the voters.
     fn choose_members(&self, cx: &Cx<'_, E, S>) -> Option<Vec<NodeId>> {
+        let mut held_back = self.held_back(cx);
+        self.best_quorum(&held_back, cx).or_else(|| {
+            let count = held_back.len();
+            held_back.retain(|id| !self.roster().is_voter(*id));
+            (held_back.len() < count).then(|| self.best_quorum(&held_back, cx))?
+        })
+    }
+
+    fn best_quorum(&self, without: &[NodeId], cx: &Cx<'_, E, S>) -> Option<Vec<NodeId>> {
         let (graph, roster) = (self.graph(cx), self.roster());
         if !roster.is_voter(cx.id()) {
             return None;
         }
         let is = |id, test: fn(&Summary) -> bool| graph.summary(id).is_some_and(test);
         let mut nodes = graph.neighbours();
-        nodes.retain(|id| !roster.removed.contains(id));
+        nodes.retain(|id| !roster.removed.contains(id) && !without.contains(id));
         let unfounded =
             self.stored.configuration.epoch == 0 && !nodes.iter().any(|id| is(*id, |it| it.initialized));
         if !(unfounded && roster.is_everyone(|id| nodes.contains(&id))) {
@@ -218,6 +229,8 @@ impl<E: Election, S: Service> Views<E, S> {
             based_on: self.stored.configuration.epoch,
             names_cluster: self.stored.configuration.cluster.is_none(),
             first: self.stored.configuration.epoch == 0 && !summaries().any(|it| it.initialized),
+            tenure: self.tenure_for(epoch, cx),
+            held_back: self.held_back(cx),
         };
         self.campaign.attempts += 1;
         self.ask_members(Arc::new(proposal), false, cx);

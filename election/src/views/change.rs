@@ -107,6 +107,9 @@ pub enum Declined {
     /// The leader was asked, but the time ran out or another change came in between.
     #[error("the change was not confirmed, and may or may not be made; it is safe to repeat")]
     Unconfirmed,
+    /// A client asked.
+    #[error("a client can't change the cluster's members; ask a member")]
+    Client,
 }
 
 /// The ids, with commas between them.

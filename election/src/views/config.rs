@@ -1,6 +1,6 @@
 //! How one node's [`Views`](super::Views) is set up.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,8 @@ use super::roster::ReplicaState;
 pub const MAX_DRIFT_PPM: u32 = 10_000;
 /// The most nodes that a cluster may have, voters among them. Any more are not heard.
 pub const MAX_NODES: usize = 256;
+/// The most clients that may have a session at once, unless a lower limit is set.
+pub const MAX_CLIENTS: usize = 1 << 14;
 /// The most bytes that an address may have.
 pub const MAX_ADDRESS: usize = 300;
 
@@ -23,6 +25,11 @@ pub struct Config {
     /// The nodes that the transport was set up to reach.
     pub(super) contacts: BTreeSet<NodeId>,
     pub(super) address: Option<Arc<str>>,
+    /// Where the transport dials them.
+    pub(super) contact_addresses: BTreeMap<NodeId, Arc<str>>,
+    /// What clients are told of the cluster's settings.
+    pub(super) settings: Settings,
+    pub(super) max_clients: usize,
     pub(super) diskless: bool,
     pub(super) lease: Duration,
     pub(super) heartbeats: u32,
@@ -47,11 +54,15 @@ impl Config {
     }
 
     /// For a node that joins a cluster through any of `contacts`, and has no vote until it is given one.
+    /// If its id [is a client's](NodeId::is_client) it is in no view, and takes its settings from the cluster.
     pub fn joining(contacts: impl IntoIterator<Item = NodeId>) -> Self {
         Self {
             voters: BTreeSet::new(),
             contacts: contacts.into_iter().collect(),
             address: None,
+            contact_addresses: BTreeMap::new(),
+            settings: Settings::default(),
+            max_clients: MAX_CLIENTS,
             diskless: false,
             lease: Self::DEFAULT_LEASE,
             heartbeats: 10,
@@ -69,6 +80,22 @@ impl Config {
     /// than [`MAX_ADDRESS`] bytes.
     pub fn address(self, address: &str) -> Self {
         Self { address: Some(address.into()), ..self }
+    }
+
+    /// Where this node dials a contact. Clients are told that, if the contact gives no address of its own.
+    pub fn contact_address(mut self, contact: NodeId, address: &str) -> Self {
+        self.contact_addresses.insert(contact, address.into());
+        self
+    }
+
+    /// The settings that clients pass to their [service](entente_core::Service::configure).
+    pub fn settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
+    }
+
+    /// The most sessions that this node keeps open while it leads: [`MAX_CLIENTS`] unless set lower.
+    pub fn max_clients(self, clients: usize) -> Self {
+        Self { max_clients: clients.min(MAX_CLIENTS), ..self }
     }
 
     /// Says that this node's storage ends with its process, so that it is never given a vote.
@@ -142,6 +169,11 @@ impl Config {
 
     /// The lease as its holder counts it: on a slow clock it still ends before it does on a fast one.
     pub(super) fn own_lease(&self) -> Duration {
-        self.lease - self.lease * (2 * MAX_DRIFT_PPM) / 1_000_000
+        less_drift(self.lease)
     }
+}
+
+/// A span that ends on the slowest clock before `span` does on the fastest.
+pub(super) fn less_drift(span: Duration) -> Duration {
+    span - span / (1_000_000 / (2 * MAX_DRIFT_PPM))
 }

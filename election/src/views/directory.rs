@@ -106,7 +106,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.config.contacts.contains(&id) || self.roster().addresses.get(&id).is_some_and(|it| it.pinned)
     }
 
-    fn tell_transport(&mut self, id: NodeId, address: Arc<str>, cx: &mut Cx<'_, E, S>) {
+    pub(super) fn tell_transport(&mut self, id: NodeId, address: Arc<str>, cx: &mut Cx<'_, E, S>) {
         let address = Some(address).filter(|it| it.len() <= MAX_ADDRESS && id != cx.id());
         if address.is_some() && self.directory.told.insert(id, address.clone()).as_ref() != Some(&address) {
             cx.emit_now(Event::Address(id, address));

@@ -12,7 +12,8 @@ use crate::Election;
 
 impl<E: Election, S: Service> Views<E, S> {
     pub(super) fn on_beat(&mut self, cx: &mut Cx<'_, E, S>) {
-        if cx.now() > self.next_beat + 2 * self.config.beat() {
+        let was_paused = cx.now() > self.next_beat + 2 * self.config.beat();
+        if was_paused {
             // We were paused, so the silence of a peer says nothing about it.
             self.note_disconnection(cx);
         }
@@ -32,6 +33,8 @@ impl<E: Election, S: Service> Views<E, S> {
         self.spread_configuration(cx);
         self.keep_directory(cx);
         self.pursue_change(cx);
+        self.expire_silent_sessions(was_paused, cx);
+        self.forget_silent_clients(was_paused, cx);
     }
 
     /// Schedules a review, a moment from now so that one serves a burst of messages.
@@ -49,7 +52,7 @@ impl<E: Election, S: Service> Views<E, S> {
             epoch: self.stored.epoch,
             leader: self.current.as_ref().map(|current| current.view().leader()),
             broken: self.current.as_ref().is_some_and(|current| current.broken),
-            settled: self.view().is_some() && self.held.is_fully_backed(),
+            settled: self.view().is_some() && self.held.is_fully_backed() && self.backs_one_roster(cx.now()),
             configuration: self.stored.configuration.epoch,
             initialized: self.stored.initialized,
             ready: self.ready_at <= cx.now(),
@@ -128,7 +131,10 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(super) fn on_leave(&mut self, from: NodeId, cx: &mut Cx<'_, E, S>) {
         let Some(peer) = self.peers.get_mut(&from) else { return };
         peer.relation = Relation::Left;
-        self.given.take_back(Member { id: from, incarnation: peer.incarnation });
+        let member = Member { id: from, incarnation: peer.incarnation };
+        self.given.take_back(member);
+        self.backoff.on_leave(member);
+        self.free_names_of(member, cx);
         self.answer_if_drained(cx);
         self.review(cx);
     }

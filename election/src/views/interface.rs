@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use entente_core::{FencingToken, Member, NodeId, Time, View};
 
@@ -38,13 +39,15 @@ pub enum Event<E> {
     Leased(Time),
     /// The lease is over, and all that rested on it stays dead. A later lease is a new one.
     Lapsed,
-    /// The service runs in this view.
+    /// This view has started here, and the service runs in it.
     Started(View),
     /// The leader has changed. If it is this node, it leads while the lease lasts, or until the next
     /// such event.
     Leader(Option<Leader>),
     /// The node's storage belongs to this cluster, durably and for good. It is said once after each start.
     Identified(ClusterId),
+    /// At a client: this is the cluster's lease.
+    LeaseIs(Duration),
     /// This incarnation of a peer is admitted: the node's other protocols may talk to it.
     Admitted(Member),
     /// The peer is no longer admitted.
@@ -55,7 +58,7 @@ pub enum Event<E> {
     Removed,
     /// The node has stopped, since it is diskless and its id is a voter's.
     NeedsStorage,
-    /// The node has stopped, since it is diskless and most of its voters now belong to another cluster.
+    /// The node has stopped, since it has no storage and most of its voters now belong to another cluster.
     Outlived,
     /// This is the roster: at the start, and whenever it has changed.
     Roster(Box<Roster>),
@@ -92,6 +95,9 @@ pub enum Timer<E, S> {
     Written,
     /// The record that the view with this epoch is installed is durable.
     Recorded(u64),
+    /// The lease that this voter gave to a client is over. The leader asked to be told that in the tenure with
+    /// the first number, in its revocation with the second.
+    Revoked(NodeId, u64, u64),
     /// A timer of the election.
     Election(E),
     /// A timer of the service.

@@ -42,6 +42,7 @@ impl<E: Election, S: Service> Views<E, S> {
             || view.leader() != from
             || !view.contains(cx.me())
             || view.epoch() > FencingToken::MAX_EPOCH
+            || !(1..=view.epoch()).contains(&proposal.tenure)
             || !roster.is_majority(is_in)
         {
             return Some(Objection::Malformed);
@@ -78,17 +79,31 @@ impl<E: Election, S: Service> Views<E, S> {
     /// What speaks against `proposal` although it is safe: it would cost others their locks for nothing.
     fn discourages(&self, proposal: &Proposal, cx: &Cx<'_, E, S>) -> Option<Objection> {
         let (view, graph) = (&proposal.view, self.graph(cx));
+        let deposes = |leader| {
+            let preempts = self.config.preempt && self.rank_of(view.leader(), cx) > self.rank_of(leader, cx);
+            view.leader() != leader && !preempts
+        };
         if let Some(working) = self.current.as_ref().filter(|_| self.is_working(cx)).map(Current::view) {
             if let Some(member) = working.members().iter().find(|member| !view.contains(**member)) {
                 return Some(Objection::Drops(member.id));
             }
-            let preempts =
-                self.config.preempt && self.rank_of(view.leader(), cx) > self.rank_of(working.leader(), cx);
-            if view.leader() != working.leader() && !preempts {
+            if deposes(working.leader()) {
                 return Some(Objection::Deposes);
             }
         }
-        let is_missed = |it: &Member| !view.contains(*it) && !proposal.roster.removed.contains(&it.id);
+        // A follower that has lost touch with the leader alone must not end a tenure that can go on without it.
+        let can_go_on = |leader| {
+            graph.linked(cx.id(), leader)
+                && graph.summary(leader).is_some_and(|it| it.leader == Some(leader) && it.stands)
+        };
+        if self.serving().is_some_and(|it| can_go_on(it.leader()) && deposes(it.leader())) {
+            return Some(Objection::Deposes);
+        }
+        let is_missed = |it: &Member| {
+            !view.contains(*it)
+                && !proposal.roster.removed.contains(&it.id)
+                && !proposal.held_back.contains(&it.id)
+        };
         let mut dropped = self.given.trusted().filter(is_missed);
         let needlessly = dropped
             .find(|member| graph.is_heard(*member) && view.ids().all(|id| graph.linked(id, member.id)));
@@ -135,9 +150,13 @@ impl<E: Election, S: Service> Views<E, S> {
         if self.refuses(from, attempt, &proposal, cx) {
             return;
         }
-        // From here on we take no part in older views: no grants, no leadership that the new view
-        // gives to another, and no leases for those that it leaves out.
+        // From here on we take no part in older views: no grants in another tenure, no leadership that the
+        // new view gives to another, and no leases for those that it leaves out.
         self.break_view(cx);
+        if self.tenure.as_ref().is_some_and(|tenure| tenure.epoch != proposal.tenure) {
+            self.suspend(cx);
+        }
+        self.backoff.on_accept(&proposal.view);
         if self.leader.is_some_and(|leader| leader.id != from) {
             self.set_leader(None, cx);
         }
@@ -188,6 +207,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let Some(current) = self.current.as_mut().filter(|it| it.view().epoch() == epoch) else { return };
         current.stage = Stage::Installed;
         self.given.install(current.view());
+        self.backoff.on_install(current.view(), cx.now(), self.config.lease);
         self.held.install(&current.proposal.roster);
         // New members need a lease now, and old ones lose nothing by an early one.
         self.refresh_summary(cx);
@@ -202,29 +222,29 @@ impl<E: Election, S: Service> Views<E, S> {
         let Some(current) = self.current.as_mut().filter(ready).filter(|_| self.held.until.is_some()) else {
             return;
         };
-        current.stage = Stage::Running;
         let proposal = current.proposal.clone();
         let view = &proposal.view;
+        if view.leader() == cx.id() && proposal.tenure != view.epoch() && self.tenure.is_none() {
+            // Our lease has lapsed since we proposed to go on, so another leader may have served meanwhile.
+            return self.break_view(cx);
+        }
+        current.stage = Stage::Running;
         tracing::info!(node = %cx.id(), epoch = view.epoch(), leader = %view.leader(), members = ?view.ids().map(|id| id.0).collect::<Vec<_>>(), "a view starts");
         cx.emit_now(Event::Started(view.clone()));
         self.set_leader(
             FencingToken::new(view.epoch(), 0).map(|token| Leader { id: view.leader(), token }),
             cx,
         );
-        self.in_service(cx, |service, cx| service.resume(view, cx));
-        for (from, message) in std::mem::take(&mut self.early) {
-            self.on_service_message(from, view.epoch(), message, cx);
-        }
+        self.serve_in(&proposal, cx);
     }
 
     /// Gives up on the accepted view. Peers see that in our summary, and the leader makes another.
     pub(super) fn break_view(&mut self, cx: &mut Cx<'_, E, S>) {
         let Some(current) = &mut self.current else { return };
-        let was_running = current.is_running();
         current.broken = true;
         self.early.clear();
-        if was_running {
-            self.in_service(cx, Service::suspend);
+        if !self.service.is_coordinated() {
+            self.suspend(cx);
         }
         self.review_soon(cx);
     }

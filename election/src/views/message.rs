@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 use super::change::{Change, Declined};
 use super::configuration::{Cluster, ClusterId, Configuration, Origin};
 use super::roster::{ReplicaState, Roster};
+use super::sessions::{Control, Ping, Pong, Welcome};
 
 /// A message of [`Views`](super::Views), whose election sends `E` and whose service sends `S`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Message<E, S> {
-    /// A message of the service, sent in the view with this epoch.
+    /// A message of the service, sent in this tenure.
     Service(u64, S),
     /// I am alive.
     Heartbeat(Heartbeat),
@@ -44,6 +45,18 @@ pub enum Message<E, S> {
     ChangeRequest(Box<ChangeRequest>),
     /// I won't make the change with this number, which was asked for in this epoch.
     Decline(u64, u64, Box<Declined>),
+    /// To the leader of this tenure: pass this message of the service on to that node.
+    Relay(u64, NodeId, S),
+    /// From the leader of this tenure: that node has sent you this.
+    Relayed(u64, NodeId, S),
+    /// Between a voter and the leader of this tenure.
+    Sessions(u64, Box<Control>),
+    /// From a client: I am alive.
+    Ping(Ping),
+    /// The answer to a `Ping`, or news for a client.
+    Pong(Box<Pong>),
+    /// To a client: this is the cluster.
+    Welcome(Arc<Welcome>),
 }
 
 /// What a peer needs to know to admit or refuse a node. It is sent again when it changes.
@@ -102,7 +115,8 @@ pub(super) struct Summary {
     pub(super) broken: bool,
     /// That view looks whole from this node.
     pub(super) working: bool,
-    /// It runs in that view, and that view's roster backs the whole of its lease.
+    /// It runs in that view, that view's roster backs the whole of its lease, and no client counts on it
+    /// under another roster.
     pub(super) settled: bool,
     /// The epoch of its configuration.
     pub(super) configuration: u64,
@@ -134,6 +148,10 @@ pub struct Proposal {
     pub(super) names_cluster: bool,
     /// No member has been in a view before.
     pub(super) first: bool,
+    /// The epoch of the first view of its tenure, which may be this one.
+    pub(super) tenure: u64,
+    /// The nodes that it leaves out because they have failed too often.
+    pub(super) held_back: Vec<NodeId>,
 }
 
 impl Proposal {

@@ -10,6 +10,9 @@
 //!    leases that it gave to those left out, and answers (`member.rs`).
 //! 6. When all have answered the view is installed, and each member's service resumes in it.
 //!
+//! A coordinated service isn't suspended while its leader stays (`tenure.rs`), and also serves clients, which
+//! are in no view (`sessions/`). A member that keeps failing waits longer each time (`backoff.rs`).
+//!
 //! Voters change one step at a time, each step being a view (`reconfiguration.rs`). Nodes that join find the
 //! others by asking (`directory.rs`). All of these work on the one struct in `state.rs`.
 //!
@@ -32,6 +35,7 @@ mod stored;
 
 // What it does.
 mod admission;
+mod backoff;
 mod candidate;
 mod directory;
 mod disk;
@@ -40,10 +44,12 @@ mod identity;
 mod member;
 mod protocol;
 mod reconfiguration;
+mod sessions;
 mod status;
+mod tenure;
 
 pub use self::change::{Change, Declined, MAX_VOTERS};
-pub use self::config::{Config, MAX_ADDRESS, MAX_DRIFT_PPM, MAX_NODES};
+pub use self::config::{Config, MAX_ADDRESS, MAX_CLIENTS, MAX_DRIFT_PPM, MAX_NODES};
 pub use self::configuration::ClusterId;
 pub use self::interface::{Event, Leader, Request};
 pub use self::message::Message;

@@ -1,16 +1,15 @@
-//! Hands each input to the step that deals with it, and runs the election and the service inside.
+//! Hands each input to the step that deals with it, and runs the election inside.
 
-use entente_core::{Context, Effect, NodeId, PeerEvent, Protocol, Service, View};
+use entente_core::{Context, Effect, NodeId, PeerEvent, Protocol, Service};
 
+use super::change::Declined;
 use super::interface::{Event, Leader, Request, Timer};
 use super::message::Message;
 use super::peers::{Peer, Relation};
-use super::state::{Cx, Stage, Views};
+use super::state::{Cx, Views};
 use super::stored::HardState;
+use super::tenure::InTenure;
 use crate::{Elected, Election};
-
-/// The most messages that are kept for a view that is yet to start here.
-const MAX_EARLY: usize = 1 << 14;
 
 impl<E: Election, S: Service> Views<E, S> {
     /// Comes first in every step: the node may have been paused for any time.
@@ -19,19 +18,24 @@ impl<E: Election, S: Service> Views<E, S> {
         if self.held.until.is_some_and(|until| until <= cx.now()) {
             tracing::warn!(node = %cx.id(), "the lease has run out, so every guard of this node is lost");
             entente_core::internal::measure::count("entente_lease_lapses_total");
-            self.lapse(cx);
+            if cx.id().is_client() { self.renew_session(cx) } else { self.lapse(cx) }
         }
     }
 
-    /// Ends the lease. The service runs again only in a new view, which drops what this node held
-    /// and gives later grants a higher epoch.
-    fn lapse(&mut self, cx: &mut Cx<'_, E, S>) {
+    /// Ends the lease, and with it every guard.
+    pub(super) fn end_lease(&mut self, cx: &mut Cx<'_, E, S>) {
         self.held.until = None;
         cx.emit_now(Event::Lapsed);
+        self.suspend(cx);
+        self.in_service(cx, Service::lapse);
+    }
+
+    /// Ends a member's lease. Its service runs again only in a new view.
+    fn lapse(&mut self, cx: &mut Cx<'_, E, S>) {
         if self.view().is_some() {
             self.break_view(cx);
         }
-        self.in_service(cx, Service::lapse);
+        self.end_lease(cx);
         self.set_leader(None, cx);
     }
 
@@ -46,37 +50,11 @@ impl<E: Election, S: Service> Views<E, S> {
         tracing::info!(node = %cx.id(), "leaving the cluster");
         // The guards end first. Once the others hear, they grant the same locks again.
         self.lapse(cx);
+        if cx.id().is_client() {
+            self.say_goodbye(cx);
+        }
         self.peers.keys().for_each(|peer| cx.signal(*peer, Message::Leave));
         self.stopped = true;
-    }
-
-    /// Steps the service. Nothing that it does depends on our records, so nothing waits for them.
-    #[inline]
-    pub(super) fn in_service(
-        &mut self,
-        cx: &mut Cx<'_, E, S>,
-        step: impl FnOnce(&mut S, &mut Context<'_, S>),
-    ) {
-        let epoch = self.view().map(View::epoch);
-        let lift = |effect: Effect<S>| match effect {
-            Effect::Send(to, message) | Effect::SendNow(to, message) => {
-                Some(Effect::SendNow(to, Message::Service(epoch?, message)))
-            }
-            Effect::Signal(to, message) => Some(Effect::Signal(to, Message::Service(epoch?, message))),
-            Effect::Emit(event) | Effect::EmitNow(event) => Some(Effect::EmitNow(Event::Service(event))),
-            Effect::Persist(_) | Effect::PersistLazily(_) | Effect::Compact(_) => None,
-            // No view has epoch 0.
-            other => other.lift(
-                |message| Message::Service(epoch.unwrap_or(0), message),
-                |event| Some(Event::Service(event)),
-                |never| match never {},
-                Timer::Service,
-            ),
-        };
-        cx.nest(lift, |cx| step(&mut self.service, cx));
-        if epoch.is_some() && self.service.needs_new_view() {
-            self.break_view(cx);
-        }
     }
 
     pub(super) fn in_election(
@@ -97,27 +75,6 @@ impl<E: Election, S: Service> Views<E, S> {
             self.on_elected(winner, cx);
         }
     }
-
-    pub(super) fn on_service_message(
-        &mut self,
-        from: NodeId,
-        epoch: u64,
-        message: S::Message,
-        cx: &mut Cx<'_, E, S>,
-    ) {
-        // Nobody runs in a view before we have accepted it, so any other epoch is an old one.
-        let Some(current) = &self.current else { return };
-        if current.broken || current.view().epoch() != epoch || current.view().member(from).is_none() {
-            return;
-        }
-        if current.stage == Stage::Running {
-            self.in_service(cx, |service, cx| service.on_message(from, message, cx));
-        } else if self.early.len() < MAX_EARLY {
-            self.early.push((from, message));
-        } else {
-            self.break_view(cx);
-        }
-    }
 }
 
 impl<E: Election, S: Service> Protocol for Views<E, S> {
@@ -133,6 +90,10 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
     }
 
     fn start(&mut self, cx: &mut Context<'_, Self>) {
+        if cx.id().is_client() {
+            self.in_service(cx, Protocol::start);
+            return self.on_client_beat(cx);
+        }
         if let Some(voters) = self.other_voters() {
             self.stopped = true;
             return cx.emit_now(Event::OtherVoters(voters));
@@ -151,10 +112,19 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
     fn on_request(&mut self, request: Self::Request, cx: &mut Context<'_, Self>) {
         self.check_lease(cx);
         match request {
-            Request::Service(request) => self.in_service(cx, |service, cx| service.on_request(request, cx)),
+            Request::Service(request) => {
+                self.in_service(cx, |service, cx| service.on_request(request, cx));
+                if cx.id().is_client() {
+                    self.use_session(cx);
+                }
+            }
             _ if self.stopped => {}
-            Request::Change(number, change) => self.on_change(number, *change, cx),
             Request::Leave => self.leave(cx),
+            Request::Change(number, _) if cx.id().is_client() => {
+                cx.emit_now(Event::Changed(number, Err(Declined::Client)));
+            }
+            _ if cx.id().is_client() => {}
+            Request::Change(number, change) => self.on_change(number, *change, cx),
             Request::TokenFloor(floor) => self.on_token_floor(floor, cx),
             Request::Replica(state) => {
                 self.config.replica = Some(state);
@@ -171,7 +141,15 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
         };
         match message {
             _ if self.stopped => {}
-            Message::Service(epoch, message) => self.on_service_message(from, epoch, message, cx),
+            Message::Service(tenure, message) => self.deliver(from, tenure, InTenure::Service(message), cx),
+            Message::Relay(tenure, to, message) => self.relay(from, tenure, to, message, cx),
+            Message::Relayed(tenure, origin, message) => self.on_relayed(from, tenure, origin, message, cx),
+            Message::Ping(ping) => self.on_ping(from, ping, cx),
+            _ if from.is_client() => {}
+            Message::Pong(pong) => self.on_pong(from, &pong, cx),
+            Message::Welcome(welcome) => self.on_welcome(from, welcome, cx),
+            _ if cx.id().is_client() => {}
+            Message::Sessions(tenure, control) => self.deliver(from, tenure, InTenure::Sessions(control), cx),
             Message::Heartbeat(heartbeat) => self.on_heartbeat(from, heartbeat, cx),
             Message::Hello(hello) => self.on_hello(from, hello, cx),
             Message::Leave => self.on_leave(from, cx),
@@ -196,7 +174,9 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             Timer::Service(timer) => self.in_service(cx, |service, cx| service.on_timer(timer, cx)),
             _ if self.stopped => {}
             Timer::Lapse => {}
+            Timer::Beat if cx.id().is_client() => self.on_client_beat(cx),
             Timer::Beat => self.on_beat(cx),
+            Timer::Revoked(client, tenure, serial) => self.confirm_revocation(client, tenure, serial, cx),
             Timer::Review => self.review(cx),
             Timer::Drained => self.answer_if_drained(cx),
             Timer::Written => self.on_written(cx),
@@ -210,11 +190,24 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
         if self.stopped {
             return;
         }
+        match (cx.id().is_client(), peer.is_client()) {
+            (false, false) => self.on_member_link(peer, event, cx),
+            (false, true) => self.on_client_link(peer, event, cx),
+            (true, false) => self.on_contact_link(peer, event, cx),
+            (true, true) => return,
+        }
+        self.tell_service_of_gap(peer, event, cx);
+    }
+}
+
+impl<E: Election, S: Service> Views<E, S> {
+    fn on_member_link(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Cx<'_, E, S>) {
         if let PeerEvent::Met(incarnation) = event {
+            self.backoff.on_restart(peer, cx.now(), self.config.lease);
             self.make_room_for_peer(cx);
             self.replace_peer(peer, Some(Peer::new(incarnation)), cx);
         }
-        // Either way, messages to or from a member are gone, which no service is written to bear.
+        // Either way, messages to or from a member are gone, which only a new view mends.
         if self.current.as_ref().is_some_and(|current| current.view().member(peer).is_some()) {
             self.break_view(cx);
         }

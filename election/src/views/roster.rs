@@ -35,6 +35,11 @@ impl Roster {
         Self { steps: 0, voters, next: None, retiring: None, removed, addresses }
     }
 
+    /// The roster with all left out that has no bearing on what a majority is.
+    pub(super) fn quorum(&self) -> Self {
+        Self { next: self.next.clone(), ..Self::founding(self.voters.clone()) }
+    }
+
     fn sets(&self) -> impl Iterator<Item = &BTreeSet<NodeId>> {
         std::iter::once(&self.voters).chain(&self.next)
     }

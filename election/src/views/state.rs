@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use entente_core::{Context, NodeId, Service, Time, View};
 
+use super::backoff::Backoff;
 use super::config::Config;
 use super::configuration::{ClusterId, Configuration};
 use super::interface::Leader;
@@ -12,7 +13,9 @@ use super::lease::{Given, Held};
 use super::message::{ChangeRequest, Proposal, Summary};
 use super::peers::{Graph, Peer};
 use super::roster::Roster;
+use super::sessions::Sessions;
 use super::stored::HardState;
+use super::tenure::{InTenure, Tenure};
 use crate::{Election, Electorate};
 
 pub(super) type Cx<'a, E, S> = Context<'a, Views<E, S>>;
@@ -37,7 +40,11 @@ pub struct Views<E: Election, S: Service> {
     /// The newest view that this incarnation has accepted.
     pub(super) current: Option<Current>,
     /// Messages for that view from members where it started sooner.
-    pub(super) early: Vec<(NodeId, S::Message)>,
+    pub(super) early: Vec<(NodeId, InTenure<S::Message>)>,
+    /// Where the service runs, unless it is suspended.
+    pub(super) tenure: Option<Tenure>,
+    pub(super) sessions: Sessions,
+    pub(super) backoff: Backoff,
     pub(super) leader: Option<Leader>,
     pub(super) campaign: Campaign,
     pub(super) changes: Changes,
@@ -67,6 +74,9 @@ impl<E: Election, S: Service> Views<E, S> {
             held: Held::default(),
             current: None,
             early: Vec::new(),
+            tenure: None,
+            sessions: Sessions::default(),
+            backoff: Backoff::default(),
             leader: None,
             campaign: Campaign::default(),
             changes: Changes::default(),
@@ -88,7 +98,12 @@ impl<E: Election, S: Service> Views<E, S> {
         self.stored.epoch
     }
 
-    /// The view that the service is running in.
+    /// The view that the service runs in. A coordinated one goes on in it while the next is being agreed.
+    pub fn serving(&self) -> Option<&View> {
+        self.tenure.as_ref().map(|tenure| &tenure.view)
+    }
+
+    /// The view that has started here, unless it is known to be over.
     pub fn view(&self) -> Option<&View> {
         self.current.as_ref().filter(|current| current.is_running()).map(|current| &current.proposal.view)
     }

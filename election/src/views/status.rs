@@ -34,16 +34,28 @@ pub struct Status {
     pub stalled: Vec<NodeId>,
     /// The peers that it refuses, each with the reason.
     pub refused: BTreeMap<NodeId, String>,
+    /// At a voter, how many clients' sessions it backs. At a client, 1 while it has a session with a lease.
+    pub sessions: usize,
 }
 
 impl<E: Election, S: Service> Views<E, S> {
-    /// Whether the service is running in a view whose members all still hear each other.
-    pub fn is_whole(&self) -> bool {
-        self.view().is_some() && self.summary.working
+    /// Whether the service is running, and this node hears all whom the service needs: the leader if it is
+    /// coordinated, and otherwise a view whose members all hear each other.
+    pub fn is_whole(&self, me: NodeId) -> bool {
+        match self.serving().map(View::leader) {
+            Some(leader) if me.is_client() => self.sessions.client.hears(leader),
+            Some(leader) if self.service.is_coordinated() => {
+                leader == me || self.summary.hears.contains(&leader)
+            }
+            leader => leader.is_some() && self.summary.working,
+        }
     }
 
     /// What this node, whose id is `me`, knows of its cluster.
     pub fn status(&self, me: NodeId) -> Status {
+        if me.is_client() {
+            return self.client_status(me);
+        }
         let heard = self.summary.hears.iter().filter_map(|id| Some((*id, &*self.peers.get(id)?.summary)));
         let summaries: BTreeMap<NodeId, &Summary> = heard.chain([(me, &*self.summary)]).collect();
         let is_linked = |id| id == me || summaries.get(&id).is_some_and(|it| it.hears.contains(&me));
@@ -57,7 +69,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let sought = if voters.is_empty() { &self.config.contacts } else { &voters };
         let peers = self.peers.iter().map(|(id, peer)| (*id, &peer.summary));
         Status {
-            view: self.view().cloned(),
+            view: self.serving().cloned(),
             hears: summaries.iter().map(|(id, it)| (*id, it.hears.clone())).collect(),
             missing: sought.iter().copied().filter(|id| !is_linked(*id)).collect(),
             has_quorum: self.roster().is_quorum(is_linked, is_initialized),
@@ -65,6 +77,7 @@ impl<E: Election, S: Service> Views<E, S> {
             stalled: peers.chain([(me, &self.summary)]).filter(|it| it.1.stalled).map(|it| it.0).collect(),
             refused: refused.collect(),
             cluster: self.identified,
+            sessions: self.sessions.count(),
             voters,
         }
     }

@@ -7,7 +7,7 @@ use entente_core::NodeId;
 use serde::{Deserialize, Serialize};
 
 use super::{Algorithm, Ask, Step};
-use crate::Mode;
+use crate::{Mode, Name};
 
 /// The variants' order is part of the wire format: add to the end.
 macro_rules! any_of {
@@ -84,6 +84,20 @@ macro_rules! any_of {
                 match self {
                     $(Self::$Type(it) => step.nest(AnyMessage::$Type, |step| it.restore(holder, mode, step)),)+
                 }
+            }
+
+            fn amend(&mut self, node: NodeId, holds: &[(Mode, u32)], step: &mut Step<'_, AnyMessage>) {
+                match self {
+                    $(Self::$Type(it) => step.nest(AnyMessage::$Type, |step| it.amend(node, holds, step)),)+
+                }
+            }
+
+            fn involves(&self, node: NodeId, name: &Name) -> bool {
+                match self { $(Self::$Type(it) => it.involves(node, name),)+ }
+            }
+
+            fn ahead(&self, name: &Name) -> Vec<NodeId> {
+                match self { $(Self::$Type(it) => it.ahead(name),)+ }
             }
 
             fn request(&mut self, ask: Ask, step: &mut Step<'_, AnyMessage>) {

@@ -48,8 +48,9 @@ pub trait Algorithm {
         false
     }
 
-    /// Whether only the view's leader needs [`restore`](Self::restore) to be called for it. If so, nodes
-    /// report their holds to the leader alone.
+    /// Whether the view's leader, as the *coordinator*, keeps all of its state, and nodes talk to nobody
+    /// else. It then outlasts changes of view and can serve clients. In place of [`restore`](Self::restore)
+    /// it must implement [`amend`](Self::amend), [`involves`](Self::involves) and [`ahead`](Self::ahead).
     fn is_coordinated(&self) -> bool {
         false
     }
@@ -59,7 +60,21 @@ pub trait Algorithm {
 
     /// Notes that `holder`, which may be this node, is in the critical section from an earlier view.
     /// Every node is told of every hold after [`reset`](Self::reset) and before any other call.
-    fn restore(&mut self, holder: NodeId, mode: Mode, step: &mut Step<'_, Self::Message>);
+    fn restore(&mut self, _holder: NodeId, _mode: Mode, _step: &mut Step<'_, Self::Message>) {}
+
+    /// At a coordinator: `node` holds the name in just these modes, each so many times, and asks for
+    /// nothing. It has said so, or it is gone.
+    fn amend(&mut self, _node: NodeId, _holds: &[(Mode, u32)], _step: &mut Step<'_, Self::Message>) {}
+
+    /// At a coordinator: whether `node` holds `name` or waits for it.
+    fn involves(&self, _node: NodeId, _name: &Name) -> bool {
+        false
+    }
+
+    /// At a coordinator: the nodes that hold `name` and the one whose turn is next, each once.
+    fn ahead(&self, _name: &Name) -> Vec<NodeId> {
+        Vec::new()
+    }
 
     /// Asks to enter. It is answered by [`Step::enter`], now or later.
     fn request(&mut self, ask: Ask, step: &mut Step<'_, Self::Message>);

@@ -94,7 +94,7 @@ impl Entry {
         load
     }
 
-    /// Clears all that concerns the algorithm, because the view has ended. Holders and waiters stay.
+    /// Clears all that concerns the algorithm, because that has forgotten this node. Holders and waiters stay.
     pub(super) fn detach(&mut self) {
         (self.asked, self.spare, self.wanted, self.passed_over, self.in_cache_queue) =
             (None, false, false, 0, false);

@@ -11,6 +11,17 @@ use crate::{Mode, Name};
 
 /// The most waiters that one node queues for one name.
 pub const MAX_WAITERS: usize = 1 << 16;
+/// The most holds, waits and observations that one client may have at once.
+pub const MAX_CLIENT_TICKETS: usize = 1 << 16;
+/// The most bytes that the names and announcements of those may have together.
+pub const MAX_CLIENT_BYTES: usize = 16 << 20;
+/// The most names that a client caches, whatever its [`Config`] says.
+pub(super) const MAX_CLIENT_CACHE: usize = 4096;
+
+/// The name under which the [`Settings`] say whether locks are cached.
+pub(super) const CACHE_SETTING: &str = "lock cache";
+/// The name under which the [`Settings`] have the algorithm's [name](crate::Algorithm::name).
+pub const ALGORITHM_SETTING: &str = "mutex algorithm";
 
 /// The settings of one node's locks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +35,7 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { cache: 1024, linger: 1024, pass_over: 0, epoch_length: FencingToken::MAX_TIME - (1 << 24) }
+        Self { cache: 1024, linger: 1024, pass_over: 0, epoch_length: FencingToken::MAX_TIME - (1 << 32) }
     }
 }
 
@@ -54,7 +65,7 @@ impl Config {
 
     /// Adds what every node must agree on to `settings`.
     pub fn describe(&self, settings: Settings) -> Settings {
-        settings.with("lock cache", if self.cache > 0 { "on" } else { "off" })
+        settings.with(CACHE_SETTING, if self.cache > 0 { "on" } else { "off" })
     }
 }
 
@@ -82,7 +93,7 @@ pub struct Acquire {
     pub timeout: Option<Duration>,
     /// Whether to fail as soon as it is known that another holds the name or waits for it.
     pub unless_busy: bool,
-    /// A text to show to every member for as long as the name is held.
+    /// A text to show to other nodes for as long as the name is held.
     pub announce: Option<Arc<str>>,
 }
 
@@ -111,6 +122,11 @@ pub enum Request {
     Acquire(Acquire),
     /// Cancels the ticket's wait or ends its hold. If it neither waits nor holds, nothing happens.
     Release(Name, Ticket),
+    /// At a client, which hears only of the names that it observes: follow what the holder of this one
+    /// announces. It is answered by [`Event::Observed`] or [`Event::Failed`].
+    Observe(Name, Ticket),
+    /// Ends the ticket's observation.
+    Unobserve(Name, Ticket),
 }
 
 /// What [`Locks`](super::Locks) tells its user.
@@ -123,6 +139,8 @@ pub enum Event {
     Failed(Ticket, Failure),
     /// What the holder of a name announces has changed.
     Announced(Name, Option<Announcement>),
+    /// The coordinator has answered this ticket's observation, so what is known of its name is up to date.
+    Observed(Ticket),
 }
 
 /// Why a wait ended without a grant.
@@ -137,15 +155,19 @@ pub enum Failure {
     NoView,
     /// Its owner already holds the name or waits for it.
     AlreadyHeld,
-    /// The algorithm grants only exclusive holds.
+    /// The algorithm grants only exclusive holds, and serves no clients.
     Unsupported,
     /// [`MAX_WAITERS`] are queued already.
     TooManyWaiters,
+    /// This client has [`MAX_CLIENT_TICKETS`] already, or it would have more than [`MAX_CLIENT_BYTES`].
+    SessionFull,
+    /// This client has no session, and the cluster has as many as it may.
+    TooManyClients,
     /// The time ran out, and a second later there was still neither a grant nor word that the name is in use.
     NoAnswer,
 }
 
-/// What the holder of a name shows to every member.
+/// What the holder of a name shows to other nodes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Announcement {
@@ -163,26 +185,57 @@ pub struct Announcement {
 pub enum Message<M> {
     /// A message of the algorithm about a name, with the sender's Lamport time.
     Algorithm(Name, u64, M),
-    /// Part of the sender's report in a new view: some of the locks that it still holds.
+    /// The same from a coordinator.
+    Answer(Name, u64, M),
+    /// To the coordinator: my report with this number begins. Until you say `Ready` I ignore you.
+    Reporting(u64),
+    /// Part of the sender's report: some of the locks that it still holds.
     Report(Vec<Held>),
     /// The sender's report is complete.
     Reported,
-    /// Is this name in use? A try-lock or a timed-out ticket asks this, and the number is that of its round
-    /// of queries.
-    Query(Name, Ticket, u32),
+    /// From the coordinator: messages between us were lost, so report again.
+    ReportAgain,
+    /// From the coordinator to a member, in answer to its report with this number: some of what is announced.
+    Announcements(u64, Vec<(Name, Announcement)>),
+    /// From the coordinator: my table agrees with your report with this number, and I am granting.
+    Ready(u64),
+    /// Is this name in use? A try-lock or a timed-out ticket asks this.
+    Query(Query),
+    /// To the coordinator: pass this on to the nodes that are ahead of me.
+    Inquire(Query),
     /// The answer to a `Query`: the sum of the sender's holds of the name and its waits for it.
-    InUse(Name, Ticket, u32, Load),
-    /// I hold this name, and announce this.
+    InUse(Query, Load),
+    /// To the coordinator: I hold this name and announce this.
+    Publish(Name, Announcement),
+    /// To the coordinator: I no longer hold this name under this token.
+    Unpublish(Name, FencingToken),
+    /// The holder of this name announces this.
     Announce(Name, Announcement),
-    /// I no longer hold this name under this token.
+    /// The name is no longer held under this token.
     Retract(Name, FencingToken),
+    /// To the coordinator: tell me what is announced for this name, now and from now on.
+    Subscribe(Name, Ticket),
+    /// The answer to `Subscribe`.
+    Subscribed(Name, Ticket, Option<Announcement>),
+    /// To the coordinator: stop telling me of this name.
+    Unsubscribe(Name),
 }
 
-/// A lock that a node still holds when a new view begins.
+/// One round of a ticket's asking whether its name is in use.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Query {
+    pub(super) asker: NodeId,
+    pub(super) name: Name,
+    pub(super) ticket: Ticket,
+    pub(super) round: u32,
+}
+
+/// A name that a node still holds when it reports.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Held {
     pub(super) name: Name,
-    pub(super) mode: Mode,
+    /// Each mode in which it is held, and how many times.
+    pub(super) modes: Vec<(Mode, u32)>,
     pub(super) announcement: Option<Announcement>,
 }
 
@@ -192,8 +245,12 @@ pub struct Held {
 pub enum Timer {
     /// The ticket's timeout has passed, or the grace period after it.
     Timeout(Ticket, Name),
-    /// It is time for the ticket to ask every member whether its name is in use.
+    /// It is time for the ticket to ask whether its name is in use.
     Query(Ticket, Name),
+    /// It is time for the next slice of this node's recovery.
+    Recover,
+    /// It is time for the coordinator to free the next slice of names.
+    Purge,
 }
 
 /// A ticket that holds a name or waits for it.

@@ -1,32 +1,40 @@
 //! Named locks on top of any [`Algorithm`].
 //!
 //! The algorithm sees a node that asks for a name, enters and leaves. This layer queues the node's
-//! own waiters behind that one request (`table.rs`), stamps each grant with a fencing token, handles
-//! try-locks and timeouts (`try_lock.rs`), shares what holders announce (`announcements.rs`), and rebuilds
-//! the algorithm's state in each new view (`recovery.rs`). A [`Ticket`] identifies one caller's wait and
-//! the hold that follows it.
+//! own waiters behind that one request (`table.rs`), stamps each grant with a fencing token (`tokens.rs`),
+//! handles try-locks and timeouts (`try_lock.rs`), shares what holders announce (`announcements.rs`), and
+//! rebuilds the algorithm's state after a fault (`recovery.rs`). A [`Ticket`] identifies one caller's wait
+//! and the hold that follows it.
 //!
-//! A token is the view's epoch and the Lamport time of the grant. Every message of the algorithm
-//! carries the sender's time, and a lock passes from one holder to the next by a chain of them, so
-//! tokens rise with no counter kept for each name.
+//! Under a [coordinated](Algorithm::is_coordinated) algorithm the leader also keeps track of what each
+//! member and each client holds (`coordinator/`), so that it can free the names of one and go on serving
+//! the rest.
 
 mod announcements;
+mod coordinator;
 mod entry;
 mod idle;
 mod interface;
 mod recovery;
 mod table;
+mod tokens;
 mod try_lock;
+mod usage;
 
 use std::collections::BTreeMap;
 
-use entente_core::{Context, LamportClock, Never, NodeId, Protocol, Service, View};
+use entente_core::{
+    Context, LamportClock, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, View,
+};
 
-use self::announcements::Announcements;
+use self::announcements::{Announcements, Observed};
+use self::coordinator::Coordinator;
 use self::entry::Entry;
 pub use self::interface::{
-    Acquire, Announcement, Claim, Config, Event, Failure, Held, MAX_WAITERS, Message, Request, Ticket, Timer,
+    ALGORITHM_SETTING, Acquire, Announcement, Claim, Config, Event, Failure, Held, MAX_CLIENT_BYTES,
+    MAX_CLIENT_TICKETS, MAX_WAITERS, Message, Query, Request, Ticket, Timer,
 };
+use self::interface::{CACHE_SETTING, MAX_CLIENT_CACHE};
 use self::recovery::Recovery;
 use self::table::Table;
 use crate::{Algorithm, Name};
@@ -59,7 +67,10 @@ pub struct Locks<A: Algorithm> {
     entries: BTreeMap<Name, Entry>,
     table: Table<A>,
     announcements: Announcements,
-    recovery: Option<Recovery<A::Message>>,
+    observed: Observed,
+    recovery: Recovery<A::Message>,
+    /// At the leader, under a coordinated algorithm.
+    coordinator: Option<Coordinator>,
     /// The fixed view, if it runs by itself and not inside views.
     bare: Option<View>,
 }
@@ -74,7 +85,9 @@ impl<A: Algorithm> Locks<A> {
             entries: BTreeMap::new(),
             table,
             announcements: Announcements::default(),
-            recovery: None,
+            observed: Observed::new(),
+            recovery: Recovery::default(),
+            coordinator: None,
             bare: None,
         }
     }
@@ -96,6 +109,11 @@ impl<A: Algorithm> Locks<A> {
     /// Whether requests are being passed to the algorithm. If not, they wait for the next view.
     pub fn is_running(&self) -> bool {
         self.table.running
+    }
+
+    /// At a coordinator: the nodes that hold `name`, and the one whose turn is next.
+    pub fn ahead(&self, name: &Name) -> Vec<NodeId> {
+        self.coordinator.as_ref().map_or_else(Vec::new, |_| self.table.algorithm.ahead(name))
     }
 
     /// How many names this node holds, wants or caches, plus the idle ones that the algorithm still keeps
@@ -159,20 +177,59 @@ impl<A: Algorithm> Locks<A> {
         }
     }
 
+    /// Fails every wait and observation of a client that gets no session.
+    fn fail_all(&mut self, why: Failure, cx: &mut Cx<'_, A>) {
+        let waits: Vec<_> = self.claims().map(|claim| (claim.name.clone(), claim.ticket)).collect();
+        for (name, ticket) in waits {
+            self.with_entry(&name, |table, entry| table.fail(&name, ticket, why, entry, cx));
+        }
+        self.observed.values().flatten().for_each(|ticket| cx.emit(Event::Failed(*ticket, why)));
+    }
+
+    /// Handles a message while this node is running.
     fn handle(&mut self, from: NodeId, message: Message<A::Message>, cx: &mut Cx<'_, A>) {
         match message {
-            Message::Algorithm(name, time, message) => self.with_entry(&name, |table, entry| {
-                table.clock.observe(time);
-                table.call(&name, entry, cx, |algorithm, step| algorithm.on_message(from, message, step));
-                table.advance(&name, entry, cx);
-            }),
-            Message::Query(name, ticket, round) => self.on_query(from, name, ticket, round, cx),
-            Message::InUse(name, ticket, round, load) => self.on_in_use(&name, ticket, round, load, cx),
-            Message::Announce(name, announcement) => self.announcements.announce(name, announcement, cx),
+            Message::Algorithm(name, time, message) | Message::Answer(name, time, message) => {
+                self.with_entry(&name, |table, entry| {
+                    table.observe(time);
+                    table.call(&name, entry, cx, |algorithm, step| algorithm.on_message(from, message, step));
+                    table.advance(&name, entry, cx);
+                });
+            }
+            Message::Query(query) => self.on_query(query, cx),
+            Message::InUse(query, load) => self.on_in_use(query, load, cx),
+            Message::Announce(name, announcement) if self.follows(&name, cx) => {
+                self.announcements.announce(name, announcement, cx);
+            }
             Message::Retract(name, token) => self.announcements.retract(name, token, cx),
-            Message::Report(_) | Message::Reported => {}
+            Message::Subscribed(name, ticket, current) if self.follows(&name, cx) => {
+                self.on_subscribed(name, ticket, current, cx);
+            }
+            _ => {}
         }
         self.trim_cache(cx);
+    }
+
+    /// Under a coordinator, a node takes from others only the answers to its queries.
+    #[inline]
+    fn on_coordinated_message(&mut self, from: NodeId, message: Message<A::Message>, cx: &mut Cx<'_, A>) {
+        let message = match &mut self.coordinator {
+            Some(coordinator) => coordinator.on_message(from, message, &mut self.table, cx),
+            None => Some(message),
+        };
+        let is_leader = self.table.view.as_ref().is_some_and(|view| view.leader() == from);
+        match message {
+            Some(Message::ReportAgain) if is_leader => self.report(cx),
+            Some(message) if !self.table.running => {
+                if is_leader {
+                    self.await_coordinator(message, cx);
+                }
+            }
+            Some(message) if is_leader || from == cx.id() || matches!(message, Message::InUse(..)) => {
+                self.handle(from, message, cx);
+            }
+            _ => {}
+        }
     }
 }
 
@@ -187,6 +244,10 @@ impl<A: Algorithm> Protocol for Locks<A> {
         self.table.clock = LamportClock::new(cx.id());
         self.table.view = self.bare.clone();
         self.table.running = self.bare.is_some();
+        self.table.coordinated = self.is_coordinated();
+        if cx.id().is_client() {
+            self.table.config.cache = self.table.config.cache.min(MAX_CLIENT_CACHE);
+        }
     }
 
     #[inline]
@@ -199,11 +260,16 @@ impl<A: Algorithm> Protocol for Locks<A> {
             Request::Release(name, ticket) => {
                 self.with_entry(&name, |table, entry| table.release(&name, ticket, entry, cx));
             }
+            Request::Observe(name, ticket) => self.observe(name, ticket, cx),
+            Request::Unobserve(name, ticket) => self.unobserve(name, ticket, cx),
         }
         self.trim_cache(cx);
     }
 
     fn on_message(&mut self, from: NodeId, message: Self::Message, cx: &mut Context<'_, Self>) {
+        if self.table.coordinated {
+            return self.on_coordinated_message(from, message, cx);
+        }
         if self.table.view.as_ref().is_none_or(|view| view.member(from).is_none()) {
             return;
         }
@@ -214,30 +280,45 @@ impl<A: Algorithm> Protocol for Locks<A> {
         match timer {
             Timer::Timeout(ticket, name) => self.time_out(&name, ticket, cx),
             Timer::Query(ticket, name) => self.query(name, ticket, cx),
+            Timer::Recover => self.recover_slice(cx),
+            Timer::Purge => self.coordinator.iter_mut().for_each(|it| it.purge_slice(&mut self.table, cx)),
         }
         self.trim_cache(cx);
+    }
+
+    /// Messages between a node and its coordinator were lost, so the node reports again.
+    fn on_peer(&mut self, peer: NodeId, _: PeerEvent, cx: &mut Context<'_, Self>) {
+        if let Some(coordinator) = &mut self.coordinator {
+            coordinator.on_gap(peer, cx);
+        } else if self.table.coordinated && self.table.view.as_ref().is_some_and(|it| it.leader() == peer) {
+            self.report(cx);
+        }
     }
 }
 
 impl<A: Algorithm> Service for Locks<A> {
     fn resume(&mut self, view: &View, cx: &mut Context<'_, Self>) {
-        self.table.clock = LamportClock::new(cx.id());
         self.table.view = Some(view.clone());
-        self.report(view, cx);
+        if !self.table.coordinated {
+            self.table.clock = LamportClock::new(cx.id());
+        } else if view.leader() == cx.id() {
+            self.table.begin_epoch(view.epoch());
+            self.coordinator = Some(Coordinator::new(view));
+        }
+        self.report(cx);
     }
 
     fn suspend(&mut self, _: &mut Context<'_, Self>) {
-        self.table.suspend();
-        self.recovery = None;
-        self.entries.retain(|_, entry| {
-            entry.detach();
-            !entry.is_idle()
-        });
+        self.table.stop();
+        self.table.algorithm.reset();
+        (self.table.view, self.coordinator) = (None, None);
+        self.recovery.abandon();
     }
 
     fn lapse(&mut self, cx: &mut Context<'_, Self>) {
         self.entries.retain(|name, entry| {
-            entry.holders.drain(..).for_each(|holder| self.table.remove_owned(holder.owner, name));
+            entry.detach();
+            entry.holders.drain(..).for_each(|holder| self.table.end_hold(name, &holder));
             !entry.is_idle()
         });
         self.announcements.replace(Announcements::default(), cx);
@@ -245,7 +326,49 @@ impl<A: Algorithm> Service for Locks<A> {
 
     #[inline]
     fn needs_new_view(&self) -> bool {
-        self.table.clock.time() >= self.table.config.epoch_length
-            || self.recovery.as_ref().is_some_and(Recovery::has_overflowed)
+        let begins_epochs = !self.table.coordinated || self.coordinator.is_some();
+        (begins_epochs && self.table.time_in_epoch() >= self.table.config.epoch_length)
+            || self.recovery.has_overflowed()
+    }
+
+    fn is_coordinated(&self) -> bool {
+        self.bare.is_none() && self.table.algorithm.is_coordinated()
+    }
+
+    fn change_view(&mut self, view: &View, cx: &mut Context<'_, Self>) {
+        let before = self.table.view.replace(view.clone());
+        if let Some((coordinator, before)) = self.coordinator.as_mut().zip(before) {
+            coordinator.change_view(&before, view, &mut self.table, cx);
+        } else if !self.table.running {
+            // The leader drops a report that comes before it has started in a view with this node.
+            self.report(cx);
+        }
+    }
+
+    fn on_session(&mut self, event: SessionEvent, cx: &mut Context<'_, Self>) {
+        if let Some(coordinator) = &mut self.coordinator {
+            coordinator.on_session(event, &mut self.table, cx);
+        } else if event == SessionEvent::Refused {
+            self.fail_all(Failure::TooManyClients, cx);
+        }
+    }
+
+    fn has_reported(&self, client: NodeId) -> bool {
+        self.coordinator.as_ref().is_some_and(|coordinator| coordinator.has_reported(client))
+    }
+
+    fn is_idle(&self) -> bool {
+        self.table.usage.is_zero() || self.table.unsupported
+    }
+
+    fn configure(&mut self, settings: &Settings, cx: &mut Context<'_, Self>) {
+        // A coordinator that doesn't cache would never ask for a cached name back.
+        if settings.get(CACHE_SETTING) == Some("off") {
+            self.table.config.cache = 0;
+        }
+        if settings.get(ALGORITHM_SETTING).is_some_and(|name| name != self.table.algorithm.name()) {
+            self.table.unsupported = true;
+            self.fail_all(Failure::Unsupported, cx);
+        }
     }
 }

@@ -1,95 +1,185 @@
-//! Rebuilding the algorithm's state in a new view.
+//! Reporting what this node holds, so that the algorithm's state can be rebuilt.
 //!
-//! Each member reports what its tickets hold. Once a node has every member's report, it tells its
-//! fresh algorithm of those holds and asks again for its waiters. So survivors keep their locks, and
-//! whatever the nodes outside the view held, cached or wanted is forgotten.
+//! Among peers, each member reports to all the others in each new view. Once a node has every report, it asks
+//! its fresh algorithm again for its waiters. Under a coordinator, a node reports to it alone: when there is a
+//! new one, and when the two have lost touch. It asks again once the coordinator says that it is ready. Either
+//! way survivors keep their locks, and whatever was only cached or wanted is forgotten.
 //!
-//! Reports can't conflict. They are made only when the view is installed, by which time every member
-//! has stopped granting, and any member that an earlier view left out has seen its lease lapse.
+//! Reports can't conflict. A node stops granting before it reports, nothing is granted until all who may have
+//! a lease have reported, and a node whose names were freed has seen its lease lapse.
+//!
+//! A node may hold millions of names, and heartbeats must not wait for them. So it goes through them in slices.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use entente_core::{NodeId, View};
+use entente_core::NodeId;
 
 use super::announcements::Announcements;
 use super::entry::Entry;
-use super::{Announcement, Cx, Held, Locks, Message};
-use crate::Algorithm;
+use super::{Announcement, Cx, Held, Locks, Message, Timer};
+use crate::{Algorithm, Name};
 
-/// The most holds in one message. Even with the longest names and announcements, this many fit the link's
-/// limit.
-const REPORT_SIZE: usize = 2048;
+/// The most names that one step deals with. Even with the longest names and announcements, a message about
+/// this many fits the link's limit.
+pub(super) const SLICE: usize = 1024;
+/// The time between slices, in which other threads get the node's mutex.
+pub(super) const SLICE_PAUSE: Duration = Duration::from_micros(50);
 /// The most messages that a recovering node keeps from members that have finished sooner. Beyond that it
 /// asks for a new view.
 const MAX_DEFERRED: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Recovery<M> {
-    /// The members whose reports are not complete yet.
+    /// How many reports this node has begun.
+    reports: u64,
+    /// Among peers: the members whose reports are not complete yet.
     awaited: BTreeSet<NodeId>,
     announcements: Announcements,
-    /// Messages that will be handled once every report is in.
+    /// Among peers: messages that will be handled once every report is in.
     deferred: Vec<(NodeId, Message<M>)>,
+    /// Once it runs again: the first name whose waiters are yet to be asked for.
+    unasked: Option<Name>,
+}
+
+impl<M> Default for Recovery<M> {
+    fn default() -> Self {
+        let (awaited, announcements, deferred) = Default::default();
+        Self { reports: 0, awaited, announcements, deferred, unasked: None }
+    }
 }
 
 impl<M> Recovery<M> {
     pub(super) fn has_overflowed(&self) -> bool {
         self.deferred.len() >= MAX_DEFERRED
     }
+
+    pub(super) fn abandon(&mut self) {
+        *self = Self { reports: self.reports, ..Self::default() };
+    }
+}
+
+/// What `node` reports of a name, if it holds it.
+fn held(node: NodeId, name: &Name, entry: &Entry) -> Option<Held> {
+    let (mut modes, mut announcement) = (BTreeMap::new(), None);
+    for holder in &entry.holders {
+        *modes.entry(holder.mode).or_default() += 1;
+        let token = holder.token;
+        announcement =
+            holder.announce.clone().map(|text| Announcement { node, token, text }).or(announcement);
+    }
+    (!modes.is_empty()).then(|| Held { name: name.clone(), modes: modes.into_iter().collect(), announcement })
 }
 
 impl<A: Algorithm> Locks<A> {
-    /// Begins recovery by sending this node's holds to the members of the new view.
-    pub(super) fn report(&mut self, view: &View, cx: &mut Cx<'_, A>) {
-        let (awaited, node) = (view.ids().collect(), cx.id());
-        self.recovery =
-            Some(Recovery { awaited, announcements: Announcements::default(), deferred: Vec::new() });
-        let holds =
-            self.entries.iter().flat_map(|(name, entry)| entry.holders.iter().map(move |it| (name, it)));
-        let holds = holds.map(|(name, holder)| {
-            let announcement =
-                holder.announce.clone().map(|text| Announcement { node, token: holder.token, text });
-            Held { name: name.clone(), mode: holder.mode, announcement }
-        });
-        let all: Vec<Held> = holds.collect();
-        let announced: Vec<Held> = all.iter().filter(|held| held.announcement.is_some()).cloned().collect();
-        for member in view.ids() {
-            let needs_all = member == view.leader() || !self.table.algorithm.is_coordinated();
-            for part in if needs_all { &all } else { &announced }.chunks(REPORT_SIZE) {
-                cx.send(member, Message::Report(part.to_vec()));
-            }
-            cx.send(member, Message::Reported);
+    /// Stops granting, and begins a report in place of any that is under way.
+    pub(super) fn report(&mut self, cx: &mut Cx<'_, A>) {
+        self.table.stop();
+        self.recovery.abandon();
+        self.table.unreported = Some(Name::least());
+        if self.table.coordinated {
+            self.recovery.reports += 1;
+            self.table.tell_coordinator(Message::Reporting(self.recovery.reports), cx);
+        } else {
+            self.recovery.awaited = self.table.view.iter().flat_map(|view| view.ids()).collect();
         }
+        self.recover_slice(cx);
     }
 
-    /// Handles a message during recovery, and starts granting again once every member has reported.
+    /// Reports the next slice of names or, once this node runs again, asks for their waiters.
+    pub(super) fn recover_slice(&mut self, cx: &mut Cx<'_, A>) {
+        let (Self { entries, table, recovery, .. }, mut holds) = (self, Vec::new());
+        let cursor = if table.running { &mut recovery.unasked } else { &mut table.unreported };
+        let Some(first) = cursor.take().filter(|_| table.view.is_some()) else { return };
+        let (mut rest, mut idle) = (entries.range_mut(first..), Vec::new());
+        for (name, entry) in rest.by_ref().take(SLICE) {
+            if table.running {
+                table.advance(name, entry, cx);
+            } else {
+                entry.detach();
+                // This node ignores its coordinator for now, and so may miss that the name is wanted.
+                entry.wanted = table.coordinated && entry.is_held_exclusively();
+                holds.extend(held(cx.id(), name, entry));
+            }
+            idle.extend(entry.is_idle().then(|| name.clone()));
+        }
+        let next = rest.next().map(|(name, _)| name.clone());
+        idle.iter().for_each(|name| drop(entries.remove(name)));
+        if next.is_some() {
+            cx.set_timer(Timer::Recover, SLICE_PAUSE);
+        }
+        if table.running {
+            recovery.unasked = next;
+            return;
+        }
+        let send = |message: &dyn Fn() -> Message<A::Message>, cx: &mut Cx<'_, A>| match table.coordinated {
+            true => table.tell_coordinator(message(), cx),
+            false => table.broadcast(cx, message),
+        };
+        if !holds.is_empty() {
+            send(&|| Message::Report(holds.clone()), cx);
+        }
+        if next.is_none() {
+            send(&|| Message::Reported, cx);
+        }
+        table.unreported = next;
+    }
+
+    /// Handles a peer's message during recovery, and starts granting again once every member has reported.
     pub(super) fn recover_with(&mut self, from: NodeId, message: Message<A::Message>, cx: &mut Cx<'_, A>) {
-        let Some(recovery) = &mut self.recovery else { return };
+        let Self { recovery, table, .. } = self;
+        if recovery.awaited.is_empty() || recovery.has_overflowed() {
+            return;
+        }
         match message {
             Message::Report(holds) => {
-                for Held { name, mode, announcement } in holds {
-                    let unused = &mut Entry::default();
-                    self.table.call(&name, unused, cx, |algorithm, step| algorithm.restore(from, mode, step));
+                for Held { name, modes, announcement } in holds {
+                    for mode in modes.into_iter().flat_map(|(mode, n)| (0..n.min(1 << 16)).map(move |_| mode))
+                    {
+                        let unused = &mut Entry::default();
+                        table.call(&name, unused, cx, |algorithm, step| algorithm.restore(from, mode, step));
+                    }
                     recovery.announcements.0.extend(announcement.map(|announcement| (name, announcement)));
                 }
             }
             Message::Reported => drop(recovery.awaited.remove(&from)),
-            _ if recovery.has_overflowed() => {}
             other => recovery.deferred.push((from, other)),
         }
-        let complete = |recovery: &mut Recovery<_>| recovery.awaited.is_empty() && !recovery.has_overflowed();
-        let Some(Recovery { announcements, deferred, .. }) = self.recovery.take_if(complete) else { return };
-
-        self.table.running = true;
-        self.announcements.replace(announcements, cx);
-        for (name, mode) in std::mem::take(&mut self.table.released_in_recovery) {
-            self.with_entry(&name, |table, entry| table.put_back(&name, mode, entry, cx));
+        if recovery.awaited.is_empty() {
+            self.run_again(cx);
         }
-        self.entries.retain(|name, entry| {
-            self.table.advance(name, entry, cx);
-            !entry.is_idle()
-        });
+    }
+
+    /// Handles the coordinator's message after a report. All that it sent before it had that report is ignored.
+    pub(super) fn await_coordinator(&mut self, message: Message<A::Message>, cx: &mut Cx<'_, A>) {
+        let is_current = |report| report == self.recovery.reports && self.table.unreported.is_none();
+        match message {
+            Message::Announcements(report, some) if is_current(report) => {
+                self.recovery.announcements.0.extend(some);
+            }
+            Message::Ready(report) if is_current(report) => self.run_again(cx),
+            _ => {}
+        }
+    }
+
+    fn run_again(&mut self, cx: &mut Cx<'_, A>) {
+        self.table.running = true;
+        if cx.id().is_client() {
+            self.subscribe_again(cx);
+        } else {
+            self.announcements.replace(std::mem::take(&mut self.recovery.announcements), cx);
+        }
+        for (name, mode) in std::mem::take(&mut self.table.released_in_recovery) {
+            self.with_entry(&name, |table, entry| {
+                entry.wanted = table.coordinated && mode.is_exclusive();
+                table.put_back(&name, mode, entry, cx);
+            });
+        }
+        self.recovery.unasked = Some(Name::least());
+        self.recover_slice(cx);
         self.trim_cache(cx);
-        deferred.into_iter().for_each(|(from, message)| self.handle(from, message, cx));
+        for (from, message) in std::mem::take(&mut self.recovery.deferred) {
+            self.handle(from, message, cx);
+        }
     }
 }

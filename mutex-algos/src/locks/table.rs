@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use entente_core::{FencingToken, LamportClock, NodeId, View};
+use entente_core::{LamportClock, NodeId, View};
 
 use super::entry::{Entry, Holder, Waiter};
 use super::idle::IdleNames;
+use super::tokens::Allowance;
+use super::usage::Usage;
 use super::{
     Acquire, Announcement, Config, Cx, Event, Failure, MAX_WAITERS, Message, Ticket, Timer, try_lock,
 };
@@ -22,6 +24,14 @@ pub(super) struct Table<A> {
     pub(super) view: Option<View>,
     /// Whether there is a view, and the algorithm's state has been rebuilt in it.
     pub(super) running: bool,
+    /// Whether it runs inside views under a coordinator, which is then the only node that it relies on.
+    pub(super) coordinated: bool,
+    pub(super) allowance: Allowance,
+    /// At a client: whether its cluster runs an algorithm that serves no clients.
+    pub(super) unsupported: bool,
+    pub(super) usage: Usage,
+    /// While this node makes its report: the first name that is not in it yet.
+    pub(super) unreported: Option<Name>,
     /// Holds that this node reported in the present view and released before recovery ended. The algorithm
     /// is told of those releases once it runs.
     pub(super) released_in_recovery: Vec<(Name, Mode)>,
@@ -40,6 +50,11 @@ impl<A: Algorithm> Table<A> {
             clock: LamportClock::new(NodeId(0)),
             view: None,
             running: false,
+            coordinated: false,
+            allowance: Allowance::default(),
+            unsupported: false,
+            usage: Usage::default(),
+            unreported: None,
             released_in_recovery: Vec::new(),
             cached: VecDeque::new(),
             idle: IdleNames::default(),
@@ -47,26 +62,34 @@ impl<A: Algorithm> Table<A> {
         }
     }
 
-    /// Stops granting and drops the cache: the next view knows only of the holds that are reported.
-    pub(super) fn suspend(&mut self) {
-        (self.view, self.running) = (None, false);
+    /// Stops granting and drops the cache: after a report, others know only of the holds that were in it.
+    pub(super) fn stop(&mut self) {
+        self.running = false;
         self.released_in_recovery.clear();
         self.cached.clear();
         self.idle = IdleNames::default();
-        self.algorithm.reset();
+    }
+
+    /// Sends a message to the view's leader.
+    pub(super) fn tell_coordinator(&self, message: Message<A::Message>, cx: &mut Cx<'_, A>) {
+        if let Some(view) = &self.view {
+            cx.send(view.leader(), message);
+        }
     }
 
     #[inline]
     pub(super) fn acquire(&mut self, acquire: Acquire, entry: &mut Entry, cx: &mut Cx<'_, A>) {
         let Acquire { name, ticket, mode, owner, priority, timeout, unless_busy, announce } = acquire;
-        let refusal = if !mode.is_exclusive() && !self.algorithm.shares() {
+        let refusal = if self.unsupported || (!mode.is_exclusive() && !self.algorithm.shares()) {
             Some(Failure::Unsupported)
         } else if owner.is_some_and(|owner| self.owned.contains_key(&(owner, name.clone()))) {
             Some(Failure::AlreadyHeld)
         } else if unless_busy && self.is_in_use_here(ticket, mode, entry) {
             Some(Failure::Busy)
+        } else if entry.waiters.len() >= MAX_WAITERS {
+            Some(Failure::TooManyWaiters)
         } else {
-            (entry.waiters.len() >= MAX_WAITERS).then_some(Failure::TooManyWaiters)
+            (!self.usage.add(cx.id(), &name, announce.as_deref())).then_some(Failure::SessionFull)
         };
         if let Some(failure) = refusal {
             return cx.emit(Event::Failed(ticket, failure));
@@ -103,13 +126,13 @@ impl<A: Algorithm> Table<A> {
     #[inline]
     pub(super) fn release(&mut self, name: &Name, ticket: Ticket, entry: &mut Entry, cx: &mut Cx<'_, A>) {
         if let Some(holder) = entry.take_holder(ticket) {
-            self.remove_owned(holder.owner, name);
+            self.end_hold(name, &holder);
             if holder.announce.is_some() {
-                self.broadcast(cx, || Message::Retract(name.clone(), holder.token));
+                self.retract(name, holder.token, cx);
             }
             if self.running {
                 self.put_back(name, holder.mode, entry, cx);
-            } else if self.view.is_some() {
+            } else if self.view.is_some() && self.unreported.as_ref().is_none_or(|first| name < first) {
                 self.released_in_recovery.push((name.clone(), holder.mode));
             }
         } else if let Some(waiter) = entry.take_waiter(ticket) {
@@ -135,11 +158,18 @@ impl<A: Algorithm> Table<A> {
 
     fn end_wait(&mut self, name: &Name, waiter: &Waiter, cx: &mut Cx<'_, A>) {
         self.remove_owned(waiter.owner, name);
+        self.usage.remove(name, waiter.announce.as_deref());
         cancel_timers(name, waiter, cx);
     }
 
     #[inline]
-    pub(super) fn remove_owned(&mut self, owner: Option<u64>, name: &Name) {
+    pub(super) fn end_hold(&mut self, name: &Name, holder: &Holder) {
+        self.remove_owned(holder.owner, name);
+        self.usage.remove(name, holder.announce.as_deref());
+    }
+
+    #[inline]
+    fn remove_owned(&mut self, owner: Option<u64>, name: &Name) {
         if let Some(owner) = owner {
             self.owned.remove(&(owner, name.clone()));
         }
@@ -210,21 +240,15 @@ impl<A: Algorithm> Table<A> {
     /// it did.
     #[inline]
     fn grant(&mut self, name: &Name, mode: Mode, entry: &mut Entry, cx: &mut Cx<'_, A>) -> bool {
-        let Some(view) = &self.view else { return false };
         if entry.waiters.front().is_none_or(|waiter| waiter.mode != mode) {
             return false;
         }
-        let Some(token) = FencingToken::new(view.epoch(), self.clock.tick().time) else {
-            // The epoch has run out of tokens. `needs_new_view` asked for a new one long before this.
-            self.running = false;
-            return false;
-        };
+        let Some(token) = self.next_token() else { return false };
         let Some(waiter) = entry.waiters.pop_front() else { return false };
         cancel_timers(name, &waiter, cx);
         let Waiter { ticket, owner, announce, .. } = waiter;
         if let Some(text) = &announce {
-            let announcement = Announcement { node: cx.id(), token, text: text.clone() };
-            self.broadcast(cx, || Message::Announce(name.clone(), announcement.clone()));
+            self.announce(name, Announcement { node: cx.id(), token, text: text.clone() }, cx);
         }
         entry.holders.push_back(Holder { ticket, owner, mode, token, announce });
         cx.emit(Event::Granted(ticket, token));
@@ -243,12 +267,7 @@ impl<A: Algorithm> Table<A> {
         cx: &mut Cx<'_, A>,
         call: impl FnOnce(&mut A, &mut Step<'_, A::Message>),
     ) {
-        let Some(view) = &self.view else { return };
-        let (me, now, caching, mut signals) = (cx.id(), cx.now(), self.config.cache > 0, Signals::default());
-        let out = &mut |to, time, message| cx.send(to, Message::Algorithm(name.clone(), time, message));
-        let mut step =
-            Step { name, me, view, now, caching, clock: &mut self.clock, signals: &mut signals, out };
-        call(&mut self.algorithm, &mut step);
+        let signals = self.step(name, Message::Algorithm, cx, call);
         if signals.lingers {
             self.idle.add(name);
         }
@@ -261,6 +280,24 @@ impl<A: Algorithm> Table<A> {
             self.put_back(name, mode, entry, cx);
         }
         entry.wanted |= signals.wanted && (entry.spare || entry.is_held_exclusively());
+    }
+
+    /// Runs one step of the algorithm, whose messages `wrap` puts together with their name and time.
+    #[inline]
+    pub(super) fn step(
+        &mut self,
+        name: &Name,
+        wrap: impl Fn(Name, u64, A::Message) -> Message<A::Message>,
+        cx: &mut Cx<'_, A>,
+        call: impl FnOnce(&mut A, &mut Step<'_, A::Message>),
+    ) -> Signals {
+        let (me, now, caching, mut signals) = (cx.id(), cx.now(), self.config.cache > 0, Signals::default());
+        if let Some(view) = &self.view {
+            let out = &mut |to, time, message| cx.send(to, wrap(name.clone(), time, message));
+            let (clock, signals) = (&mut self.clock, &mut signals);
+            call(&mut self.algorithm, &mut Step { name, me, view, now, caching, clock, signals, out });
+        }
+        signals
     }
 }
 

@@ -45,7 +45,9 @@ impl<E: Election, A: Algorithm> Harness<E, A> {
         let sent = Rc::new(RefCell::new(Vec::new()));
         let log = sent.clone();
         sim.tap(move |traffic| match traffic.message {
-            views::Message::Service(_, Message::Algorithm(_, time, _)) if !traffic.arrived => {
+            views::Message::Service(_, Message::Algorithm(_, time, _) | Message::Answer(_, time, _))
+                if !traffic.arrived =>
+            {
                 log.borrow_mut().push(*time);
             }
             _ => {}

@@ -118,6 +118,10 @@ impl Host for LockHost<'_> {
         blockers
     }
 
+    fn blocking_nodes(&self, waiter: &Waiter<Vertex, Wanted>) -> Vec<NodeId> {
+        self.locks.ahead(&waiter.resource.name)
+    }
+
     fn home(&self, vertex: &Vertex) -> Option<NodeId> {
         if let Vertex::Head(node, ..) = vertex { Some(*node) } else { None }
     }

@@ -14,7 +14,9 @@ use std::collections::VecDeque;
 use std::ops::Deref;
 use std::time::Duration;
 
-use entente_core::{Context, Effect, Never, NodeId, Protocol, Service, Time, View};
+use entente_core::{
+    Context, Effect, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, Time, View,
+};
 use entente_deadlock::chase::{self, Probes, Verdict};
 use entente_deadlock::{Deadlock, Victim};
 use entente_mutex_algos::algorithms::AnyAlgorithm;
@@ -35,6 +37,8 @@ const GRACE: Duration = Duration::from_millis(1);
 pub(crate) struct Detector {
     locks: Locks,
     enabled: bool,
+    /// Under a coordinated algorithm: the leader, unless the locks are suspended.
+    coordinator: Option<NodeId>,
     probes: Probes<Vertex, Wanted>,
     waits: Waits,
     /// The waits that are in their grace period, with its end, soonest first. `Timer::Grace` is set unless
@@ -69,6 +73,9 @@ pub(crate) enum Timer {
     Grace,
 }
 
+/// The name under which the settings have the victim rule.
+pub(crate) const VICTIM_SETTING: &str = "deadlock victim";
+
 /// The name of a victim rule. Nodes compare it, since with different rules they would choose different victims.
 pub(crate) fn describe(victim: Victim) -> &'static str {
     match victim {
@@ -85,6 +92,7 @@ impl Detector {
         Self {
             locks,
             enabled,
+            coordinator: None,
             probes: Probes::new(victim),
             waits: Waits::default(),
             in_grace: VecDeque::new(),
@@ -109,7 +117,12 @@ impl Detector {
         };
         let lift =
             |effect: Effect<Locks>| effect.lift(Message::Locks, &mut note, |never| never, Timer::Locks);
+        let was_running = self.locks.is_running();
         cx.nest(lift, |cx| step(&mut self.locks, cx));
+        // Until a coordinator's table is rebuilt, it can't pass probes on.
+        if let Some(coordinator) = self.coordinator.filter(|_| !was_running && self.locks.is_running()) {
+            self.tell_chase(chase::Request::Coordinator(coordinator), cx);
+        }
         // A grant to an owner that waits for something else can close a cycle too.
         still_waiting.into_iter().for_each(|owner| self.schedule_probe(owner, cx));
         ended
@@ -244,16 +257,24 @@ impl Protocol for Detector {
             Timer::Grace => self.end_grace(cx),
         }
     }
+
+    fn on_peer(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Cx<'_>) {
+        self.in_locks(cx, |locks, cx| locks.on_peer(peer, event, cx));
+    }
 }
 
 impl Service for Detector {
     fn resume(&mut self, view: &View, cx: &mut Cx<'_>) {
+        self.coordinator = self.is_coordinated().then(|| view.leader());
         self.in_locks(cx, |locks, cx| locks.resume(view, cx));
-        self.tell_chase(chase::Request::Members(view.ids().collect()), cx);
+        if self.coordinator.is_none() {
+            self.tell_chase(chase::Request::Members(view.ids().collect()), cx);
+        }
     }
 
     /// Edge chasing is left with no members, so it confirms no deadlock and aborts nobody between views.
     fn suspend(&mut self, cx: &mut Cx<'_>) {
+        self.coordinator = None;
         self.in_locks(cx, Service::suspend);
         self.tell_chase(chase::Request::Members(Vec::new()), cx);
     }
@@ -265,5 +286,35 @@ impl Service for Detector {
     #[inline]
     fn needs_new_view(&self) -> bool {
         self.locks.needs_new_view()
+    }
+
+    #[inline]
+    fn is_coordinated(&self) -> bool {
+        self.locks.is_coordinated()
+    }
+
+    fn change_view(&mut self, view: &View, cx: &mut Cx<'_>) {
+        self.in_locks(cx, |locks, cx| locks.change_view(view, cx));
+    }
+
+    fn on_session(&mut self, event: SessionEvent, cx: &mut Cx<'_>) {
+        self.in_locks(cx, |locks, cx| locks.on_session(event, cx));
+    }
+
+    fn has_reported(&self, client: NodeId) -> bool {
+        self.locks.has_reported(client)
+    }
+
+    fn is_idle(&self) -> bool {
+        self.locks.is_idle()
+    }
+
+    /// A rule of the user's own can't be learned, so a client must be given that itself.
+    fn configure(&mut self, settings: &Settings, cx: &mut Cx<'_>) {
+        let mut rules = [Victim::Youngest, Victim::LeastWork, Victim::LowestPriority].into_iter();
+        if let Some(victim) = rules.find(|rule| settings.get(VICTIM_SETTING) == Some(describe(*rule))) {
+            self.probes = Probes::new(victim);
+        }
+        self.in_locks(cx, |locks, cx| locks.configure(settings, cx));
     }
 }

@@ -9,7 +9,7 @@
 //!   that caches is sent one `Wanted` when another asks.
 //! - **Pick it** unless you have a reason not to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use entente_core::{NodeId, Time, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -158,10 +158,24 @@ impl Algorithm for Centralized {
         self.locks.clear();
     }
 
-    fn restore(&mut self, holder: NodeId, mode: Mode, step: &mut Step<'_, Message>) {
-        if step.me() == step.view().leader() {
-            self.coordinate(step, |lock, _| lock.hold(holder, mode));
-        }
+    fn amend(&mut self, node: NodeId, holds: &[(Mode, u32)], step: &mut Step<'_, Message>) {
+        self.coordinate(step, |lock, _| {
+            lock.dequeue(node);
+            lock.holders.retain(|hold| hold.0 != node);
+            lock.holders.extend(holds.iter().filter(|it| it.1 > 0).map(|&(mode, times)| (node, mode, times)));
+        });
+    }
+
+    fn involves(&self, node: NodeId, name: &Name) -> bool {
+        self.locks.get(name).is_some_and(|Lock { holders, queue, .. }| {
+            holders.iter().any(|hold| hold.0 == node) || queue.iter().rev().any(|it| it.node() == node)
+        })
+    }
+
+    fn ahead(&self, name: &Name) -> Vec<NodeId> {
+        let Some(Lock { holders, queue, first, .. }) = self.locks.get(name) else { return Vec::new() };
+        let nodes = holders.iter().map(|hold| hold.0).chain(first.map(|at| queue[at].node()));
+        nodes.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     fn request(&mut self, ask: Ask, step: &mut Step<'_, Message>) {

@@ -1,0 +1,170 @@
+//! A client's side of a session: opening it, keeping its lease, and running the service under its leader.
+
+use std::collections::BTreeMap;
+
+use entente_core::{Member, NodeId, Service, SessionEvent, Time, View};
+
+use super::contacts::Contact;
+use super::message::{Ack, Phase, Ping, Pong, Standing};
+use crate::Election;
+use crate::views::config::less_drift;
+use crate::views::interface::{Event, Timer};
+use crate::views::message::Message;
+use crate::views::roster::Roster;
+use crate::views::state::{Cx, Views};
+use crate::views::tenure::Tenure;
+
+/// How often a client with a session pings each voter in one lease.
+const PINGS_PER_LEASE: u32 = 4;
+/// How many leases pass between the pings of a client that has no session.
+const IDLE_PING_EVERY: u32 = 2;
+/// After this many leases in which it has held and wanted nothing, a client closes its session.
+const CLOSE_AFTER: u32 = 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(in crate::views) struct Client {
+    pub(super) contacts: BTreeMap<NodeId, Contact>,
+    /// The number of its newest session.
+    number: u64,
+    phase: Phase,
+    /// Each voter's newest acknowledgement in this session: its roster, and how far it would carry the lease.
+    acks: BTreeMap<NodeId, (Roster, Time)>,
+    /// The newest tenure that it has heard of.
+    newest_tenure: u64,
+    /// The tenure whose leader has said that this session is open, and that leader.
+    opened_by: Option<(u64, Member)>,
+    last_request: Time,
+}
+
+impl Client {
+    pub(in crate::views) fn hears(&self, member: NodeId) -> bool {
+        self.contacts.get(&member).is_some_and(|contact| contact.is_heard)
+    }
+}
+
+impl<E: Election, S: Service> Views<E, S> {
+    pub(in crate::views) fn on_client_beat(&mut self, cx: &mut Cx<'_, E, S>) {
+        let Client { phase, last_request, .. } = self.sessions.client;
+        let is_unused = last_request + CLOSE_AFTER * self.config.lease <= cx.now() && self.service.is_idle();
+        if phase != Phase::Closed && is_unused {
+            return self.renew_session(cx);
+        }
+        self.review_contacts(cx);
+        if self.stopped {
+            return;
+        }
+        self.targets().into_iter().for_each(|member| self.ping(member, cx));
+        let is_idle = phase == Phase::Closed && self.leader.is_some() && self.sessions.client.is_answered();
+        let period =
+            if is_idle { IDLE_PING_EVERY * self.config.lease } else { self.config.lease / PINGS_PER_LEASE };
+        cx.set_timer(Timer::Beat, period);
+    }
+
+    pub(super) fn ping(&mut self, to: NodeId, cx: &mut Cx<'_, E, S>) {
+        let Client { contacts, number, phase, .. } = &mut self.sessions.client;
+        if let Some(contact) = contacts.get_mut(&to) {
+            contact.unanswered_since.get_or_insert(cx.now());
+        }
+        cx.signal(
+            to,
+            Message::Ping(Ping { number: *number, phase: *phase, sent: cx.now(), cluster: self.identified }),
+        );
+    }
+
+    /// Opens a session after a request, if the service now needs one.
+    #[inline]
+    pub(in crate::views) fn use_session(&mut self, cx: &mut Cx<'_, E, S>) {
+        self.sessions.client.last_request = cx.now();
+        if self.sessions.client.phase == Phase::Closed && !self.service.is_idle() && !self.stopped {
+            self.renew_session(cx);
+        }
+    }
+
+    /// Ends the session for good, and opens another if the service needs one. The guards end before anyone is
+    /// told, since the leader then grants their names again.
+    pub(in crate::views) fn renew_session(&mut self, cx: &mut Cx<'_, E, S>) {
+        if self.held.until.is_some() {
+            self.end_lease(cx);
+        }
+        let client = &mut self.sessions.client;
+        client.acks.clear();
+        (client.phase, client.opened_by) = (Phase::Closed, None);
+        if !self.service.is_idle() {
+            (client.number, client.phase) = (client.number + 1, Phase::Opening);
+        }
+        self.on_client_beat(cx);
+    }
+
+    /// Closes the session of a client whose guards have ended.
+    pub(in crate::views) fn say_goodbye(&mut self, cx: &mut Cx<'_, E, S>) {
+        self.sessions.client.phase = Phase::Closed;
+        self.targets().into_iter().for_each(|member| self.ping(member, cx));
+    }
+
+    pub(in crate::views) fn on_pong(&mut self, from: NodeId, pong: &Pong, cx: &mut Cx<'_, E, S>) {
+        let Some(member) = self.hear_contact(from, pong, cx) else { return };
+        let client = &mut self.sessions.client;
+        let tenure = pong.leader.map_or(0, |(tenure, _)| tenure);
+        client.newest_tenure = client.newest_tenure.max(tenure);
+        if pong.number != client.number || client.phase == Phase::Closed {
+            return;
+        }
+        match pong.standing.filter(|_| tenure == client.newest_tenure) {
+            Some(Standing::Open) => client.opened_by = Some((tenure, member)),
+            Some(Standing::Ended) => return self.renew_session(cx),
+            Some(Standing::Refused) if client.phase == Phase::Opening && client.opened_by.is_none() => {
+                self.in_service(cx, |service, cx| service.on_session(SessionEvent::Refused, cx));
+                if self.service.is_idle() {
+                    return self.renew_session(cx);
+                }
+            }
+            _ => {}
+        }
+        if let Some(ack) = pong.ack {
+            self.count_ack(from, ack, cx);
+        }
+        self.follow_leader(cx);
+    }
+
+    /// Lengthens the lease as far as a majority backs it under one roster.
+    fn count_ack(&mut self, from: NodeId, ack: Ack, cx: &mut Cx<'_, E, S>) {
+        let Client { contacts, acks, phase, .. } = &mut self.sessions.client;
+        let Some(roster) = contacts.get(&from).and_then(|it| it.roster_numbered(ack.roster_number)) else {
+            return;
+        };
+        let carried = ack.sent + less_drift(ack.lease);
+        if ack.sent > cx.now() || acks.get(&from).is_some_and(|(_, known)| *known > carried) {
+            return;
+        }
+        acks.insert(from, (roster.clone(), carried));
+        let backing =
+            |voter| acks.get(&voter).filter(|(under, _)| *under == roster).map_or(Time::ZERO, |it| it.1);
+        let until = roster.reached_by_majority(backing);
+        if until > cx.now() && Some(until) > self.held.until {
+            (self.held.until, *phase) = (Some(until), Phase::Leased);
+            cx.set_timer_at(Timer::Lapse, until);
+            cx.emit_now(Event::Leased(until));
+        }
+    }
+
+    /// Runs the service under the newest leader that has this session, once there is a lease. From then on
+    /// the messages of earlier leaders are dropped.
+    fn follow_leader(&mut self, cx: &mut Cx<'_, E, S>) {
+        let Some((epoch, leader)) = self.sessions.client.opened_by.filter(|_| self.held.until.is_some())
+        else {
+            return;
+        };
+        let is_linked = self
+            .sessions
+            .client
+            .contacts
+            .get(&leader.id)
+            .is_some_and(|it| it.incarnation == leader.incarnation);
+        if is_linked && self.tenure.as_ref().is_none_or(|tenure| tenure.epoch < epoch) {
+            self.suspend(cx);
+            let view = View::new(epoch, leader.id, [leader]);
+            self.tenure = Some(Tenure { epoch, view: view.clone(), roster: self.roster().clone() });
+            self.in_service(cx, |service, cx| service.resume(&view, cx));
+        }
+    }
+}

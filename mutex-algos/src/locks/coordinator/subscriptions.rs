@@ -1,0 +1,76 @@
+//! Passing announcements on: to every member, and to the clients that have subscribed to their name.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use entente_core::{FencingToken, NodeId};
+
+use crate::locks::recovery::SLICE;
+use crate::locks::{Announcement, Cx, Message, Ticket};
+use crate::{Algorithm, Name};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Subscriptions {
+    announced: BTreeMap<Name, Announcement>,
+    members: BTreeSet<NodeId>,
+    clients: BTreeSet<(Name, NodeId)>,
+}
+
+impl Subscriptions {
+    /// Tells a member all that is announced, and from now on each change.
+    pub(super) fn add_member<A: Algorithm>(&mut self, member: NodeId, report: u64, cx: &mut Cx<'_, A>) {
+        self.members.insert(member);
+        let mut all = self.announced.iter().map(|(name, it)| (name.clone(), it.clone())).peekable();
+        while all.peek().is_some() {
+            cx.send(member, Message::Announcements(report, all.by_ref().take(SLICE).collect()));
+        }
+    }
+
+    pub(super) fn subscribe<A: Algorithm>(
+        &mut self,
+        client: NodeId,
+        name: Name,
+        ticket: Ticket,
+        cx: &mut Cx<'_, A>,
+    ) {
+        cx.send(client, Message::Subscribed(name.clone(), ticket, self.announced.get(&name).cloned()));
+        self.clients.insert((name, client));
+    }
+
+    pub(super) fn unsubscribe(&mut self, client: NodeId, name: &Name) {
+        self.clients.remove(&(name.clone(), client));
+    }
+
+    /// Tells a node nothing more. If it is a client, it had subscribed to `names`.
+    pub(super) fn forget(&mut self, node: NodeId, names: BTreeSet<Name>) {
+        self.members.remove(&node);
+        names.iter().for_each(|name| self.unsubscribe(node, name));
+    }
+
+    pub(super) fn publish<A: Algorithm>(&mut self, name: &Name, new: Announcement, cx: &mut Cx<'_, A>) {
+        if self.announced.get(name).is_none_or(|old| old.token < new.token) {
+            // A member has told itself, and may have retracted it since.
+            let others = self.audience(name).filter(|to| *to != new.node || to.is_client());
+            others.for_each(|to| cx.send(to, Message::Announce(name.clone(), new.clone())));
+            self.announced.insert(name.clone(), new);
+        }
+    }
+
+    pub(super) fn unpublish<A: Algorithm>(&mut self, name: &Name, token: FencingToken, cx: &mut Cx<'_, A>) {
+        if self.announced.get(name).is_some_and(|it| it.token == token) {
+            self.announced.remove(name);
+            self.audience(name).for_each(|to| cx.send(to, Message::Retract(name.clone(), token)));
+        }
+    }
+
+    /// Retracts what is announced for `name`, if that is by `node`.
+    pub(super) fn unpublish_of<A: Algorithm>(&mut self, node: NodeId, name: &Name, cx: &mut Cx<'_, A>) {
+        if let Some(token) = self.announced.get(name).filter(|it| it.node == node).map(|it| it.token) {
+            self.unpublish(name, token, cx);
+        }
+    }
+
+    fn audience(&self, name: &Name) -> impl Iterator<Item = NodeId> {
+        let clients = self.clients.range((name.clone(), NodeId(0))..=(name.clone(), NodeId(u64::MAX)));
+        self.members.iter().copied().chain(clients.map(|it| it.1))
+    }
+}

@@ -1,0 +1,91 @@
+//! Fencing tokens.
+//!
+//! A token is an epoch and the Lamport time of the grant. Every message of the algorithm carries the sender's
+//! time, and a lock passes from one holder to the next by a chain of them, so tokens rise with no counter
+//! kept for each name.
+//!
+//! A node that dies breaks the chain: it may have granted from its cache at times that nobody has seen. Among
+//! peers the next view's epoch makes up for that. A coordinator frees a dead node's names without a new
+//! epoch, so under one each node stays within an [`ALLOWANCE`] of what it last heard, and the coordinator
+//! steps over that much. The time on its messages is a whole token, so only the coordinator begins an epoch.
+
+use entente_core::FencingToken;
+
+use super::table::Table;
+use crate::Algorithm;
+
+/// How far a node's tokens may run ahead of the coordinator's last message to it. Then it gives the cached
+/// name back and asks again.
+const ALLOWANCE: u64 = 1 << 16;
+/// At this time in an epoch a coordinator stops, so that no token spills into an epoch that isn't installed.
+/// It has asked for a new view long before.
+const LAST_TIME: u64 = FencingToken::MAX_TIME - (1 << 24);
+
+/// A node's tokens under a coordinator. They are counted apart from its clock, which requests also advance.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Allowance {
+    /// The latest time on a message from a coordinator.
+    heard: u64,
+    /// The last token.
+    issued: u64,
+}
+
+impl<A: Algorithm> Table<A> {
+    /// Takes note of the time on a message to this node as one that asks for names.
+    #[inline]
+    pub(super) fn observe(&mut self, time: u64) {
+        self.clock.observe(time);
+        if self.coordinated {
+            self.allowance.heard = self.allowance.heard.max(time);
+        }
+    }
+
+    /// The token for a grant, unless this node may make none now.
+    #[inline]
+    pub(super) fn next_token(&mut self) -> Option<FencingToken> {
+        if !self.coordinated {
+            let token = FencingToken::new(self.view.as_ref()?.epoch(), self.clock.tick().time);
+            // The epoch has run out of tokens. `needs_new_view` asked for a new one long before this.
+            self.running &= token.is_some();
+            return token;
+        }
+        // Each message of the coordinator has a later time than the last, so a grant always makes room.
+        let Allowance { heard, issued } = &mut self.allowance;
+        if *issued >= heard.saturating_add(ALLOWANCE) {
+            return None;
+        }
+        *issued = (*issued).max(*heard) + 1;
+        self.clock.observe(*issued);
+        FencingToken::try_from(*issued).ok()
+    }
+
+    /// At the coordinator: takes note of a node's time. No token of that node can be further ahead than
+    /// its allowance, so a higher time is not followed.
+    #[inline]
+    pub(super) fn observe_as_coordinator(&mut self, time: u64) {
+        self.clock.observe(time.min(self.clock.time() + ALLOWANCE));
+    }
+
+    /// At the coordinator: makes later tokens higher than any that a node may have made unseen.
+    pub(super) fn step_over_allowance(&mut self) {
+        if !self.is_exhausted() {
+            self.clock.observe(self.clock.time() + ALLOWANCE);
+        }
+    }
+
+    /// At the coordinator: moves on to an epoch that has been installed.
+    pub(super) fn begin_epoch(&mut self, epoch: u64) {
+        self.clock.observe(FencingToken::new(epoch, 0).map_or(0, FencingToken::get));
+    }
+
+    #[inline]
+    pub(super) fn time_in_epoch(&self) -> u64 {
+        if self.coordinated { self.clock.time() & FencingToken::MAX_TIME } else { self.clock.time() }
+    }
+
+    /// Whether the coordinator must wait for a new epoch.
+    #[inline]
+    pub(super) fn is_exhausted(&self) -> bool {
+        self.time_in_epoch() >= LAST_TIME
+    }
+}
