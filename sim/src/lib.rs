@@ -31,7 +31,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 #[cfg(feature = "cluster")]
-pub use cluster::{Cluster, Elapsed, Machine, Simulation, Task, cluster, now, rng, sleep, timeout};
+pub use cluster::{Cluster, Elapsed, Machine, Packets, Simulation, Task, cluster, now, rng, sleep, timeout};
 pub use nemesis::Faults;
 pub use network::Weather;
 pub use rng::Rng;

@@ -68,26 +68,31 @@ pub(crate) fn links_across(side: &[NodeId], all: &[NodeId]) -> Vec<Link> {
 
 /// The weather, and what stands in the way on each link.
 #[derive(Debug)]
-pub(crate) struct Network {
+pub(crate) struct Network<P = Vec<u8>> {
     pub(crate) weather: Weather,
     obstacles: BTreeMap<Link, Obstacle>,
-    held: BTreeMap<Link, Vec<Vec<u8>>>,
+    held: BTreeMap<Link, Vec<P>>,
 }
 
-impl Network {
+impl<P> Network<P> {
     /// A network with calm weather and no obstacles.
     pub(crate) fn calm() -> Self {
         Self { weather: Weather::calm(), obstacles: BTreeMap::new(), held: BTreeMap::new() }
     }
 
     /// Whether the packet gets through now. If not, it is kept or dropped.
-    pub(crate) fn admit(&mut self, link: Link, packet: &[u8], urgent: bool) -> bool {
+    pub(crate) fn admit(
+        &mut self,
+        link: Link,
+        packet: &(impl ToOwned<Owned = P> + ?Sized),
+        urgent: bool,
+    ) -> bool {
         match self.obstacles.get(&link) {
             None => return true,
             Some(Obstacle::HoldOrdered) if urgent => return true,
             Some(Obstacle::Cut) => {}
             Some(Obstacle::Hold | Obstacle::HoldOrdered) => {
-                self.held.entry(link).or_default().push(packet.to_vec())
+                self.held.entry(link).or_default().push(packet.to_owned())
             }
         }
         false
@@ -98,7 +103,7 @@ impl Network {
     }
 
     /// Clears a link, and returns the packets that it held. It returns `None` if the link was clear.
-    pub(crate) fn release(&mut self, link: Link) -> Option<Vec<Vec<u8>>> {
+    pub(crate) fn release(&mut self, link: Link) -> Option<Vec<P>> {
         self.obstacles.remove(&link).map(|_| self.held.remove(&link).unwrap_or_default())
     }
 

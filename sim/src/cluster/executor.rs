@@ -1,7 +1,7 @@
 //! Runs every task of a simulation on one thread, in an order that the seed picks.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub(super) type TaskId = u64;
 pub(super) type LocalTask = Pin<Box<dyn Future<Output = ()>>>;
 
 /// Whose task it is, which decides when it pauses and when it is dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Owner {
     /// The test's. It runs on no machine.
     Test,
@@ -45,6 +45,8 @@ impl Owner {
 pub(super) struct Executor {
     world: Arc<World>,
     tasks: RefCell<BTreeMap<TaskId, Entry>>,
+    /// The same tasks by their owners, so that ending a process costs no more in a large cluster.
+    owned: RefCell<BTreeSet<(Owner, TaskId)>>,
     ready: Arc<Mutex<Vec<TaskId>>>,
 }
 
@@ -75,25 +77,40 @@ impl Wake for TaskWaker {
 
 impl Executor {
     pub(super) fn new(world: Arc<World>) -> Self {
-        Self { world, tasks: RefCell::default(), ready: Arc::default() }
+        Self { world, tasks: RefCell::default(), owned: RefCell::default(), ready: Arc::default() }
     }
 
     pub(super) fn spawn(&self, owner: Owner, future: LocalTask) {
         let task = self.world.lock().next_number();
         let waker = Arc::new(TaskWaker { task, is_woken: AtomicBool::new(false), ready: self.ready.clone() });
         waker.wake_by_ref();
+        self.owned.borrow_mut().insert((owner, task));
         self.tasks.borrow_mut().insert(task, Entry { owner, future: Some(future), waker });
     }
 
-    /// Drops the tasks of some owners, and those that dropping them spawns. A task that is being polled is
+    /// Drops the tasks of an owner, and those that dropping them spawns. A task that is being polled is
     /// dropped when that poll returns.
-    pub(super) fn cancel(&self, which: impl Fn(Owner) -> bool) {
+    pub(super) fn cancel(&self, owner: Owner) {
         loop {
             self.take_over_spawned();
-            let cancelled: Vec<_> = self.tasks.borrow_mut().extract_if(.., |_, it| which(it.owner)).collect();
+            let all = (owner, 0)..=(owner, TaskId::MAX);
+            let owned: Vec<_> = self.owned.borrow_mut().extract_if(all, |_| true).collect();
+            let cancelled: Vec<_> =
+                owned.iter().map(|(_, task)| self.tasks.borrow_mut().remove(task)).collect();
             if cancelled.is_empty() {
                 return;
             }
+        }
+    }
+
+    /// Drops every task.
+    pub(super) fn cancel_all(&self) {
+        let any_owner = || {
+            self.take_over_spawned();
+            self.owned.borrow().first().map(|(owner, _)| *owner)
+        };
+        while let Some(owner) = any_owner() {
+            self.cancel(owner);
         }
     }
 
@@ -111,8 +128,8 @@ impl Executor {
             return true;
         }
         match self.world.advance(limit) {
-            Some(Work::Deliver(inbox, (from, to), packet)) => {
-                trace::on_node(Some(to), || inbox.deliver(from, &packet));
+            Some(Work::Deliver(inbox, machine, packet)) => {
+                trace::on_node(Some(machine), || inbox.deliver(packet.from, &packet.bytes));
             }
             Some(Work::Wake(waker)) => waker.wake(),
             Some(Work::Poll(task)) => self.run(task, None),
@@ -151,13 +168,16 @@ impl Executor {
         });
         let Some((mut future, waker, owner)) = taken else { return };
         self.world.lock().polling = task;
-        let node = owner.process().map(|process| process.node);
+        let node = owner.process().map(|process| process.machine);
         let poll = trace::on_node(node, || future.as_mut().poll(&mut Context::from_waker(&waker)));
         // The borrow ends before the future is dropped.
         let mut tasks = self.tasks.borrow_mut();
         match tasks.get_mut(&task) {
             Some(entry) if poll.is_pending() => entry.future = Some(future),
-            _ => drop(tasks.remove(&task)),
+            _ => {
+                tasks.remove(&task);
+                self.owned.borrow_mut().remove(&(owner, task));
+            }
         }
     }
 }

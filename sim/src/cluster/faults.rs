@@ -1,15 +1,15 @@
-//! Faults of the network, the disks and the processor, by script and at random.
+//! Faults of the network, the disks and the processor, as a script causes them.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use entente_core::NodeId;
 
 use super::world::DiskSpeed;
-use super::{Cluster, now, rng, sleep};
-use crate::nemesis::{Action, Nemesis, ProcessAction, Target};
-use crate::network::{Link, Obstacle, links_across};
-use crate::{Faults, Rng, Weather};
+use super::{Cluster, now};
+use crate::Weather;
+use crate::network::{Link, Obstacle};
 
 /// Faults, and how to end them.
 impl Cluster {
@@ -50,8 +50,16 @@ impl Cluster {
 
     /// Cuts every link between `side` and the other machines, in both directions.
     pub fn partition(&self, side: impl IntoIterator<Item = impl Into<NodeId>>) {
-        let side: Vec<NodeId> = side.into_iter().map(|id| self.known(id)).collect();
-        links_across(&side, &self.ids()).into_iter().for_each(|link| self.obstruct(link, Obstacle::Cut));
+        let side: BTreeSet<NodeId> = side.into_iter().map(|id| self.known(id)).collect();
+        // Clients have no links with each other.
+        for member in self.members() {
+            for other in self.ids().into_iter().filter(|id| side.contains(id) != side.contains(&member)) {
+                self.obstruct((member, other), Obstacle::Cut);
+                if !self.is_member(other) {
+                    self.obstruct((other, member), Obstacle::Cut);
+                }
+            }
+        }
     }
 
     /// Releases every link.
@@ -84,121 +92,34 @@ impl Cluster {
 
     /// Lets a machine's disk take only this many more bytes, until it is [mended](Self::mend_disk).
     pub fn fill_disk(&self, id: impl Into<NodeId>, bytes: u64) {
-        let id = id.into();
+        let id = self.known(id);
         self.trace(format_args!("the disk of {id} is full after {bytes} bytes"));
         self.machine(id, |installed| installed.machine.disk.iter().for_each(|disk| disk.fill_after(bytes)));
     }
 
     /// Makes a disk that is slow, hung or full healthy again. A node that it has stopped stays stopped.
     pub fn mend_disk(&self, id: impl Into<NodeId>) {
-        let id = id.into();
+        let id = self.known(id);
         self.trace(format_args!("mend the disk of {id}"));
         self.machine(id, |installed| installed.machine.disk.iter().for_each(|disk| disk.heal()));
         self.0.world.lock().disks.insert(id, DiskSpeed::default());
     }
 
-    /// Strikes with random faults for `faults.span`, and then ends each of them. No disk is wiped.
-    ///
-    /// A node that it stops it also starts again, even if a script has stopped that node too.
-    pub async fn inject(&self, faults: &Faults) {
-        assert!(!faults.scale.is_zero(), "the scale of the faults must be more than zero");
-        let (mut target, end) = (Victim { cluster: self, rng: rng() }, now() + faults.span);
-        let mut nemesis = Nemesis::new(faults, &mut target);
-        while nemesis.due() < end {
-            sleep(nemesis.due().saturating_sub(now())).await;
-            if target.rng.chance(0.5) {
-                self.until_a_write(faults.scale / 20).await;
-            }
-            nemesis.act(&mut target, |_| false);
-        }
-        sleep(end.saturating_sub(now())).await;
-        self.trace(format_args!("the random faults end"));
-        nemesis.repair(&mut target, Duration::MAX);
-        self.ids().into_iter().for_each(|id| self.stall_disk(id, Duration::ZERO));
-    }
-
-    /// Waits until a write is under way, when a node is usually between two states, or for `longest`.
-    async fn until_a_write(&self, longest: Duration) {
-        let end = now() + longest;
-        while now() < end && self.0.world.lock().processes.values().all(|it| it.writers.is_empty()) {
-            sleep(longest / 100).await;
-        }
-    }
-
-    /// The id, after a check that there is such a machine.
-    fn known(&self, id: impl Into<NodeId>) -> NodeId {
-        let id = id.into();
-        self.machine(id, |_| id)
-    }
-
-    fn obstruct(&self, link: Link, obstacle: Obstacle) {
+    pub(super) fn obstruct(&self, link: Link, obstacle: Obstacle) {
         self.trace(format_args!("{obstacle:?} {} -> {}", link.0, link.1));
         self.0.world.lock().network.obstruct(link, obstacle);
     }
 
-    fn clear(&self, link: Link) {
+    pub(super) fn clear(&self, link: Link) {
         let Some(held) = self.0.world.lock().network.release(link) else { return };
         self.trace(format_args!("release {} -> {}", link.0, link.1));
-        held.iter().for_each(|packet| self.0.world.lock().inject(self.0.world.now(), link, packet));
+        held.into_iter().for_each(|packet| self.0.world.lock().inject(self.0.world.now(), link, packet));
     }
 
-    fn stall_disk(&self, id: NodeId, span: Duration) {
+    pub(super) fn stall_disk(&self, id: NodeId, span: Duration) {
         if !span.is_zero() {
             self.trace(format_args!("stall the disk of {id} for {span:?}"));
         }
         self.0.world.lock().disks.entry(id).or_default().stalled_until = now().saturating_add(span);
-    }
-}
-
-/// A cluster as the target of random faults.
-struct Victim<'a> {
-    cluster: &'a Cluster,
-    rng: Rng,
-}
-
-impl Target for Victim<'_> {
-    const WHOLE_NODES: bool = true;
-
-    fn ids(&self) -> Vec<NodeId> {
-        self.cluster.ids()
-    }
-
-    fn now(&self) -> Duration {
-        now()
-    }
-
-    fn rng(&mut self) -> &mut Rng {
-        &mut self.rng
-    }
-
-    /// Whole nodes write too often to strike at a share of all writes, so `inject` waits for one instead.
-    fn writes(&self) -> u64 {
-        0
-    }
-
-    fn apply(&mut self, action: Action) {
-        let cluster = self.cluster;
-        match action {
-            // A script may have removed the machine since the fault began.
-            Action::Start(id) | Action::Resume(id) | Action::Process(id, _) if !self.ids().contains(&id) => {}
-            // If it fails to start, `Cluster::stopped` says why.
-            Action::Start(id) => drop(cluster.start(id)),
-            Action::Crash(id) => cluster.crash(id),
-            Action::Wipe(id) => cluster.wipe(id),
-            Action::Pause(id) => cluster.pause(id),
-            Action::Resume(id) => cluster.resume(id),
-            Action::Obstruct(link, obstacle) => cluster.obstruct(link, obstacle),
-            Action::Release(link) => cluster.clear(link),
-            Action::StallDisk(id, span) => cluster.stall_disk(id, span),
-            Action::SetWeather(weather) => cluster.set_weather(weather),
-            Action::Process(id, ProcessAction::Kill) => cluster.kill(id),
-            Action::Process(id, ProcessAction::Shutdown) => drop(cluster.shutdown(id)),
-            Action::Process(id, ProcessAction::FillDisk) => cluster.fill_disk(id, self.rng.number(0..=4096)),
-            Action::Process(id, ProcessAction::FreeDisk) => {
-                cluster.kill(id);
-                cluster.mend_disk(id);
-                drop(cluster.start(id));
-            }
-        }
     }
 }

@@ -25,26 +25,45 @@ pub(super) type Configure = Rc<dyn Fn(Builder) -> Builder>;
 #[derive(Clone)]
 #[must_use = "a machine does nothing until it is added to a cluster"]
 pub struct Machine {
-    /// The voters that it founds a cluster with, unless it joins one.
-    pub(super) founders: Option<Vec<NodeId>>,
+    pub(super) kind: Kind,
+    /// The members that it is set up to reach. With `None` they are chosen at each start.
+    pub(super) peers: Option<Vec<NodeId>>,
     pub(super) diskless: bool,
     /// It is `None` until the machine is added, if it is to get an empty disk then.
     pub(super) disk: Option<SimulatedDisk>,
     pub(super) configure: Vec<Configure>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Founder,
+    Joiner,
+    Client,
+}
+
 impl Machine {
     /// One whose node founds a cluster together with these voters.
     pub fn founder(voters: impl IntoIterator<Item = impl Into<NodeId>>) -> Self {
-        Self { founders: Some(voters.into_iter().map(Into::into).collect()), ..Self::joiner() }
+        Self { kind: Kind::Founder, ..Self::joiner().through(voters) }
     }
 
-    /// One whose node [joins](Builder::join), through whichever other machines there are when it starts.
+    /// One whose node [joins](Builder::join), through whichever other members there are when it starts.
     pub fn joiner() -> Self {
-        Self { founders: None, diskless: false, disk: None, configure: Vec::new() }
+        Self { kind: Kind::Joiner, peers: None, diskless: false, disk: None, configure: Vec::new() }
     }
 
-    /// Gives it no disk, which only a joiner can do without.
+    /// One that runs a [client](Node::client), and has no disk. At each start the client draws a new id, and is
+    /// given the address of one voter, picked at random from those that are running.
+    pub fn client() -> Self {
+        Self { kind: Kind::Client, ..Self::joiner().diskless() }
+    }
+
+    /// Gives a joiner or a client the addresses of just these members, at every start.
+    pub fn through(self, members: impl IntoIterator<Item = impl Into<NodeId>>) -> Self {
+        Self { peers: Some(members.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Gives it no disk, which a founder needs.
     pub fn diskless(self) -> Self {
         Self { diskless: true, disk: None, ..self }
     }
@@ -70,7 +89,8 @@ impl Machine {
 impl fmt::Debug for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Machine");
-        fields.field("founders", &self.founders).field("diskless", &self.diskless).finish_non_exhaustive()
+        fields.field("kind", &self.kind).field("peers", &self.peers);
+        fields.field("diskless", &self.diskless).finish_non_exhaustive()
     }
 }
 

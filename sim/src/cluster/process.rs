@@ -11,7 +11,7 @@ use entente_core::runtime::{Runtime, Task, TaskKind, TimerId, Timers};
 use entente_core::{Clock, Inbox, NodeId, Time, Transport, TransportError};
 
 use super::time::Sleep;
-use super::world::{Process, ProcessId, Scheduled, World};
+use super::world::{Packet, Process, ProcessId, Scheduled, World};
 use crate::clock::DriftingClock;
 
 /// When each run begins by the wall clock: 1 June 2026, in seconds since 1970.
@@ -33,14 +33,15 @@ pub(super) struct System {
 }
 
 impl System {
-    /// Adds a process for `node` to the world.
-    pub(super) fn boot(world: &Arc<World>, node: NodeId, peers: Vec<NodeId>) -> Self {
+    /// Adds a process on `machine` to the world.
+    pub(super) fn boot(world: &Arc<World>, machine: NodeId, peers: Vec<NodeId>) -> Self {
         let mut state = world.lock();
-        let id = ProcessId { node, number: state.next_number() };
+        let id = ProcessId { machine, number: state.next_number() };
         let (clock, skew) =
             (DriftingClock::random(&mut state.rng), state.rng.span(Duration::ZERO..=WALL_CLOCK_SKEW));
         let process = Process {
             id,
+            node: machine,
             clock,
             timers: Timers::default(),
             tick_at: None,
@@ -50,7 +51,7 @@ impl System {
             paused: None,
             dying: false,
         };
-        state.processes.insert(node, process);
+        state.processes.insert(machine, process);
         let wall_clock_origin = SystemTime::UNIX_EPOCH + FIRST_DATE + skew;
         Self { world: world.clone(), id, clock, wall_clock_origin, peers }
     }
@@ -62,16 +63,21 @@ impl System {
 
     fn transmit(&self, to: NodeId, packet: &[u8], urgent: bool) {
         assert!(packet.len() <= self.max_packet(), "a packet of {} bytes is too large", packet.len());
-        let (mut state, link) = (self.world.lock(), (self.id.node, to));
+        let state = &mut *self.world.lock();
+        let Some(from) = state.process(self.id).filter(|it| !it.dying).map(|it| it.node) else { return };
+        state.traffic.count += 1;
+        state.traffic.bytes += packet.len() as u64;
+        let Some(machine) = state.machine_of(to) else { return state.traffic.to_ended_clients += 1 };
         // As under TCP, two nodes are connected if either has the other's address.
-        let is_dialled = state.processes.get(&to).is_some_and(|peer| peer.addresses.contains(&link.0));
-        let Some(process) = state.process(self.id) else { return };
-        if process.dying || !(is_dialled || process.addresses.contains(&to)) {
+        let is_dialled = state.processes.get(&machine).is_some_and(|peer| peer.addresses.contains(&from));
+        let Some(process) = state.process(self.id).filter(|it| is_dialled || it.addresses.contains(&to))
+        else {
             return;
-        }
+        };
+        let (link, packet) = ((self.id.machine, machine), Packet { from, to, bytes: packet.to_vec() });
         if let Some(waiting) = &mut process.paused {
-            waiting.push(Scheduled::Send(link, packet.to_vec()));
-        } else if state.network.admit(link, packet, urgent) {
+            waiting.push(Scheduled::Send(link, packet));
+        } else if state.network.admit(link, &packet, urgent) {
             state.inject(self.world.now(), link, packet);
         }
     }
@@ -119,14 +125,14 @@ impl Runtime for System {
 async fn wait_for_disk(world: Arc<World>, id: ProcessId) {
     let begun = {
         let state = &mut *world.lock();
-        let (task, delay) = (state.polling, state.disks.entry(id.node).or_default().delay.clone());
+        let (task, delay) = (state.polling, state.disks.entry(id.machine).or_default().delay.clone());
         let delay = state.rng.span(delay);
         let process = state.process(id).filter(|process| !process.dying);
         process.map(|process| process.writers.insert(task)).map(|_| (task, delay))
     };
     let Some((task, delay)) = begun else { return pending().await };
     let is_stalled =
-        || world.lock().disks.get(&id.node).is_some_and(|it| it.is_hung || world.now() < it.stalled_until);
+        || world.lock().disks.get(&id.machine).is_some_and(|it| it.is_hung || world.now() < it.stalled_until);
     let mut written = pin!(async {
         Sleep::new(world.clone(), delay).await;
         while is_stalled() {
@@ -140,7 +146,14 @@ async fn wait_for_disk(world: Arc<World>, id: ProcessId) {
 
 impl Transport for System {
     fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
-        self.with(|process| process.inbox.replace(inbox));
+        let node = inbox.id();
+        let started = self.with(|process| {
+            process.node = node;
+            process.inbox.replace(inbox)
+        });
+        if started.is_some() && node.is_client() {
+            self.world.lock().clients.insert(node, self.id.machine);
+        }
         Ok(())
     }
 
@@ -161,7 +174,7 @@ impl Transport for System {
     }
 
     fn address(&self) -> Option<String> {
-        Some(format!("node-{}", self.id.node))
+        Some(format!("node-{}", self.id.machine))
     }
 
     fn set_address(&self, node: NodeId, address: Option<&str>) {

@@ -21,6 +21,9 @@ const USUAL_TIME_LIMIT: Duration = Duration::from_secs(600);
 /// After this many steps in which no time passes, some task is taken to be spinning.
 const MOST_STEPS_AT_ONCE: u64 = 1_000_000;
 
+/// The id of the first machine of [`Simulation::clients`].
+const FIRST_CLIENT: u64 = 101;
+
 /// A simulation of `size` real nodes, with ids from 1, and of your own async code on them.
 ///
 /// ```
@@ -35,7 +38,15 @@ const MOST_STEPS_AT_ONCE: u64 = 1_000_000;
 /// });
 /// ```
 pub fn cluster(size: u64) -> Simulation {
-    Simulation { size, configure: Rc::new(|builder| builder), faults: None, time_limit: None }
+    let configure: Configure = Rc::new(|builder| builder);
+    Simulation {
+        size,
+        clients: 0,
+        configure_clients: configure.clone(),
+        configure,
+        faults: None,
+        time_limit: None,
+    }
 }
 
 /// The settings of a simulated [`cluster`].
@@ -43,17 +54,40 @@ pub fn cluster(size: u64) -> Simulation {
 #[must_use = "a simulation does nothing until it is run"]
 pub struct Simulation {
     size: u64,
+    clients: u64,
     configure: Configure,
+    configure_clients: Configure,
     faults: Option<Faults>,
     time_limit: Option<Duration>,
 }
 
 impl Simulation {
-    /// Has each node's builder go through `configure` at every start. The builder has its transport, storage
+    /// Has each member's builder go through `configure` at every start. The builder has its transport, storage
     /// and runtime already, and `Builder::id` says which node it is for.
     pub fn configure(self, configure: impl Fn(Builder) -> Builder + 'static) -> Self {
         let earlier = self.configure;
         Self { configure: Rc::new(move |builder| configure(earlier(builder))), ..self }
+    }
+
+    /// Starts this many [clients](Machine::client) too, on machines with ids from 101.
+    ///
+    /// ```
+    /// entente_sim::cluster(3).clients(2).check(3, async |cluster| {
+    ///     let old = cluster.node(101).lock_async("ledger").await?;
+    ///     cluster.crash(101);
+    ///     assert!(cluster.node(102).lock_async("ledger").await?.token() > old.token());
+    ///     Ok(())
+    /// });
+    /// ```
+    pub fn clients(self, clients: u64) -> Self {
+        Self { clients, ..self }
+    }
+
+    /// Like [`configure`](Self::configure), for clients. They learn most settings from their cluster, but not its
+    /// name.
+    pub fn configure_clients(self, configure: impl Fn(Builder) -> Builder + 'static) -> Self {
+        let earlier = self.configure_clients;
+        Self { configure_clients: Rc::new(move |builder| configure(earlier(builder))), ..self }
     }
 
     /// [Injects](Cluster::inject) random faults from the start of each run.
@@ -93,7 +127,9 @@ impl Simulation {
             world: world.clone(),
             executor: Executor::new(world.clone()),
             configure: self.configure.clone(),
+            configure_clients: self.configure_clients.clone(),
             machines: Default::default(),
+            members: Default::default(),
             services: Default::default(),
             outcome: Default::default(),
         }));
@@ -116,7 +152,8 @@ impl Simulation {
         test: impl AsyncFnOnce(Cluster) -> Result<(), Violation> + 'static,
     ) -> Result<(), Violation> {
         (1..=self.size).for_each(|id| cluster.add(id, Machine::founder(1..=self.size)));
-        for id in 1..=self.size {
+        (0..self.clients).for_each(|nth| cluster.add(FIRST_CLIENT + nth, Machine::client()));
+        for id in cluster.ids() {
             cluster.start(id).map_err(|error| Violation::new(format!("node {id} did not start: {error}")))?;
         }
         if let Some(faults) = self.faults.clone() {
@@ -152,7 +189,7 @@ impl Cluster {
         self.trace(format_args!("the run is over"));
         drop(self.0.services.take());
         self.ids().into_iter().for_each(|id| self.kill(id));
-        self.0.executor.cancel(|_| true);
+        self.0.executor.cancel_all();
         drop(self.0.machines.take());
     }
 }
@@ -161,6 +198,7 @@ impl fmt::Debug for Simulation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Simulation")
             .field("size", &self.size)
+            .field("clients", &self.clients)
             .field("faults", &self.faults)
             .finish_non_exhaustive()
     }

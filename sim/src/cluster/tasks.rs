@@ -35,13 +35,13 @@ impl Cluster {
         id: impl Into<NodeId>,
         task: impl AsyncFnOnce(Node) -> T + 'static,
     ) -> Task<T> {
-        match self.machine(id.into(), |installed| installed.process.zip(installed.node.clone())) {
+        match self.machine(self.known(id), |installed| installed.process.zip(installed.node.clone())) {
             Some((process, node)) => self.spawn_for(Owner::User(process), async move { task(node).await }),
             None => Task(oneshot().1),
         }
     }
 
-    /// Runs `service` on every node, as [`spawn`](Self::spawn) would: on those that are running, and from now on
+    /// Runs `service` on every node, member or client, as [`spawn`](Self::spawn) would: on those that are running, and from now on
     /// whenever one starts.
     pub fn serve(&self, service: impl AsyncFn(Node) + 'static) {
         let service = Rc::new(service);

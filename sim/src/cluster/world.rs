@@ -30,11 +30,15 @@ pub(super) struct World {
 
 pub(super) struct State {
     pub(super) rng: Rng,
-    pub(super) network: Network,
+    pub(super) network: Network<Packet>,
+    pub(super) traffic: Packets,
     pub(super) agenda: Agenda<Scheduled>,
     /// The sleeps that are in true time.
     pub(super) timers: Timers,
+    /// The process on each machine that has one.
     pub(super) processes: BTreeMap<NodeId, Process>,
+    /// The machine of each client that is running, by the id that it has drawn.
+    pub(super) clients: BTreeMap<NodeId, NodeId>,
     pub(super) disks: BTreeMap<NodeId, DiskSpeed>,
     /// The tasks that nodes have spawned, and that the executor has yet to take over.
     pub(super) spawned: Vec<(ProcessId, Task)>,
@@ -44,15 +48,37 @@ pub(super) struct State {
     numbers: u64,
 }
 
+/// What the nodes of a [`Cluster`](crate::Cluster) have sent since the run began, whether or not it arrived.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Packets {
+    /// How many packets.
+    pub count: u64,
+    /// Their size in all.
+    pub bytes: u64,
+    /// How many of them were for clients whose processes had ended.
+    pub to_ended_clients: u64,
+}
+
+/// A packet between two nodes. Links are between machines, where a later client may have taken another's place.
+#[derive(Clone, Debug)]
+pub(super) struct Packet {
+    pub(super) from: NodeId,
+    pub(super) to: NodeId,
+    pub(super) bytes: Vec<u8>,
+}
+
 /// One run of a node, from its start to its end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ProcessId {
-    pub(super) node: NodeId,
+    pub(super) machine: NodeId,
     pub(super) number: u64,
 }
 
 pub(super) struct Process {
     pub(super) id: ProcessId,
+    /// The id of its node. That is the machine's, unless the node is a client.
+    pub(super) node: NodeId,
     pub(super) clock: DriftingClock,
     /// Its timers, by its own clock.
     pub(super) timers: Timers,
@@ -86,9 +112,9 @@ impl Default for DiskSpeed {
 
 pub(super) enum Scheduled {
     /// A packet arrives.
-    Arrive(Link, Vec<u8>),
+    Arrive(Link, Packet),
     /// A packet leaves. A paused process was made to send it by code outside that process.
-    Send(Link, Vec<u8>),
+    Send(Link, Packet),
     /// A timer of the process may be due.
     Tick(ProcessId),
     /// A task that was woken earlier gets its turn.
@@ -97,7 +123,8 @@ pub(super) enum Scheduled {
 
 /// What the executor is to do next, with the world unlocked.
 pub(super) enum Work {
-    Deliver(Inbox, Link, Vec<u8>),
+    /// Hands a packet to the node on this machine.
+    Deliver(Inbox, NodeId, Packet),
     Wake(Waker),
     Poll(TaskId),
 }
@@ -110,7 +137,9 @@ impl World {
             network: Network::calm(),
             agenda: Agenda::default(),
             timers: Timers::default(),
+            traffic: Packets::default(),
             processes: BTreeMap::new(),
+            clients: BTreeMap::new(),
             disks: BTreeMap::new(),
             spawned: Vec::new(),
             polling: 0,
@@ -156,7 +185,17 @@ impl State {
 
     /// A process, unless it has ended.
     pub(super) fn process(&mut self, id: ProcessId) -> Option<&mut Process> {
-        self.processes.get_mut(&id.node).filter(|process| process.id == id)
+        self.processes.get_mut(&id.machine).filter(|process| process.id == id)
+    }
+
+    /// The machine of a node, unless that is a client that has ended.
+    pub(super) fn machine_of(&self, node: NodeId) -> Option<NodeId> {
+        if node.is_client() { self.clients.get(&node).copied() } else { Some(node) }
+    }
+
+    /// Takes out the process on a machine. It must be dropped with the world unlocked.
+    pub(super) fn remove_process(&mut self, machine: NodeId) -> Option<Process> {
+        self.processes.remove(&machine).inspect(|process| _ = self.clients.remove(&process.node))
     }
 
     pub(super) fn is_paused(&self, node: NodeId) -> bool {
@@ -164,9 +203,11 @@ impl State {
     }
 
     /// Puts a packet on the network, past any obstacle.
-    pub(super) fn inject(&mut self, now: Duration, link: Link, packet: &[u8]) {
-        for delay in self.network.weather.delays(&mut self.rng).into_iter().flatten() {
-            self.agenda.add(now + delay, Scheduled::Arrive(link, packet.to_vec()));
+    pub(super) fn inject(&mut self, now: Duration, link: Link, packet: Packet) {
+        let delays = self.network.weather.delays(&mut self.rng);
+        let copies = std::iter::repeat_n(packet, delays.iter().flatten().count());
+        for (delay, packet) in delays.into_iter().flatten().zip(copies) {
+            self.agenda.add(now + delay, Scheduled::Arrive(link, packet));
         }
     }
 
@@ -185,7 +226,7 @@ impl State {
             Scheduled::Arrive((_, node), _) | Scheduled::Send((node, _), _) => {
                 self.processes.get_mut(&node)?
             }
-            Scheduled::Tick(id) => self.processes.get_mut(&id.node).filter(|process| process.id == id)?,
+            Scheduled::Tick(id) => self.processes.get_mut(&id.machine).filter(|process| process.id == id)?,
             Scheduled::Poll(task) => return Some(Work::Poll(task)),
         };
         if let Some(waiting) = &mut process.paused {
@@ -194,12 +235,13 @@ impl State {
         }
         match event {
             Scheduled::Arrive(link, packet) => {
-                (now, link, &packet).hash(&mut self.fingerprint);
-                Some(Work::Deliver(process.inbox.clone()?, link, packet))
+                (now, link, &packet.bytes).hash(&mut self.fingerprint);
+                let inbox = process.inbox.as_ref().filter(|_| process.node == packet.to)?;
+                Some(Work::Deliver(inbox.clone(), link.1, packet))
             }
             Scheduled::Send(link, packet) => {
                 if self.network.admit(link, &packet, false) {
-                    self.inject(now, link, &packet);
+                    self.inject(now, link, packet);
                 }
                 None
             }

@@ -163,6 +163,8 @@ fn a_hung_disk_holds_writes_up_and_a_full_one_stops_its_node() {
 fn a_machine_keeps_its_disk_and_a_node_that_cannot_start_says_why() {
     cluster(3).check(1, async |cluster| {
         put(&cluster.join(4)?, "key").await?;
+        // By then the disk says whose it is.
+        cluster.ready().await;
         let disk = cluster.remove(4).disk().expect("it has one");
         cluster.add(5, Machine::joiner().with_disk(disk.clone()));
         assert!(cluster.start(5).is_err() && cluster.status().contains("node 5 is down: "));
@@ -246,4 +248,61 @@ fn nothing_of_a_run_outlives_it() {
         cluster(3).configure(configure).faults(Faults::all(LEASE)).run(seed, test).unwrap();
         assert_eq!(Arc::strong_count(&marker), 1, "seed {seed}");
     }
+}
+
+#[test]
+fn a_client_has_a_new_id_at_each_start_and_its_machine_keeps_its_faults() {
+    let named = |builder: Builder| builder.cluster_name("named");
+    cluster(3).configure(move |it| named(it).replicated()).clients(1).configure_clients(named).check(
+        2,
+        async |cluster| {
+            cluster.ready().await;
+            let old = cluster.node(101).id();
+            assert!(old.is_client() && cluster.machine_of(old) == Some(NodeId(101)));
+            cluster.partition([old]);
+            let new = cluster.bounce(old)?;
+            assert!(new.id() != old && cluster.try_node(old).is_none());
+            assert!(timeout(3 * LEASE, new.lock_async("x")).await.is_err());
+            cluster.heal();
+            Ok(timeout(3 * LEASE, new.lock_async("x")).await??.release())
+        },
+    );
+}
+
+#[test]
+fn a_client_knows_only_the_members_that_it_is_given_until_it_reaches_one() {
+    cluster(3).check(2, async |cluster| {
+        cluster.ready().await;
+        cluster.crash(1);
+        cluster.add(7, Machine::client().through([1]));
+        let mut lock = cluster.spawn_outside(cluster.start(7)?.lock_async("x"));
+        cluster.connect(8)?.lock_async("y").await?.release();
+        assert!(timeout(3 * LEASE, &mut lock).await.is_err());
+        cluster.start(1)?;
+        timeout(3 * LEASE, lock).await?.expect("it runs on no machine")?.release();
+        assert_eq!((cluster.members().len(), cluster.clients()), (3, vec![NodeId(7), NodeId(8)]));
+        Ok(())
+    });
+}
+
+#[test]
+fn random_faults_restart_clients_and_cost_them_their_locks() {
+    let (starts, losses) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(0)));
+    for seed in 0..5 {
+        let counts = (starts.clone(), losses.clone());
+        let test = async move |cluster: Cluster| {
+            cluster.serve(async move |node| {
+                counts.0.update(|starts| starts + u32::from(node.is_client()));
+                while let Ok(guard) = node.lock_async(&node.id().to_string()).await {
+                    guard.lost().await;
+                    counts.1.update(|losses| losses + u32::from(node.is_client()));
+                }
+            });
+            sleep(13 * LEASE).await;
+            cluster.ready().await;
+            Ok(())
+        };
+        cluster(3).clients(4).faults(Faults::all(LEASE)).run(seed, test).unwrap();
+    }
+    assert!(starts.get() > 5 * 4 && losses.get() > 0, "{starts:?} starts and {losses:?} losses");
 }
