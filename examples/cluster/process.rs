@@ -8,7 +8,7 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use crate::Fallible;
 
 pub(crate) struct Process {
-    pub(crate) id: usize,
+    pub(crate) name: String,
     child: Child,
     commands: ChildStdin,
     replies: BufReader<ChildStdout>,
@@ -21,21 +21,32 @@ impl Process {
         resource: SocketAddr,
         nodes: &[SocketAddr],
     ) -> Fallible<Self> {
-        let mut child = Command::new(std::env::current_exe()?)
-            .args(["worker", &id.to_string()])
-            .arg(data.join(id.to_string()))
-            .args([resource].iter().chain(nodes).map(SocketAddr::to_string))
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["worker", &id.to_string()]).arg(data.join(id.to_string()));
+        Self::spawn(
+            format!("node {id}"),
+            command.args([resource].iter().chain(nodes).map(SocketAddr::to_string)),
+        )
+    }
+
+    pub(crate) fn start_client(name: &str, resource: SocketAddr, voter: SocketAddr) -> Fallible<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        Self::spawn(
+            format!("client {name}"),
+            command.args(["client", &resource.to_string(), &voter.to_string()]),
+        )
+    }
+
+    fn spawn(name: String, command: &mut Command) -> Fallible<Self> {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (commands, replies) = child.stdin.take().zip(child.stdout.take()).ok_or("no pipes")?;
-        Ok(Self { id, child, commands, replies: BufReader::new(replies) })
+        Ok(Self { name, child, commands, replies: BufReader::new(replies) })
     }
 
     pub(crate) fn ask(&mut self, command: &str) -> Fallible<String> {
         writeln!(self.commands, "{command}")?;
         let reply = (&mut self.replies).lines().next();
-        Ok(reply.ok_or_else(|| format!("node {} ended without answering `{command}`", self.id))??)
+        Ok(reply.ok_or_else(|| format!("{} ended without answering `{command}`", self.name))??)
     }
 
     pub(crate) fn kill(&mut self) -> Fallible {

@@ -1,13 +1,13 @@
 //! One copy of the service. This is the part that uses Entente.
 
 use std::io::stdin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use entente::{Guard, Node, Tcp};
 
 use crate::{Fallible, resource};
 
-/// The arguments are this node's id, its directory, the resource's address and every node's address.
+/// A voter. The arguments are this node's id, its directory, the resource's address and every node's address.
 pub(crate) fn run(arguments: &[String]) -> Fallible {
     let [id, data, resource, addresses @ ..] = arguments else { return Err("too few arguments".into()) };
     let id: u64 = id.parse()?;
@@ -15,9 +15,18 @@ pub(crate) fn run(arguments: &[String]) -> Fallible {
     for (peer, address) in (1..).zip(addresses).filter(|(peer, _)| *peer != id) {
         tcp = tcp.peer(peer, address);
     }
-    let node = Node::builder(id).tcp(tcp).data_dir(data).start()?;
+    serve(&Node::builder(id).tcp(tcp).data_dir(data).start()?, resource)
+}
 
-    let mut guard: Option<Guard> = None;
+/// A client. The arguments are the resource's address and that of any one voter.
+pub(crate) fn run_client(arguments: &[String]) -> Fallible {
+    let [resource, voter] = arguments else { return Err("a client takes two arguments".into()) };
+    serve(&Node::client(Tcp::connect([voter])).start()?, resource)
+}
+
+/// From here on, voters and clients are the same.
+fn serve(node: &Node, resource: &str) -> Fallible {
+    let (mut guard, mut kept): (Option<Guard>, Option<Guard>) = (None, None);
     for command in stdin().lines() {
         match (command?.as_str(), &guard) {
             ("leader", _) => println!("{}", node.observe_leader().changed()?.ok_or("no leader")?.node()),
@@ -27,7 +36,10 @@ pub(crate) fn run(arguments: &[String]) -> Fallible {
             }
             // A check of `is_valid` here wouldn't help: the pause could come right after it.
             ("write", Some(held)) => println!("{}", resource::write(resource, held.token())?),
-            ("check", Some(held)) => println!("{}", if held.is_valid() { "valid" } else { "invalid" }),
+            ("check", held) => println!("{}", validity(held)),
+            ("keep", _) => println!("{}", kept.insert(node.lock("a long job")?).token()),
+            ("kept", _) => println!("{}", validity(&kept)),
+            ("work", _) => println!("{}", work(node)?),
             ("unlock", Some(_)) => {
                 guard = None;
                 println!("ok");
@@ -36,4 +48,19 @@ pub(crate) fn run(arguments: &[String]) -> Fallible {
         }
     }
     Ok(())
+}
+
+fn validity(guard: &Option<Guard>) -> &'static str {
+    if guard.as_ref().is_some_and(Guard::is_valid) { "valid" } else { "invalid" }
+}
+
+/// Takes one new lock after another for a lease, which is how long a crash takes to be dealt with.
+fn work(node: &Node) -> Fallible<String> {
+    let (began, mut count, mut longest) = (Instant::now(), 0, Duration::ZERO);
+    while began.elapsed() < node.lease() {
+        let asked = Instant::now();
+        node.lock(&format!("job {count}"))?.release();
+        (count, longest) = (count + 1, longest.max(asked.elapsed()));
+    }
+    Ok(format!("{count} locks in the next second, and the longest wait was {longest:.1?}"))
 }

@@ -8,22 +8,25 @@ use entente::mutex_algos::algorithms::AnyAlgorithm;
 use entente::{Concurrency, Error, Node, Tcp};
 use tracing_subscriber::filter::LevelFilter;
 
-/// One member of an Entente cluster, with a prompt.
+/// One member or client of an Entente cluster, with a prompt.
 #[derive(clap::Parser)]
 #[command(name = "node")]
 pub(crate) struct Flags {
+    /// Be a client of the peers, with no id, port or directory. It takes the cluster's settings
+    #[arg(long, requires = "peer", conflicts_with_all = ["id", "listen", "data", "join", "bootstrap", "advertise"])]
+    client: bool,
     /// This node's id
-    #[arg(long)]
-    id: u64,
+    #[arg(long, required_unless_present = "client")]
+    id: Option<u64>,
     /// The address to listen on
-    #[arg(long, value_name = "HOST:PORT")]
-    listen: String,
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "client")]
+    listen: Option<String>,
     /// Another node; give one for each
     #[arg(long, value_name = "ID=HOST:PORT", value_parser = parse_peer)]
     peer: Vec<(u64, String)>,
     /// The directory for this node's state
-    #[arg(long, value_name = "DIR")]
-    data: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "client")]
+    data: Option<PathBuf>,
     /// centralized, lamport, ricart-agrawala, token-ring, suzuki-kasami, naimi-trehel or maekawa
     #[arg(long, default_value = "centralized")]
     mutex: AnyAlgorithm,
@@ -75,8 +78,8 @@ fn parse_peer(text: &str) -> Result<(u64, String), String> {
 
 impl Flags {
     pub(crate) fn start(self) -> Result<Node, Error> {
-        let tcp =
-            self.peer.iter().fold(Tcp::listen(&self.listen), |tcp, (id, address)| tcp.peer(*id, address));
+        let tcp = self.listen.as_ref().map_or_else(Tcp::client, Tcp::listen);
+        let tcp = self.peer.iter().fold(tcp, |tcp, (id, address)| tcp.peer(*id, address));
         #[cfg(feature = "tls")]
         let tcp = match &self.tls[..] {
             [authorities, certificate, key] => {
@@ -85,7 +88,11 @@ impl Flags {
             _ => tcp,
         };
         let tcp = self.advertise.iter().fold(tcp, Tcp::advertise);
-        let builder = Node::builder(self.id);
+        let tcp = if self.allow_plaintext { tcp.allow_plaintext() } else { tcp };
+        let Some((id, data)) = self.id.zip(self.data) else {
+            return Node::client(tcp).cluster_name(&self.cluster).start();
+        };
+        let builder = Node::builder(id);
         #[cfg(feature = "replica")]
         let builder = match &self.restore {
             Some(path) => builder.restore(entente::Backup::open(path)?),
@@ -97,8 +104,8 @@ impl Flags {
             false => builder,
         };
         (if self.join { builder.join() } else { builder })
-            .tcp(if self.allow_plaintext { tcp.allow_plaintext() } else { tcp })
-            .data_dir(self.data)
+            .tcp(tcp)
+            .data_dir(data)
             .cluster_name(&self.cluster)
             .mutex(self.mutex)
             .election(self.election)

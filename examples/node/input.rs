@@ -1,4 +1,4 @@
-//! Reading lines, and handing each to its client's thread.
+//! Reading lines, and handing each to its caller's thread.
 
 use std::collections::HashMap;
 use std::io::{BufRead, Read, Write};
@@ -9,10 +9,10 @@ use std::time::Duration;
 use entente::Node;
 use futures_util::FutureExt;
 
-use crate::client::Client;
+use crate::caller::Caller;
 
 const MAX_LINE: u64 = 1 << 20;
-const MAX_CLIENTS: usize = 2048;
+const MAX_CALLERS: usize = 2048;
 /// How long after the end of input a wait with no timeout may still be served.
 const GRACE: Duration = Duration::from_millis(250);
 
@@ -40,36 +40,36 @@ pub(crate) fn serve(node: &Node, mut input: impl BufRead) {
     let (open, closed) = futures_channel::oneshot::channel::<()>();
     let closed = closed.map(drop).boxed().shared();
     thread::scope(|scope| {
-        let (mut clients, mut threads) = (HashMap::new(), Vec::new());
+        let (mut callers, mut threads) = (HashMap::new(), Vec::new());
         while let Some((line, fault)) = read_line(&mut input) {
             let (prefix, command) = match line.split_whitespace().next() {
                 None => continue,
                 Some(first) if first.starts_with('@') => (format!("{first} "), &line[first.len()..]),
                 Some(_) => (String::new(), &line[..]),
             };
-            if clients.len() >= MAX_CLIENTS && !clients.contains_key(&prefix) {
-                say(&format!("{prefix}error there are {MAX_CLIENTS} clients already, which is the limit"));
+            if callers.len() >= MAX_CALLERS && !callers.contains_key(&prefix) {
+                say(&format!("{prefix}error there are {MAX_CALLERS} callers already, which is the limit"));
                 continue;
             }
-            let queue = clients.entry(prefix).or_insert_with_key(|prefix| {
+            let queue = callers.entry(prefix).or_insert_with_key(|prefix| {
                 let (queue, commands) = mpsc::channel::<Result<String, &str>>();
                 let (prefix, closed) = (prefix.clone(), closed.clone());
                 threads.push(scope.spawn(move || {
-                    let mut client = Client::new(node, closed);
+                    let mut caller = Caller::new(node, closed);
                     for command in commands {
-                        let reply = command.map_err(String::from).and_then(|command| client.run(&command));
+                        let reply = command.map_err(String::from).and_then(|command| caller.run(&command));
                         say(&format!("{prefix}{}", reply.unwrap_or_else(|why| format!("error {why}"))));
                     }
-                    // Its locks stay held until every client is done, as they would if input went on.
-                    client
+                    // Its locks stay held until every caller is done, as they would if input went on.
+                    caller
                 }));
                 queue
             });
             queue
                 .send(fault.map_or_else(|| Ok(command.to_owned()), Err))
-                .expect("the client's thread is running");
+                .expect("the caller's thread is running");
         }
-        drop(clients);
+        drop(callers);
         thread::spawn(move || {
             thread::sleep(GRACE);
             drop(open);

@@ -1,14 +1,20 @@
-//! One member of a cluster, with a prompt. Try it from three terminals:
+//! One member or client of a cluster, with a prompt. Try it from three terminals:
 //!
 //! ```text
 //! cargo run --example node -- --id 1 --listen 127.0.0.1:7001 --data state1 \
 //!     --peer 2=127.0.0.1:7002 --peer 3=127.0.0.1:7003
 //! ```
 //!
+//! Then add any number of clients:
+//!
+//! ```text
+//! cargo run --example node -- --client --peer 1=127.0.0.1:7001
+//! ```
+//!
 //! It reads one command a line and answers each with one line; `help` lists them. A line that starts
-//! with `@CLIENT` belongs to that client, whose commands run in order beside those of other clients.
+//! with `@CALLER` belongs to that caller, whose commands run in order beside those of other callers.
 
-mod client;
+mod caller;
 mod flags;
 mod input;
 mod membership;

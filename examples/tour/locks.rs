@@ -19,8 +19,12 @@ pub(crate) fn contend(algorithm: AnyAlgorithm, crash: bool) -> Story {
     let size =
         if matches!(algorithm, AnyAlgorithm::Centralized(_) | AnyAlgorithm::Maekawa(_)) { 4 } else { 3 };
     let mut recorder = Recorder::new(cluster_in_view(size, algorithm), move |message| match message {
-        views::Message::Service(_, locks::Message::Algorithm(_, time, message)) => {
-            Some((algorithm_name, show(message), Some(*time)))
+        views::Message::Service(
+            _,
+            locks::Message::Algorithm(_, time, message) | locks::Message::Answer(_, time, message),
+        ) => {
+            // Under a coordinator the time has the epoch in front, as in a token.
+            Some((algorithm_name, show(message), Some(time & entente_core::FencingToken::MAX_TIME)))
         }
         _ => None,
     });

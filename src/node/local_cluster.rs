@@ -66,22 +66,31 @@ impl Node {
 impl LocalCluster {
     fn start(&self, at: usize, id: NodeId) -> Result<Node, Error> {
         let builder = Node::builder(id).storage(self.storages[at].clone());
+        let others = self.nodes.iter().map(Node::id).filter(|other| *other != id && !other.is_client());
         (self.configure)(match at < self.founders {
             true => builder.transport(self.network.transport(id)),
-            false => {
-                let others = self.nodes.iter().map(Node::id).filter(|other| *other != id);
-                builder.transport(self.network.transport(id).with_peers(others)).join()
-            }
+            false if id.is_client() => Node::client(self.network.client().with_peers(others)),
+            false => builder.transport(self.network.transport(id).with_peers(others)).join(),
         })
         .start()
     }
 
     /// Starts one more node, which [joins](Builder::join) with no vote.
     pub fn join(&mut self, id: impl Into<NodeId>) -> Result<&Node, Error> {
-        let (at, id) = (self.nodes.len(), id.into());
+        let id = id.into();
         if self.nodes.iter().any(|node| node.id() == id) {
             return Err(Error::Invalid(format!("the cluster has a node {id} already")));
         }
+        self.add(id)
+    }
+
+    /// Starts a [client](Node::client), which draws its own id.
+    pub fn client(&mut self) -> Result<Node, Error> {
+        self.add(NodeId::client(0)).cloned()
+    }
+
+    fn add(&mut self, id: NodeId) -> Result<&Node, Error> {
+        let at = self.nodes.len();
         self.storages.resize_with(at + 1, MemoryStorage::new);
         self.nodes.push(self.start(at, id)?);
         Ok(&self.nodes[at])
@@ -122,7 +131,7 @@ impl LocalCluster {
     }
 
     /// Starts a node again on its storage, after crashing it if it is running. Handles to its last
-    /// incarnation stay shut down.
+    /// incarnation stay shut down. A client comes back under a new id.
     pub fn restart(&mut self, id: impl Into<NodeId>) -> Result<&Node, Error> {
         let id = id.into();
         self.crash(id);

@@ -16,7 +16,7 @@ fn cluster_with(configure: impl Fn(Builder) -> Builder + Send + Sync + 'static) 
 }
 
 /// Has the owners take two locks in opposite order, and the victim let go. Returns the report.
-fn cross([one, other]: [&Owner; 2]) -> Deadlock {
+pub(crate) fn cross([one, other]: [&Owner; 2]) -> Deadlock {
     let held = [one.lock("x").unwrap(), other.lock("y").unwrap()];
     let (outcome, survivor, victim) = match block_on(select(one.lock_async("y"), other.lock_async("x"))) {
         Either::Left((outcome, survivor)) => (outcome, survivor, 0),
@@ -34,7 +34,7 @@ fn waits_for(node: &Node, name: &str) {
 }
 
 #[test]
-fn two_clients_on_two_processes_get_one_deadlock_and_the_other_goes_on() {
+fn two_callers_on_two_processes_get_one_deadlock_and_the_other_goes_on() {
     let cluster = Processes::start(2, &["--lease-ms", "4000"]);
     cluster[1].lock("apples");
     cluster[2].lock("pears");

@@ -183,6 +183,11 @@ impl<P: Protocol> Driver<P> {
         self.link.introduce(peer);
     }
 
+    /// Drops the link to a peer with all that is on it, as [`Context::forget`](crate::Context::forget) does.
+    pub fn drop_link(&mut self, peer: NodeId) {
+        self.link.forget(peer);
+    }
+
     /// Notes why the transport and a peer won't talk.
     pub fn refused(&mut self, peer: NodeId, reason: &str) {
         self.link.note_refusal(peer, reason);

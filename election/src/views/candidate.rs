@@ -138,7 +138,7 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     /// The node that has the first right to propose: a leader stays for as long as it can.
-    fn incumbent(&self, working: bool, cx: &Cx<'_, E, S>) -> Option<NodeId> {
+    pub(super) fn incumbent(&self, working: bool, cx: &Cx<'_, E, S>) -> Option<NodeId> {
         if working {
             return self.current.as_ref().map(|current| current.view().leader());
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use entente_core::{FencingToken, Member, NodeId, Service, Time};
+use entente_core::{FencingToken, Member, NodeId, Service, Time, View};
 
 use super::configuration::Origin;
 use super::interface::{Event, Leader, Timer};
@@ -92,11 +92,8 @@ impl<E: Election, S: Service> Views<E, S> {
             }
         }
         // A follower that has lost touch with the leader alone must not end a tenure that can go on without it.
-        let can_go_on = |leader| {
-            graph.linked(cx.id(), leader)
-                && graph.summary(leader).is_some_and(|it| it.leader == Some(leader) && it.stands)
-        };
-        if self.serving().is_some_and(|it| can_go_on(it.leader()) && deposes(it.leader())) {
+        let leader = self.serving().map(View::leader);
+        if leader.is_some_and(|leader| self.incumbent(false, cx) == Some(leader) && deposes(leader)) {
             return Some(Objection::Deposes);
         }
         let is_missed = |it: &Member| {

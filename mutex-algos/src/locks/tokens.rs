@@ -86,6 +86,7 @@ impl<A: Algorithm> Table<A> {
     /// Whether the coordinator must wait for a new epoch.
     #[inline]
     pub(super) fn is_exhausted(&self) -> bool {
-        self.time_in_epoch() >= LAST_TIME
+        // Tests shorten epochs, and so reach this too.
+        self.time_in_epoch() >= LAST_TIME.min(self.config.epoch_length * ALLOWANCE)
     }
 }

@@ -149,6 +149,14 @@ impl<P: Protocol> Sim<P> {
         links_across(&side, &self.ids()).into_iter().for_each(|(from, to)| self.cut(from, to));
     }
 
+    /// Has a node drop its link to a peer, with the messages that are on their way in either direction. The
+    /// peer is told of a gap, and the node meets the peer anew.
+    pub fn drop_link(&mut self, id: impl Into<NodeId>, peer: impl Into<NodeId>) {
+        let (id, peer) = (id.into(), peer.into());
+        self.trace(format_args!("{id} drops its link to {peer}"));
+        self.drive(id, |driver, _, _| driver.drop_link(peer));
+    }
+
     /// Releases every link.
     pub fn heal(&mut self) {
         self.network.obstructed().into_iter().for_each(|(from, to)| self.release(from, to));

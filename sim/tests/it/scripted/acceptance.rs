@@ -3,11 +3,12 @@
 use entente_core::NodeId;
 use entente_mutex_algos::locks;
 
-use super::scene::{Scene, leases, stack, voters};
+use super::scene::{Scene, among_peers, leases, voters};
 
-/// Nodes 1 and 3 in a view, and node 2 just started, so that a view change is a lease away.
+/// Nodes 1 and 3 in a view, and node 2 just started, so that a view change is a lease away. Their algorithm
+/// stops between views. For one that doesn't, see `tenures.rs`.
 fn joining() -> Scene {
-    let mut scene = Scene::running(3);
+    let mut scene = Scene::of(3, |_| among_peers(voters(3), locks::Config::default())).started();
     scene.crash(2);
     scene.await_view(&[1, 3]);
     scene.start(2);
@@ -107,8 +108,8 @@ fn a_message_that_comes_before_its_view_is_installed_is_kept() {
 fn a_message_of_an_older_view_is_dropped() {
     let mut scene = joining();
 
-    // The request crosses the proposal. Node 1 asks again in the new view, and if the coordinator
-    // took both, it would make a grant that nobody ever gives back.
+    // The request crosses the proposal. Node 1 asks again in the new view, and if the others
+    // took both, it would count their answers twice.
     scene.await_message(1, 3, "PreVoteGranted");
     let crossing = scene.ask(1, "x");
     assert_eq!(scene.await_grant(&crossing, 0.1).epoch(), 3);
@@ -146,7 +147,7 @@ fn a_leader_stays_when_a_higher_rank_returns() {
 #[test]
 fn a_new_epoch_begins_before_the_time_in_a_token_runs_out() {
     let short = entente_mutex_algos::internal::with_epoch_length(locks::Config::default(), 20);
-    let mut scene = Scene::of(3, move |_| stack(voters(3), short)).started();
+    let mut scene = Scene::of(3, move |_| among_peers(voters(3), short)).started();
     let (held, _) = scene.lock(2, "held");
     for _ in 0..100 {
         let (claim, token) = scene.lock(1, "x");

@@ -3,6 +3,7 @@
 //! Times are in leases. `tools/mutants.py` takes each rule out, and names the test that must fail.
 
 mod acceptance;
+mod backoff;
 mod changes;
 mod elections;
 mod identity;
@@ -11,3 +12,6 @@ mod locks;
 mod progress;
 mod restarts;
 mod scene;
+mod sessions;
+mod succession;
+mod tenures;

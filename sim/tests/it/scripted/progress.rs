@@ -50,6 +50,7 @@ fn a_node_whose_disk_hangs_is_left_out_until_it_recovers() {
     for hung in [1, 5] {
         let mut scene = Scene::running(5);
         let (held, _) = scene.lock(2, "held");
+        scene.lock(4, "x");
 
         // Its heartbeats go on, but it can't accept the view that the crash calls for.
         scene.stall_disk(hung, leases(8.0));

@@ -8,6 +8,7 @@ use std::time::Duration;
 use entente_core::{FencingToken, NodeId, View};
 use entente_election::AnyElection;
 use entente_election::views::{self, Config, Message, Views};
+use entente_mutex_algos::algorithms::RicartAgrawala;
 use entente_mutex_algos::locks::{self, Acquire, Request, Ticket};
 use entente_mutex_algos::{AnyAlgorithm, Locks, Name};
 use entente_sim::locks::{Checker, Event, Stack};
@@ -28,6 +29,11 @@ pub(super) fn stack(config: Config, locks: locks::Config) -> Protocol {
     Views::new(config, AnyElection::default(), Locks::new(AnyAlgorithm::default(), locks))
 }
 
+/// Like [`stack`], with an algorithm that needs every member's answer, and so stops between views.
+pub(super) fn among_peers(config: Config, locks: locks::Config) -> Protocol {
+    Views::new(config, AnyElection::default(), Locks::new(RicartAgrawala::new().into(), locks))
+}
+
 /// One request for a lock, and the guard that may come of it.
 #[derive(Clone, Debug)]
 pub(super) struct Claim(NodeId, Ticket, Name);
@@ -38,20 +44,26 @@ pub(super) struct Scene {
     checker: Checker,
     tickets: u64,
     events: Vec<(NodeId, Event)>,
-    /// Sender, receiver and text of each message but heartbeats.
+    /// Sender, receiver and text of each message but heartbeats, pings and pongs.
     sent: Rc<RefCell<Vec<(u64, u64, String)>>>,
 }
 
 impl Scene {
     /// Machines 1 to `nodes`, none of them running.
     pub(super) fn of(nodes: u64, mut spawn: impl FnMut(u64) -> Protocol + 'static) -> Self {
-        let (mut sim, sent) = (Sim::new(0, 1..=nodes, move |id| spawn(id.0)), Rc::new(RefCell::new(vec![])));
+        let spawn = move |id: NodeId| match id.is_client() {
+            true => stack(Config::joining([NodeId(1)]), locks::Config::default()),
+            false => spawn(id.0),
+        };
+        let (mut sim, sent) = (Sim::new(0, 1..=nodes, spawn), Rc::new(RefCell::new(vec![])));
         sim.set_weather(Weather::steady(leases(0.001)));
         sim.set_disk_delay(leases(0.001)..=leases(0.001));
         (1..=nodes).for_each(|id| sim.set_drift(id, 0));
         let log = sent.clone();
         sim.tap(move |it| {
-            if !it.arrived && !matches!(it.message, Message::Heartbeat(_)) {
+            if !it.arrived
+                && !matches!(it.message, Message::Heartbeat(_) | Message::Ping(_) | Message::Pong(_))
+            {
                 log.borrow_mut().push((it.from.0, it.to.0, brief(it.message)));
             }
         });
@@ -75,6 +87,25 @@ impl Scene {
         self.await_view(&everyone);
         self.wait(1.05);
         self
+    }
+
+    /// Starts a client that knows only of node 1, waits until it has met the voters, and gives its id.
+    pub(super) fn client(&mut self) -> u64 {
+        self.client_with_drift(0)
+    }
+
+    pub(super) fn client_with_drift(&mut self, ppm: i32) -> u64 {
+        let id = NodeId::client(self.ids().len() as u64);
+        self.add(id);
+        self.set_drift(id, ppm);
+        self.start(id);
+        self.wait(0.03);
+        id.0
+    }
+
+    /// How many sessions a voter backs.
+    pub(super) fn sessions_at(&self, voter: u64) -> usize {
+        self.protocol(voter).unwrap().status(NodeId(voter)).sessions
     }
 
     fn judge(&mut self) {

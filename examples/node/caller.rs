@@ -1,4 +1,4 @@
-//! One client: an owner of locks and of a transaction, and the commands that it can be given.
+//! One caller: an owner of locks and of a transaction, and the commands that it can be given.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -32,7 +32,7 @@ const USAGE: &[&str] = &[
 /// Ready once the input has ended.
 pub(crate) type Closed = Shared<BoxFuture<'static, ()>>;
 
-pub(crate) struct Client {
+pub(crate) struct Caller {
     node: Node,
     owner: Owner,
     guards: HashMap<String, Guard>,
@@ -40,7 +40,7 @@ pub(crate) struct Client {
     closed: Closed,
 }
 
-impl Client {
+impl Caller {
     pub(crate) fn new(node: &Node, closed: Closed) -> Self {
         Self {
             node: node.clone(),
@@ -54,8 +54,8 @@ impl Client {
     /// The reply to a command, or what is wrong with it.
     pub(crate) fn run(&mut self, command: &str) -> Result<String, String> {
         let mut words = command.split_whitespace();
-        let verb = words.next().ok_or("a command must follow the client's name")?.to_lowercase();
-        let not_held = |name| format!("this client doesn't hold `{name}`");
+        let verb = words.next().ok_or("a command must follow the caller's name")?.to_lowercase();
+        let not_held = |name| format!("this caller doesn't hold `{name}`");
         let arguments: Vec<&str> = words.collect();
         if let Some(reply) = crate::membership::run(&self.node, &verb, &arguments)? {
             return Ok(reply);
@@ -85,7 +85,7 @@ impl Client {
             }),
             ("status", []) => Ok(self.node.status().to_string()),
             ("help", _) => {
-                Ok(format!("commands: {}; put @CLIENT first to act as that client", USAGE.join(", ")))
+                Ok(format!("commands: {}; put @CALLER first to act as that caller", USAGE.join(", ")))
             }
             _ => Err(match USAGE.iter().find(|usage| usage.split(' ').next() == Some(&verb)) {
                 Some(usage) => format!("write it as: {usage}"),
