@@ -64,8 +64,8 @@ fn clients_share_locks_and_permits_with_members() {
     one.try_lock("x").unwrap().release();
 
     let held = [&one, &cluster[0]].map(|node| node.semaphore("pool", 5).acquire(2).unwrap());
-    assert!(matches!(other.semaphore("pool", 5).try_acquire(2), Err(Error::Busy { .. })));
-    assert!(other.semaphore("pool", 5).try_acquire(1).unwrap().is_valid());
+    assert!(matches!(other.semaphore("pool", 5).request(2).unless_busy().wait(), Err(Error::Busy { .. })));
+    assert!(other.semaphore("pool", 5).request(1).unless_busy().wait().unwrap().is_valid());
     assert!(held.iter().all(Guard::is_valid));
 }
 
@@ -99,7 +99,8 @@ fn a_deadlock_through_clients_has_the_victim_that_the_clusters_rule_picks() {
     let (cluster, [one, other]) = cluster_with(|it| it.deadlock_victim(Victim::LowestPriority));
     for (first, second) in [(&one, &other), (&one, &cluster[0]), (&cluster[2], &other)] {
         // The default rule would pick the second, which is younger.
-        let (low, high) = (first.owner().named("low").priority(1), second.owner().named("high").priority(2));
+        let (low, high) = (first.owner().named("low"), second.owner().named("high"));
+        high.set_priority(1);
         assert_eq!(cross([&low, &high]).victim(), "low");
     }
 }
