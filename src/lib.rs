@@ -1,7 +1,7 @@
 //! Locks, leader election and transactions among the copies of a service, with no server to run.
 //!
-//! Each copy starts a [`Node`] that knows the others. A [`Guard`] shows that a lock is held, and
-//! carries a [`FencingToken`] that is higher than that of every earlier grant.
+//! Each copy starts a [`Node`]: three as voters, and any number as [clients](Node::client). A [`Guard`]
+//! shows that a lock is held, and carries a [`FencingToken`] that is higher than that of every earlier grant.
 //!
 //! ```
 //! use entente::Node;
@@ -66,6 +66,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/algorithms.md")]
 struct Algorithms;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/clients.md")]
+struct Clients;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/deadlocks.md")]
