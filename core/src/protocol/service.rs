@@ -67,7 +67,7 @@ pub enum SessionEvent {
     Inherited(Vec<NodeId>),
     /// This client has a new session, in which it holds nothing yet.
     Opened(NodeId),
-    /// The guards of this client, or of this member that is leaving, have ended.
+    /// The guards of this client or member have ended. A member may run again in a later view.
     Ended(NodeId),
     /// At a client: it gets no session, since the cluster has as many as it may.
     Refused,

@@ -21,6 +21,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         self.choose_cluster(cx);
         self.refresh_summary(cx);
+        self.free_expired_members(cx);
         self.step_down_if_retiring(cx);
         let working = self.is_working(cx);
         let members = self.choose_members(cx);

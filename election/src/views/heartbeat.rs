@@ -19,6 +19,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         self.next_beat = cx.now() + self.config.beat();
         cx.set_timer_at(Timer::Beat, self.next_beat);
+        self.distrust_silent_members(cx);
         let revision = self.revision;
         if self.refresh_summary(cx) || !self.campaign.at_rest {
             self.review(cx);
@@ -57,6 +58,7 @@ impl<E: Election, S: Service> Views<E, S> {
             initialized: self.stored.initialized,
             ready: self.ready_at <= cx.now(),
             stalled: self.is_stalled(cx.now()),
+            expired: self.expired_members(cx.now()),
             accepted_cluster: self.stored.accepted_cluster.filter(|_| self.cluster().is_none()),
             replica: self.config.replica,
             rank: self.config.rank,

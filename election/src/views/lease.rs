@@ -45,15 +45,28 @@ impl Given {
         self.trusted.retain(|member| view.contains(*member));
     }
 
-    pub(super) fn install(&mut self, view: &View) {
+    pub(super) fn install(&mut self, view: &View, now: Time) {
         self.trusted = view.members().iter().copied().collect();
-        self.until.retain(|member, _| view.contains(*member));
+        // A member that is taken back starts afresh, or it would be found expired before its next heartbeat.
+        self.until.retain(|member, until| view.contains(*member) && now < *until);
     }
 
     /// Takes back the lease of a node that has ended its guards.
     pub(super) fn take_back(&mut self, member: Member) {
         self.trusted.remove(&member);
         self.until.remove(&member);
+    }
+
+    /// Stops trusting each member whose lease has run out, and says whether there was any.
+    pub(super) fn distrust_expired(&mut self, now: Time) -> bool {
+        let before = self.trusted.len();
+        self.trusted.retain(|member| self.until.get(member).is_none_or(|until| now < *until));
+        self.trusted.len() < before
+    }
+
+    /// Whether `member` has no lease from this node, and gets none.
+    pub(super) fn is_over(&self, member: Member, now: Time) -> bool {
+        !self.trusts(member) && self.until.get(&member).is_none_or(|until| *until <= now)
     }
 
     /// When the last lease of anyone outside `view` ends. An earlier incarnation of a member is outside.

@@ -203,7 +203,7 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(super) fn on_recorded(&mut self, epoch: u64, cx: &mut Cx<'_, E, S>) {
         let Some(current) = self.current.as_mut().filter(|it| it.view().epoch() == epoch) else { return };
         current.stage = Stage::Installed;
-        self.given.install(current.view());
+        self.given.install(current.view(), cx.now());
         self.backoff.on_install(current.view(), cx.now(), self.config.lease);
         self.held.install(&current.proposal.roster);
         // New members need a lease now, and old ones lose nothing by an early one.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use entente_core::{NodeId, Time, View};
+use entente_core::{Member, NodeId, Time, View};
 use serde::{Deserialize, Serialize};
 
 use super::change::{Change, Declined};
@@ -126,6 +126,8 @@ pub(super) struct Summary {
     pub(super) ready: bool,
     /// A write to its disk is overdue.
     pub(super) stalled: bool,
+    /// Members that have no lease from it, and can get none until it has accepted a higher epoch.
+    pub(super) expired: Vec<Member>,
     /// It is a voter in a quorum whose members all hear each other.
     pub(super) stands: bool,
     /// The id that it has accepted for the cluster, until it knows that one was installed.

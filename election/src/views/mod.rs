@@ -10,7 +10,7 @@
 //!    leases that it gave to those left out, and answers (`member.rs`).
 //! 6. When all have answered the view is installed, and each member's service resumes in it.
 //!
-//! A coordinated service isn't suspended while its leader stays (`tenure.rs`), and also serves clients, which
+//! A coordinated service isn't suspended while its leader stays (`tenure.rs`, `expiry.rs`), and also serves clients, which
 //! are in no view (`sessions/`). A member that keeps failing waits longer each time (`backoff.rs`).
 //!
 //! Voters change one step at a time, each step being a view (`reconfiguration.rs`). Nodes that join find the
@@ -39,6 +39,7 @@ mod backoff;
 mod candidate;
 mod directory;
 mod disk;
+mod expiry;
 mod heartbeat;
 mod identity;
 mod member;

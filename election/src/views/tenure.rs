@@ -6,7 +6,7 @@
 //! leader's proposal. No other leader can have served in that time: a view with this leader in it needs its
 //! acceptance, and one without it waits for its lease to end.
 
-use entente_core::{Context, Effect, Member, NodeId, PeerEvent, Service, SessionEvent, View};
+use entente_core::{Context, Effect, Member, NodeId, PeerEvent, Service, View};
 
 use super::interface::{Event, Timer};
 use super::message::{Message, Proposal};
@@ -187,13 +187,6 @@ impl<E: Election, S: Service> Views<E, S> {
             self.suspend(cx);
         } else {
             self.in_service(cx, |service, cx| service.on_peer(peer, event, cx));
-        }
-    }
-
-    /// A member that leaves has ended its guards, so its names need not wait for the next view.
-    pub(super) fn free_names_of(&mut self, member: Member, cx: &mut Cx<'_, E, S>) {
-        if self.own_tenure(cx).is_some_and(|tenure| tenure.view.contains(member)) {
-            self.in_service(cx, |service, cx| service.on_session(SessionEvent::Ended(member.id), cx));
         }
     }
 }

@@ -167,7 +167,8 @@ impl Coordinator {
                 self.grant_if_recovered(cx);
             }
             SessionEvent::Opened(client) => self.open(client),
-            SessionEvent::Ended(node) => self.close(node, table, cx),
+            SessionEvent::Ended(client) if client.is_client() => self.close(client, Stage::Gone, table, cx),
+            SessionEvent::Ended(member) => self.close(member, Stage::Unreported, table, cx),
             _ => {}
         }
     }
@@ -186,7 +187,7 @@ impl Coordinator {
             self.accounts.keys().copied().collect::<Vec<_>>().into_iter().for_each(|it| self.on_gap(it, cx));
         }
         for member in before.members().iter().filter(|member| !view.contains(**member)) {
-            self.close(member.id, table, cx);
+            self.close(member.id, Stage::Gone, table, cx);
         }
         view.members().iter().filter(|member| !before.contains(**member)).for_each(|it| self.open(it.id));
         self.purge_slice(table, cx);
@@ -197,8 +198,9 @@ impl Coordinator {
         self.accounts.entry(node).or_default().stage = Stage::Unreported;
     }
 
-    fn close<A: Algorithm>(&mut self, node: NodeId, table: &mut Table<A>, cx: &mut Cx<'_, A>) {
-        self.forget(node, Stage::Gone, table);
+    /// Frees all the names of a node whose guards have ended.
+    fn close<A: Algorithm>(&mut self, node: NodeId, stage: Stage, table: &mut Table<A>, cx: &mut Cx<'_, A>) {
+        self.forget(node, stage, table);
         self.purge(node, FREED_AT_ONCE, table, cx);
     }
 

@@ -50,14 +50,13 @@ fn a_node_whose_disk_hangs_is_left_out_until_it_recovers() {
     for hung in [1, 5] {
         let mut scene = Scene::running(5);
         let (held, _) = scene.lock(2, "held");
-        scene.lock(4, "x");
 
         // Its heartbeats go on, but it can't accept the view that the crash calls for.
         scene.stall_disk(hung, leases(8.0));
         scene.crash(4);
         scene.wait(1.0);
-        let waiting = scene.ask(3, "x");
-        scene.await_grant(&waiting, 3.0);
+        assert!(scene.within(3.0, |scene| scene.view(3).is_some_and(|view| view.members().len() == 3)));
+        scene.lock(3, "x");
         assert_eq!(scene.protocol(3).unwrap().status(NodeId(3)).stalled, [NodeId(hung)]);
 
         scene.wait(4.0);

@@ -88,6 +88,50 @@ fn a_member_that_leaves_frees_its_names_without_waiting_for_the_next_view() {
 }
 
 #[test]
+fn a_dead_members_names_wait_for_no_other_failure_and_no_disk() {
+    let mut scene = Scene::new(6, voters(3)).started();
+    scene.lock(4, "x");
+    let waiting = scene.ask(1, "x");
+    scene.stall_disk(2, leases(1.9));
+    for joiner in 4..=6 {
+        scene.crash(joiner);
+        scene.wait(0.35);
+    }
+    scene.await_grant(&waiting, 0.06);
+}
+
+#[test]
+fn a_member_that_only_the_leader_has_stopped_hearing_keeps_its_names_while_its_lease_runs() {
+    let mut scene = Scene::new(4, voters(3)).started();
+    let (held, _) = scene.lock(4, "x");
+    let waiting = scene.ask(3, "x");
+
+    // The other voters never get the proposal that would leave it out, so they go on acknowledging it.
+    (1..=2).for_each(|voter| scene.hold_ordered(3, voter));
+    scene.sever(3, 4);
+    assert!(!scene.within(2.0, |scene| !scene.holds(&held) || scene.holds(&waiting)));
+    (1..=2).for_each(|voter| scene.release(3, voter));
+    scene.await_grant(&waiting, 2.2);
+}
+
+#[test]
+fn a_voter_that_has_named_a_member_as_expired_gives_it_no_lease_until_the_next_view() {
+    let mut scene = Scene::new(4, voters(3)).started();
+    scene.lock(4, "x");
+    let waiting = scene.ask(3, "x");
+
+    // No view can be agreed. Its lease rests on nodes 2 and 3, and then it would rest on 1 and 3.
+    (1..=2).for_each(|voter| scene.hold_ordered(3, voter));
+    scene.sever(1, 4);
+    scene.wait(1.3);
+    scene.release(1, 4);
+    scene.release(4, 1);
+    scene.wait(0.3);
+    scene.sever(2, 4);
+    scene.await_grant(&waiting, 1.2);
+}
+
+#[test]
 fn the_coordinator_steps_over_the_tokens_that_a_dead_node_granted_from_its_cache() {
     // The second count is past the allowance, so the client must have asked again in between.
     for grants in [100, 140_000] {
