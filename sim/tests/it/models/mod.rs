@@ -2,6 +2,7 @@
 //!
 //! The tests that are ignored have deeper bounds. `docs/testing.md` states them all.
 
+mod coordinator;
 mod elections;
 mod explore;
 mod locks;
