@@ -62,13 +62,10 @@ impl<E: Election, S: Service> Views<E, S> {
 
     pub(super) fn ping(&mut self, to: NodeId, cx: &mut Cx<'_, E, S>) {
         let Client { contacts, number, phase, .. } = &mut self.sessions.client;
-        if let Some(contact) = contacts.get_mut(&to) {
-            contact.unanswered_since.get_or_insert(cx.now());
-        }
-        cx.signal(
-            to,
-            Message::Ping(Ping { number: *number, phase: *phase, sent: cx.now(), cluster: self.identified }),
-        );
+        let (sent, cluster) = (cx.now(), self.identified);
+        let since = contacts.get_mut(&to).map(|contact| *contact.unanswered_since.get_or_insert(sent));
+        let is_unanswered = since.is_some_and(|since| since + self.config.lease <= sent);
+        cx.signal(to, Message::Ping(Ping { number: *number, phase: *phase, sent, cluster, is_unanswered }));
     }
 
     /// Opens a session after a request, if the service now needs one.

@@ -141,6 +141,8 @@ impl<E: Election, S: Service> Views<E, S> {
                 self.tell_service(SessionEvent::Ended(client.id), cx);
                 self.hear_as_leader(client, ping, cx);
             }
+            // A client that doesn't hear us never learns that its names are wanted, so it counts as silent.
+            Some(_) if ping.is_unanswered => {}
             Some(record) if ping.session(client) == Some(record.session) => record.heard = cx.now(),
             Some(_) => {}
             None if ping.phase == Phase::Opening && has_room => {

@@ -36,6 +36,8 @@ pub struct Ping {
     pub(super) sent: Time,
     /// The cluster that it belongs to, once it has seen one working.
     pub(super) cluster: Option<ClusterId>,
+    /// Whether it has had no answer from the receiver for a lease.
+    pub(super) is_unanswered: bool,
 }
 
 impl Ping {

@@ -65,6 +65,16 @@ fn a_client_that_hears_all_but_the_leader_expires_within_two_leases() {
     assert!(!scene.holds(&held));
 }
 
+/// The leader hears every ping, and the client never hears that its cached name is wanted.
+#[test]
+fn a_client_that_is_heard_by_the_leader_and_does_not_hear_it_expires_within_three_leases() {
+    let (mut scene, client, held) = with_holder(3);
+    scene.unlock(&held);
+    scene.cut(3, client);
+    let waiting = scene.ask(1, "x");
+    scene.await_grant(&waiting, 3.0);
+}
+
 #[test]
 fn a_client_with_a_minority_expires_and_opens_another_session_by_itself() {
     let (mut scene, client, held) = with_holder(3);
