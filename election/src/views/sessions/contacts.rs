@@ -175,7 +175,13 @@ impl<E: Election, S: Service> Views<E, S> {
         {
             (contact.is_heard, contact.leader) = (false, None);
         }
-        let has_moved_on = |id| contacts.get(&id).is_some_and(|it| it.leader.is_some() && !it.is_heard);
+        // A pong may overtake a welcome, so one that names no cluster shows nothing.
+        let is_foreign = |welcome: &Welcome| welcome.cluster.is_some() && welcome.cluster != self.identified;
+        let has_moved_on = |id| {
+            contacts
+                .get(&id)
+                .is_some_and(|it| it.leader.is_some() && it.welcome.as_deref().is_some_and(is_foreign))
+        };
         if self.identified.is_some() && self.stored.configuration.roster.is_majority(has_moved_on) {
             cx.emit_now(Event::Outlived);
             return self.leave(cx);

@@ -75,6 +75,22 @@ fn a_client_that_is_heard_by_the_leader_and_does_not_hear_it_expires_within_thre
     scene.await_grant(&waiting, 3.0);
 }
 
+/// Voters 2 and 3 have welcomed it before the founding, so their last word is that they have no cluster.
+#[test]
+fn a_client_does_not_take_voters_whose_welcome_is_late_for_those_of_another_cluster() {
+    let mut scene = Scene::new(3, voters(3));
+    (1..=3).for_each(|voter| scene.stall_disk(voter, leases(0.3)));
+    scene.start_all();
+    let client = scene.client();
+    scene.wait(0.1);
+    [2, 3].into_iter().for_each(|voter| scene.hold_ordered(voter, client));
+    scene.await_view(&[1, 2, 3]);
+    scene.wait(1.0);
+    scene.heal();
+    assert!(!scene.has_told(client, |event| *event == Event::Outlived));
+    scene.lock(client, "x");
+}
+
 #[test]
 fn a_client_with_a_minority_expires_and_opens_another_session_by_itself() {
     let (mut scene, client, held) = with_holder(3);
