@@ -3,7 +3,9 @@
 //! It begins with any one member, which tells it the rest. It belongs to the first cluster that it sees working.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use entente_core::{FencingToken, Incarnation, Member, NodeId, PeerEvent, Service, Settings, Time};
 
@@ -15,6 +17,10 @@ use crate::views::interface::{Event, Leader};
 use crate::views::roster::Roster;
 use crate::views::state::{Cx, Views};
 use crate::views::status::Status;
+
+/// The leases that a client takes from a welcome. A shorter one would leave no time between pings, and sums
+/// of a longer one could overflow.
+const SOUND_LEASES: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1 << 32);
 
 /// A member that a client has met.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -66,7 +72,7 @@ impl<E: Election, S: Service> Views<E, S> {
         welcome: Arc<Welcome>,
         cx: &mut Cx<'_, E, S>,
     ) {
-        let is_sound = !welcome.lease.is_zero() && welcome.lease.as_secs() <= u32::MAX.into();
+        let is_sound = SOUND_LEASES.contains(&welcome.lease);
         let Some(contact) = self.sessions.client.contacts.get_mut(&from).filter(|_| is_sound) else { return };
         contact.welcome = Some(welcome.clone());
         let is_ours = self.identified.is_none() || self.identified == welcome.cluster;
