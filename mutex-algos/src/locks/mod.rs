@@ -23,9 +23,7 @@ mod usage;
 
 use std::collections::BTreeMap;
 
-use entente_core::{
-    Context, LamportClock, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, View,
-};
+use entente_core::{Context, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, View};
 
 use self::announcements::{Announcements, Observed};
 use self::coordinator::Coordinator;
@@ -241,7 +239,7 @@ impl<A: Algorithm> Protocol for Locks<A> {
     type Timer = Timer;
 
     fn start(&mut self, cx: &mut Context<'_, Self>) {
-        self.table.clock = LamportClock::new(cx.id());
+        self.table.reset_clock(cx.id());
         self.table.view = self.bare.clone();
         self.table.running = self.bare.is_some();
         self.table.coordinated = self.is_coordinated();
@@ -299,9 +297,8 @@ impl<A: Algorithm> Protocol for Locks<A> {
 impl<A: Algorithm> Service for Locks<A> {
     fn resume(&mut self, view: &View, cx: &mut Context<'_, Self>) {
         self.table.view = Some(view.clone());
-        if !self.table.coordinated {
-            self.table.clock = LamportClock::new(cx.id());
-        } else if view.leader() == cx.id() {
+        self.table.reset_clock(cx.id());
+        if self.table.coordinated && view.leader() == cx.id() {
             self.table.begin_epoch(view.epoch());
             self.coordinator = Some(Coordinator::new(view));
         }

@@ -9,7 +9,7 @@
 //! epoch, so under one each node stays within an [`ALLOWANCE`] of what it last heard, and the coordinator
 //! steps over that much. The time on its messages is a whole token, so only the coordinator begins an epoch.
 
-use entente_core::FencingToken;
+use entente_core::{FencingToken, LamportClock, NodeId};
 
 use super::table::Table;
 use crate::Algorithm;
@@ -54,9 +54,15 @@ impl<A: Algorithm> Table<A> {
         if *issued >= heard.saturating_add(ALLOWANCE) {
             return None;
         }
-        *issued = (*issued).max(*heard) + 1;
+        *issued = (*issued).max(*heard).saturating_add(1);
         self.clock.observe(*issued);
         FencingToken::try_from(*issued).ok()
+    }
+
+    /// Forgets all times before this node reports. Later tokens are higher all the same: there is a new epoch,
+    /// or the coordinator steps over this node's allowance.
+    pub(super) fn reset_clock(&mut self, me: NodeId) {
+        (self.clock, self.allowance) = (LamportClock::new(me), Allowance::default());
     }
 
     /// At the coordinator: takes note of a node's time. No token of that node can be further ahead than
