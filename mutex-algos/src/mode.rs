@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// How a name is held: a number of units, and a limit on the units that may be held at once.
 ///
 /// Holds may exist at the same time if their units add up to no more than the lowest of their limits.
 /// Exclusive is one of one, and shared is one of any number.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Mode {
     units: u32,
     limit: u32,
@@ -43,6 +43,21 @@ impl Mode {
     /// Whether all of `modes` may be held at the same time.
     pub fn fit(modes: impl IntoIterator<Item = Self>) -> bool {
         Load::of(modes).fits()
+    }
+}
+
+/// A request that never fits would stand at the head of its queue for good, so it doesn't decode.
+impl<'de> Deserialize<'de> for Mode {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Unchecked {
+            units: u32,
+            limit: u32,
+        }
+
+        let Unchecked { units, limit } = Unchecked::deserialize(deserializer)?;
+        let refusal = || de::Error::custom(format_args!("a hold can't take {units} of {limit} permits"));
+        Self::permits(units, limit).ok_or_else(refusal)
     }
 }
 
