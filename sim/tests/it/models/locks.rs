@@ -205,7 +205,8 @@ fn algorithms() -> Vec<AnyAlgorithm> {
 
 /// Each algorithm, with nodes that keep what they can and with nodes that give up all at once.
 fn check(bounds: Bounds) {
-    let fits = |it: &&AnyAlgorithm| (it.shares() || !bounds.readers) && !(it.is_coordinated() && bounds.view_change);
+    let fits =
+        |it: &&AnyAlgorithm| (it.shares() || !bounds.readers) && !(it.is_coordinated() && bounds.view_change);
     for algorithm in algorithms().iter().filter(fits) {
         for kept in [0, 1] {
             let cluster = Cluster::new(algorithm, Config::default().cache(kept).linger(kept), bounds);

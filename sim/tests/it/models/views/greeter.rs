@@ -3,14 +3,17 @@
 use std::collections::BTreeSet;
 
 use entente_core::{Context, Never, NodeId, Protocol, Service, View};
+use entente_sim::{Violation, demand};
+
+use super::super::cluster::{Cluster, Subject};
 
 /// Greets every member as a view starts. It must get each one's greeting once, and in that view.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Greeter {
     /// The view that it runs in.
-    pub(super) view: Option<View>,
+    view: Option<View>,
     awaited: BTreeSet<NodeId>,
-    pub(super) complaint: Option<&'static str>,
+    complaint: Option<&'static str>,
 }
 
 impl Greeter {
@@ -21,6 +24,26 @@ impl Greeter {
 
     fn insist(&mut self, holds: bool, complaint: &'static str) {
         self.complaint = self.complaint.or((!holds).then_some(complaint));
+    }
+}
+
+impl Subject for Greeter {
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// While a service runs under a lease, no later view has started and nobody outside has a lease.
+    fn judge(cluster: &Cluster<Self>, node: usize) -> Result<(), Violation> {
+        if let Some(complaint) = cluster.nodes[node].views().service().complaint {
+            return Err(Violation::new(format!("at node {node}, {complaint}")));
+        }
+        for node in cluster.nodes.iter().filter(|node| cluster.leases.contains_key(&node.me())) {
+            let Some(view) = &node.views().service().view else { continue };
+            demand!(view.epoch() == cluster.newest_epoch, "{view:?} runs beside a later view");
+            let outsider = cluster.leases.keys().find(|holder| !view.contains(**holder));
+            demand!(outsider.is_none(), "{view:?} runs while {outsider:?} has a lease");
+        }
+        Ok(())
     }
 }
 

@@ -3,7 +3,6 @@
 //! After the last fault the cluster is left as it is for a while, and must serve if a majority is
 //! sound. Then everything is mended, and it must serve with all its nodes.
 
-mod cluster;
 mod greeter;
 
 use std::time::Duration;
@@ -12,13 +11,14 @@ use entente_core::internal::Input;
 use entente_core::{NodeId, Time, View};
 use entente_election::AnyElection;
 use entente_election::views::{Change, Config, Message, Request};
-use entente_sim::{Happening, Violation, demand};
+use entente_sim::{Violation, demand};
 
-use self::cluster::Cluster;
+use self::greeter::Greeter;
+use super::cluster::{self, BEAT, Fault, LEASE, next_beat, true_time};
 use super::explore::{NODES, World, explore, refute};
 
-const LEASE: Duration = Config::DEFAULT_LEASE;
-const BEAT: Duration = Duration::from_millis(250);
+type Cluster = cluster::Cluster<Greeter>;
+
 /// The most time from one fault to the next.
 const WINDOW: Duration = Duration::from_millis(1500);
 
@@ -53,15 +53,7 @@ impl Bounds {
 enum Move {
     /// On to the next moment at which a fault can make a difference.
     Run,
-    Hold(usize, usize),
-    Sever(usize, usize),
-    Isolate(usize),
-    Restart(usize),
-    Wipe(usize),
-    Leave(usize),
-    Pause(usize),
-    StallDisk(usize),
-    Mend,
+    Strike(Fault),
 }
 
 #[derive(Clone, Debug, PartialEq, Hash)]
@@ -72,13 +64,16 @@ struct Run {
     cluster: Option<Cluster>,
     /// The next fault comes by then, or not at all.
     window: Time,
-    /// Nodes that have left, and start again when all is mended.
-    left: [bool; 3],
 }
 
-fn next_beat(time: Time) -> Time {
-    let beat = BEAT.as_nanos() as u64;
-    Time::from_nanos((time.as_nanos() / beat + 1) * beat)
+/// The view in which all of its members run and have greeted each other, if there is one.
+fn serving(cluster: &Cluster) -> Option<&View> {
+    let served = |id: NodeId| {
+        let node = &cluster.nodes[id.0 as usize];
+        node.views().service().served().filter(|_| !node.paused)
+    };
+    let (leader, _) = cluster.checker.leader(true_time(cluster.now))?;
+    served(leader).filter(|view| view.ids().all(|id| served(id) == Some(view)))
 }
 
 impl Run {
@@ -91,66 +86,21 @@ impl Run {
         }
         let is_at_rest = !bounds.from_founding && bounds.change.is_none();
         let window = cluster.now + if is_at_rest { Duration::ZERO } else { BEAT };
-        Self { bounds, cluster: Some(cluster), window, left: [false; 3] }
+        Self { bounds, cluster: Some(cluster), window }
     }
 
-    fn strike(&mut self, cluster: &mut Cluster, fault: Move) -> Result<(), Violation> {
-        let mut hold = |from: usize, to: usize| cluster.links[from][to].held = from != to;
-        match fault {
-            Move::Hold(from, to) => hold(from, to),
-            Move::Sever(a, b) => [(a, b), (b, a)].into_iter().for_each(|(from, to)| hold(from, to)),
-            Move::Isolate(node) => {
-                NODES.into_iter().try_for_each(|peer| self.strike(cluster, Move::Sever(node, peer)))?
-            }
-            Move::Restart(node) => {
-                self.left[node] = false;
-                cluster.restart(node, &self.bounds.configs[node], self.bounds.election)?;
-            }
-            Move::Wipe(node) => {
-                cluster.nodes[node].disk = None;
-                cluster.observe(node, &Happening::Wiped)?;
-                self.strike(cluster, Move::Restart(node))?;
-            }
-            Move::Leave(node) => {
-                self.left[node] = true;
-                cluster.step(node, Input::Request(Request::Leave))?;
-            }
-            Move::Pause(node) => cluster.nodes[node].paused = true,
-            Move::StallDisk(node) => cluster.nodes[node].disk_stalled = true,
-            Move::Mend => {
-                cluster.links.iter_mut().flatten().for_each(|link| link.held = false);
-                cluster.nodes.iter_mut().for_each(|node| (node.paused, node.disk_stalled) = (false, false));
-                let left = self.left;
-                let mut stopped = NODES.into_iter().filter(|node| left[*node]);
-                stopped.try_for_each(|node| self.strike(cluster, Move::Restart(node)))?;
-            }
-            Move::Run => unreachable!("that is no fault"),
-        }
-        Ok(())
-    }
-
-    /// Whether two nodes that have been in a view have nothing wrong with them or between them.
-    fn has_sound_majority(&self, cluster: &Cluster) -> bool {
-        let is_sound = |node: usize| {
-            let (it, id) = (&cluster.nodes[node], NodeId(node as u64));
-            !(it.paused || it.disk_stalled || self.left[node] || it.views().status(id).blank.contains(&id))
-        };
-        let are_linked = |a: usize, b: usize| !cluster.links[a][b].held && !cluster.links[b][a].held;
-        [(0, 1), (0, 2), (1, 2)].into_iter().any(|(a, b)| is_sound(a) && is_sound(b) && are_linked(a, b))
-    }
-
-    fn recover(&mut self, mut cluster: Cluster) -> Result<(), Violation> {
+    fn recover(&self, mut cluster: Cluster) -> Result<(), Violation> {
         let serves = |cluster: &mut Cluster, members: usize| {
             let limit = cluster.now + 4 * LEASE;
-            while cluster.serving().is_none_or(|view| view.members().len() < members) {
+            while serving(cluster).is_none_or(|view| view.members().len() < members) {
                 demand!(cluster.advance(limit)?, "no view of {members} serves");
             }
             Ok(())
         };
-        if self.bounds.change.is_none() && self.has_sound_majority(&cluster) {
+        if self.bounds.change.is_none() && cluster.has_sound_majority() {
             serves(&mut cluster, 2)?;
         }
-        self.strike(&mut cluster, Move::Mend)?;
+        cluster.strike(Fault::Mend)?;
         let stragglers_arrive = cluster.now + BEAT;
         while cluster.advance(stragglers_arrive)? {}
         serves(&mut cluster, self.bounds.change.as_ref().map_or(3, |(_, remaining)| *remaining))
@@ -162,27 +112,27 @@ impl World for Run {
 
     fn moves(&self) -> Vec<Move> {
         let Some(cluster) = &self.cluster else { return Vec::new() };
-        let mut moves = vec![Move::Run];
+        let mut faults = Vec::new();
         for node in NODES.into_iter().filter(|_| self.bounds.faults > 0) {
             let (next, awake) = ((node + 1) % 3, !cluster.nodes[node].paused);
-            moves.extend([Move::Sever(node, next), Move::Isolate(node), Move::Restart(node)]);
-            // Only a minority may be without its storage, and a single voter has none to spare.
-            let may_wipe = self.bounds.change.is_none()
-                && cluster.checker.blank().iter().all(|blank| blank.0 == node as u64);
-            moves.extend(may_wipe.then_some(Move::Wipe(node)));
-            moves.extend((node == 0).then_some(Move::Mend));
+            faults.extend([Fault::Sever(node, next), Fault::Isolate(node), Fault::Restart(node)]);
+            // A single voter has no storage to spare.
+            faults.extend(
+                (self.bounds.change.is_none() && cluster.may_wipe(node)).then_some(Fault::Wipe(node)),
+            );
+            faults.extend((node == 0).then_some(Fault::Mend));
             if self.bounds.all_kinds {
-                moves.extend([Move::Hold(node, next), Move::Hold(next, node), Move::StallDisk(node)]);
-                moves.extend([Move::Pause(node), Move::Leave(node)].into_iter().filter(|_| awake));
+                faults.extend([Fault::Hold(node, next), Fault::Hold(next, node), Fault::StallDisk(node)]);
+                faults.extend([Fault::Pause(node), Fault::Leave(node)].into_iter().filter(|_| awake));
             }
         }
-        moves
+        [Move::Run].into_iter().chain(faults.into_iter().map(Move::Strike)).collect()
     }
 
     fn play(&mut self, step: &Move) -> Result<(), Violation> {
         let mut cluster = self.cluster.take().expect("there are no moves after the end");
-        if *step != Move::Run {
-            self.strike(&mut cluster, *step)?;
+        if let Move::Strike(fault) = *step {
+            cluster.strike(fault)?;
             (self.bounds.faults, self.window) = (self.bounds.faults - 1, next_beat(cluster.now) + WINDOW);
         } else if cluster.now >= self.window {
             self.recover(cluster)?;
@@ -271,5 +221,5 @@ fn too_many_messages_before_a_view_starts_end_it_and_are_not_kept() {
         cluster.step(0, Input::Message(NodeId(1), Message::Service(1, 1))).unwrap();
     }
     while cluster.advance(limit).unwrap() {}
-    assert_eq!(cluster.serving().map(View::epoch), Some(2));
+    assert_eq!(serving(&cluster).map(View::epoch), Some(2));
 }
