@@ -73,7 +73,13 @@ impl Coordinator {
                 table.clock.tick();
                 table.step(&name, Message::Answer, cx, |it, step| it.on_message(from, message, step));
                 let is_involved = table.algorithm.involves(from, &name);
-                if is_involved { account.add(name) } else { account.remove(&name) }
+                if is_involved {
+                    account.add(name);
+                } else {
+                    // A node retracts before it releases, but nothing else would if it failed to.
+                    self.subscriptions.unpublish_of(from, &name, cx);
+                    account.remove(&name);
+                }
             }
             (Message::Algorithm(..), _) => {}
             (Message::Reporting(report), stage) if stage != Stage::Gone => {
@@ -88,7 +94,9 @@ impl Coordinator {
                 let ahead = table.algorithm.ahead(&query.name).into_iter().filter(|node| *node != from);
                 ahead.for_each(|node| cx.send(node, Message::Query(query.clone())));
             }
-            (Message::Publish(name, it), Stage::Ready) if account.note_announcement(&name, &it.text) => {
+            (Message::Publish(name, it), Stage::Ready)
+                if it.node == from && account.note_announcement(&name, &it.text) =>
+            {
                 self.subscriptions.publish(&name, it, cx);
             }
             (Message::Unpublish(name, token), _) => self.subscriptions.unpublish(&name, token, cx),
@@ -128,7 +136,7 @@ impl Coordinator {
             table.clock.tick();
             table.step(&name, Message::Answer, cx, |algorithm, step| algorithm.amend(from, &modes, step));
             account.add(name.clone());
-            match announcement.filter(|it| account.note_announcement(&name, &it.text)) {
+            match announcement.filter(|it| it.node == from && account.note_announcement(&name, &it.text)) {
                 Some(announcement) => self.subscriptions.publish(&name, announcement, cx),
                 None => self.subscriptions.unpublish_of(from, &name, cx),
             }
