@@ -1,5 +1,8 @@
 //! Messages that decode, and make no sense.
 
+mod nonsense;
+mod sessions;
+
 use std::time::Duration;
 
 use entente_core::internal::{Input, Machine};
