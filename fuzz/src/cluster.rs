@@ -8,7 +8,9 @@ use entente_core::{Incarnation, Member, NodeId, PeerEvent, Protocol, Time};
 use crate::Script;
 
 pub const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
-const STRANGER: NodeId = NodeId(4);
+pub const CLIENT: NodeId = NodeId::client(1);
+/// Nodes that never run.
+const STRANGERS: [NodeId; 2] = [NodeId(4), NodeId::client(2)];
 
 /// How many messages are delivered in a row. Forged ones may well start an exchange that never ends.
 const BURST: usize = 200;
@@ -20,14 +22,15 @@ struct Letter {
     bytes: Vec<u8>,
 }
 
-/// Three nodes that run a real protocol, among whose messages a script mixes senseless ones.
+/// Three nodes, and perhaps a client, that run a real protocol, among whose messages a script mixes senseless ones.
 ///
 /// Peers that lie can break any promise, so all that is demanded is no panic, no hang and no great
 /// allocation, and that a node can read back what it wrote.
 pub struct Cluster<P: Protocol> {
     make: Rc<dyn Fn(NodeId) -> P>,
+    ids: &'static [NodeId],
     machines: Vec<Machine<P>>,
-    records: [Vec<Vec<u8>>; 3],
+    records: [Vec<Vec<u8>>; 4],
     flight: VecDeque<Letter>,
     /// The last few messages of each length, which keeps rare kinds among the heartbeats.
     seen: Vec<Letter>,
@@ -36,7 +39,7 @@ pub struct Cluster<P: Protocol> {
 }
 
 fn place(id: NodeId) -> usize {
-    id.0 as usize - 1
+    if id == CLIENT { NODES.len() } else { id.0 as usize - 1 }
 }
 
 impl<P: Protocol<Message: Clone, Event: Clone> + Clone> Clone for Cluster<P> {
@@ -55,13 +58,26 @@ impl<P: Protocol<Message: Clone, Event: Clone> + Clone> Clone for Cluster<P> {
 impl<P: Protocol> Cluster<P> {
     /// `make` is called for each incarnation of each node.
     pub fn new(make: impl Fn(NodeId) -> P + 'static) -> Self {
+        Self::of(&NODES, Rc::new(make))
+    }
+
+    /// The same with [`CLIENT`] as well.
+    pub fn with_client(make: impl Fn(NodeId) -> P + 'static) -> Self {
+        Self::of(&[NODES[0], NODES[1], NODES[2], CLIENT], Rc::new(make))
+    }
+
+    fn of(ids: &'static [NodeId], make: Rc<dyn Fn(NodeId) -> P>) -> Self {
         let (machines, records, flight, seen) = Default::default();
-        let make = Rc::new(make);
-        let mut cluster = Self { make, machines, records, flight, seen, incarnations: 0, now: Time::ZERO };
-        cluster.machines = NODES.map(|id| cluster.recover(id)).into();
-        NODES.into_iter().for_each(|id| cluster.step(id, Input::Start));
-        NODES.into_iter().for_each(|id| cluster.meet_others(id));
+        let mut cluster =
+            Self { make, ids, machines, records, flight, seen, incarnations: 0, now: Time::ZERO };
+        cluster.machines = cluster.ids().map(|id| cluster.recover(id)).collect();
+        cluster.ids().for_each(|id| cluster.step(id, Input::Start));
+        cluster.ids().for_each(|id| cluster.meet_others(id));
         cluster
+    }
+
+    fn ids(&self) -> impl Iterator<Item = NodeId> + use<P> {
+        self.ids.iter().copied()
     }
 
     fn recover(&mut self, id: NodeId) -> Machine<P> {
@@ -74,7 +90,7 @@ impl<P: Protocol> Cluster<P> {
     }
 
     fn meet_others(&mut self, id: NodeId) {
-        NODES.into_iter().filter(|other| *other != id).for_each(|other| self.meet(id, other));
+        self.ids().filter(|other| *other != id).for_each(|other| self.meet(id, other));
     }
 
     fn meet(&mut self, id: NodeId, other: NodeId) {
@@ -86,7 +102,7 @@ impl<P: Protocol> Cluster<P> {
         self.machines[place(id)] = self.recover(id);
         self.step(id, Input::Start);
         self.meet_others(id);
-        NODES.into_iter().filter(|other| *other != id).for_each(|other| self.meet(other, id));
+        self.ids().filter(|other| *other != id).for_each(|other| self.meet(other, id));
     }
 
     pub fn protocol(&self, id: NodeId) -> &P {
@@ -111,7 +127,7 @@ impl<P: Protocol> Cluster<P> {
                         bytes: postcard::to_stdvec(&message).unwrap(),
                     });
                 }
-                Output::Event(_) => {}
+                Output::Event(_) | Output::Forget(_) => {}
                 Output::PersistLazily(record) => records.push(encode(&record)),
                 Output::Persist(record) => {
                     records.push(encode(&record));
@@ -127,7 +143,7 @@ impl<P: Protocol> Cluster<P> {
     }
 
     fn hand_in(&mut self, Letter { from, to, bytes }: &Letter) {
-        if NODES.contains(to)
+        if self.ids.contains(to)
             && from != to
             && let Ok(message) = postcard::from_bytes(bytes)
         {
@@ -150,7 +166,7 @@ impl<P: Protocol> Cluster<P> {
 
     fn pass(&mut self, span: Duration) {
         self.now = self.now + span;
-        NODES.into_iter().for_each(|id| self.step(id, Input::Tick));
+        self.ids().for_each(|id| self.step(id, Input::Tick));
     }
 
     /// Runs with no fault.
@@ -166,18 +182,23 @@ impl<P: Protocol> Cluster<P> {
     pub fn play(&mut self, script: &mut Script, mut act: impl FnMut(&mut Self, NodeId, &mut Script)) {
         while !script.is_over() {
             match script.below(16) {
-                0..=2 => act(self, script.pick(&NODES), script),
+                0..=2 => act(self, script.pick(self.ids), script),
                 3 | 4 => self.deliver(1),
                 5 => self.deliver(BURST),
                 6 => self.pass(Duration::from_millis(script.pick(&[1, 60, 300, 1100, 20_000]))),
                 7 => self.run_for(Duration::from_millis(300)),
                 8 => drop(self.flight.pop_front()),
                 9 => {
-                    let (id, other) = (script.pick(&NODES), script.pick(&NODES));
-                    match script.below(4) {
+                    let (id, other) = (script.pick(self.ids), script.pick(self.ids));
+                    match script.below(6) {
                         0 => self.restart(id),
                         2 => self.spoil_record(id, script),
-                        1 => self.step(id, Input::Peer(STRANGER, PeerEvent::Met(Incarnation(1)))),
+                        1 => self
+                            .step(id, Input::Peer(script.pick(&STRANGERS), PeerEvent::Met(Incarnation(1)))),
+                        3 if other == CLIENT && id != other => {
+                            self.step(id, Input::Peer(CLIENT, PeerEvent::Gone));
+                        }
+                        4 if other == CLIENT && id != other => self.meet(id, other),
                         _ if id != other => self.step(id, Input::Peer(other, PeerEvent::Gap)),
                         _ => {}
                     }
@@ -208,7 +229,7 @@ impl<P: Protocol> Cluster<P> {
         let blank = Letter { from: NODES[0], to: NODES[1], bytes: Vec::new() };
         let mut letter = self.seen.get(script.below(self.seen.len())).cloned().unwrap_or(blank);
         if script.flag() {
-            (letter.from, letter.to) = (NodeId(1 + script.below(4) as u64), script.pick(&NODES));
+            (letter.from, letter.to) = (script.pick(&[self.ids, &STRANGERS].concat()), script.pick(self.ids));
         }
         if script.flag() {
             script.spoil(&mut letter.bytes);

@@ -7,5 +7,5 @@ mod cluster;
 mod script;
 pub mod store;
 
-pub use cluster::{Cluster, NODES};
+pub use cluster::{CLIENT, Cluster, NODES};
 pub use script::Script;
