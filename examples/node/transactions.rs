@@ -15,6 +15,9 @@ pub(crate) struct Session {
     open: Option<Transaction>,
     /// The places that have been found to be nodes of the cluster.
     known: HashSet<NodeId>,
+    /// Whether the cluster has been found to have the place `*`.
+    #[cfg(feature = "replica")]
+    has_store: bool,
 }
 
 fn found(value: Option<Vec<u8>>) -> String {
@@ -37,12 +40,13 @@ impl Session {
                 Ok("ok".into())
             }
             #[cfg(feature = "replica")]
-            ("get", ["*", key]) if let Ok(replica) = node.replica() => {
+            ("get", ["*", key]) => {
+                let replica = self.replica(node)?;
                 replica.on(self.open.as_mut().ok_or(none_open)?).and_then(|it| it.get(TABLE, key)).map(found)
             }
             #[cfg(feature = "replica")]
-            ("put", ["*", key, value]) if let Ok(replica) = node.replica() => {
-                let part = replica.on(self.open.as_mut().ok_or(none_open)?);
+            ("put", ["*", key, value]) => {
+                let part = self.replica(node)?.on(self.open.as_mut().ok_or(none_open)?);
                 part.and_then(|it| it.put(TABLE, key, value)).map(|()| "ok".into())
             }
             #[cfg(feature = "replica")]
@@ -50,8 +54,11 @@ impl Session {
                 let saved = node.backup().and_then(|backup| Ok(backup.save(path)?));
                 Ok(saved.map(|()| "ok".into()).map_err(|error| error.to_string())?)
             }
+            #[cfg(not(feature = "replica"))]
             ("get" | "put", ["*", ..]) if arguments.len() == 2 + usize::from(verb == "put") => {
-                return Err("the place `*` needs --replicated, and the feature `replica`".into());
+                return Err(
+                    "the place `*` needs the feature `replica`, and --replicated on the voters".into()
+                );
             }
             ("get", [place, key]) => {
                 let place = self.place(node, place)?;
@@ -89,6 +96,22 @@ impl Session {
                 format!("aborted {error}")
             }
         }))
+    }
+
+    /// The place `*`. A node with no copy has to ask whether there is one, and waits briefly for the answer.
+    #[cfg(feature = "replica")]
+    fn replica<'a>(&mut self, node: &'a Node) -> Result<&'a entente::Replica, String> {
+        let replica = node.replica().map_err(|error| error.to_string())?;
+        let asked = std::time::Instant::now();
+        while !self.has_store && asked.elapsed() < TIMEOUT / 4 {
+            let status =
+                replica.status().map_err(|error| format!("the place `*` needs --replicated: {error}"))?;
+            self.has_store = status.has_copy || status.through.is_some();
+            if !self.has_store {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+        Ok(replica)
     }
 
     fn place(&mut self, node: &Node, word: &str) -> Result<NodeId, String> {

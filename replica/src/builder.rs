@@ -17,7 +17,12 @@ use crate::state::Roster;
 
 const LOG: &str = "replica";
 /// The version of the records and messages. Peers must have the same, and the log may have an earlier one.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
+
+/// What the nodes of a cluster must agree on to use its store.
+pub(crate) fn settings(cluster: &str) -> Settings {
+    Settings::new(cluster).with("replica format", FORMAT)
+}
 
 /// The settings of a [`Replica`].
 #[derive(Clone, Debug)]
@@ -116,8 +121,7 @@ impl Builder {
         let Self { cluster, bootstrap, backup, tuning } = self;
         let restore = backup.map(|(backup, time)| Restore::new(backup, time.unwrap_or(runtime.wall_clock())));
         let protocol = Replication::new(Plan { bootstrap, restore, ..plan }, tuning);
-        let environment =
-            environment.log(LOG).settings(Settings::new(&cluster).with("replica format", FORMAT));
+        let environment = environment.log(LOG).settings(settings(&cluster));
         let runner = Runner::start(protocol, ReplicaHost::new(runtime.clone()), environment)?;
         runner.turn(|turn| match (turn.host().stopped.clone(), turn.protocol()) {
             (_, Replication::Refused(reason)) => Err(StartError::Restore(reason.clone())),

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use entente_core::runtime::{Failure, Handle, Pending, TaskKind};
 use entente_core::wait::{self, After, Watch};
-use entente_core::{Host, StorageError};
-use entente_txn::Error;
+use entente_core::{Host, Protocol, StorageError};
+use entente_txn::{Error, TransactionId};
 
-use crate::protocol::{Event, Progress, Replication, Request, RequestId, Response};
+use crate::protocol::{Event, Progress, RequestId, Response};
 
 /// The future of a request's response. It gives `None` if the host was dropped.
 pub(crate) type PendingResponse = wait::Answer<Result<Response, Error>>;
@@ -29,10 +29,13 @@ impl ReplicaHost {
     }
 
     /// Gives a request its id and the future of its response. If the replica has stopped, that is ready at once.
-    pub(crate) fn register(&mut self, request: &Request, after: &mut After) -> (RequestId, PendingResponse) {
+    pub(crate) fn register(
+        &mut self,
+        decides: Option<TransactionId>,
+        after: &mut After,
+    ) -> (RequestId, PendingResponse) {
         self.requests += 1;
-        let decides = if let Request::Submit(command) = request { command.decides() } else { None };
-        let id = RequestId { number: self.requests, decides };
+        let id = RequestId { number: self.requests, decides, proxy: None };
         let response = self.pending.insert(id, after);
         if let Some(error) = &self.stopped {
             self.pending.answer(&id, Err(error.clone()), after);
@@ -55,7 +58,7 @@ impl ReplicaHost {
     }
 }
 
-impl Host<Replication> for ReplicaHost {
+impl<P: Protocol<Event = Event>> Host<P> for ReplicaHost {
     fn on_event(&mut self, event: Event, after: &mut After) {
         match event {
             Event::Response(id, response) => drop(self.pending.answer(&id, response, after)),
@@ -75,12 +78,15 @@ impl Host<Replication> for ReplicaHost {
     }
 
     fn on_stop(&mut self, failure: Option<&StorageError>, after: &mut After) {
-        // If another part of the node has failed, that is why this one is stopped.
-        let error = match failure.cloned().map(Failure::Storage).or_else(|| self.runtime.failure()) {
-            None => Error::Closed,
-            Some(Failure::Storage(error)) => error.into(),
-            Some(failure) => Error::Unavailable(format!("this replica has stopped: {failure}")),
-        };
-        self.stop(error, after);
+        self.stop(why_stopped(failure, &self.runtime), after);
+    }
+}
+
+/// The error of a replica that is being stopped. If another part of the node has failed, that is the reason.
+pub(crate) fn why_stopped(failure: Option<&StorageError>, runtime: &Handle) -> Error {
+    match failure.cloned().map(Failure::Storage).or_else(|| runtime.failure()) {
+        None => Error::Closed,
+        Some(Failure::Storage(error)) => error.into(),
+        Some(failure) => Error::Unavailable(format!("this replica has stopped: {failure}")),
     }
 }

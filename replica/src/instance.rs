@@ -1,5 +1,6 @@
 //! A running replica, as its handles, transactions and watches share it.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use entente_core::runtime::Handle;
@@ -8,15 +9,24 @@ use entente_txn::{Attempt, Error, TransactionId};
 use parking_lot::Mutex;
 
 use crate::host::{PendingResponse, ReplicaHost};
-use crate::protocol::{Replication, Request, Response};
-use crate::state::{Command, Data, Verdict};
+use crate::protocol::{Cursor, Replication, Request, Response};
+use crate::remote::{Answer, Call, Remote};
+use crate::state::{Command, Data, Footprint, Standing, Verdict};
 use crate::status::Status;
+
+/// Where the calls go.
+enum Backend {
+    /// To this node's own copy.
+    Copy(Runner<Replication, ReplicaHost>),
+    /// To a voter's.
+    Remote(Arc<Remote>),
+}
 
 /// Dropping it stops the replica.
 pub(crate) struct Instance {
     pub(crate) me: Member,
     pub(crate) runtime: Handle,
-    pub(crate) runner: Runner<Replication, ReplicaHost>,
+    backend: Backend,
     /// The time in the id of the next transaction.
     next_time: AtomicU64,
     /// It is kept open, and so locked against other processes, until the log is closed.
@@ -38,17 +48,63 @@ impl Instance {
         storage: impl Storage,
     ) -> Self {
         let (me, storage) = (runner.turn(|turn| turn.me()), Box::new(storage));
-        Self { me, runtime, runner, next_time: AtomicU64::new(1), storage: Mutex::new(Some(storage)) }
+        let backend = Backend::Copy(runner);
+        Self { me, runtime, backend, next_time: AtomicU64::new(1), storage: Mutex::new(Some(storage)) }
     }
 
-    /// Hands the protocol a request, whether or not the future is polled.
+    pub(crate) fn without_copy(me: Member, runtime: Handle, remote: Remote) -> Self {
+        let backend = Backend::Remote(Arc::new(remote));
+        Self { me, runtime, backend, next_time: AtomicU64::new(1), storage: Mutex::new(None) }
+    }
+
+    /// The protocol, if this node keeps a copy.
+    pub(crate) fn copy(&self) -> Option<&Runner<Replication, ReplicaHost>> {
+        if let Backend::Copy(runner) = &self.backend { Some(runner) } else { None }
+    }
+
+    /// The way to a voter's copy, if this node keeps none.
+    pub(crate) fn remote(&self) -> Option<&Arc<Remote>> {
+        if let Backend::Remote(remote) = &self.backend { Some(remote) } else { None }
+    }
+
+    /// Hands the protocol a request, whether or not the future is polled. On a node with no copy it must be a
+    /// command or a watch's.
     pub(crate) fn request(&self, request: Request) -> PendingResponse {
-        self.runner.turn(|turn| {
-            let (host, after) = turn.host_and_after();
-            let (id, response) = host.register(&request, after);
-            turn.request((id, request));
-            response
-        })
+        match (&self.backend, request) {
+            (Backend::Copy(runner), request) => runner.turn(|turn| {
+                let decides = if let Request::Submit(command) = &request { command.decides() } else { None };
+                let (host, after) = turn.host_and_after();
+                let (id, response) = host.register(decides, after);
+                turn.request((id, request));
+                response
+            }),
+            (Backend::Remote(remote), Request::Submit(command)) => {
+                remote.call(Call::Submit(command), None, None)
+            }
+            (Backend::Remote(remote), Request::Changes(Cursor { after, span, watch, .. })) => {
+                remote.call(Call::Watch { after, span }, None, Some(watch))
+            }
+            (Backend::Remote(_), request) => unreachable!("{request:?} needs a copy"),
+        }
+    }
+
+    /// What has become of a transaction. Unless it is to be `fresh`, the answer may be old.
+    pub(crate) async fn look_up(&self, id: TransactionId, fresh: bool) -> Result<Standing, Error> {
+        let Some(remote) = self.remote() else {
+            return Ok(if fresh { self.fresh().await? } else { self.stale().await? }.standing(id));
+        };
+        match remote.call(Call::LookUp { id, fresh }, None, None).await.ok_or(Error::Closed)?? {
+            Response::Remote(Answer::Standing(standing)) => Ok(standing),
+            _ => Err(Error::Unavailable(format!("a question about {id} got an answer that makes no sense"))),
+        }
+    }
+
+    /// Fails with a conflict if what a transaction read has changed.
+    pub(crate) async fn check_reads(&self, footprint: Arc<Footprint>) -> Result<(), Error> {
+        match self.remote() {
+            Some(remote) => remote.check_reads(footprint).await,
+            None => Ok(self.fresh().await?.conflict(&footprint).map_or(Ok(()), Err)?),
+        }
     }
 
     /// The data, with every commit that has been acknowledged anywhere.
@@ -73,10 +129,13 @@ impl Instance {
     }
 
     pub(crate) fn status(&self) -> Result<Status, Error> {
-        self.runner.turn(|turn| match turn.host().stopped.clone() {
-            Some(error) => Err(error),
-            None => turn.protocol().status().ok_or(Error::Closed),
-        })
+        match &self.backend {
+            Backend::Copy(runner) => runner.turn(|turn| match turn.host().stopped.clone() {
+                Some(error) => Err(error),
+                None => turn.protocol().status().ok_or(Error::Closed),
+            }),
+            Backend::Remote(remote) => remote.status(),
+        }
     }
 
     /// The first attempt of a new transaction, or the one that comes after `last`.
@@ -91,12 +150,28 @@ impl Instance {
         self.next_time.fetch_max(time.saturating_add(1), Ordering::Relaxed);
     }
 
+    /// Stops at once, without a word to the others.
+    pub(crate) fn halt(&self) {
+        match &self.backend {
+            Backend::Copy(runner) => runner.halt(),
+            Backend::Remote(remote) => remote.halt(),
+        }
+    }
+
     /// Hands over the lead if this node has it, stops, and lets go of the storage once the log is closed.
     pub(crate) async fn close(&self) {
-        // If no successor takes over in time, the others hold an election.
-        drop(self.request(Request::Resign).await);
-        self.runner.halt();
-        self.runner.stopped().await;
+        match &self.backend {
+            Backend::Copy(runner) => {
+                // If no successor takes over in time, the others hold an election.
+                drop(self.request(Request::Resign).await);
+                runner.halt();
+                runner.stopped().await;
+            }
+            Backend::Remote(remote) => {
+                remote.halt();
+                remote.stopped().await;
+            }
+        }
         let _closed_once_unlocked = self.storage.lock().take();
     }
 }

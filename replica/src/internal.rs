@@ -9,19 +9,22 @@ use std::time::Duration;
 
 use entente_core::runtime::Handle;
 use entente_core::wait::Watch;
-use entente_core::{Environment, NodeId, StartError, Storage, Transport};
+use entente_core::{Environment, Incarnation, Member, NodeId, StartError, Storage, Transport};
 use entente_txn::TransactionId;
 use entente_txn::commit::{self, Coordinator};
 use entente_txn::internal::CoordinatorControl;
 
 use crate::backup::Backup;
-use crate::builder::Builder;
+use crate::builder::{Builder, settings};
+use crate::instance::Instance;
 use crate::participant::Attached;
 pub use crate::protocol::Progress;
 use crate::protocol::{Plan, Request};
+use crate::remote::Remote;
 use crate::replica::Replica;
 pub use crate::restore::EPOCH_MARGIN;
 use crate::state::Roster;
+use crate::status::Status;
 
 /// What a node tells its replica at the start.
 #[derive(Debug)]
@@ -57,6 +60,27 @@ pub fn start(
         .map(|it| Replica::new(it, runtime, storage))
 }
 
+/// The replica of a node that keeps no copy. It does nothing until it is used, or until its node is a voter.
+/// `memory` must be a storage that never blocks.
+pub fn without_copy(
+    builder: Builder,
+    setup: NodeSetup,
+    transport: impl Transport,
+    memory: impl Storage,
+) -> Replica {
+    let NodeSetup { id, cluster, voters: (version, voters), runtime, .. } = setup;
+    let me = Member { id, incarnation: Incarnation(runtime.random()) };
+    let remote = Remote::new(
+        me,
+        runtime.clone(),
+        (Arc::new(transport), Arc::new(memory)),
+        settings(&cluster),
+        builder.tuning,
+    );
+    remote.set_voters(version, voters);
+    Replica { instance: Arc::new(Instance::without_copy(me, runtime, remote)), branches: Arc::default() }
+}
+
 /// Makes every size tiny, so that a short simulation takes many snapshots, fills the queue to the disk, and
 /// slices its work. The history for watches stays as it is.
 pub fn with_small_limits(mut builder: Builder) -> Builder {
@@ -80,7 +104,10 @@ pub struct ReplicaControl {
 impl ReplicaControl {
     /// The control of a replica.
     pub fn of(replica: &Replica) -> Self {
-        let progress = replica.instance.runner.turn(|turn| turn.host().progress.clone());
+        let progress = match replica.instance.copy() {
+            Some(runner) => runner.turn(|turn| turn.host().progress.clone()),
+            None => Arc::new(Watch::new(Progress::default())),
+        };
         Self { replica: replica.clone(), progress }
     }
 
@@ -92,30 +119,48 @@ impl ReplicaControl {
     /// Says who the voters are to be, unless a later version is known. The replica keeps proposing this until it
     /// is in the log, and [`Progress::follows`] says when the change is made.
     pub fn set_voters(&self, version: u64, voters: BTreeSet<NodeId>) {
-        drop(self.replica.instance.request(Request::SetVoters(Roster { version, voters })));
+        match self.replica.instance.remote() {
+            Some(remote) => remote.set_voters(version, voters),
+            None => drop(self.replica.instance.request(Request::SetVoters(Roster { version, voters }))),
+        }
     }
 
     /// Lets this node found or restore the store, if there is none yet.
     pub fn allow_founding(&self) {
-        drop(self.replica.instance.request(Request::AllowFounding));
+        if self.replica.has_copy() {
+            drop(self.replica.instance.request(Request::AllowFounding));
+        }
     }
 
     /// Says why the node refuses some of its peers. The text is added to the errors of calls that time out.
     pub fn set_refusals(&self, text: Option<String>) {
-        drop(self.replica.instance.request(Request::SetRefusals(text)));
+        match self.replica.instance.remote() {
+            Some(remote) => remote.set_refusals(text),
+            None => drop(self.replica.instance.request(Request::SetRefusals(text))),
+        }
+    }
+
+    /// Like [`Replica::status`], but a node with no copy asks nobody, and has none unless it has used the store.
+    pub fn status(&self) -> Option<Result<Status, entente_txn::Error>> {
+        match self.replica.instance.remote() {
+            Some(remote) => remote.status_if_used().map(Ok),
+            None => Some(self.replica.status()),
+        }
     }
 
     /// Makes the store a participant of a coordinator, and its log of decisions.
     pub fn attach(&self, coordinator: commit::Builder) -> commit::Builder {
         let Replica { instance, branches } = self.replica.clone();
-        entente_txn::internal::attach(coordinator, Attached { instance, branches })
+        entente_txn::internal::attach(coordinator, Attached { instance, branches }, self.replica.has_copy())
     }
 
     /// If this node leads, has `coordinator` deliver the commits that were unfinished at the last call and still
     /// are, since their own coordinators may be gone. `seen` carries them from one call to the next.
     pub async fn adopt_unfinished(&self, coordinator: &Coordinator, seen: &mut BTreeSet<TransactionId>) {
         let (instance, before) = (&self.replica.instance, mem::take(seen));
-        if !instance.status().is_ok_and(|status| status.leader == Some(instance.me.id)) {
+        if !self.replica.has_copy()
+            || !instance.status().is_ok_and(|status| status.leader == Some(instance.me.id))
+        {
             return;
         }
         let Ok(data) = instance.stale().await else { return };
@@ -134,11 +179,11 @@ impl ReplicaControl {
 
     /// Stops at once, without a word to the others. [`close`](Self::close) then only waits for the storage.
     pub fn halt(&self) {
-        self.replica.instance.runner.halt();
+        self.replica.instance.halt();
     }
 
     /// How long the log's present write has taken so far, or zero if there is none.
     pub fn writing_for(&self) -> Duration {
-        self.replica.instance.runner.writing_for()
+        self.replica.instance.copy().map_or(Duration::ZERO, |runner| runner.writing_for())
     }
 }

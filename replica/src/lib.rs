@@ -40,6 +40,7 @@ mod limits;
 mod participant;
 mod protocol;
 mod raft;
+mod remote;
 mod replica;
 mod restore;
 mod state;

@@ -106,11 +106,7 @@ impl Participant for Attached {
         if footprint.writes.is_empty() {
             // A branch that only reads is asked after all writers have prepared. If what it read is unchanged
             // now, this moment is the transaction's place in the serial order, and nothing need be held.
-            let checked = self
-                .instance
-                .fresh()
-                .await
-                .and_then(|data| Ok(data.conflict(&footprint).map_or(Ok(()), Err)?));
+            let checked = self.instance.check_reads(footprint).await;
             return checked.map(|()| Vote::ReadOnly).map_err(|error| self.refuse(id, error));
         }
         match self.instance.submit(Command::Prepare(txn.attempt, footprint)).await? {
@@ -120,7 +116,7 @@ impl Participant for Attached {
     }
 
     async fn commit(&self, id: TransactionId) -> Result<(), Fault> {
-        if self.instance.stale().await?.verdict(id) != Some(Verdict::Done) {
+        if self.instance.look_up(id, false).await?.verdict != Some(Verdict::Done) {
             self.decide(id, true).await?;
         }
         Ok(())
@@ -135,9 +131,9 @@ impl Participant for Attached {
     }
 
     /// The list comes from this node's copy, and may be old. That is safe, since whoever resolves a transaction
-    /// on it first asks the log for the decision.
+    /// on it first asks the log for the decision. A node with no copy leaves that to those that have one.
     async fn prepared(&self) -> Result<Vec<TransactionId>, Fault> {
-        if !self.instance.status()?.founded {
+        if self.instance.copy().is_none() || !self.instance.status()?.founded {
             return Ok(Vec::new());
         }
         Ok(self.instance.stale().await?.prepared.keys().copied().collect())
@@ -178,6 +174,10 @@ impl DecisionLog for Attached {
             Verdict::Done => Outcome::Committed,
             // It is too old to be remembered, and an earlier proposal may have committed it.
             Verdict::Aborted(Some(_)) if !first => Outcome::Unknown,
+            // A client that the store has retired must learn which ids it still takes.
+            Verdict::Aborted(Some(too_old)) if id.origin.id.is_client() => {
+                return Err(Error::from(too_old).into());
+            }
             Verdict::Aborted(_) => Outcome::Aborted,
             _ => Outcome::Unknown,
         })
@@ -185,15 +185,19 @@ impl DecisionLog for Attached {
 
     /// A commit is remembered until every participant has it. So if one that is in doubt asks about a
     /// transaction that is too old to be remembered, that transaction has aborted.
-    async fn abort(&self, id: TransactionId) -> Result<Outcome, Fault> {
-        if !self.instance.fresh().await?.outcomes.is_enrolled(id.origin) {
+    ///
+    /// The store may have forgotten that it enrolled a client. But a client has no other log, so any transaction
+    /// of one that is known to be this cluster's is decided here.
+    async fn abort(&self, id: TransactionId, is_ours: bool) -> Result<Outcome, Fault> {
+        let standing = self.instance.look_up(id, true).await?;
+        if !(standing.is_enrolled || (is_ours && id.origin.id.is_client())) {
             return Ok(Outcome::Unknown);
         }
         Ok(Some(self.decide(id, false).await? == Verdict::Done).into())
     }
 
     async fn look_up(&self, id: TransactionId) -> Result<Outcome, Fault> {
-        Ok(match self.instance.fresh().await?.verdict(id) {
+        Ok(match self.instance.look_up(id, true).await?.verdict {
             Some(Verdict::Done) => Outcome::Committed,
             Some(Verdict::Aborted(_)) => Outcome::Aborted,
             _ => Outcome::Unknown,

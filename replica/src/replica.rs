@@ -19,7 +19,11 @@ use crate::status::Status;
 use crate::transaction::{Mode, Transaction};
 use crate::watch::Watch;
 
-/// One node's copy of a replicated store. Clones are cheap and share it.
+/// How often a node with no copy begins a backup again, because the voter that served it was lost.
+const BACKUP_RETRIES: u32 = 3;
+
+/// A replicated store, as one node has it: its own copy, or a voter's if it [keeps none](Self::has_copy). Clones
+/// are cheap and share it.
 ///
 /// Any node takes any call. One that finds no majority in [time](crate::Builder::timeout) fails with
 /// [`Error::Unavailable`] and has done nothing, or with [`Error::Unknown`] if it may yet commit.
@@ -61,6 +65,8 @@ impl Replica {
 
     /// Begins a read-only transaction on this node's copy as it is, which needs no other node. It sees
     /// one revision, which may be an old one, and older after a restart than it was before.
+    ///
+    /// A node with no copy reads that of any voter that it can reach, and may find an older one the next time.
     pub fn begin_stale(&self) -> Transaction {
         self.begin_after(None, Mode::Stale)
     }
@@ -171,16 +177,27 @@ impl Replica {
     }
 
     /// Takes a backup with every commit that has been acknowledged. Others go on committing meanwhile.
+    /// A client may not take one.
     pub fn backup(&self) -> Result<Backup, Error> {
         block_on(self.backup_async())
     }
 
     /// [`backup`](Self::backup) as a future.
     pub async fn backup_async(&self) -> Result<Backup, Error> {
-        self.instance.fresh().await.map(Backup::of)
+        let Some(remote) = self.instance.remote() else { return self.instance.fresh().await.map(Backup::of) };
+        remote.check_right_to_back_up()?;
+        let retries = Retries { limit: Some(BACKUP_RETRIES), ..self.retries() };
+        let read = async |txn: &mut Transaction| txn.everything().await;
+        retries.run(|last| self.begin_after(last, Mode::Backup), read).await.map(Backup::of)
     }
 
-    /// What this replica knows of its group. It doesn't wait.
+    /// Whether this node keeps a copy. If it doesn't, each call goes through a voter, with the same guarantees.
+    pub fn has_copy(&self) -> bool {
+        self.instance.copy().is_some()
+    }
+
+    /// What this replica knows of its group. It doesn't wait, so a node with no copy says what it last heard, and
+    /// asks a voter again for the next time.
     pub fn status(&self) -> Result<Status, Error> {
         self.instance.status()
     }
@@ -192,7 +209,7 @@ impl Replica {
             return block_on(self.close_async());
         }
         // The replica's own tasks may be waiting for this thread, so another task lets go of the storage.
-        self.instance.runner.halt();
+        self.instance.halt();
         let replica = self.clone();
         drop(self.instance.runtime.spawn(TaskKind::Quick, async move { replica.close_async().await }));
     }

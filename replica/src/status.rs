@@ -10,6 +10,11 @@ use serde::Serialize;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Status {
+    /// Whether this node keeps a copy. If it doesn't, the rest is what the voter that it goes through last said,
+    /// and lists no learners.
+    pub has_copy: bool,
+    /// The voter that a node with no copy goes through, once one has answered.
+    pub through: Option<NodeId>,
     /// Whether the store exists. It begins once all of its first voters have started.
     pub founded: bool,
     /// The leader, unless it is silent. One that has lost its majority may still be named here.
@@ -36,7 +41,13 @@ impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list =
             |nodes: &BTreeSet<NodeId>| nodes.iter().map(NodeId::to_string).collect::<Vec<_>>().join(", ");
+        if let Some(voter) = self.through {
+            write!(f, "through node {voter}, ")?;
+        }
         match self.leader {
+            _ if !self.has_copy && self.through.is_none() => {
+                f.write_str("this node has no copy, and no voter that has one has answered")?
+            }
             _ if !self.founded => f.write_str("it begins once all of its voters have started")?,
             Some(leader) => write!(f, "revision {}, led by node {leader}", self.revision)?,
             None => write!(f, "revision {}, no leader until a majority hears each other", self.revision)?,

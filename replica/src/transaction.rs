@@ -18,7 +18,8 @@ use crate::host::PendingResponse;
 use crate::instance::{Instance, data_of};
 use crate::limits::{MAX_TRANSACTION, encoded_size};
 use crate::protocol::Request;
-use crate::state::{Command, Data, Footprint, Reads, Verdict, first_in};
+use crate::remote::Reader;
+use crate::state::{Command, Data, Footprint, Reads, Row, Verdict, first_in};
 
 type Polled<T> = Poll<Result<T, Error>>;
 
@@ -31,6 +32,8 @@ pub(crate) enum Mode {
     ReadOnly,
     /// It reads this node's copy as it is, and asks no other node.
     Stale,
+    /// It reads a backup through a voter, and so leaves out what is prepared rather than waiting for it.
+    Backup,
 }
 
 /// A transaction on the replicated store. Reads and writes come from [`Operations`], and so a
@@ -47,6 +50,8 @@ pub struct Transaction {
     data: Option<Data>,
     /// The request for a revision to read from, while that is under way.
     pending: Option<PendingResponse>,
+    /// It does the reading in place of those two, if this node has no copy.
+    reader: Option<Box<Reader>>,
     reads: Reads,
     pub(crate) writes: Writes,
     /// The error that has ended it.
@@ -55,7 +60,7 @@ pub struct Transaction {
     reserved: bool,
 }
 
-fn check_size(size: usize) -> Result<(), Error> {
+pub(crate) fn check_size(size: usize) -> Result<(), Error> {
     let too_large = Error::TooLarge { what: "the transaction's size in bytes", size, limit: MAX_TRANSACTION };
     if size > MAX_TRANSACTION { Err(too_large) } else { Ok(()) }
 }
@@ -80,7 +85,19 @@ impl Transaction {
     pub(crate) fn new(instance: Arc<Instance>, attempt: Attempt, mode: Mode) -> Self {
         let (reads, writes) = (Reads::default(), Writes::default());
         let reserved = attempt.retries > Attempt::STARVATION_LIMIT;
-        Self { instance, attempt, mode, data: None, pending: None, reads, writes, failure: None, reserved }
+        let reader = instance.remote().map(|remote| Box::new(Reader::new(remote.clone(), mode)));
+        Self {
+            instance,
+            attempt,
+            mode,
+            data: None,
+            pending: None,
+            reader,
+            reads,
+            writes,
+            failure: None,
+            reserved,
+        }
     }
 
     /// Its id.
@@ -96,7 +113,23 @@ impl Transaction {
 
     /// [`revision`](Self::revision) as a future.
     pub async fn revision_async(&mut self) -> Result<u64, Error> {
-        poll_fn(|cx| self.poll_data(cx, None).map_ok(|data| data.revision)).await
+        let Some(reader) = &self.reader else {
+            return poll_fn(|cx| self.poll_data(cx, None).map_ok(|data| data.revision)).await;
+        };
+        if !reader.has_read {
+            self.cancel();
+            Cancelling(self).fetch(None).await?;
+        }
+        self.reader.iter_mut().for_each(|reader| reader.is_pinned = true);
+        self.check().map(|()| self.reads.revision)
+    }
+
+    /// The revision and every row, read through a voter.
+    pub(crate) async fn everything(&mut self) -> Result<Data, Error> {
+        let (rows, mut data) = (Cancelling(self).fetch(Some(&Key::everything())).await?, Data::default());
+        data.revision = self.reads.revision;
+        rows.into_iter().for_each(|(key, value)| data.rows.insert(key, Row { revision: 0, value }));
+        Ok(data)
     }
 
     /// Begins a child, which can abort alone, and commits only into this transaction.
@@ -144,6 +177,7 @@ impl Transaction {
     /// Takes out all that it read and wrote.
     pub(crate) fn seal(&mut self) -> Result<Arc<Footprint>, Error> {
         self.check()?;
+        self.reader = None;
         let footprint =
             Footprint { reads: mem::take(&mut self.reads), writes: mem::take(&mut self.writes).set.into() };
         if !footprint.writes.is_empty() {
@@ -161,13 +195,9 @@ impl Transaction {
             if let Some(pending) = &mut self.pending {
                 let response = data_of(ready!(pending.poll_unpin(cx)));
                 self.pending = None;
-                self.failure = match response {
-                    Ok(data) => self.move_to(data).err(),
-                    Err(Error::TimedOut) if self.mode == Mode::Part => Some(
-                        Conflict::Outside("it read a key that a prepared transaction writes".into()).into(),
-                    ),
-                    Err(error) => Some(error),
-                };
+                if let Err(error) = response.and_then(|data| self.move_to(data)) {
+                    self.fail(error);
+                }
                 continue;
             }
             let request = match (&self.data, self.mode) {
@@ -186,6 +216,54 @@ impl Transaction {
         Poll::Ready(self.data.as_ref().ok_or(Error::Closed))
     }
 
+    /// Ends it with the error of a read.
+    fn fail(&mut self, error: Error) -> Error {
+        let error = match error {
+            Error::TimedOut if self.mode == Mode::Part => {
+                Conflict::Outside("it read a key that a prepared transaction writes".into()).into()
+            }
+            error => error,
+        };
+        self.failure.insert(error).clone()
+    }
+
+    /// The first `limit` stored rows of a range, on a node with no copy.
+    fn poll_remote(
+        &mut self,
+        cx: &mut Context<'_>,
+        span: Option<&Span>,
+        limit: usize,
+    ) -> Polled<Vec<(Key, Bytes)>> {
+        self.check()?;
+        let (reader, now) = (self.reader.as_mut().ok_or(Error::Closed)?, || self.instance.runtime.now());
+        reader.poll_rows(cx, now, &mut self.reads, span, limit).map_err(|error| self.fail(error))
+    }
+
+    /// The first `limit` rows of a range, from the stored ones and its own writes. It notes what that rests on.
+    fn merge<'a>(
+        &mut self,
+        stored: impl Iterator<Item = (&'a Key, &'a Bytes)>,
+        span: &Span,
+        limit: usize,
+    ) -> Rows {
+        let (mut stored, mut own) = (stored.peekable(), self.writes.set.range(span.clone()).peekable());
+        let (mut rows, mut passed, mut last) = (Rows::new(), 0, None);
+        let end = loop {
+            if rows.len() == limit {
+                break last.map_or(span.start.clone(), Key::next);
+            }
+            let next =
+                stored.peek().map(|row| row.0).into_iter().chain(own.peek().map(|write| write.0)).min();
+            let Some(key) = next else { break span.end.clone() };
+            let row = stored.next_if(|row| row.0 == key).map(|(_, value)| value);
+            let value = own.next_if(|write| write.0 == key).map_or(row, |(_, value)| value.as_ref());
+            rows.extend(value.map(|value| (key.own().to_vec(), value.to_vec())));
+            (passed, last) = (passed + u64::from(row.is_some()), Some(key));
+        };
+        self.reads.spans.push((span.start.clone()..end, passed));
+        rows
+    }
+
     /// Goes on to read from a later revision, unless what it has read so far has changed there.
     fn move_to(&mut self, data: Data) -> Result<(), Error> {
         let so_far = Footprint { reads: mem::take(&mut self.reads), ..Footprint::default() };
@@ -193,6 +271,21 @@ impl Transaction {
         self.reads = Reads { revision: data.revision, ..so_far.reads };
         self.data = Some(data);
         Ok(())
+    }
+}
+
+/// Gives up a read when its future is dropped, so that the next read doesn't take its answer.
+struct Cancelling<'a>(&'a mut Transaction);
+
+impl Cancelling<'_> {
+    async fn fetch(self, span: Option<&Span>) -> Result<Vec<(Key, Bytes)>, Error> {
+        poll_fn(|cx| self.0.poll_remote(cx, span, usize::MAX)).await
+    }
+}
+
+impl Drop for Cancelling<'_> {
+    fn drop(&mut self) {
+        self.0.cancel();
     }
 }
 
@@ -205,8 +298,11 @@ impl PollOperations for Transaction {
         if let Some(own) = self.writes.set.get(&key) {
             return Poll::Ready(Ok(own.as_deref().map(<[u8]>::to_vec)));
         }
-        let data = ready!(self.poll_data(cx, Some(&|| key.clone()..key.next())))?;
-        let value = data.rows.get(&key).map(|row| row.value.to_vec());
+        let span = || key.clone()..key.next();
+        let value = match self.reader {
+            Some(_) => ready!(self.poll_remote(cx, Some(&span()), 1))?.pop().map(|(_, value)| value.to_vec()),
+            None => ready!(self.poll_data(cx, Some(&span)))?.rows.get(&key).map(|row| row.value.to_vec()),
+        };
         self.reads.keys.insert(key, value.is_some());
         Poll::Ready(Ok(value))
     }
@@ -231,28 +327,19 @@ impl PollOperations for Transaction {
 
     fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Polled<Rows> {
         let (span, limit) = (span_of(range, table)?, range.limit.unwrap_or(usize::MAX));
+        if self.reader.is_some() {
+            // Each of its own deletions may hide one stored row.
+            let hidden = self.writes.set.range(span.clone()).filter(|(_, value)| value.is_none()).count();
+            let stored = ready!(self.poll_remote(cx, Some(&span), limit.saturating_add(hidden)))?;
+            return Poll::Ready(Ok(self.merge(stored.iter().map(|(key, value)| (key, value)), &span, limit)));
+        }
         let data = ready!(self.poll_data(cx, Some(&|| span.clone())))?.clone();
-        let (mut stored, mut own) =
-            (data.rows.scan(&span).peekable(), self.writes.set.range(span.clone()).peekable());
-        let (mut rows, mut passed, mut last) = (Rows::new(), 0, None);
-        let end = loop {
-            if rows.len() == limit {
-                break last.map_or(span.start.clone(), Key::next);
-            }
-            let next =
-                stored.peek().map(|row| row.0).into_iter().chain(own.peek().map(|write| write.0)).min();
-            let Some(key) = next else { break span.end.clone() };
-            let row = stored.next_if(|row| row.0 == key).map(|(_, row)| &row.value);
-            let value = own.next_if(|write| write.0 == key).map_or(row, |(_, value)| value.as_ref());
-            rows.extend(value.map(|value| (key.own().to_vec(), value.to_vec())));
-            (passed, last) = (passed + u64::from(row.is_some()), Some(key));
-        };
-        self.reads.spans.push((span.start.clone()..end, passed));
-        Poll::Ready(Ok(rows))
+        Poll::Ready(Ok(self.merge(data.rows.scan(&span).map(|(key, row)| (key, &row.value)), &span, limit)))
     }
 
     fn cancel(&mut self) {
         self.pending = None;
+        self.reader.iter_mut().for_each(|reader| reader.cancel());
     }
 }
 

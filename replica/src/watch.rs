@@ -17,7 +17,8 @@ use crate::protocol::{Advance, Cursor, Request, Response};
 
 /// The changes to a range of keys: every one, once, in the order of their commits.
 ///
-/// It reads this node's copy, so it waits while the node is cut off and then catches up. To resume on
+/// It reads this node's copy, so it waits while the node is cut off and then catches up. On a node with no copy it
+/// reads a voter's, and goes on at another if that one fails. To resume on
 /// another node, or after a restart, begin a new watch after the last revision that you handled.
 pub struct Watch {
     instance: Arc<Instance>,
@@ -65,7 +66,8 @@ pub enum WatchError {
         /// The table, the key, and what doesn't fit.
         cause: Error,
     },
-    /// The replica has stopped.
+    /// The replica has stopped. Or this node has no copy, and either the cluster has no store or the node has
+    /// too many watches.
     #[error(transparent)]
     Stopped(#[from] Error),
 }
@@ -84,7 +86,7 @@ impl Watch {
     /// It asks at once, so that its revision is checked before later writes can bring the store up to it.
     pub(crate) fn new(instance: Arc<Instance>, span: Span, after: u64) -> Self {
         let alive = Arc::default();
-        let cursor = Cursor { after, span, watch: Arc::downgrade(&alive) };
+        let cursor = Cursor { after, span, watch: Arc::downgrade(&alive), told: None };
         let pending = Some(instance.request(Request::Changes(cursor.clone())));
         Self { instance, cursor, fetched: VecDeque::new(), pending, refusal: None, _alive: alive }
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use entente_core::wait::Watcher;
 use entente_core::{FencingToken, Storage, Transport};
 use entente_election::views::{ReplicaState, Request, Roster};
+use entente_io::MemoryStorage;
 use entente_replica::Replica;
 use entente_replica::internal::{self, EPOCH_MARGIN, NodeSetup, Progress, ReplicaControl};
 use entente_txn::TransactionId;
@@ -57,9 +58,6 @@ impl ReplicaSettings {
         transport: impl Transport,
         storage: Arc<dyn Storage>,
     ) -> Result<Option<ReplicaPart>, Error> {
-        if self.steps.is_empty() {
-            return Ok(None);
-        }
         let ReplicaSetup { id, cluster, founders, lease, bootstrap, diskless, token_floor, epoch, runtime } =
             setup;
         let restore_floor = self.restores().then(|| self.token_floor(token_floor)).transpose()?;
@@ -67,15 +65,19 @@ impl ReplicaSettings {
         let was_restored = epoch >= EPOCH_MARGIN && FencingToken::epoch_above(token_floor) < EPOCH_MARGIN;
         let failover = lease.clamp(Duration::from_millis(250), Duration::from_secs(4));
         let builder = Replica::builder().failover(failover).timeout(Duration::from_secs(5).max(4 * failover));
+        let has_copy = !self.steps.is_empty();
         let builder =
             self.steps.into_iter().fold(builder.bootstrap(bootstrap), |builder, step| step(builder));
         let setup = NodeSetup { id, cluster, voters: (0, founders), diskless, was_restored, runtime };
-        let replica = internal::start(builder, setup, transport, storage)?;
+        let replica = match has_copy {
+            true => internal::start(builder, setup, transport, storage)?,
+            false => internal::without_copy(builder, setup, transport, MemoryStorage::new()),
+        };
         Ok(Some(ReplicaPart { control: ReplicaControl::of(&replica), replica, restore_floor }))
     }
 }
 
-/// The running store.
+/// The store: this node's copy of it, or its way to a voter's.
 pub(crate) struct ReplicaPart {
     pub(super) replica: Replica,
     control: ReplicaControl,
@@ -91,17 +93,17 @@ impl ReplicaPart {
 
     /// How far this node's copy has come, if it keeps one.
     pub(crate) fn state(&self) -> Option<ReplicaState> {
-        Some(state_of(&self.control.progress().get()))
+        self.replica.has_copy().then(|| state_of(&self.control.progress().get()))
     }
 
     /// What the node's status says of the store, if anything.
     pub(crate) fn status(&self) -> Option<Result<entente_replica::Status, entente_txn::Error>> {
-        Some(self.replica.status())
+        self.control.status()
     }
 
     pub(crate) fn why_unavailable(&self) -> Option<String> {
         let status = || self.replica.status().map_or_else(|error| error.to_string(), |it| it.to_string());
-        (!self.control.progress().get().available).then(status)
+        (self.replica.has_copy() && !self.control.progress().get().available).then(status)
     }
 
     pub(crate) fn writing_for(&self) -> Duration {
@@ -142,6 +144,9 @@ impl<'a> Relay<'a> {
 
     /// Is told each roster, once the node's storage names its cluster. So the store never has data before that.
     pub(crate) fn on_roster(&self, roster: &Roster) {
+        if !self.part.replica.has_copy() {
+            return self.part.control.set_voters(roster.steps(), roster.voters());
+        }
         if let Some(voters) = roster.settled_voters() {
             self.part.control.set_voters(roster.steps(), voters.clone());
         }
@@ -150,6 +155,9 @@ impl<'a> Relay<'a> {
 
     /// Ready with what the views must be told, when the store's progress has changed.
     pub(crate) fn poll_progress<R>(&mut self, cx: &Context<'_>) -> Poll<Vec<Request<R>>> {
+        if !self.part.replica.has_copy() {
+            return Poll::Pending;
+        }
         let now =
             ready!(self.progress.poll(cx, |now| (Some(now) != self.known.as_ref()).then(|| now.clone())));
         let mut requests = vec![Request::Replica(state_of(&now))];

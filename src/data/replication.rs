@@ -52,7 +52,10 @@ impl Builder {
 
 /// The replicated store.
 impl Node {
-    /// This node's copy of the replicated store, if it was built with [`replicated`](Builder::replicated).
+    /// The replicated store. A node that was built with [`replicated`](Builder::replicated) uses its own copy, and
+    /// any other goes through a voter. If the voters keep no store, each call on it fails quickly and says so.
+    ///
+    /// It fails only if the node has stopped by itself.
     ///
     /// ```
     /// use entente::{Builder, Node, Operations};
@@ -65,13 +68,20 @@ impl Node {
     /// ```
     pub fn replica(&self) -> Result<&Replica, entente_txn::Error> {
         self.check_for_failure()?;
-        let missing =
-            || entente_txn::Error::Invalid("this node was started without the replicated store".into());
-        self.parts().replica.as_ref().map(|part| &part.replica).ok_or_else(missing)
+        self.parts().replica.as_ref().map(|part| &part.replica).ok_or(entente_txn::Error::Closed)
+    }
+
+    /// Says why the node has stopped by itself, if it has.
+    fn check_for_failure(&self) -> Result<(), entente_txn::Error> {
+        match self.why_stopped() {
+            None | Some(Error::ShutDown) => Ok(()),
+            Some(Error::Storage(error)) => Err(error.into()),
+            Some(why) => Err(entente_txn::Error::Invalid(why.to_string())),
+        }
     }
 
     /// Takes a backup of the replicated store, with a floor for the tokens of a cluster that is
-    /// [restored](Builder::restore) from it. Nodes' own stores aren't in it.
+    /// [restored](Builder::restore) from it. Nodes' own stores aren't in it. A client may not take one.
     ///
     /// The floor is a million views above the present one, so the restored cluster's tokens also outrank
     /// those that this one grants after the backup.

@@ -6,7 +6,6 @@
 use entente_txn::commit::{self, Coordinator, Outcome, Participant, Transaction};
 use entente_txn::{Concurrency, Error, Store, TransactionId};
 
-use crate::error::Error as NodeError;
 use crate::node::Node;
 use crate::node::builder::Builder;
 
@@ -56,7 +55,6 @@ impl Node {
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        self.check_for_failure()?;
         self.coordinator().transact(body)
     }
 
@@ -80,7 +78,6 @@ impl Node {
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
-        self.check_for_failure()?;
         self.coordinator().transact_async(body).await
     }
 
@@ -107,14 +104,5 @@ impl Node {
     /// This node's end of two-phase commit, which lists what is in doubt or half done, and can force a decision.
     pub fn coordinator(&self) -> &Coordinator {
         &self.parts().coordinator
-    }
-
-    /// Says why the node has stopped by itself, where its stores would only say that they are closed.
-    pub(super) fn check_for_failure(&self) -> Result<(), Error> {
-        match self.why_stopped() {
-            None | Some(NodeError::ShutDown) => Ok(()),
-            Some(NodeError::Storage(error)) => Err(error.into()),
-            Some(why) => Err(Error::Invalid(why.to_string())),
-        }
     }
 }

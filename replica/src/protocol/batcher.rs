@@ -135,7 +135,7 @@ mod tests {
     fn the_wait_for_a_reply_grows_until_one_is_served_and_a_refusal_does_not_shorten_it() {
         let (second, leader) = (Duration::from_secs(1), Leadership { node: NodeId(1), term: 1 });
         let (mut batcher, call) = (Batcher::new(second), postcard::from_bytes(&[0; 8]).unwrap());
-        batcher.push(Some(RequestId { number: 1, decides: None }), Time::MAX, (), 0);
+        batcher.push(Some(RequestId { number: 1, decides: None, proxy: None }), Time::MAX, (), 0);
         // Sends the batch, and says whether it has been queued again after so many seconds.
         let is_resent_after = |batcher: &mut Batcher<()>, seconds: f32| {
             assert!(batcher.next_batch(leader, Time::ZERO, 1, || call).is_some());

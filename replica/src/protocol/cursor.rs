@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use entente_txn::internal::{Span, WriteSet};
+use serde::{Deserialize, Serialize};
 
 use crate::state::{State, first_in};
 
@@ -16,10 +17,12 @@ pub(crate) struct Cursor {
     pub(crate) span: Span,
     /// The watch holds the other end. Once that is gone, the request is dropped.
     pub(crate) watch: Weak<()>,
+    /// If the watch is on a node with no copy: the revision that it knows itself to have reached.
+    pub(crate) told: Option<u64>,
 }
 
 /// What a watch is told.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Advance {
     /// The revisions that write within the range, up to the revision `seen`. There may be none.
     Changes { changes: Vec<(u64, Arc<WriteSet>)>, seen: u64 },
@@ -52,6 +55,9 @@ impl Cursor {
             }
         }
         self.after = seen;
-        (!changes.is_empty() || seen < data.revision).then_some(Advance::Changes { changes, seen })
+        // If this node dies, a watch on another node resumes from what it was told. So it is told how far it has
+        // come well before that revision leaves the history, even if nothing in its range has changed.
+        let is_due = self.told.is_some_and(|told| seen.saturating_sub(told) > (data.revision - oldest) / 4);
+        (!changes.is_empty() || seen < data.revision || is_due).then_some(Advance::Changes { changes, seen })
     }
 }

@@ -30,12 +30,12 @@ pub(crate) enum Timer {
     Tick,
     /// A leader that declined is asked again.
     Retry,
-    /// The next slice of the watches is looked at.
+    /// The next slice of the watches is looked at, and the next slice of the answers to proxies is sent.
     Watches,
 }
 
 /// The protocol's [`Context`], as its parts see it. None of these effects waits for the disk.
-pub(super) trait Effects {
+pub(crate) trait Effects {
     fn now(&self) -> Time;
 
     /// Sends a message over the ordered link.
@@ -44,6 +44,9 @@ pub(super) trait Effects {
     fn respond(&mut self, id: RequestId, response: Result<Response, Error>);
 
     fn set_timer(&mut self, timer: Timer, after: Duration);
+
+    /// Drops the link to a peer.
+    fn forget(&mut self, peer: NodeId);
 }
 
 impl<P: Protocol<Message = Message, Event = Event, Timer = Timer>> Effects for Context<'_, P> {
@@ -61,5 +64,9 @@ impl<P: Protocol<Message = Message, Event = Event, Timer = Timer>> Effects for C
 
     fn set_timer(&mut self, timer: Timer, after: Duration) {
         Context::set_timer(self, timer, after);
+    }
+
+    fn forget(&mut self, peer: NodeId) {
+        Context::forget(self, peer);
     }
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::disk::DiskHealth;
 use crate::raft::{CallId, EncodedLogId, Rpc};
+use crate::remote::{FromGateway, ToGateway};
 use crate::state::{Command, Verdict};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,6 +19,11 @@ pub(crate) enum Message {
     /// Asks the leader for an entry that every acknowledged commit is at or before.
     ReadIndex(CallId),
     Reply(CallId, Reply),
+    /// From a learner to the leader: it is shutting down, and need not be waited for.
+    Leaving,
+    /// From a node with no copy. It is the only kind that a client may send.
+    ToGateway(ToGateway),
+    FromGateway(FromGateway),
 }
 
 /// A node says that it is there. It does so once a heartbeat, unless it is a voter that hears its leader and has

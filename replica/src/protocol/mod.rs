@@ -7,7 +7,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | [`replication`] | Recovers the log and starts |
+//! | [`replication`] | Recovers the log and starts, and passes the calls of nodes with no copy through the [gateway](crate::remote) |
 //! | [`running`] | Hands each input to the parts below |
 //! | [`client`] | Sends this node's reads and commits to the leader, and answers the callers |
 //! | [`leader`] | Serves those of all nodes, while this one leads |
@@ -33,9 +33,8 @@ mod running;
 mod waiters;
 
 pub(crate) use self::cursor::{Advance, Cursor};
-pub(crate) use self::effects::Event;
+pub(crate) use self::effects::{Effects, Event, Timer};
 pub(crate) use self::founding::Plan;
-#[cfg(test)]
 pub(crate) use self::message::Message;
 pub use self::progress::Progress;
 pub(crate) use self::replication::Replication;

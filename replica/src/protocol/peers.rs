@@ -16,24 +16,38 @@ pub(super) const GRACE: u32 = 10;
 pub(super) struct Peers {
     failover: Duration,
     present: BTreeMap<NodeId, (Presence, Time)>,
+    /// The peers whose present incarnations have said that they are shutting down, and when.
+    left: BTreeMap<NodeId, Time>,
 }
 
 impl Peers {
     pub(super) fn new(failover: Duration) -> Self {
-        Self { failover, present: BTreeMap::new() }
+        Self { failover, present: BTreeMap::new(), left: BTreeMap::new() }
     }
 
     /// Takes note of a presence, and says whether it is the first from that peer.
     pub(super) fn insert(&mut self, peer: NodeId, presence: Presence, now: Time) -> bool {
-        self.present.insert(peer, (presence, now)).is_none()
+        !self.has_left(peer) && self.present.insert(peer, (presence, now)).is_none()
     }
 
     pub(super) fn forget(&mut self, peer: NodeId) {
         self.present.remove(&peer);
+        self.left.remove(&peer);
+    }
+
+    /// Takes note that a peer is shutting down. A presence of its that comes late is ignored.
+    pub(super) fn on_leaving(&mut self, peer: NodeId, now: Time) {
+        self.present.remove(&peer);
+        self.left.insert(peer, now);
+    }
+
+    pub(super) fn has_left(&self, peer: NodeId) -> bool {
+        self.left.contains_key(&peer)
     }
 
     pub(super) fn forget_silent(&mut self, now: Time) {
         self.present.retain(|_, (_, at)| now - *at < GRACE * self.failover);
+        self.left.retain(|_, at| now - *at < GRACE * self.failover);
     }
 
     pub(super) fn get(&self, peer: NodeId) -> Option<&(Presence, Time)> {

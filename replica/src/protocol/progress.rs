@@ -54,6 +54,11 @@ fn followed_version(applied: &Applied) -> Option<u64> {
 }
 
 impl Tracker {
+    /// Whether the copy had all that was committed a moment ago, under a leader with a majority.
+    pub(super) fn is_current(&self, consensus: &Consensus, now: Time) -> bool {
+        self.current_at.is_some_and(|at| now - at <= consensus.tuning.failover / 2)
+    }
+
     /// Looks at the replica, and gives the progress if it has changed. While `disk_works` is false this node can
     /// neither lead nor keep its copy current.
     pub(super) fn update(

@@ -1,7 +1,7 @@
 //! The changes that a leader makes to the Raft group, and its choice of a successor.
 //!
 //! It takes in as a learner every node that says that it is there, and makes voters of those that the roster
-//! names once they have caught up.
+//! names once they have caught up. It drops a learner that says that it is leaving, or that stays silent.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,6 +24,8 @@ pub(super) struct Reconfiguration {
     under_way: Option<oneshot::Receiver<()>>,
     /// The entry that had last changed the members when this node last looked.
     seen: Option<LogId>,
+    /// The members as of that entry.
+    members: BTreeSet<NodeId>,
 }
 
 /// The last entry that a member is known to have on its disk.
@@ -39,13 +41,17 @@ fn is_running(consensus: &Consensus, peers: &Peers, member: Identity) -> bool {
 
 impl Reconfiguration {
     pub(super) fn new(now: Time) -> Self {
-        Self { last_as_follower: now, under_way: None, seen: None }
+        Self { last_as_follower: now, under_way: None, seen: None, members: BTreeSet::new() }
     }
 
-    /// Whether this node has applied a change of members since the last call.
-    pub(super) fn has_just_changed(&mut self, consensus: &Consensus) -> bool {
-        let latest = *consensus.applied().membership.log_id();
-        std::mem::replace(&mut self.seen, latest) != latest
+    /// If this node has applied a change of members since the last call: the nodes that are members no longer.
+    pub(super) fn just_dropped(&mut self, consensus: &Consensus) -> Option<BTreeSet<NodeId>> {
+        let membership = &consensus.applied().membership;
+        if std::mem::replace(&mut self.seen, *membership.log_id()) == self.seen {
+            return None;
+        }
+        let members = membership.nodes().map(|(member, ())| member.node).collect();
+        Some(&std::mem::replace(&mut self.members, members) - &self.members)
     }
 
     /// As the leader, makes the next change that is due, unless one is under way.
@@ -119,6 +125,7 @@ impl Reconfiguration {
         let has_listened = now - self.last_as_follower > GRACE * consensus.tuning.failover;
         let is_gone = |learner: &Identity| match peers.identity(learner.node) {
             Some(present) => present != *learner,
+            None if peers.has_left(learner.node) => true,
             None => has_listened && *learner != me && !consensus.network.hears(learner.node),
         };
         let gone: BTreeSet<_> = members.non_write_voter_ids().filter(is_gone).collect();

@@ -1,6 +1,6 @@
 //! A replica from the recovery of its log until it stops.
 
-use entente_core::{Checkpoint, Context, NodeId, PeerEvent, Protocol};
+use entente_core::{Checkpoint, Context, Effect, NodeId, PeerEvent, Protocol};
 
 use super::effects::{Event, Timer};
 use super::founding::Plan;
@@ -9,12 +9,13 @@ use super::request::{Request, RequestId};
 use super::running::{Outer, Running};
 use crate::limits::Tuning;
 use crate::raft::{Consensus, Record, Recovery};
+use crate::remote::{FromGateway, Gateway, ToGateway};
 use crate::status::Status;
 
 pub(crate) enum Replication {
     /// It is being shown the records of its log.
     Recovering(Box<(Plan, Tuning, Recovery)>),
-    Running(Box<Running>),
+    Running(Box<Running>, Box<Gateway>),
     /// It didn't start, since its backup can't be restored for this reason.
     Refused(String),
     Stopped,
@@ -29,14 +30,37 @@ impl Replication {
 
     /// What it knows of its group, while it runs.
     pub(crate) fn status(&self) -> Option<Status> {
-        if let Self::Running(running) = self { Some(running.status()) } else { None }
+        if let Self::Running(running, _) = self { Some(running.status()) } else { None }
     }
 
+    /// Handles an input and all that follows from it. The responses to proxies go to the gateway, not the host.
     fn step(&mut self, cx: &mut Context<'_, Self>, input: impl FnOnce(&mut Running, &mut Context<'_, Self>)) {
-        let Self::Running(running) = self else { return };
-        input(running, cx);
-        if let Err(reason) = running.finish_step(cx) {
-            self.fail(reason, cx);
+        let Self::Running(running, gateway) = self else { return };
+        let divert = |effect| match effect {
+            Effect::EmitNow(Event::Response(id, response)) if id.proxy.is_some() => {
+                gateway.on_response(id, response);
+                None
+            }
+            other => Some(other),
+        };
+        let finished = cx.nest(divert, |cx| {
+            input(running, cx);
+            running.finish_step(cx)
+        });
+        match finished {
+            Ok(()) => gateway.flush(cx),
+            Err(reason) => self.fail(reason, cx),
+        }
+    }
+
+    fn on_proxy_message(&mut self, from: NodeId, message: ToGateway, cx: &mut Context<'_, Self>) {
+        let Self::Running(running, gateway) = self else { return };
+        if let ToGateway::Ping = message {
+            cx.signal(from, Message::FromGateway(FromGateway::Pong(Some(running.report(cx.now())))));
+        }
+        match gateway.on_message(from, message, &running.consensus, cx) {
+            Some((id, request)) => self.step(cx, |running, cx| running.on_request(id, request, cx)),
+            None => gateway.flush(cx),
         }
     }
 
@@ -81,8 +105,8 @@ impl Protocol for Replication {
         }
         match Consensus::start(cx.me(), recovery, plan.was_restored, tuning, cx.now()) {
             Ok(consensus) => {
-                *self =
-                    Self::Running(Box::new(Running::new(consensus, plan, cx.me().incarnation.0, cx.now())));
+                let running = Running::new(consensus, plan, cx.me().incarnation.0, cx.now());
+                *self = Self::Running(Box::new(running), Box::default());
             }
             Err(reason) => self.fail(reason, cx),
         }
@@ -96,14 +120,33 @@ impl Protocol for Replication {
     }
 
     fn on_message(&mut self, from: NodeId, message: Message, cx: &mut Context<'_, Self>) {
-        self.step(cx, |running, cx| running.on_message(from, message, cx));
+        match message {
+            Message::ToGateway(message) => self.on_proxy_message(from, message, cx),
+            // A client has no part in Raft, and a node that only asks or answers as a proxy counts as silent there.
+            Message::FromGateway(_) => {}
+            _ if from.is_client() => {}
+            _ => self.step(cx, |running, cx| running.on_message(from, message, cx)),
+        }
     }
 
     fn on_timer(&mut self, timer: Timer, cx: &mut Context<'_, Self>) {
+        if let (Timer::Tick, Self::Running(running, gateway)) = (&timer, &mut *self) {
+            gateway.expire(&running.consensus, cx);
+        }
         self.step(cx, |running, cx| running.on_timer(timer, cx));
     }
 
-    fn on_peer(&mut self, peer: NodeId, _: PeerEvent, cx: &mut Context<'_, Self>) {
-        self.step(cx, |running, cx| running.on_link_reset(peer, cx));
+    fn on_peer(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Context<'_, Self>) {
+        let Self::Running(running, gateway) = self else { return };
+        match event {
+            PeerEvent::Gap => gateway.reset(peer, &running.consensus),
+            // A member that has restarted may have a copy now, and its link must then not expire as a proxy's.
+            _ => gateway.remove(peer, &running.consensus),
+        }
+        if !peer.is_client() {
+            self.step(cx, |running, cx| running.on_link_reset(peer, cx));
+        } else if let PeerEvent::Met(_) = event {
+            gateway.hear(peer, &running.consensus, cx.now());
+        }
     }
 }

@@ -1,8 +1,10 @@
 //! What this node's users ask of the protocol, and what it answers.
 
+use entente_core::NodeId;
 use entente_txn::TransactionId;
 
 use super::cursor::{Advance, Cursor};
+use crate::remote::Answer;
 use crate::state::{Command, Data, Roster, Verdict};
 
 /// Pairs a request with its response.
@@ -11,6 +13,8 @@ pub(crate) struct RequestId {
     pub(crate) number: u64,
     /// The transaction that the request may commit or abort. If no verdict comes, its outcome is unknown.
     pub(crate) decides: Option<TransactionId>,
+    /// The node with no copy that it is made for, unless it is one of this node's own users'.
+    pub(crate) proxy: Option<NodeId>,
 }
 
 #[derive(Debug)]
@@ -29,7 +33,7 @@ pub(crate) enum Request {
     Submit(Command),
     /// Asks for the next revisions that write within a watch's range. It has no timeout.
     Changes(Cursor),
-    /// Hands the lead to another node, if this one has it.
+    /// Prepares to stop: hands the lead to another node if this one has it, and says goodbye if it is a learner.
     Resign,
     /// Says who the voters are to be, unless a later roster is known.
     SetVoters(Roster),
@@ -45,4 +49,6 @@ pub(crate) enum Response {
     Data(Data),
     Verdict(Verdict),
     Changes(Advance),
+    /// A gateway's answer to a read.
+    Remote(Answer),
 }

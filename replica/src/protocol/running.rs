@@ -16,7 +16,9 @@ use super::progress::Tracker;
 use super::reconfiguration::{Reconfiguration, successor};
 use super::request::{Request, RequestId, Response};
 use super::waiters::Until;
+use crate::limits::Tuning;
 use crate::raft::{Consensus, Delivery, Record};
+use crate::remote::Report;
 use crate::state::{Command, Roster};
 use crate::status::Status;
 
@@ -67,8 +69,13 @@ impl Running {
     /// Does all that follows from an input. An error says why the replica has stopped for good.
     pub(super) fn finish_step(&mut self, cx: &mut Context<'_, impl Outer>) -> Result<(), String> {
         self.consensus.run(cx.now())?;
-        if self.reconfiguration.has_just_changed(&self.consensus) && self.resign_if_demoted(cx.now()) {
-            self.consensus.run(cx.now())?;
+        if let Some(dropped) = self.reconfiguration.just_dropped(&self.consensus) {
+            // The link to a node that is gone would go on repeating what it has not acknowledged.
+            let is_gone = |node: &NodeId| self.peers.has_left(*node) || !self.consensus.network.hears(*node);
+            dropped.into_iter().filter(is_gone).for_each(|node| cx.forget(node));
+            if self.resign_if_demoted(cx.now()) {
+                self.consensus.run(cx.now())?;
+            }
         }
         self.client.flush(&self.consensus, cx);
         for (to, rpc, delivery) in self.consensus.network.outgoing() {
@@ -115,7 +122,10 @@ impl Running {
             Request::Stale => Some((tuning.timeout, Until::HasCopy)),
             Request::Resolved { id, briefly: true } => Some((tuning.heartbeat(), Until::Resolved(id))),
             Request::Resolved { id, briefly: false } => Some((tuning.timeout, Until::Resolved(id))),
-            Request::Resign => self.resign(now).map(|term| (tuning.heartbeat(), Until::Succeeded(term))),
+            Request::Resign => {
+                self.say_goodbye(cx);
+                self.resign(now).map(|term| (tuning.heartbeat(), Until::Succeeded(term)))
+            }
             Request::SetVoters(roster) => {
                 self.set_voters(roster, cx);
                 None
@@ -140,7 +150,7 @@ impl Running {
 
     pub(super) fn on_message(&mut self, from: NodeId, message: Message, cx: &mut Context<'_, impl Outer>) {
         if from != self.consensus.me.node {
-            self.consensus.network.hear(from, cx.now());
+            self.consensus.hear(from, cx.now());
         }
         match message {
             Message::Presence(presence) => self.on_presence(from, presence, cx),
@@ -151,6 +161,8 @@ impl Running {
             }
             Message::ReadIndex(id) => self.leader.on_read_index(&self.consensus, from, id),
             Message::Reply(id, reply) => self.client.on_reply(&self.consensus, (from, id), reply, cx),
+            Message::Leaving => self.peers.on_leaving(from, cx.now()),
+            Message::ToGateway(_) | Message::FromGateway(_) => {}
         }
     }
 
@@ -221,6 +233,16 @@ impl Running {
         let (successor, _) = pick(DiskHealth::Healthy).or_else(|| pick(DiskHealth::Slow))?;
         self.consensus.resign(term, successor);
         Some(term)
+    }
+
+    /// Tells the leader that this node is shutting down, unless it has a vote.
+    fn say_goodbye(&self, cx: &mut Context<'_, impl Outer>) {
+        let me = self.consensus.me;
+        let votes =
+            self.consensus.metrics(|metrics| metrics.membership_config.voter_ids().any(|it| it == me));
+        if let Some(leader) = self.consensus.leader().filter(|leader| leader.node != me.node && !votes) {
+            cx.signal(leader.node, Message::Leaving);
+        }
     }
 
     /// Hands over the lead if this node has lost its vote, and says whether it did. openraft would let it lead on
@@ -324,6 +346,15 @@ impl Running {
         self.try_found(cx.now());
     }
 
+    /// What this node tells a proxy of itself.
+    pub(super) fn report(&self, now: Time) -> Report {
+        let Status { founded, leader, voters, revision, .. } = self.status();
+        let (Tuning { failover, timeout, .. }, applied) = (self.consensus.tuning, self.consensus.applied());
+        let (has_data, turn) = (applied.last.is_some(), applied.state.data.outcomes.turn());
+        let serving = self.tracker.is_current(&self.consensus, now);
+        Report { has_data, serving, founded, leader, voters, revision, turn, failover, timeout }
+    }
+
     pub(super) fn status(&self) -> Status {
         let (consensus, founding, me) = (&self.consensus, &self.founding, self.consensus.me);
         let members = consensus.metrics(|metrics| metrics.membership_config.clone());
@@ -344,6 +375,8 @@ impl Running {
             consensus.applied().membership.voter_ids().filter(|voter| voter.node == me.node).eq([me]);
         let is_silent = |node: &NodeId| listens && *node != me.node && !consensus.network.hears(*node);
         Status {
+            has_copy: true,
+            through: None,
             founded,
             leader,
             votes: members.voter_ids().any(|voter| voter == me) && has_its_seat,

@@ -154,6 +154,20 @@ impl Consensus {
         self.leader().filter(|leader| leader.node == self.me.node && self.raft.is_leader()).map(|it| it.term)
     }
 
+    /// Notes that a message has come from a peer. If it was silent, entries are sent to it again at once.
+    pub(crate) fn hear(&self, peer: NodeId, now: Time) {
+        if !self.network.hear(peer, now) {
+            return;
+        }
+        let its: Vec<_> = self.metrics(|metrics| {
+            let followers = metrics.replication.iter().flat_map(|followers| followers.keys());
+            followers.copied().filter(|follower| follower.node == peer).collect()
+        });
+        if !its.is_empty() {
+            self.spawn(async move |raft| drop(raft.trigger().reset_backoff(its).await));
+        }
+    }
+
     pub(crate) fn on_rpc(&mut self, from: NodeId, rpc: Rpc, now: Time) {
         let (id, to, delivery, call) = match rpc {
             Rpc::Call { id, to, delivery, call } => (id, to, delivery, call),

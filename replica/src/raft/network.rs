@@ -33,6 +33,9 @@ use crate::state::chunks;
 
 /// How many appends may be on their way to one follower.
 const PIPELINE: usize = 4;
+/// How many failover times pass between appends to a silent peer, since openraft warns of each that fails. The
+/// pause ends as soon as the peer is heard. It can't be endless, because the log is not purged meanwhile.
+const SILENT_PAUSE: u32 = 4;
 
 /// The messages that tasks want sent, and the calls that await their return. Clones share them.
 #[derive(Clone)]
@@ -75,9 +78,9 @@ impl Network {
         self.traffic.lock().serving = serving;
     }
 
-    /// Notes that a message has come from a peer.
-    pub(crate) fn hear(&self, peer: NodeId, now: Time) {
-        self.traffic.lock().heard.insert(peer, now);
+    /// Notes that a message has come from a peer, and says whether that peer was silent until now.
+    pub(super) fn hear(&self, peer: NodeId, now: Time) -> bool {
+        self.traffic.lock().heard.insert(peer, now).is_none()
     }
 
     /// Whether a peer has been heard within the failover time.
@@ -279,7 +282,16 @@ impl RaftNetworkV2<Types> for Peer {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        match select(self.send_snapshot(vote, snapshot).boxed(), pin!(cancel)).await {
+        let sending = async {
+            let installed = self.send_snapshot(vote, snapshot).await;
+            // openraft warns of each failure, and its pause after that can't be cut short. So a failure is reported
+            // only once the peer can be tried again.
+            while installed.is_none() && !self.network.hears(self.to.node) {
+                Types::sleep(self.network.tuning.heartbeat()).await;
+            }
+            installed
+        };
+        match select(sending.boxed(), pin!(cancel)).await {
             Either::Left((vote, _)) => vote.map(SnapshotResponse::new).ok_or_else(|| unreachable().into()),
             Either::Right((closed, _)) => Err(closed.into()),
         }
@@ -302,6 +314,9 @@ impl RaftNetworkV2<Types> for Peer {
     }
 
     fn backoff(&self) -> Option<Backoff> {
-        Some(Backoff::new(std::iter::repeat(self.network.tuning.heartbeat() / 2)))
+        let (network, node, tuning) = (self.network.clone(), self.to.node, self.network.tuning);
+        let pause =
+            move || if network.hears(node) { tuning.heartbeat() / 2 } else { SILENT_PAUSE * tuning.failover };
+        Some(Backoff::new(std::iter::repeat_with(pause)))
     }
 }

@@ -107,6 +107,7 @@ impl State {
                 data.outcomes.record(*id, Verdict::Done, data.clock);
             }
             Command::Enrol(coordinator) => data.outcomes.enrol(*coordinator),
+            Command::Register { client, turn } => data.outcomes.register(*client, *turn),
             Command::Release(age) => drop(data.reservations.remove_mut(age)),
             Command::SetVoters(new) if data.roster.as_ref().is_none_or(|old| old.version < new.version) => {
                 data.roster = Some(Arc::new(new.clone()));

@@ -26,7 +26,7 @@ impl fmt::Display for Proposal {
 
 /// A change to the replicated state. Applying one a second time, however late, has no further effect, so a
 /// node may send it again when it gets no reply.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
     /// Commits a transaction, unless what it read has changed.
     Commit(Attempt, Arc<Footprint>),
@@ -48,6 +48,8 @@ pub(crate) enum Command {
     /// Gives revisions of its own to a store that was restored in format 1, drawn with this random number.
     /// They are those of minute 1, and so below those of any later restore.
     Renumber(u64),
+    /// Says that a client has sent no commit yet, and enrols it. `turn` is the store's, as the client last knew it.
+    Register { client: Member, turn: u64 },
 }
 
 impl Command {

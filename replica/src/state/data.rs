@@ -46,7 +46,19 @@ pub(crate) struct Data {
     pub(super) clock: u64,
 }
 
+/// What the store knows of one transaction.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    pub(crate) verdict: Option<Verdict>,
+    /// Whether its coordinator keeps its decisions here.
+    pub(crate) is_enrolled: bool,
+}
+
 impl Data {
+    pub(crate) fn standing(&self, id: TransactionId) -> Standing {
+        Standing { verdict: self.verdict(id), is_enrolled: self.outcomes.is_enrolled(id.origin) }
+    }
+
     /// Why a transaction with this footprint can't commit here: what it read has changed, or it overlaps a
     /// prepared transaction.
     pub(crate) fn conflict(&self, footprint: &Footprint) -> Option<Conflict> {

@@ -7,6 +7,7 @@
 //! A restart replays the log, so a later release must give each stored command the verdict that it had.
 
 mod apply;
+mod clients;
 mod command;
 mod data;
 mod history;
@@ -16,8 +17,10 @@ mod pieces;
 mod rows;
 
 pub(crate) use self::apply::State;
+#[cfg(test)]
+pub(crate) use self::clients::REMEMBERED;
 pub(crate) use self::command::{Command, Footprint, Proposal, Reads, Roster, Verdict, first_in};
-pub(crate) use self::data::{Data, reservation_length};
+pub(crate) use self::data::{Data, Standing, reservation_length};
 pub(crate) use self::origin::{Origin, minute_of};
 pub(crate) use self::pieces::{Piece, chunks};
 pub(crate) use self::rows::{Row, RowTree};

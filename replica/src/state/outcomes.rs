@@ -12,6 +12,7 @@ use entente_txn::internal::Bytes;
 use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 
+use super::clients::Clients;
 use super::command::Verdict;
 
 /// How long an outcome is kept, in milliseconds of the state's clock.
@@ -27,7 +28,7 @@ pub(crate) struct Page {
     changed: u64,
 }
 
-/// What is kept for ever of an incarnation that has begun transactions.
+/// What is kept of an incarnation that has begun transactions: for ever, unless it is a [client](Clients).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Originator {
     /// The highest time among its ids whose outcomes have been dropped.
@@ -41,6 +42,7 @@ pub(crate) struct Outcomes {
     /// By the incarnation and the page's number.
     pub(super) pages: RedBlackTreeMapSync<(Member, u64), Page>,
     pub(super) originators: RedBlackTreeMapSync<Member, Originator>,
+    pub(super) clients: Clients,
     /// Commits that some participant may not know of, each with its coordinator's note. They aren't forgotten.
     pub(crate) unfinished: RedBlackTreeMapSync<TransactionId, Bytes>,
 }
@@ -80,7 +82,8 @@ impl Outcomes {
     }
 
     fn originator(&self, member: Member) -> Originator {
-        self.originators.get(&member).copied().unwrap_or_default()
+        let forgotten = self.clients.floor.filter(|_| member.id.is_client());
+        self.originators.get(&member).copied().unwrap_or(Originator { forgotten, enrolled: false })
     }
 
     /// Whether this incarnation of a coordinator keeps its decisions here.
@@ -91,6 +94,44 @@ impl Outcomes {
     pub(super) fn enrol(&mut self, coordinator: Member) {
         let enrolled = Originator { enrolled: true, ..self.originator(coordinator) };
         self.originators.insert_mut(coordinator, enrolled);
+        self.take_turn(coordinator);
+    }
+
+    /// The turn that a client names when it registers.
+    pub(crate) fn turn(&self) -> u64 {
+        self.clients.turn()
+    }
+
+    pub(super) fn register(&mut self, client: Member, turn: u64) {
+        if self.clients.is_recent(turn) && !self.originators.contains_key(&client) {
+            self.originators.insert_mut(client, Originator::default());
+        }
+        self.enrol(client);
+    }
+
+    fn has_pages(&self, member: Member) -> bool {
+        self.pages.range((member, 0)..=(member, u64::MAX)).next().is_some()
+    }
+
+    /// Makes a client the last to be retired, and retires any that is due. One that has outcomes stays, and takes
+    /// another turn once those have been dropped.
+    fn take_turn(&mut self, member: Member) {
+        if !member.id.is_client() {
+            return;
+        }
+        self.clients.insert(self.clients.turn(), member);
+        while let Some(client) = self.clients.pop_oldest() {
+            if !self.has_pages(client) {
+                self.clients.floor = self.clients.floor.max(self.originator(client).forgotten);
+                self.originators.remove_mut(&client);
+            }
+        }
+    }
+
+    /// How many incarnations it remembers.
+    #[cfg(test)]
+    pub(crate) fn originator_count(&self) -> usize {
+        self.originators.size()
     }
 
     /// Drops each incarnation's pages, from its first up to one that is recent. It stops after `limit` pages,
@@ -113,6 +154,9 @@ impl Outcomes {
             self.originators
                 .insert_mut(member, Originator { forgotten: was.forgotten.max(Some(last)), ..was });
             self.pages.remove_mut(&(member, number));
+            if !self.has_pages(member) {
+                self.take_turn(member);
+            }
         }
         true
     }

@@ -32,6 +32,10 @@ pub(crate) enum Piece {
     /// The writes of one revision of the history. The oldest comes first.
     Revision(Arc<WriteSet>),
     Origin(Origin),
+    /// A client's last turn.
+    Client(u64, Member),
+    /// The floor of the clients that have been retired.
+    ClientFloor(u64),
 }
 
 impl State {
@@ -49,6 +53,8 @@ impl State {
         .chain(data.reservations.iter().map(|(age, it)| Piece::Reservation(*age, it.clone())))
         .chain(outcomes.pages.iter().map(|((member, number), page)| Piece::Page(*member, *number, *page)))
         .chain(outcomes.originators.iter().map(|(member, it)| Piece::Originator(*member, *it)))
+        .chain(outcomes.clients.by_turn.iter().map(|(turn, client)| Piece::Client(*turn, *client)))
+        .chain(outcomes.clients.floor.map(Piece::ClientFloor))
         .chain(outcomes.unfinished.iter().map(|(id, note)| Piece::Unfinished(*id, note.clone())))
         .chain(self.history.revisions.iter().cloned().map(Piece::Revision))
     }
@@ -69,6 +75,8 @@ impl Extend<Piece> for State {
                 Piece::Originator(member, it) => data.outcomes.originators.insert_mut(member, it),
                 Piece::Unfinished(id, note) => data.outcomes.unfinished.insert_mut(id, note),
                 Piece::Revision(writes) => self.history.push(writes),
+                Piece::Client(turn, client) => data.outcomes.clients.insert(turn, client),
+                Piece::ClientFloor(floor) => data.outcomes.clients.floor = Some(floor),
                 Piece::Origin(origin) => data.origin = Some(origin),
             }
         }

@@ -81,7 +81,7 @@ fn a_long_entry_is_applied_in_several_steps() {
 #[test]
 fn many_watches_are_answered_in_several_steps() {
     let (mut stepper, alive) = (Stepper::new(1, 0), Arc::new(()));
-    let cursor = Cursor { after: 0, span: Key::everything(), watch: Arc::downgrade(&alive) };
+    let cursor = Cursor { after: 0, span: Key::everything(), watch: Arc::downgrade(&alive), told: None };
     (0..200).for_each(|_| stepper.request(1, Request::Changes(cursor.clone())));
     stepper.events.clear();
     let responses =
@@ -125,8 +125,8 @@ fn many_commits_that_each_scanned_a_large_table_go_through_under_one_leader() {
     };
     let transactions: Vec<_> = (0..250).map(scan).collect();
     let leader = || {
-        replicas[0].instance.runner.turn(|turn| match turn.protocol() {
-            crate::protocol::Replication::Running(running) => running.consensus.leader(),
+        replicas[0].instance.copy().unwrap().turn(|turn| match turn.protocol() {
+            crate::protocol::Replication::Running(running, _) => running.consensus.leader(),
             _ => None,
         })
     };

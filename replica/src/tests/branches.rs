@@ -47,7 +47,7 @@ fn the_first_decision_stands_and_a_recall_is_no_decision() {
     let origin = Member { id: NodeId(2), incarnation: Incarnation(7) };
     let [committed, aborted, recalled] = [1, 2, 3].map(|time| TransactionId { time, origin });
     let commit = |id| block_on(DecisionLog::commit(&log, id, b"note")).unwrap();
-    let abort = |id| block_on(DecisionLog::abort(&log, id)).unwrap();
+    let abort = |id| block_on(DecisionLog::abort(&log, id, true)).unwrap();
     let look_up = |id| block_on(log.look_up(id)).unwrap();
 
     assert_eq!([abort(committed), look_up(committed)], [Outcome::Unknown; 2], "it is another cluster's");

@@ -5,6 +5,7 @@ mod bounds;
 mod branches;
 mod codecs;
 mod formats;
+mod gateway;
 mod members;
 mod nonsense;
 mod setup;

@@ -58,10 +58,24 @@ impl Stepper {
     }
 
     pub(super) fn consensus(&self, id: u64) -> &Consensus {
-        let Replication::Running(running) = self.nodes[&id].0.protocol() else {
+        let Replication::Running(running, _) = self.nodes[&id].0.protocol() else {
             panic!("node {id} has stopped")
         };
         &running.consensus
+    }
+
+    /// For how many proxies a node keeps anything, and how many calls and snapshots those have together.
+    pub(super) fn load(&self, id: u64) -> [usize; 3] {
+        let Replication::Running(_, gateway) = self.nodes[&id].0.protocol() else {
+            panic!("node {id} has stopped")
+        };
+        gateway.load()
+    }
+
+    /// A number that no request has had.
+    pub(super) fn next_number(&mut self) -> u64 {
+        self.requests += 1;
+        self.requests
     }
 
     /// Hands a node an input, and handles all that follows from it while no time passes.
@@ -77,6 +91,7 @@ impl Stepper {
                     }
                 }
                 Output::Event(event) => self.events.push(event),
+                Output::Forget(_) => {}
                 _ => *unsynced += 1,
             });
             if *unsynced > 0 && !self.hung.contains(&id) {
@@ -96,7 +111,10 @@ impl Stepper {
 
     pub(super) fn request(&mut self, id: u64, request: Request) {
         self.requests += 1;
-        self.input(id, Input::Request((RequestId { number: self.requests, decides: None }, request)));
+        self.input(
+            id,
+            Input::Request((RequestId { number: self.requests, decides: None, proxy: None }, request)),
+        );
     }
 
     /// Has a node begin to commit a write of one key.

@@ -1,10 +1,13 @@
 //! Scripted faults against the replicated store, on whole nodes. Random faults are in `tests/node`.
 
 mod branches;
+mod clients;
 mod commits;
 mod disks;
 mod leaders;
 mod members;
+mod proxies;
 mod restores;
 mod script;
 mod watches;
+mod workers;

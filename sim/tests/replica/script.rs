@@ -8,7 +8,7 @@ use entente::replica::internal::with_small_limits;
 use entente::replica::{Change, Status, WatchError};
 use entente::txn::Error;
 use entente::{Operations, Replica, TransactionId};
-use entente_sim::{Cluster, Simulation, Task, sleep, timeout};
+use entente_sim::{Cluster, Machine, Simulation, Task, sleep, timeout};
 
 /// The lease, and so the store's failover time.
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
@@ -19,6 +19,14 @@ pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) fn replicated(size: u64) -> Simulation {
     entente_sim::cluster(size)
         .configure(|node| node.lease(SECOND).replica(|store| with_small_limits(store).timeout(TIMEOUT)))
+}
+
+/// Like [`replicated`] with three voters, but the nodes that are added later keep no copy.
+pub(crate) fn three_copies() -> Simulation {
+    entente_sim::cluster(3).configure(|node| match node.id().0 {
+        1..=3 => node.replica(|store| with_small_limits(store).timeout(TIMEOUT)),
+        _ => node,
+    })
 }
 
 /// Runs a script with one seed, and gives its result.
@@ -60,6 +68,18 @@ pub(crate) trait Script {
 
     /// Waits until every node is ready, and gives the store's leader and the other two of three nodes.
     async fn roles(&self) -> [u64; 3];
+
+    /// Starts a client if `id` is odd, and else a node that joins with no disk. It waits until every node is ready,
+    /// and gives the new one's store.
+    async fn worker(&self, id: u64) -> Replica;
+
+    /// Cuts one of three voters off from the other two, and from no other node.
+    fn partition_from_voters(&self, voter: u64);
+
+    /// The voter that a node with no copy goes through.
+    fn gateway(&self, id: u64) -> u64 {
+        self.store_status(id).through.expect("it has a gateway").0
+    }
 
     fn store_status(&self, id: u64) -> Status {
         self.replica(id).status().unwrap()
@@ -118,6 +138,20 @@ impl Script for Cluster {
 
     fn begin<T: 'static>(&self, id: u64, work: impl AsyncFnOnce(Replica) -> T + 'static) -> Task<T> {
         self.spawn(id, async move |node| work(node.replica().unwrap().clone()).await)
+    }
+
+    async fn worker(&self, id: u64) -> Replica {
+        self.add(id, if id % 2 == 1 { Machine::client() } else { Machine::joiner().diskless() });
+        self.start(id).unwrap();
+        self.ready().await;
+        self.replica(id)
+    }
+
+    fn partition_from_voters(&self, voter: u64) {
+        for other in (1..=3).filter(|other| *other != voter) {
+            self.cut(voter, other);
+            self.cut(other, voter);
+        }
     }
 
     async fn roles(&self) -> [u64; 3] {

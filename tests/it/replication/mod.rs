@@ -1,5 +1,6 @@
 //! The replicated store in a node: with other sites, through changes of members, and restored.
 
+mod clients;
 mod orphans;
 mod restores;
 mod tables;

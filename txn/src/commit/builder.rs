@@ -16,7 +16,7 @@ use super::decision_log::{AnyDecisionLog, DecisionLog, DecisionLogCalls};
 use super::host::CommitHost;
 use super::outside_calls::{AnyParticipant, OutsideCalls};
 use super::participant::Participant;
-use super::protocol::Config;
+use super::protocol::{Config, SharedLog};
 use super::requester::Requester;
 use super::service::Service;
 use super::store_participant::prepared_branches;
@@ -41,7 +41,7 @@ pub struct Builder {
     store: crate::Builder,
     /// Each outside participant, with the kind of task that its calls need.
     participants: Vec<(Arc<dyn AnyParticipant>, TaskKind)>,
-    decision_log: Option<Arc<dyn AnyDecisionLog>>,
+    decision_log: Option<(Arc<dyn AnyDecisionLog>, SharedLog)>,
     timeout: Option<Duration>,
     retention: Duration,
 }
@@ -126,7 +126,7 @@ impl Builder {
             Arc::new(OutsideCalls::new(self.participants, timeout, requester.clone(), runtime.clone())?);
         let calls =
             |log| Arc::new(DecisionLogCalls { log, requester: requester.clone(), runtime: runtime.clone() });
-        let decision_log = self.decision_log.map(calls);
+        let (decision_log, log) = self.decision_log.map(|(it, log)| (calls(it), log)).unzip();
 
         // Transactions on the store alone get an incarnation of their own in their ids. The coordinator's log
         // doesn't have it, so the coordinator never presumes that one of them has aborted.
@@ -138,9 +138,11 @@ impl Builder {
             concurrency: store.concurrency(),
             timeout,
             retention: self.retention,
-            shared: decision_log.is_some(),
+            shared: log.as_ref().is_some_and(|log| log.is_local || diskless),
+            log,
             diskless,
-            peers: transport.peers(),
+            // A client has no earlier incarnation, and an idle one must cost its peers nothing.
+            peers: if id.is_client() { Vec::new() } else { transport.peers() },
             outside: outside.names(),
         };
         let protocol = Transactions::new(config, prepared_branches(&store), store.clone());
@@ -197,15 +199,23 @@ pub fn start_coordinator(
     transport: impl Transport,
     storage: Arc<dyn Storage>,
 ) -> Result<Coordinator, Error> {
-    builder.start_with(setup, Arc::new(transport), storage, |environment| environment.own_thread())
+    // A process may have many clients, so those have no thread while they are idle. Their logs are in memory.
+    let adjust: fn(Environment<'_>) -> Environment<'_> = match setup.id.is_client() && setup.diskless {
+        true => |environment| environment.own_thread().pooled(),
+        false => |environment| environment.own_thread(),
+    };
+    builder.start_with(setup, Arc::new(transport), storage, adjust)
 }
 
 /// Makes the replicated store a participant, and the log of decisions. Other nodes can then finish this node's
 /// transactions if it dies, and each commit in two phases needs that log. Its calls must never block.
-pub fn attach(mut builder: Builder, store: impl Participant + DecisionLog) -> Builder {
+///
+/// A node that has a disk and no copy of the store keeps its decisions in its own log, so it needs no majority.
+pub fn attach(mut builder: Builder, store: impl Participant + DecisionLog, has_copy: bool) -> Builder {
+    let log = SharedLog { name: Participant::name(&store).to_owned(), is_local: has_copy };
     let store = Arc::new(store);
     builder.participants.push((store.clone(), TaskKind::Quick));
-    Builder { decision_log: Some(store), ..builder }
+    Builder { decision_log: Some((store, log)), ..builder }
 }
 
 /// The transport of a coordinator with no cluster.

@@ -5,10 +5,10 @@
 //! short ones cost no probe.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use entente_core::{Context, NodeId, PeerEvent, Protocol};
+use entente_core::{Context, Effect, NodeId, PeerEvent, Protocol};
 use entente_deadlock::chase::{self, Blocker, Probes, Waiter};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,8 @@ pub(super) enum NodeTimer {
     Commit(protocol::Timer),
     Chase,
     CheckWaits,
+    /// This client was sent something before it had been met, and has had the time to answer.
+    Stranger(NodeId),
 }
 
 /// The protocol that a node runs for transactions: two-phase commit and edge chasing.
@@ -45,6 +47,18 @@ pub(super) struct Transactions {
     /// The pause before the next check of the waits, if one is due.
     pause: Option<Duration>,
     alerts: Alerts,
+    /// The clients for which [`NodeTimer::Stranger`] is set, and how long each of those timers runs.
+    strangers: BTreeSet<NodeId>,
+    patience: Duration,
+}
+
+/// Adds the client that an effect is addressed to, if there is one.
+fn note_client(effect: &Effect<Transactions>, clients: &mut Vec<NodeId>) {
+    if let Effect::Send(to, _) | Effect::SendNow(to, _) | Effect::Signal(to, _) = effect
+        && to.is_client()
+    {
+        clients.push(*to);
+    }
 }
 
 /// The store's waits and the coordinator's transactions, as edge chasing sees them during one step.
@@ -100,8 +114,28 @@ impl Transactions {
         store: Store,
     ) -> Self {
         let probes = Probes::new(Victim::default()).period(config.timeout / 4).open();
+        let (patience, strangers) = (2 * config.timeout, BTreeSet::new());
         let two_phase = TwoPhase::new(config, prepared);
-        Self { two_phase, probes, store, probed: BTreeMap::new(), pause: None, alerts: Alerts::new() }
+        Self {
+            two_phase,
+            probes,
+            store,
+            probed: BTreeMap::new(),
+            pause: None,
+            alerts: Alerts::new(),
+            strangers,
+            patience,
+        }
+    }
+
+    /// Sees to it that the links to these clients are dropped unless they answer. A client that is gone never
+    /// returns, and its link would otherwise keep what was sent to it, and try to meet it, for ever.
+    fn watch_strangers(&mut self, clients: Vec<NodeId>, cx: &mut Context<'_, Self>) {
+        for client in self.two_phase.strangers(clients) {
+            if client != cx.id() && self.strangers.insert(client) {
+                cx.set_timer(NodeTimer::Stranger(client), self.patience);
+            }
+        }
     }
 
     fn commit(
@@ -109,12 +143,13 @@ impl Transactions {
         cx: &mut Context<'_, Self>,
         step: impl FnOnce(&mut TwoPhase, &mut Context<'_, TwoPhase>),
     ) {
-        cx.nest(
-            |effect| effect.lift(NodeMessage::Commit, Some, |record| record, NodeTimer::Commit),
-            |cx| {
-                step(&mut self.two_phase, cx);
-            },
-        );
+        let mut clients = Vec::new();
+        let lift = |effect: Effect<TwoPhase>| {
+            let lifted = effect.lift(NodeMessage::Commit, Some, |record| record, NodeTimer::Commit);
+            lifted.inspect(|effect| note_client(effect, &mut clients))
+        };
+        cx.nest(lift, |cx| step(&mut self.two_phase, cx));
+        self.watch_strangers(clients, cx);
         self.alerts.report_heuristics(&self.two_phase, cx.id());
     }
 
@@ -129,7 +164,11 @@ impl Transactions {
         ) -> Vec<chase::Verdict<Attempt, String>>,
     ) {
         let host = StoreHost { two_phase: &self.two_phase, store: &self.store, waits: OnceCell::new() };
-        for verdict in step(&mut self.probes, &host, cx) {
+        let mut clients = Vec::new();
+        let note = |effect| Some(effect).inspect(|effect| note_client(effect, &mut clients));
+        let verdicts = cx.nest(note, |cx| step(&mut self.probes, &host, cx));
+        self.watch_strangers(clients, cx);
+        for verdict in verdicts {
             let cycle = verdict.deadlock.map(|owner| owner.to_string(), |resource| resource);
             cx.emit_now(Event::Store(Job::Victim(verdict.wait, Reason::Deadlock(cycle))));
         }
@@ -202,6 +241,13 @@ impl Protocol for Transactions {
             }
             NodeTimer::Chase => self.chase(cx, |probes, host, cx| probes.on_tick(host, cx)),
             NodeTimer::CheckWaits => self.check_waits(cx),
+            NodeTimer::Stranger(client) => {
+                self.strangers.remove(&client);
+                if !self.two_phase.strangers(vec![client]).is_empty() {
+                    cx.forget(client);
+                    self.commit(cx, |commit, cx| commit.on_client_gone(client, cx));
+                }
+            }
         }
     }
 

@@ -12,7 +12,7 @@ use super::participant::Fault;
 use super::protocol::{Proposal, Request};
 use super::requester::Requester;
 use super::tasks::{BoxedCall, catching, spawn};
-use crate::TransactionId;
+use crate::{Conflict, Error, TransactionId};
 
 /// The pause before a call that has failed is repeated.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -21,17 +21,21 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 ///
 /// The first decision for an id stands, and every call answers with the one that stands. Calls are repeated
 /// after an error. They share a thread with other tasks, and so must never block.
+///
+/// On a node that has no copy of the log, a call fails with [`Error::Invalid`] if the cluster has no such log.
 pub trait DecisionLog: Send + Sync + 'static {
     /// Records that this incarnation of a coordinator keeps its decisions here. For the ids of an incarnation
-    /// that isn't enrolled, `abort` must write nothing and answer `Unknown`.
+    /// that isn't enrolled, `abort` must write nothing and answer `Unknown`, unless they are a client's and ours.
     fn enrol(&self, coordinator: Member) -> impl Future<Output = Result<(), Fault>> + Send;
 
     /// Proposes to commit. `note` is kept for whichever node adopts the commit, to deliver it in its
     /// coordinator's place. `Unknown` says that an earlier call for the id may have stood, and has been forgotten.
+    /// [`Conflict::TooOld`] says that it has aborted, and which ids the log still takes.
     fn commit(&self, id: TransactionId, note: &[u8]) -> impl Future<Output = Result<Outcome, Fault>> + Send;
 
-    /// Proposes to abort. Once that has stood, no later `commit` may, however late.
-    fn abort(&self, id: TransactionId) -> impl Future<Output = Result<Outcome, Fault>> + Send;
+    /// Proposes to abort. Once that has stood, no later `commit` may, however late. `is_ours` says that the
+    /// transaction is known to have begun in this cluster.
+    fn abort(&self, id: TransactionId, is_ours: bool) -> impl Future<Output = Result<Outcome, Fault>> + Send;
 
     /// The decision, if there is one.
     fn look_up(&self, id: TransactionId) -> impl Future<Output = Result<Outcome, Fault>> + Send;
@@ -59,7 +63,9 @@ impl<L: DecisionLog> AnyDecisionLog for L {
                     Outcome::Unknown => Request::LogForgot(*id),
                     outcome => Request::LogDecided(*id, outcome),
                 }),
-                Proposal::Abort(id) => Some(Request::LogDecided(*id, self.abort(*id).await?)),
+                Proposal::Abort(id, is_ours) => {
+                    Some(Request::LogDecided(*id, self.abort(*id, *is_ours).await?))
+                }
                 Proposal::Finish(id) => {
                     drop(catching(*id, self.finish(*id)).await);
                     None
@@ -73,10 +79,24 @@ impl<L: DecisionLog> AnyDecisionLog for L {
             // The abort shuts out a commit that is still on its way. Its own answer won't do for a user, since
             // it is also `Aborted` for a commit that the log has forgotten.
             if finding == Finding::UpToTheLog {
-                self.abort(id).await?;
+                self.abort(id, false).await?;
             }
             self.look_up(id).await
         })
+    }
+}
+
+/// What the protocol is told of a fault that a repeat of the call would not mend.
+fn refusal(proposal: &Proposal, fault: &Fault) -> Option<Request> {
+    match (proposal, fault.downcast_ref()?) {
+        (Proposal::Enrol(_), Error::Invalid(why)) => Some(Request::NoLog(why.clone())),
+        (Proposal::Abort(id, _), Error::Invalid(_)) => Some(Request::LogDecided(*id, Outcome::Unknown)),
+        (Proposal::Commit(id, _), Error::Conflict(conflict))
+            if let Conflict::TooOld { time } = **conflict =>
+        {
+            Some(Request::LogRefused(*id, time))
+        }
+        _ => None,
     }
 }
 
@@ -95,6 +115,10 @@ impl DecisionLogCalls {
                 let fault = match catching(TransactionId::ZERO, self.log.propose(&proposal)).await {
                     Ok(result) => {
                         self.requester.request(result);
+                        return;
+                    }
+                    Err(fault) if let Some(refusal) = refusal(&proposal, &fault) => {
+                        self.requester.request([refusal]);
                         return;
                     }
                     Err(fault) => fault.to_string(),

@@ -45,6 +45,8 @@ pub(super) enum Message {
     Deciding(TransactionId),
     /// An answer to `Inquire`: the coordinator can't reach the shared log, so ask that log yourself.
     Stalled(TransactionId),
+    /// To a client, before any reply: this node's store has this concurrency control.
+    Scheduler(Concurrency),
 }
 
 /// Steps for a store's branch to take in order. Only the last may be a read.

@@ -164,10 +164,15 @@ impl Builder {
         let (mut recovered, log) = Recovered::open(&storage, &self.name)?;
         let syncs = self.durability == Durability::Synced;
         let runtime = self.handle();
+        // The log of a node with no disk is in memory and takes no writes, so it needs no thread of its own.
+        let kind = match self.settings.diskless {
+            Some(_) => TaskKind::Quick,
+            None => TaskKind::Dedicated("entente-log".to_owned()),
+        };
         let wal = Arc::new(Wal::new(Box::new(storage), log, recovered.end, syncs, runtime.clone()));
         let log = Checkpointer::new(wal.clone(), self.slack, recovered.size, recovered.progress.take());
         let store = self.build(recovered, Some(log), runtime.clone())?;
-        let spawned = runtime.spawn(TaskKind::Dedicated("entente-log".to_owned()), wal.task());
+        let spawned = runtime.spawn(kind, wal.task());
         spawned.map_err(|error| StorageError::io("start the log's task", error))?;
         Ok(store)
     }

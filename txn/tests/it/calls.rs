@@ -147,7 +147,7 @@ impl DecisionLog for NoMajority {
         pending().await
     }
 
-    async fn abort(&self, _: TransactionId) -> Result<Outcome, Fault> {
+    async fn abort(&self, _: TransactionId, _: bool) -> Result<Outcome, Fault> {
         pending().await
     }
 
@@ -205,7 +205,7 @@ fn commits_that_keep_coming_to_a_store_with_no_majority_take_no_threads_and_are_
         runtime,
     };
     let (builder, transport) =
-        (attach(Coordinator::builder(), store.clone()), LocalNetwork::new([1]).transport(1));
+        (attach(Coordinator::builder(), store.clone(), true), LocalNetwork::new([1]).transport(1));
     let coordinator = start_coordinator(builder, setup, transport, Arc::new(MemoryStorage::new())).unwrap();
     let at_first = threads.load(Ordering::SeqCst);
 

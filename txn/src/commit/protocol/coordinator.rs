@@ -12,7 +12,8 @@ use super::log::{IncarnationRecord, Record};
 use super::state::{Coordinated, Cx, SILENT, SiteState, Stage, Timer, TwoPhase};
 use crate::commit::Site;
 use crate::commit::message::{Failure, Message, Operation, Reply, Then, Work};
-use crate::{Attempt, TransactionId};
+use crate::id::END_OF_TIME;
+use crate::{Attempt, Conflict, TransactionId};
 
 /// The most transactions that a node coordinates at once. A commit counts until the shared log has answered it,
 /// so this also bounds the calls that wait for that log.
@@ -64,6 +65,9 @@ impl TwoPhase {
                 IncarnationRecord { incarnation, shared: false, one_phase_sites: BTreeSet::new() };
             self.log.write(Record::Incarnation(incarnation), true, cx);
             cx.when_durable(Timer::Recorded(None));
+            if cx.id().is_client() {
+                cx.set_timer(Timer::Forget, self.config.retention);
+            }
         }
         self.begun = self.begun.max(attempt.id.time);
         let stage = if self.leaving {
@@ -160,6 +164,11 @@ impl TwoPhase {
     /// Aborts a transaction that can't have committed. Nothing is logged, and nobody acknowledges it.
     pub(super) fn abort(&mut self, id: TransactionId, failure: Failure, cx: &mut Cx<'_>) {
         let Some(txn) = self.txns.get_mut(&id) else { return };
+        if let Failure::Conflict(conflict) = &failure
+            && let Conflict::TooOld { time: time @ ..END_OF_TIME } = **conflict
+        {
+            self.clock = self.clock.max(time);
+        }
         for (site, part) in txn.parts.iter_mut().filter(|(_, part)| part.state != SiteState::Over) {
             match site {
                 Site::Store(node) if part.calls > 0 => cx.send_now(*node, Message::Abort(id)),

@@ -51,6 +51,10 @@ pub(in crate::commit) enum Request {
     LogDecided(TransactionId, Outcome),
     /// The shared log no longer knows whether this node's proposal to commit was accepted.
     LogForgot(TransactionId),
+    /// The shared log takes no commit from this node whose id has a time up to this one, and has refused this one.
+    LogRefused(TransactionId, u64),
+    /// This node can't be enrolled, since the cluster has no shared log. The text says so.
+    NoLog(String),
     /// A call to the shared log has failed for this reason, and is being repeated. If it proposed a commit,
     /// this has the id.
     LogFailed(Option<TransactionId>, String),
@@ -148,6 +152,7 @@ pub(in crate::commit) enum Returned {
 pub(in crate::commit) enum Proposal {
     Enrol(Member),
     Commit(TransactionId, Decision),
-    Abort(TransactionId),
+    /// The flag says whether the transaction is known to have begun in this cluster.
+    Abort(TransactionId, bool),
     Finish(TransactionId),
 }

@@ -8,8 +8,9 @@
 //!
 //! `state.rs` has the data. `coordinator.rs`, `voting.rs` and `delivery.rs` follow a transaction at its
 //! coordinator, and `participant.rs` at a store. `outcomes.rs`, `outside.rs` and `operator.rs` handle what is
-//! left in doubt.
+//! left in doubt. `clients.rs` has what differs for a coordinator that is a client.
 
+mod clients;
 mod config;
 mod coordinator;
 mod decision;
@@ -27,7 +28,7 @@ use std::collections::BTreeSet;
 
 use entente_core::{Member, NodeId, PeerEvent, Protocol};
 
-pub(super) use self::config::Config;
+pub(super) use self::config::{Config, SharedLog};
 pub(super) use self::decision::Decision;
 pub(super) use self::interface::{Call, Event, Job, Proposal, Report, Request, Returned, SiteWork};
 pub(super) use self::log::Record;
@@ -110,9 +111,9 @@ impl TwoPhase {
 
     /// Proposes an abort to the shared log, for a transaction whose coordinator can't finish it. The answer
     /// is whichever decision came first.
-    fn ask_log_to_abort(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
-        if self.config.shared && self.aborts_proposed.insert(id) {
-            cx.emit_now(Event::Log(Proposal::Abort(id)));
+    fn ask_log_to_abort(&mut self, id: TransactionId, is_ours: bool, cx: &mut Cx<'_>) {
+        if self.config.log.is_some() && self.aborts_proposed.insert(id) {
+            cx.emit_now(Event::Log(Proposal::Abort(id, is_ours)));
         }
     }
 
@@ -145,11 +146,21 @@ impl Protocol for TwoPhase {
         }
         self.tick(cx);
         self.scan(cx);
-        cx.set_timer(Timer::Forget, self.config.retention);
+        // A client sets no timer until it begins a transaction.
+        if !cx.id().is_client() {
+            cx.set_timer(Timer::Forget, self.config.retention);
+        }
     }
 
     fn on_request(&mut self, request: Request, cx: &mut Cx<'_>) {
-        if matches!(request, Request::Enrolled | Request::LogDecided(..) | Request::LogForgot(_)) {
+        if matches!(
+            request,
+            Request::Enrolled
+                | Request::LogDecided(..)
+                | Request::LogForgot(_)
+                | Request::LogRefused(..)
+                | Request::NoLog(_)
+        ) {
             self.log_failure = None;
         }
         match request {
@@ -171,6 +182,8 @@ impl Protocol for TwoPhase {
             Request::Enrolled => self.on_enrolled(cx),
             Request::LogForgot(id) => self.on_log_forgot(id, cx),
             Request::LogDecided(id, outcome) => self.on_log_decided(id, outcome, cx),
+            Request::LogRefused(id, time) => self.on_log_refused(id, time, cx),
+            Request::NoLog(why) => self.on_no_log(&why, cx),
             Request::LogFailed(id, cause) => self.on_log_failure(id, &cause, cx),
         }
         self.leave_if_done(cx);
@@ -178,6 +191,7 @@ impl Protocol for TwoPhase {
 
     fn on_message(&mut self, from: NodeId, message: Message, cx: &mut Cx<'_>) {
         match message {
+            _ if from.is_client() && !clients::may_send(from, &message, cx.id()) => {}
             Message::Work(work) => self.on_work(from, work, cx),
             Message::Reply { id, call, time, reply } => {
                 if time < crate::id::END_OF_TIME {
@@ -186,7 +200,10 @@ impl Protocol for TwoPhase {
                 self.on_reply(from.into(), id, Some(call), reply, cx);
             }
             Message::Commit(id) => self.learn(id, true, Some(from), cx),
-            Message::Abort(id) => self.learn(id, false, None, cx),
+            Message::Abort(id) => {
+                self.learn(id, false, None, cx);
+                self.on_abort_of_orphan(from, id, cx);
+            }
             Message::Ack(id) => self.on_ack(&from.into(), id, cx),
             Message::Inquire(id) => {
                 self.answer_as_coordinator(from, id, cx);
@@ -204,8 +221,11 @@ impl Protocol for TwoPhase {
             Message::Ping => cx.signal(from, Message::Pong),
             Message::Pong => self.on_reachable(from, cx),
             Message::Deciding(id) => self.on_deciding(id),
-            Message::Stalled(id) if self.local.branches.contains_key(&id) => self.ask_log_to_abort(id, cx),
+            Message::Stalled(id) if self.local.branches.contains_key(&id) => {
+                self.ask_log_to_abort(id, true, cx)
+            }
             Message::Stalled(_) => {}
+            Message::Scheduler(concurrency) => drop(self.schedulers.insert(from, concurrency)),
         }
         self.leave_if_done(cx);
     }
@@ -214,6 +234,7 @@ impl Protocol for TwoPhase {
         match timer {
             Timer::Tick => self.tick(cx),
             Timer::Deadline(id) => self.on_deadline(id, cx),
+            Timer::Recorded(None) if self.must_enrol(cx) && self.config.is_log_remote() => {}
             Timer::Recorded(None) if self.must_enrol(cx) => cx.emit_now(Event::Log(Proposal::Enrol(cx.me()))),
             Timer::Recorded(one_phase_site) => self.on_recorded(one_phase_site, cx),
             Timer::Logged(id) => self.decided(id, true, cx),
@@ -231,8 +252,13 @@ impl Protocol for TwoPhase {
     }
 
     fn on_peer(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Cx<'_>) {
-        if let PeerEvent::Met(incarnation) = event {
-            self.remember_peer(Member { id: peer, incarnation }, cx);
+        match event {
+            PeerEvent::Met(_) | PeerEvent::Gap if peer.is_client() => {
+                cx.send_now(peer, Message::Scheduler(self.config.concurrency));
+            }
+            PeerEvent::Met(incarnation) => self.remember_peer(Member { id: peer, incarnation }, cx),
+            PeerEvent::Gap => {}
+            _ => return self.on_client_gone(peer, cx),
         }
         let first = matches!(event, PeerEvent::Met(_)) && self.met.insert(peer);
         if first {

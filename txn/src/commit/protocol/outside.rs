@@ -84,9 +84,10 @@ impl TwoPhase {
         }
     }
 
-    /// Whether this node knows the transaction to have begun in its own cluster.
-    fn is_ours(&self, id: TransactionId, me: NodeId) -> bool {
-        self.incarnation_of(id, me).is_some()
+    /// Whether this node knows the transaction to have begun in its own cluster. No other uses its shared log.
+    fn is_ours(&self, id: TransactionId, site: &Site, me: NodeId) -> bool {
+        matches!(site, Site::Outside(name) if self.config.is_log(name))
+            || self.incarnation_of(id, me).is_some()
             || self.local.branches.contains_key(&id)
             || self.log.peers.contains(&id.origin)
     }
@@ -119,8 +120,9 @@ impl TwoPhase {
                     Orphan::New
                 }
                 (LogAnswer::NoRecord, Some(&before)) => {
-                    self.ask_log_to_abort(id, cx);
-                    if !self.is_ours(id, cx.id()) {
+                    let is_ours = self.is_ours(id, &site, cx.id());
+                    self.ask_log_to_abort(id, is_ours, cx);
+                    if !is_ours {
                         if before == Orphan::New {
                             let (node, participant) = (cx.id(), name);
                             tracing::info!(%node, %id, participant, "a prepared transaction is unclaimed");
@@ -153,6 +155,17 @@ impl TwoPhase {
         }
     }
 
+    /// A coordinator with no copy of the replicated store doesn't scan it. So the nodes that do abort its branch
+    /// there, once it has said that the transaction has aborted.
+    pub(super) fn on_abort_of_orphan(&mut self, from: NodeId, id: TransactionId, cx: &mut Cx<'_>) {
+        let Some(log) = self.config.log.as_ref().filter(|_| from == id.origin.id) else { return };
+        let orphan = self.scans.get_mut(&log.name).and_then(|scan| scan.orphans.get_mut(&id));
+        if let Some(orphan) = orphan.filter(|orphan| **orphan != Orphan::Resolving) {
+            *orphan = Orphan::Resolving;
+            cx.emit_now(Event::Outside(log.name.clone(), Call::Decide(id, false)));
+        }
+    }
+
     pub(super) fn on_orphan_without_record(&mut self, from: NodeId, id: TransactionId) {
         let orphans = self.scans.values_mut().filter_map(|scan| scan.orphans.get_mut(&id));
         for orphan in orphans.filter(|orphan| from == id.origin.id && **orphan == Orphan::Lingering) {
@@ -170,14 +183,16 @@ impl TwoPhase {
     }
 
     pub(super) fn orphans(&self, me: NodeId) -> impl Iterator<Item = (TransactionId, Site, Doubt)> {
-        self.lingering().filter(move |(id, ..)| self.is_ours(*id, me)).map(move |(id, site, orphan)| {
-            let no_record = id.origin.id == me || orphan == Orphan::NoRecord;
-            (id, site, if no_record { Doubt::NoRecord } else { Doubt::OtherCoordinator })
-        })
+        self.lingering().filter(move |(id, site, _)| self.is_ours(*id, site, me)).map(
+            move |(id, site, orphan)| {
+                let no_record = id.origin.id == me || orphan == Orphan::NoRecord;
+                (id, site, if no_record { Doubt::NoRecord } else { Doubt::OtherCoordinator })
+            },
+        )
     }
 
     pub(in crate::commit) fn unclaimed(&self, me: NodeId) -> impl Iterator<Item = InDoubt> {
-        let others = self.lingering().filter(move |(id, ..)| !self.is_ours(*id, me));
+        let others = self.lingering().filter(move |(id, site, _)| !self.is_ours(*id, site, me));
         others.map(|(id, site, _)| InDoubt { id, site, why: Doubt::NoRecord })
     }
 }

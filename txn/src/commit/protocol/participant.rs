@@ -30,12 +30,21 @@ impl TwoPhase {
         let (id, me, ours, theirs) = (work.attempt.id, cx.id(), self.config.concurrency, work.concurrency);
         let refusal = match self.local.branches.get(&id) {
             _ if from != id.origin.id => return,
+            // A prepared branch could never learn its outcome once the client is gone.
+            None | Some(BranchStage::Open)
+                if from.is_client() && self.config.log.is_none() && matches!(work.then, Then::Prepare(_)) =>
+            {
+                self.learn(id, false, None, cx);
+                Some(Failure::Invalid(format!(
+                    "node {me} can't reach the replicated store, so a client can write there only in one phase"
+                )))
+            }
             Some(BranchStage::Open) => None,
             Some(_) => return,
             None if work.call > 0 || self.local.aborted.has(id) => {
                 Some(Failure::interrupted(me, "it has given up on the transaction, or restarted"))
             }
-            None if ours != theirs => Some(Failure::Invalid(format!(
+            None if ours != theirs && !from.is_client() => Some(Failure::Invalid(format!(
                 "the concurrency control is {ours:?} on node {me} but {theirs:?} on node {from}"
             ))),
             None if self.config.diskless => {
@@ -224,7 +233,7 @@ impl TwoPhase {
             peers.extend(stores.iter().filter(|&&store| store != cx.id()));
             orphans.push(id);
         }
-        orphans.into_iter().for_each(|id| self.ask_log_to_abort(id, cx));
+        orphans.into_iter().for_each(|id| self.ask_log_to_abort(id, true, cx));
     }
 
     pub(super) fn doubts(&self, me: NodeId) -> impl Iterator<Item = (TransactionId, Site, Doubt)> {

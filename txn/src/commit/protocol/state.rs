@@ -9,7 +9,7 @@ use super::log::DurableState;
 use crate::commit::message::{Failure, Finding, Operation, Reply};
 use crate::commit::outcome::{Outcome, Site};
 use crate::recent_ids::RecentIds;
-use crate::{Attempt, TransactionId};
+use crate::{Attempt, Concurrency, TransactionId};
 
 pub(super) const UNKNOWN: Finding = Finding::Is(Outcome::Unknown);
 
@@ -73,6 +73,10 @@ pub(in crate::commit) struct TwoPhase {
     /// Why the last call to the shared log failed. Until one succeeds, commits that need it abort before any
     /// vote.
     pub(super) log_failure: Option<Failure>,
+    /// Whether a node with no copy of the shared log is asking it to be enrolled.
+    pub(super) enrolling: bool,
+    /// On a client: the concurrency control of each store that it has met.
+    pub(super) schedulers: BTreeMap<NodeId, Concurrency>,
     pub(super) local: LocalBranches,
     /// How many pings in a row are unanswered, for each peer that this node waits for.
     pub(super) misses: BTreeMap<NodeId, u8>,
@@ -96,7 +100,12 @@ impl TwoPhase {
     ) -> Self {
         Self {
             greetings: if config.peers.is_empty() { 0 } else { SILENT },
-            scans: config.outside.keys().map(|name| (name.clone(), RecoveryScan::default())).collect(),
+            scans: config
+                .outside
+                .keys()
+                .filter(|name| !(config.is_log(name) && config.is_log_remote()))
+                .map(|name| (name.clone(), RecoveryScan::default()))
+                .collect(),
             config,
             log: DurableState::default(),
             txns: BTreeMap::new(),
@@ -110,6 +119,8 @@ impl TwoPhase {
             aborts_proposed: BTreeSet::new(),
             forgotten: BTreeSet::new(),
             log_failure: None,
+            enrolling: false,
+            schedulers: BTreeMap::new(),
             local: LocalBranches::new(prepared),
             misses: BTreeMap::new(),
             met: BTreeSet::new(),

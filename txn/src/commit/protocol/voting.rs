@@ -11,14 +11,20 @@
 use std::mem;
 use std::time::Duration;
 
+use entente_core::NodeId;
+
 use super::coordinator::set_deadline;
 use super::decision::Decision;
 use super::interface::{Call, Event, Proposal, SiteWork};
 use super::log::{IncarnationRecord, Record};
 use super::state::{Coordinated, Cx, SiteProgress, SiteState, Stage, Timer, TwoPhase};
-use crate::TransactionId;
 use crate::commit::Site;
 use crate::commit::message::{Failure, Message, Reply, Then};
+use crate::{Conflict, TransactionId};
+
+fn no_disk(node: NodeId) -> String {
+    format!("node {node} has no disk to log a decision on, so it can write at one site only")
+}
 
 impl TwoPhase {
     pub(super) fn commit(
@@ -69,11 +75,33 @@ impl TwoPhase {
     }
 
     pub(super) fn on_log_failure(&mut self, id: Option<TransactionId>, cause: &str, cx: &mut Cx<'_>) {
+        if !self.config.shared {
+            return;
+        }
         let cause = format!("the shared log of decisions is out of reach: {cause}");
         self.log_failure = Some(Failure::Unavailable(cause.clone()));
         self.start_queued(cx);
         if let Some(id) = id {
             self.answer_unknown(id, cause, cx);
+        }
+    }
+
+    /// Aborts the commits that waited for this node to be enrolled, in a cluster that has no shared log.
+    pub(super) fn on_no_log(&mut self, why: &str, cx: &mut Cx<'_>) {
+        self.enrolling = false;
+        let failure = Failure::Invalid(format!("{}; {why}", no_disk(cx.id())));
+        let waiting = self
+            .txns
+            .iter()
+            .filter(|(_, txn)| txn.stage == Stage::Queued && self.one_phase_site(txn).is_none());
+        for id in waiting.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.abort(id, failure.clone(), cx);
+        }
+    }
+
+    pub(super) fn on_log_refused(&mut self, id: TransactionId, time: u64, cx: &mut Cx<'_>) {
+        if self.txns.get(&id).is_some_and(|txn| matches!(txn.stage, Stage::Logging { .. })) {
+            self.abort(id, Failure::Conflict(Conflict::TooOld { time }.into()), cx);
         }
     }
 
@@ -111,11 +139,7 @@ impl TwoPhase {
         let Some(txn) = self.txns.get(&id) else { return };
         let (one_phase_site, writes) = (self.one_phase_site(txn), txn.parts.values().any(|part| part.writes));
         if writes && one_phase_site.is_none() && self.config.diskless && !self.config.shared {
-            let why = format!(
-                "node {} has no disk to log a decision on, so it can write at one site only",
-                cx.id()
-            );
-            return self.abort(id, Failure::Invalid(why), cx);
+            return self.abort(id, Failure::Invalid(no_disk(cx.id())), cx);
         }
         if let Some(failure) = self.log_failure.as_ref().filter(|_| writes && one_phase_site.is_none()) {
             return self.abort(id, failure.clone(), cx);
@@ -128,6 +152,10 @@ impl TwoPhase {
             return cx.signal(node, Message::Ping);
         }
         if writes && !self.recorded.contains(&one_phase_site) {
+            let enrols_now = one_phase_site.is_none() && self.config.is_log_remote() && self.must_enrol(cx);
+            if enrols_now && !mem::replace(&mut self.enrolling, true) {
+                cx.emit_now(Event::Log(Proposal::Enrol(cx.me())));
+            }
             if let (Some(site), Some(incarnation)) =
                 (one_phase_site, self.log.incarnation(id.origin.incarnation))
                 && !incarnation.one_phase_sites.contains(&site)
@@ -188,6 +216,9 @@ impl TwoPhase {
     }
 
     fn decide(&mut self, id: TransactionId, cx: &mut Cx<'_>) {
+        if let Some(failure) = self.txns.get(&id).and_then(|txn| self.mismatch(txn)) {
+            return self.abort(id, failure, cx);
+        }
         let Some(txn) = self.txns.get_mut(&id) else { return };
         let decision = txn.decision();
         if decision.sites.is_empty() {

@@ -19,6 +19,7 @@ fn config(concurrency: Concurrency) -> Config {
         concurrency,
         timeout: Duration::from_millis(240),
         retention: Duration::from_secs(600),
+        log: None,
         shared: false,
         diskless: false,
         peers: Vec::new(),
