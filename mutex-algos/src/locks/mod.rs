@@ -242,7 +242,7 @@ impl<A: Algorithm> Protocol for Locks<A> {
         self.table.reset_clock(cx.id());
         self.table.view = self.bare.clone();
         self.table.running = self.bare.is_some();
-        self.table.coordinated = self.is_coordinated();
+        self.table.coordinated = self.bare.is_none() && self.is_coordinated();
         if cx.id().is_client() {
             self.table.config.cache = self.table.config.cache.min(MAX_CLIENT_CACHE);
         }
@@ -296,7 +296,7 @@ impl<A: Algorithm> Protocol for Locks<A> {
 
 impl<A: Algorithm> Service for Locks<A> {
     fn resume(&mut self, view: &View, cx: &mut Context<'_, Self>) {
-        self.table.view = Some(view.clone());
+        (self.table.view, self.table.coordinated) = (Some(view.clone()), self.is_coordinated());
         self.table.reset_clock(cx.id());
         if self.table.coordinated && view.leader() == cx.id() {
             self.table.begin_epoch(view.epoch());
@@ -329,7 +329,7 @@ impl<A: Algorithm> Service for Locks<A> {
     }
 
     fn is_coordinated(&self) -> bool {
-        self.bare.is_none() && self.table.algorithm.is_coordinated()
+        self.table.algorithm.is_coordinated()
     }
 
     fn change_view(&mut self, view: &View, cx: &mut Context<'_, Self>) {
