@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let clock = Arc::new(SkippingClock::default());
     let start = |id| {
         let storage = Redb::open(&directory.path().join(format!("{id}.redb")))?;
-        Node::builder(id).transport(udp(id)).storage(storage).clock(clock.clone()).start()
+        Node::builder(id).transport(udp(Some(id))).storage(storage).clock(clock.clone()).start()
     };
     let nodes = IDS.into_iter().map(start).collect::<Result<Vec<_>, _>>()?;
     let first = nodes[0].lock_timeout("ledger", TIMEOUT)?;

@@ -2,6 +2,7 @@
 
 #![cfg(not(entente_loom))]
 
+#[expect(dead_code, reason = "the tests of `entente-io` use the rest")]
 #[path = "../io/tests/it/authority.rs"]
 mod authority;
 #[expect(dead_code, reason = "the tests of `entente-io` use the rest")]
@@ -132,10 +133,11 @@ fn a_lock_is_kept_while_the_authority_is_replaced() {
 #[test]
 fn the_commands_in_the_manual_make_certificates_that_work() {
     let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/security.md")).unwrap();
-    let script = manual.split("```sh\n").nth(1).and_then(|block| block.split("```").next()).unwrap();
+    let script =
+        String::from_iter(manual.split("```sh\n").skip(1).filter_map(|block| block.split("```").next()));
     let directory = tempfile::tempdir().unwrap();
     let mut shell = std::process::Command::new("sh");
-    let output = shell.args(["-ec", script]).current_dir(&directory).output().unwrap();
+    let output = shell.args(["-ec", &script]).current_dir(&directory).output().unwrap();
     assert!(output.status.success(), "it needs openssl: {}", String::from_utf8_lossy(&output.stderr));
 
     let file = |name: &str| directory.path().join(name);
@@ -145,4 +147,8 @@ fn the_commands_in_the_manual_make_certificates_that_work() {
     let ports = Ports::new(1..=3);
     let nodes = [0, 1, 2].map(|at| ports.start(at, load(at + 1).unwrap()));
     assert!(nodes.iter().map(|node| node.lock_timeout("ledger", TIMEOUT).unwrap().token()).is_sorted());
+
+    let tls = Tls::from_files(file("ca.crt"), file("client.crt"), file("client.key")).unwrap();
+    let client = Node::client(Tcp::connect([ports.0[0].1.1]).tls(tls)).cluster_name("test").start().unwrap();
+    assert!(client.lock_timeout("ledger", TIMEOUT).unwrap().is_valid());
 }

@@ -38,7 +38,8 @@ pub struct Status {
     pub missing: Vec<NodeId>,
     /// For itself and each node that it hears, the nodes that that one hears.
     pub hears: BTreeMap<NodeId, Vec<NodeId>>,
-    /// The peers that it can't work with for a known reason, such as other settings.
+    /// The peers that it can't work with for a known reason, such as other settings. A client has what
+    /// is wrong at the addresses that it was given under [`NodeId::UNKNOWN`].
     pub refused: BTreeMap<NodeId, String>,
     /// At a voter, how many clients' sessions it backs. At a client, 1 while it has a session.
     pub sessions: usize,
@@ -171,8 +172,11 @@ impl Cluster {
         let (voters, strangers) =
             self.refused.iter().partition::<Vec<_>, _>(|it| self.views.voters.contains(it.0));
         let explained = voters.into_iter().chain(strangers).take(MAX_EXPLAINED);
-        let mut parts: Vec<_> =
-            explained.map(|(peer, why)| format!("can't work with node {peer}: {why}")).collect();
+        let explain = |(&peer, why): (&NodeId, &String)| match peer {
+            NodeId::UNKNOWN => format!("can't connect: {why}"),
+            _ => format!("can't work with node {peer}: {why}"),
+        };
+        let mut parts: Vec<_> = explained.map(explain).collect();
         if self.refused.len() > MAX_EXPLAINED {
             parts.push(format!("nor with {} more", self.refused.len() - MAX_EXPLAINED));
         }

@@ -4,6 +4,7 @@
 
 mod algorithms;
 mod bad_input;
+mod client_transport;
 mod clients;
 mod deadlocks;
 mod elections;

@@ -13,7 +13,7 @@ use std::error::Error;
 use std::time::Duration;
 
 use entente_core::NodeId;
-use entente_sim::conformance::{check_clock, check_storage, check_transport};
+use entente_sim::conformance::{check_clock, check_storage, check_transport_with_clients};
 
 use self::clock::SkippingClock;
 use self::storage::Redb;
@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let file = directory.path().join("scratch.redb");
     check_storage(move || Redb::open(&file))?;
 
-    check_transport(Udp::on_loopback([1, 2, 3].map(NodeId)))?;
+    check_transport_with_clients(Udp::on_loopback([1, 2, 3].map(NodeId)))?;
 
     let clock = SkippingClock::default();
     clock.skip(Duration::from_secs(5));

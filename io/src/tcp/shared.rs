@@ -20,7 +20,7 @@ use super::stream::Security;
 pub(super) const TICKS_PER_TIMEOUT: u32 = 8;
 
 /// Anyone who can reach the port can cause warnings, so they are limited. This many are logged in a second
-/// about one node. All connections without an id count as one node.
+/// about one node. All connections without an id count as one node, and all clients as another.
 const WARNINGS_PER_NODE: u32 = 4;
 /// Once this many nodes have been warned about in a second, unknown ones get no more warnings in it.
 const NODES_WARNED_ABOUT: usize = 64;
@@ -108,16 +108,17 @@ impl Shared {
     pub(super) fn warn(&self, peer: Option<NodeId>, reason: &str) -> bool {
         measure::count("entente_refusals_total");
         // Only unknown ids are limited in number, so made-up ones can't silence warnings about real peers.
-        let known = peer.is_none_or(|peer| !peer.is_client() && self.peers.outbox(peer).is_some());
+        let known = peer.is_none_or(|peer| peer.is_client() || self.peers.outbox(peer).is_some());
+        let key = peer.map(|peer| if peer.is_client() { NodeId::UNKNOWN } else { peer });
         let mut warnings = self.warnings.lock();
         let (since, counts) = &mut *warnings;
         if since.elapsed() >= Duration::from_secs(1) {
             (*since, *counts) = (Instant::now(), BTreeMap::new());
         }
-        if !known && counts.len() >= NODES_WARNED_ABOUT || counts.get(&peer) == Some(&WARNINGS_PER_NODE) {
+        if !known && counts.len() >= NODES_WARNED_ABOUT || counts.get(&key) == Some(&WARNINGS_PER_NODE) {
             return false;
         }
-        *counts.entry(peer).or_default() += 1;
+        *counts.entry(key).or_default() += 1;
         drop(warnings);
         tracing::warn!(node = self.identity.id.0, peer = peer.map(|peer| peer.0), "{reason}");
         true

@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 
-use crate::sockets::{connect, frame, hello, port, shake_hands};
+use super::sockets::{connect, frame, hello, port, shake_hands};
 
 pub(crate) const DAY: Duration = Duration::from_secs(86_400);
 

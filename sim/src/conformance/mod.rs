@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 pub use clock::check_clock;
 pub use participant::check_participant;
 pub use storage::{check_storage, check_storage_with_power_cuts};
-pub use transport::check_transport;
+pub use transport::{check_transport, check_transport_with_clients};
 
 /// How long to wait for something that should happen.
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -183,13 +183,16 @@ enum WireBug {
     BlocksWhenFull,
     KeepsTheInbox,
     JoinsItsOwnThread,
+    TellsAClientOfNobody,
+    NeverAnswersAClient,
 }
 
 type Wires = Mutex<BTreeMap<NodeId, (mpsc::SyncSender<(NodeId, Vec<u8>)>, Inbox)>>;
 
 struct Wire {
     bug: WireBug,
-    id: NodeId,
+    /// A client has none until it starts.
+    id: std::sync::OnceLock<NodeId>,
     wires: Arc<Wires>,
     sent: AtomicU64,
     send_lock: Arc<Mutex<()>>,
@@ -199,7 +202,7 @@ struct Wire {
 impl Transport for Wire {
     fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
         let (sender, packets) = mpsc::sync_channel(64);
-        self.wires.lock().unwrap().insert(self.id, (sender, inbox.clone()));
+        self.wires.lock().unwrap().insert(*self.id.get_or_init(|| inbox.id()), (sender, inbox.clone()));
         let (bug, send_lock) = (self.bug, self.send_lock.clone());
         *self.reader.lock().unwrap() = Some(thread::spawn(move || {
             for (from, packet) in packets {
@@ -219,15 +222,19 @@ impl Transport for Wire {
     fn send(&self, to: NodeId, packet: &[u8]) {
         drop(self.send_lock.lock());
         assert!(self.bug != WireBug::PanicsOnUnknownIds || to.0 <= 3, "a planted panic");
+        if self.bug == WireBug::NeverAnswersAClient && to.is_client() {
+            return;
+        }
+        let id = *self.id.get().unwrap();
         let Some((sender, inbox)) = self.wires.lock().unwrap().get(&to).cloned() else { return };
         let packet =
             &packet[..packet.len().min(if self.bug == WireBug::CutsLongPackets { 1999 } else { 2000 })];
         for _ in 0..self.sent.fetch_add(1, SeqCst) % 3 {
             match self.bug {
-                WireBug::DeliversWithinSend => inbox.deliver(self.id, packet),
+                WireBug::DeliversWithinSend => inbox.deliver(id, packet),
                 // Only to one node, so that it can't deadlock at an earlier rule.
-                WireBug::BlocksWhenFull if to.0 == 2 => drop(sender.send((self.id, packet.to_vec()))),
-                _ => drop(sender.try_send((self.id, packet.to_vec()))),
+                WireBug::BlocksWhenFull if to.0 == 2 => drop(sender.send((id, packet.to_vec()))),
+                _ => drop(sender.try_send((id, packet.to_vec()))),
             }
         }
     }
@@ -243,12 +250,18 @@ impl Transport for Wire {
     }
 
     fn peers(&self) -> Vec<NodeId> {
-        (1..=3).map(NodeId).filter(|&id| id != self.id || self.bug == WireBug::CountsItselfAsPeer).collect()
+        if self.bug == WireBug::TellsAClientOfNobody && self.id.get().is_some_and(|id| id.is_client()) {
+            return Vec::new();
+        }
+        (1..=3)
+            .map(NodeId)
+            .filter(|id| Some(id) != self.id.get() || self.bug == WireBug::CountsItselfAsPeer)
+            .collect()
     }
 
     fn stop(&self) {
         let Some(reader) = self.reader.lock().unwrap().take() else { return };
-        self.wires.lock().unwrap().remove(&self.id);
+        self.wires.lock().unwrap().remove(self.id.get().unwrap());
         if self.bug == WireBug::JoinsItsOwnThread {
             // A real join of oneself panics on some systems and hangs on others.
             while !reader.is_finished() {
@@ -272,12 +285,21 @@ fn transports() {
         (WireBug::BlocksWhenFull, transport::NO_BLOCKING),
         (WireBug::KeepsTheInbox, transport::STOP),
         (WireBug::JoinsItsOwnThread, transport::STOP_WITHIN),
+        (WireBug::TellsAClientOfNobody, transport::CLIENT_MEETS),
+        (WireBug::NeverAnswersAClient, transport::CLIENT_ANSWERED),
     ];
     expect(cases, |bug, rule| {
         let wires = Arc::<Wires>::default();
-        transport::check(rule, move |id| {
+        transport::check(rule, true, move |id| {
             let (sent, send_lock, reader) = Default::default();
-            Wire { bug, id, wires: wires.clone(), sent, send_lock, reader }
+            Wire {
+                bug,
+                id: id.map(Into::into).unwrap_or_default(),
+                wires: wires.clone(),
+                sent,
+                send_lock,
+                reader,
+            }
         })
     });
 }

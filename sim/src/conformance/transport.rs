@@ -22,6 +22,10 @@ pub(super) const THREADS: &str = "any number of threads can send at once";
 pub(super) const NO_BLOCKING: &str = "send never blocks, even if the receiver stalls";
 pub(super) const STOP: &str = "stop drops the inbox, and the node can be started anew";
 pub(super) const STOP_WITHIN: &str = "stop can be called from within a delivery";
+pub(super) const CLIENT_MEETS: &str =
+    "a client's transport lists a member among its peers, or calls Inbox::connected";
+pub(super) const CLIENT_ANSWERED: &str =
+    "a client is heard under the id in its inbox and answered, also by a member that has restarted";
 
 const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
 
@@ -36,17 +40,30 @@ const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
 /// entente_sim::conformance::check_transport(move |id| my_transport(id)).unwrap();
 /// # }
 /// ```
-pub fn check_transport<T: Transport>(make: impl FnMut(NodeId) -> T + Send + 'static) -> Result<(), Broken> {
-    check("", make)
+pub fn check_transport<T: Transport>(
+    mut make: impl FnMut(NodeId) -> T + Send + 'static,
+) -> Result<(), Broken> {
+    check("", false, move |id| make(id.expect("no client is asked for")))
+}
+
+/// Like [`check_transport`], and also checks what clients need.
+///
+/// `make` is given a member's id, or `None` for a client's transport, which must lead to all three members.
+pub fn check_transport_with_clients<T: Transport>(
+    make: impl FnMut(Option<NodeId>) -> T + Send + 'static,
+) -> Result<(), Broken> {
+    check("", true, make)
 }
 
 pub(super) fn check<T: Transport>(
     hurried: &'static str,
-    mut make: impl FnMut(NodeId) -> T + Send + 'static,
+    with_clients: bool,
+    mut make: impl FnMut(Option<NodeId>) -> T + Send + 'static,
 ) -> Result<(), Broken> {
     supervise(hurried, move |run| {
-        let mut make = |id| Arc::new(make(id)) as Arc<dyn Transport>;
-        TransportSuite { run, make: &mut make, nodes: Vec::new(), shared: Arc::default() }.all()
+        let mut make =
+            |id: NodeId| Arc::new(make(Some(id).filter(|id| !id.is_client()))) as Arc<dyn Transport>;
+        TransportSuite { run, make: &mut make, nodes: Vec::new(), shared: Arc::default() }.all(with_clients)
     })
 }
 
@@ -97,6 +114,8 @@ struct Shared {
 struct Notes {
     /// The receiver and the header of each packet that has arrived.
     arrived: BTreeSet<(NodeId, Vec<u8>)>,
+    /// The nodes that have been told of a connection.
+    connected: BTreeSet<NodeId>,
     fault: Option<String>,
 }
 
@@ -154,6 +173,10 @@ impl Receiver for Recorder {
             self.shared.notes().fault.get_or_insert(fault);
         }
     }
+
+    fn admitted(&self, _: NodeId) {
+        self.shared.notes().connected.insert(self.id);
+    }
 }
 
 struct Endpoint {
@@ -171,7 +194,7 @@ struct TransportSuite<'a> {
 }
 
 impl TransportSuite<'_> {
-    fn all(&mut self) -> Checked {
+    fn all(&mut self, with_clients: bool) -> Checked {
         self.run.rule(SETUP);
         let transports = NODES.map(&mut *self.make);
         let max = transports[0].max_packet();
@@ -211,8 +234,35 @@ impl TransportSuite<'_> {
         self.run.rule(STOP_WITHIN);
         self.deliver(1, 0, Command::Stop, 100, false)?;
         self.restart(0)?;
+        if with_clients {
+            self.clients()?;
+        }
         self.nodes.iter().for_each(|node| node.transport.stop());
         self.no_fault()
+    }
+
+    fn clients(&mut self) -> Checked {
+        self.run.rule(CLIENT_MEETS);
+        for id in [0x1234_5678_9a04, 0xfedc_ba98_7605].map(NodeId::client) {
+            let transport = (self.make)(id);
+            let client = self.start(id, transport)?;
+            let knows =
+                || !client.transport.peers().is_empty() || self.shared.notes().connected.contains(&id);
+            self.run.until(|| Ok(knows()), format_args!("client {id} knows of no member"))?;
+            self.nodes.push(client);
+        }
+        self.run.rule(CLIENT_ANSWERED);
+        for restart in [false, true] {
+            if restart {
+                self.nodes[1].transport.stop();
+                self.restart(1)?;
+            }
+            for (client, member) in [3, 4].into_iter().flat_map(|client| [0, 1, 2].map(|it| (client, it))) {
+                self.deliver(client, member, Command::Answer, 100, false)?;
+                self.deliver(member, client, Command::Note, MIN_PACKET, false)?;
+            }
+        }
+        Ok(())
     }
 
     fn start(&self, id: NodeId, transport: Arc<dyn Transport>) -> Checked<Endpoint> {
@@ -229,7 +279,7 @@ impl TransportSuite<'_> {
     /// Sends a packet until it has arrived and been obeyed.
     fn deliver(&self, from: usize, to: usize, command: Command, length: usize, urgent: bool) -> Checked {
         let (Endpoint { id, transport, .. }, to, number) =
-            (&self.nodes[from], NODES[to], self.shared.number());
+            (&self.nodes[from], self.nodes[to].id, self.shared.number());
         let bytes = packet(*id, to, command as u8, length, number);
         let (awaited, what) = match command {
             Command::Answer => {
