@@ -1,14 +1,19 @@
 //! The rules of a view change: what a node refuses, and what it gives up when it accepts.
 
 use entente_core::NodeId;
-use entente_mutex_algos::locks;
+use entente_election::{AnyElection, Views};
+use entente_mutex_algos::{AnyAlgorithm, Locks, locks};
 
 use super::scene::{Scene, among_peers, leases, voters};
 
 /// Nodes 1 and 3 in a view, and node 2 just started, so that a view change is a lease away. Their algorithm
 /// stops between views. For one that doesn't, see `tenures.rs`.
 fn joining() -> Scene {
-    let mut scene = Scene::of(3, |_| among_peers(voters(3), locks::Config::default())).started();
+    rejoining(Scene::of(3, |_| among_peers(voters(3), locks::Config::default())))
+}
+
+fn rejoining(scene: Scene) -> Scene {
+    let mut scene = scene.started();
     scene.crash(2);
     scene.await_view(&[1, 3]);
     scene.start(2);
@@ -106,15 +111,27 @@ fn a_message_that_comes_before_its_view_is_installed_is_kept() {
 
 #[test]
 fn a_message_of_an_older_view_is_dropped() {
-    let mut scene = joining();
+    for algorithm in &AnyAlgorithm::NAMES[1..] {
+        let locks = move || Locks::new(algorithm.parse().unwrap(), locks::Config::default());
+        let mut scene =
+            rejoining(Scene::of(3, move |_| Views::new(voters(3), AnyElection::default(), locks())));
 
-    // The request crosses the proposal. Node 1 asks again in the new view, and if the others
-    // took both, it would count their answers twice.
-    scene.await_message(1, 3, "PreVoteGranted");
-    let crossing = scene.ask(1, "x");
-    assert_eq!(scene.await_grant(&crossing, 0.1).epoch(), 3);
-    scene.unlock(&crossing);
-    scene.lock(2, "x");
+        // The requests cross the proposal. Node 1 asks again in the new view, and if the others took both,
+        // they would answer one that nobody waits for. Of several names, some have their token elsewhere.
+        scene.await_message(1, 3, "PreVoteGranted");
+        let names = ["w", "x", "y", "z"];
+        for crossing in names.map(|name| scene.ask(1, name)) {
+            scene.await_grant(&crossing, 0.1);
+            scene.unlock(&crossing);
+        }
+        for node in [2, 3, 1] {
+            for name in names {
+                let (held, token) = scene.lock(node, name);
+                assert_eq!(token.epoch(), 3);
+                scene.unlock(&held);
+            }
+        }
+    }
 }
 
 #[test]

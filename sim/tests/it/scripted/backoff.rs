@@ -37,6 +37,7 @@ fn a_voter_that_the_majority_needs_does_not_wait() {
     scene.crash(2);
     let waiting = scene.ask(1, "x");
     scene.await_grant(&waiting, 1.5);
+    assert_eq!(scene.leader(), Some(3));
 }
 
 #[test]

@@ -87,6 +87,8 @@ fn a_session_whose_names_were_granted_again_gets_none_of_them_back_from_the_next
     scene.resume(client);
     let again = scene.ask(client, "x");
     assert!(!scene.within(3.0, |scene| scene.holds(&held) || scene.holds(&again) || !scene.holds(&taken)));
+    scene.unlock(&taken);
+    scene.await_grant(&again, 0.01);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use entente_core::FencingToken;
 use entente_election::views::Request;
 use entente_mutex_algos::internal::with_epoch_length;
 use entente_mutex_algos::locks;
+use entente_sim::locks::Event;
 
 use super::scene::{Scene, leases, stack, voters};
 use super::sessions::with_holder;
@@ -170,10 +171,9 @@ fn a_node_that_lost_messages_keeps_its_names_until_it_has_reported_and_then_only
 #[test]
 fn a_grant_that_was_lost_in_a_gap_is_made_again() {
     let (mut scene, client, _) = with_holder(3);
-    scene.hold_ordered(3, client);
+    scene.cut(3, client);
     let waiting = scene.ask(client, "y");
     scene.await_message(3, client, "Grant");
-    scene.cut(3, client);
     scene.drop_link(3, client);
     scene.release(3, client);
     scene.await_grant(&waiting, 0.5);
@@ -181,22 +181,29 @@ fn a_grant_that_was_lost_in_a_gap_is_made_again() {
 
 #[test]
 fn a_leader_whose_lease_has_lapsed_does_not_go_on_with_its_table() {
-    let mut scene = Scene::running(3);
-    let client = scene.client();
-    let (held, first) = scene.lock(client, "x");
+    let mut lapses = 0;
+    for hundredths in 78..98 {
+        let mut scene = Scene::new(4, voters(3)).started();
+        let client = scene.client();
+        let (held, _) = scene.lock(client, "x");
 
-    // The view that takes node 2 back is installed, but the leader is slow to record it and its lease lapses.
-    scene.bounce(2);
-    scene.await_message(3, 1, "Install");
-    scene.stall_disk(3, leases(1.5));
-    scene.wait(0.1);
-    [(1, 2), (1, 3), (2, 3)].into_iter().for_each(|(a, b)| scene.sever(a, b));
-    scene.wait(1.05);
-    scene.heal();
+        // The next view is installed, but the leader pauses before it has recorded that. The others hold no
+        // election meanwhile, so they still back it when it wakes.
+        scene.request(4, Request::Leave);
+        scene.await_message(3, 1, "Install");
+        scene.pause(3);
+        scene.hold_ordered(1, 2);
+        scene.hold_ordered(2, 1);
+        scene.wait(f64::from(hundredths) / 100.0);
+        scene.resume(3);
+        scene.wait(0.05);
+        scene.heal();
 
-    // The client hears of a new tenure, and so reports.
-    assert!(!scene.within(4.0, |scene| !scene.holds(&held)));
-    assert!(scene.lock(client, "y").1.epoch() > first.epoch());
+        assert!(!scene.within(3.0, |scene| !scene.holds(&held)), "after {hundredths}");
+        scene.lock(client, "y");
+        lapses += u32::from(scene.has_told(3, |event| *event == Event::Lapsed));
+    }
+    assert!(lapses > 0);
 }
 
 #[test]
