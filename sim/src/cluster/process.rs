@@ -177,6 +177,10 @@ impl Transport for System {
         Some(format!("node-{}", self.id.machine))
     }
 
+    fn address_of(&self, node: NodeId) -> Option<String> {
+        self.with(|process| process.addresses.contains(&node))?.then(|| format!("node-{node}"))
+    }
+
     fn set_address(&self, node: NodeId, address: Option<&str>) {
         self.with(|process| match address {
             Some(_) => process.addresses.insert(node),
