@@ -1,14 +1,17 @@
 //! Real nodes with everything on, under every fault at once.
 //!
-//! A seed picks a [`plan`]. Clients on every node then take locks and run transactions ([`workload`]) while random
+//! A seed picks a [`plan`]. Tasks on every member and client then take locks and run transactions ([`workload`]) while random
 //! faults strike and an operator changes the cluster ([`faults`]). After that everything heals, each node must
-//! make progress, and the [`checks`] judge what the clients saw against what the stores hold. [`run`] has that
-//! order of events. [`engine`] tests the simulator's own verbs.
+//! make progress, and the [`checks`] judge what the tasks saw against what the stores hold. [`run`] has that
+//! order of events. [`isolation`] times what one failure costs the others, and [`engine`] tests the simulator's own
+//! verbs.
 
 mod checks;
+mod clients;
 mod ending;
 mod engine;
 mod faults;
+mod isolation;
 mod plan;
 mod run;
 mod scenario;
@@ -35,4 +38,5 @@ fn a_seed_gives_the_same_trace_twice_and_does_plenty() {
     assert_eq!(first, summaries());
     assert!(first[0].fingerprint != first[1].fingerprint && first[1].fingerprint != first[2].fingerprint);
     assert!(first.iter().all(|it| it.grants >= 30 && it.commits >= 30), "{first:?}");
+    assert!(first.iter().map(|it| it.grants_to_clients).sum::<u64>() >= 30, "{first:?}");
 }

@@ -10,6 +10,8 @@ use entente_sim::Rng;
 pub(crate) const LEASE: Duration = Duration::from_secs(1);
 /// The id of the first node that joins with no vote.
 const FIRST_WORKER: u64 = 10;
+/// The id of the first machine that runs a client.
+const FIRST_CLIENT: u64 = 101;
 
 /// The plan for one cluster, from its founding to its end.
 #[derive(Clone, Debug)]
@@ -17,6 +19,14 @@ pub(crate) struct Plan {
     pub(crate) founders: u64,
     /// The nodes that join with no vote at the start.
     pub(crate) workers: Vec<(NodeId, Role)>,
+    /// The machines that run clients from the start.
+    pub(crate) clients: Vec<NodeId>,
+    /// Whether each member runs two tasks of a kind at once, which contend with each other too.
+    pub(crate) is_busy: bool,
+    /// Whether more clients come and go meanwhile.
+    pub(crate) has_visitors: bool,
+    /// Whether the cluster is left idle in the end, for so long that every session closes.
+    pub(crate) goes_quiet: bool,
     /// The nodes whose own stores hold rows that are read. They are never wiped or removed.
     pub(crate) data_nodes: Vec<NodeId>,
     pub(crate) settings: Settings,
@@ -45,7 +55,7 @@ pub(crate) struct Settings {
     pub(crate) concurrency: Concurrency,
     pub(crate) algorithm: &'static str,
     pub(crate) election: &'static str,
-    lock_cache: usize,
+    pub(crate) lock_cache: usize,
     /// Whether logs are compacted, and snapshots sent, after a few commits.
     tiny_sizes: bool,
     /// Whether coordinators forget outcomes within seconds.
@@ -59,6 +69,10 @@ pub(crate) struct Role {
     pub(crate) has_disk: bool,
     /// Whether it is built with the replicated store.
     pub(crate) has_copy: bool,
+}
+
+impl Role {
+    pub(crate) const CLIENT: Self = Self { votes: false, has_disk: false, has_copy: false };
 }
 
 /// Something that the operator does, rightly or by mistake.
@@ -110,6 +124,7 @@ impl Plan {
         }
         let (mut first, mut second) = (Self::draw_one(3, settings, rng), Self::draw_one(3, settings, rng));
         (first.fault_span, first.drill, second.fault_span) = (2 * LEASE, None, 5 * LEASE);
+        (first.goes_quiet, second.clients) = (false, first.clients.clone());
         first.steps.truncate(rng.pick(&[0, 0, 1]));
         second.steps.truncate(1);
         second.steps.extend(vec![Step::Start(Intruder::OldDirectory); rng.pick(&[1, 2])]);
@@ -139,10 +154,14 @@ impl Plan {
         Self {
             founders,
             workers,
+            clients: (FIRST_CLIENT..).take(rng.pick(&[1, 2, 2, 3, 4])).map(NodeId).collect(),
+            is_busy: rng.chance(0.4),
+            has_visitors: rng.chance(0.3),
+            goes_quiet: rng.chance(0.1),
             data_nodes,
             settings,
             faults_at_founding: rng.chance(0.2),
-            fault_span: LEASE * rng.pick(&[0, 6, 8, 8, 12]),
+            fault_span: LEASE * rng.pick(&[0, 6, 8, 8, 13]),
             crashes: rng.chance(0.85),
             steps,
             drill: rng
@@ -188,7 +207,12 @@ impl Settings {
         }
     }
 
-    /// Sets up a node with this role.
+    /// Whether the algorithm has shared locks and semaphores, and serves clients.
+    pub(crate) fn is_centralized(self) -> bool {
+        self.algorithm == "centralized"
+    }
+
+    /// Sets up a member with this role.
     pub(crate) fn apply(self, builder: Builder, role: Role) -> Builder {
         let mut builder = builder
             .lease(LEASE)

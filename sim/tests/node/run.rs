@@ -9,12 +9,13 @@ use entente_sim::{Cluster, Faults, Violation, now, rng, sleep};
 use crate::faults::{self, Operator};
 use crate::plan::{LEASE, Plan};
 use crate::scenario::{Remains, Scenario};
-use crate::{ending, workload};
+use crate::{clients, ending, workload};
 
 /// What a run that passed came to.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Summary {
     pub(crate) grants: u64,
+    pub(crate) grants_to_clients: u64,
     pub(crate) commits: usize,
     pub(crate) fingerprint: u64,
 }
@@ -51,7 +52,9 @@ async fn one_after_another(cluster: Cluster, plans: Vec<Plan>) -> Result<Summary
 
         let backup = live(&scenario, remains, takes_backup).await?;
         summary.commits += ending::judge(&scenario).await?;
+        clients::demand_nothing_is_left(&scenario).await?;
         summary.grants += scenario.locks.borrow().grants();
+        summary.grants_to_clients += scenario.locks.borrow().grants_to_clients();
         remains = dismantle(&scenario, backup);
     }
     Ok(summary)
@@ -67,6 +70,9 @@ async fn live(
     let founders: Vec<_> = (1..=plan.founders).map(NodeId).collect();
     founders.iter().for_each(|id| scenario.enrol(*id, scenario.voter(), scenario.founder()));
     plan.workers.iter().for_each(|(id, role)| scenario.enrol(*id, *role, scenario.joiner(*role)));
+    for id in plan.clients.iter().filter(|id| !cluster.ids().contains(id)) {
+        cluster.add(*id, scenario.client());
+    }
     for id in cluster.ids() {
         cluster.start(id)?;
     }
@@ -79,10 +85,13 @@ async fn live(
     scenario.heals_at.set(now() + random.span);
     let struck = cluster.clone();
     let random_faults = cluster.spawn_outside(async move { struck.inject(&random).await });
+    let visited = scenario.clone();
+    let visitors = cluster.spawn_outside(async move { clients::come_and_go(&visited).await });
     scenario.until_in_service(&founders).await?;
     let backup = if takes_backup { Some(take_backup(scenario).await?) } else { None };
     Operator::new(scenario.clone(), earlier.machines).follow_plan().await?;
     random_faults.await;
+    visitors.await;
     scenario.database.heal();
 
     ending::await_recovery(scenario).await?;
@@ -112,10 +121,11 @@ async fn take_backup(scenario: &Scenario) -> Result<Backup, Violation> {
     Ok(backup)
 }
 
-/// Crashes every machine, and keeps those with disks.
+/// Crashes every member's machine, and keeps those with disks. The clients run on.
 fn dismantle(scenario: &Scenario, backup: Option<Backup>) -> Remains {
     let machines = scenario.members(|_| true).into_iter().map(|id| (id, scenario.take_away(id).1));
     let machines = machines.filter(|(_, machine)| machine.disk().is_some()).collect();
+    clients::outlive(&scenario.cluster);
     let backup = backup.map(|backup| {
         let rows = scenario.revisions.borrow().rows_at(backup.revision());
         (backup, rows, scenario.locks.borrow().highest_token())

@@ -1,14 +1,14 @@
-//! One cluster from its founding to its end: what its clients, its operator and its checkers share.
+//! One cluster from its founding to its end: what its tasks, its operator and its checkers share.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
 use entente::{Backup, FencingToken, Node, NodeId};
 use entente_sim::{Cluster, Machine, Violation, now, rng, sleep, timeout};
 
-use crate::checks::{Ledger, LockChecker, Registers, Revisions, Rows};
+use crate::checks::{Ledger, LockChecker, Observations, Registers, Revisions, Rows};
 use crate::plan::{Intruder, LEASE, Plan, Role};
 use crate::workload::Database;
 
@@ -18,11 +18,13 @@ const TIME_TO_RECOVER: Duration = LEASE.saturating_mul(30);
 pub(crate) struct Scenario {
     pub(crate) cluster: Cluster,
     pub(crate) plan: Plan,
-    /// The nodes that belong to the cluster. Any other that runs is an intruder.
+    /// The nodes that belong to the cluster. Any other that runs is a client or an intruder.
     pub(crate) members: RefCell<BTreeMap<NodeId, Role>>,
+    /// The ids of the clients that have started since this cluster's founding began.
+    pub(crate) clients: RefCell<BTreeSet<NodeId>>,
     /// The kind of the intruder that runs, or that ran last.
     pub(crate) intruder: Cell<Option<Intruder>>,
-    /// Whether clients begin new work.
+    /// Whether tasks begin new work.
     pub(crate) is_working: Cell<bool>,
     /// When the random faults end.
     pub(crate) heals_at: Cell<Duration>,
@@ -30,6 +32,7 @@ pub(crate) struct Scenario {
     pub(crate) backup: Option<Backup>,
     pub(crate) database: Database,
     pub(crate) locks: RefCell<LockChecker>,
+    pub(crate) observations: RefCell<Observations>,
     pub(crate) ledger: RefCell<Ledger>,
     pub(crate) registers: RefCell<Registers>,
     pub(crate) revisions: RefCell<Revisions>,
@@ -42,7 +45,7 @@ pub(crate) struct Remains {
     pub(crate) machines: Vec<(NodeId, Machine)>,
     /// A backup that the next is to be restored from, the rows that it should hold, and the highest token.
     pub(crate) backup: Option<(Backup, Rows, Option<FencingToken>)>,
-    /// No number that the clients wrote is above this.
+    /// No number that the tasks wrote is above this.
     pub(crate) last_number: u64,
 }
 
@@ -55,6 +58,8 @@ impl Scenario {
         Rc::new(Self {
             cluster,
             members: RefCell::default(),
+            clients: RefCell::default(),
+            observations: RefCell::default(),
             intruder: Cell::new(None),
             is_working: Cell::new(true),
             heals_at: Cell::new(now()),
@@ -69,7 +74,28 @@ impl Scenario {
     }
 
     pub(crate) fn role(&self, id: NodeId) -> Option<Role> {
-        self.members.borrow().get(&id).copied()
+        if id.is_client() { Some(Role::CLIENT) } else { self.members.borrow().get(&id).copied() }
+    }
+
+    /// The machines of all members and clients.
+    pub(crate) fn everyone(&self) -> Vec<NodeId> {
+        [self.members(|_| true), self.cluster.clients()].concat()
+    }
+
+    /// The machines of all that can be granted a lock.
+    pub(crate) fn lockers(&self) -> Vec<NodeId> {
+        if self.plan.settings.is_centralized() { self.everyone() } else { self.members(|_| true) }
+    }
+
+    /// Whether the node on a machine keeps using the replicated store. Every other client does.
+    pub(crate) fn uses_replica(&self, machine: NodeId) -> bool {
+        self.plan.settings.replicated && (self.role(machine).is_some() || machine.0 % 2 == 1)
+    }
+
+    /// A machine that runs a client, which learns all but the size of its cache from the cluster.
+    pub(crate) fn client(&self) -> Machine {
+        let names = self.plan.settings.lock_cache;
+        Machine::client().configure(move |builder| builder.lock_cache(names))
     }
 
     /// The members whose roles pass `test`.
@@ -169,7 +195,7 @@ impl Scenario {
         if status.view.is_none() {
             return Some(format!("node {id} has no view"));
         }
-        let votes = status.replica?.votes;
+        let votes = status.replica.filter(|_| role.has_copy)?.votes;
         (votes != role.votes).then(|| format!("node {id} is {role:?}, and its vote in the store is {votes}"))
     }
 

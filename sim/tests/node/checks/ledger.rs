@@ -1,4 +1,4 @@
-//! Every try of every transaction. They must be atomic, serializable and fresh, and end as their clients were told.
+//! Every try of every transaction. They must be atomic, serializable and fresh, and end as their callers were told.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -39,7 +39,7 @@ pub(crate) struct Ledger {
     /// One sequence numbers the tries, the values and the moments, so a lower number always came first.
     numbers: u64,
     tries: BTreeMap<u64, Try>,
-    /// The tries whose clients are still at work.
+    /// The tries whose callers are still at work.
     running: BTreeSet<u64>,
     /// For each cell, the moments at which its newest acknowledged value changed, with those values.
     acknowledged: BTreeMap<Cell, Vec<(u64, u64)>>,
@@ -62,7 +62,7 @@ struct Try {
     sites: BTreeSet<Site>,
     /// Whether it was asked to commit.
     commits: bool,
-    /// What its client was told.
+    /// What its caller was told.
     told: Option<Outcome>,
     /// What anyone has been told for sure.
     said: Option<Outcome>,
@@ -148,12 +148,12 @@ impl Ledger {
         self.entry(number).commits = true;
     }
 
-    /// Notes that a try's client has been told, or has gone away.
+    /// Notes that a try's caller has been told, or has gone away.
     pub(crate) fn left(&mut self, number: u64) {
         self.running.remove(&number);
     }
 
-    /// Takes what a try's client was told.
+    /// Takes what a try's caller was told.
     pub(crate) fn told(&mut self, number: u64, outcome: Outcome) -> Result<(), Violation> {
         let moment = self.next_number();
         let entry = self.entry(number);
@@ -237,7 +237,7 @@ impl Ledger {
         open.filter(|number| self.question(*number).is_some()).collect()
     }
 
-    /// The tries whose clients were told "unknown", and have a right to an answer that they have yet to get.
+    /// The tries whose callers were told "unknown", and have a right to an answer that they have yet to get.
     pub(crate) fn unknown(&self, coordinators_forget: bool) -> Vec<u64> {
         let has_right = |number: u64| match self.question(number) {
             Some((_, Kind::Replicated)) => true,

@@ -8,10 +8,9 @@ use entente::mutex_algos::Mode;
 use entente::{FencingToken, NodeId};
 use entente_sim::{Violation, demand};
 
-/// A guard that a client has: of a lock, a semaphore, an election, or the cluster's leadership.
+/// A guard that a task has: of a lock, a semaphore, an election, or the cluster's leadership.
 #[derive(Debug)]
 pub(crate) struct Hold {
-    #[expect(dead_code, reason = "violations print it")]
     pub(crate) node: NodeId,
     pub(crate) name: String,
     pub(crate) mode: Mode,
@@ -37,6 +36,7 @@ pub(crate) struct LockChecker {
     /// The highest token of the cluster that this one was restored from.
     floor: Option<FencingToken>,
     grants: u64,
+    grants_to_clients: u64,
 }
 
 impl LockChecker {
@@ -48,18 +48,22 @@ impl LockChecker {
         self.grants
     }
 
+    pub(crate) fn grants_to_clients(&self) -> u64 {
+        self.grants_to_clients
+    }
+
     pub(crate) fn highest_token(&self) -> Option<FencingToken> {
         self.last_tokens.values().max().copied()
     }
 
-    /// Takes a guard that a client has just been given, and returns its number.
+    /// Takes a guard that a task has just been given, and returns its number.
     pub(crate) fn granted(&mut self, now: Duration, new: Hold) -> Result<u64, Violation> {
         for (hold, has_ended) in self.holds.values_mut() {
             let is_valid = hold.is_valid(now);
             demand!(!(is_valid && *has_ended), "a guard came back to life: {hold:?}");
             *has_ended = !is_valid;
         }
-        // A client that was paused may get its guard only after others have come and gone.
+        // A task that was paused may get its guard only after others have come and gone.
         let is_valid = new.is_valid(now);
         if is_valid {
             let rivals = self.holds.values().filter(|(old, has_ended)| old.name == new.name && !has_ended);
@@ -73,6 +77,7 @@ impl LockChecker {
             }
         }
         self.grants += 1;
+        self.grants_to_clients += u64::from(new.node.is_client());
         self.holds.insert(self.grants, (new, !is_valid));
         Ok(self.grants)
     }

@@ -1,7 +1,8 @@
-//! Checkers. They see only what clients saw, and what the stores hold in the end.
+//! Checkers. They see only what callers saw, and what the stores hold in the end.
 
 mod ledger;
 mod locks;
+mod observations;
 mod registers;
 mod revisions;
 mod tests;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 
 pub(crate) use self::ledger::{Cell, Kind, Ledger, Site};
 pub(crate) use self::locks::{Hold, LockChecker, Validity};
+pub(crate) use self::observations::Observations;
 pub(crate) use self::registers::{Call, Registers, Return};
 pub(crate) use self::revisions::Revisions;
 

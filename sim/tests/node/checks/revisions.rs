@@ -69,7 +69,7 @@ impl Revisions {
     pub(crate) fn rows_at(&self, revision: u64) -> Rows {
         let writes =
             self.changes.iter().filter(|(at, _)| *at <= revision).flat_map(|(_, writes)| writes.clone());
-        let written = writes.map(|(key, value)| (key, value.expect("no client deletes")));
+        let written = writes.map(|(key, value)| (key, value.expect("no caller deletes")));
         self.first_rows.clone().into_iter().chain(written).collect()
     }
 
@@ -79,7 +79,7 @@ impl Revisions {
         for (_, value) in
             self.changes.iter().flat_map(|it| &it.1).filter(|(key, _)| cell_index(key).is_none())
         {
-            let number = number(value.as_ref().expect("no client deletes"));
+            let number = number(value.as_ref().expect("no caller deletes"));
             demand!(applied.insert(number), "write {number} was applied twice");
         }
         Ok(applied)

@@ -113,3 +113,14 @@ fn the_revisions_catch_a_gap_a_difference_and_a_repeat() {
     revisions.watched(NodeId(1), 2, write("1")).unwrap();
     fails(revisions.applied(), "applied twice");
 }
+
+#[test]
+fn observers_that_differ_or_go_back_are_caught() {
+    let (mut seen, token) = (super::Observations::default(), |time| FencingToken::new(1, time));
+    seen.won(token(2).unwrap(), NodeId(1)).unwrap();
+    assert!(seen.won(token(2).unwrap(), NodeId(2)).is_err());
+    seen.saw(NodeId(3), token(2)).unwrap();
+    assert!(seen.dissent(token(2)).is_none() && seen.dissent(None).is_some());
+    seen.saw(NodeId(3), None).unwrap();
+    assert!(seen.saw(NodeId(3), token(1)).is_err());
+}

@@ -51,6 +51,8 @@ pub(crate) async fn drill(scenario: &Rc<Scenario>, drill: Drill) -> Result<(), V
     if drill == Drill::FullDisk && !matches!(cluster.stopped(victim), Some(Error::Storage(_))) {
         return Err(scenario.violation(format_args!("node {victim} has not stopped for its full disk")));
     }
+    let clients = cluster.clients().into_iter().map(|machine| cluster.node(machine).id());
+    let others: Vec<_> = others.into_iter().chain(clients).collect();
     demand_service(scenario, &others, &format!("{drill:?} on node {victim}")).await?;
 
     cluster.heal();
@@ -58,10 +60,10 @@ pub(crate) async fn drill(scenario: &Rc<Scenario>, drill: Drill) -> Result<(), V
     Ok(cluster.start(victim).map(drop)?)
 }
 
-/// Demands that each of `nodes` promptly gets a lock, and commits to the replicated store if it has a copy.
+/// Demands that each of `nodes` promptly gets a lock, and commits to the replicated store if there is one.
 async fn demand_service(scenario: &Rc<Scenario>, nodes: &[NodeId], fault: &str) -> Result<(), Violation> {
     for &id in nodes {
-        let (shared, has_copy) = (scenario.clone(), scenario.role(id).is_some_and(|role| role.has_copy));
+        let (shared, has_store) = (scenario.clone(), scenario.plan.settings.replicated);
         let lock =
             scenario.cluster.spawn(id, async move |node| workload::lock_once(&shared, &node, "drill").await);
         if timeout(3 * LEASE, lock).await.is_err() {
@@ -69,7 +71,7 @@ async fn demand_service(scenario: &Rc<Scenario>, nodes: &[NodeId], fault: &str) 
         }
         let shared = scenario.clone();
         let write = scenario.cluster.spawn(id, async move |node| {
-            !has_copy
+            !has_store
                 || workload::transact(&shared, &node, Kind::Replicated, &[Op::Sign(Site::Replica)]).await
         });
         if timeout(3 * LEASE, write).await != Ok(Some(true)) {

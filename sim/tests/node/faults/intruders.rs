@@ -85,7 +85,7 @@ fn bring_back(scenario: &Scenario, id: NodeId, (role, machine): (Role, Machine))
     Ok(scenario.cluster.start(id).map(drop)?)
 }
 
-/// What an intruder's clients try. The run fails if any of it works.
+/// What an intruder's tasks try. The run fails if any of it works.
 pub(crate) async fn intrude(scenario: Rc<Scenario>, node: Node) {
     let id = node.id();
     let forbid = |what: &'static str, works: fn(&Scenario, Node) -> Attempt| {

@@ -1,4 +1,4 @@
-//! Clients that take locks, permits and posts, give up on them, and hold them.
+//! Tasks that take locks and permits, give up on them, and hold them.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -7,12 +7,16 @@ use entente::mutex_algos::Mode;
 use entente::{Error, FencingToken, Guard, Node, NodeId};
 use entente_sim::{Violation, now, rng, sleep, timeout};
 
+use super::elections;
 use crate::checks::{Hold, Validity};
 use crate::plan::LEASE;
 use crate::scenario::Scenario;
 
+/// Names that are seldom wanted, so that they stay in a cache for a while.
+const CACHED: [&str; 3] = ["cached 1", "cached 2", "cached 3"];
+
 /// A guard that the checker knows of, until this is dropped.
-struct Held<'a> {
+pub(super) struct Held<'a> {
     scenario: &'a Scenario,
     node: NodeId,
     number: u64,
@@ -21,12 +25,15 @@ struct Held<'a> {
 }
 
 impl<'a> Held<'a> {
-    fn new(
+    pub(super) fn new(
         scenario: &'a Scenario,
         node: &Node,
         (name, mode, token): (&str, Mode, FencingToken),
         remaining: impl Fn() -> Duration + 'static,
     ) -> Self {
+        if !is_served(scenario, node) {
+            scenario.cluster.fail(Violation::new(format!("a peer algorithm granted {name} to a client")));
+        }
         let (node, remaining) = (node.id(), Rc::new(remaining));
         let asked = remaining.clone();
         let validity = Validity::Ask(Box::new(move || !asked().is_zero()));
@@ -57,14 +64,16 @@ impl Drop for Held<'_> {
 }
 
 pub(super) async fn lock_at_random(scenario: &Scenario, node: &Node) {
-    let (mut rng, shares) = (rng(), scenario.plan.settings.algorithm == "centralized");
+    let (mut rng, shares) = (rng(), scenario.plan.settings.is_centralized());
     let is_long = rng.chance(0.15) && now() < scenario.heals_at.get();
     let (name, longest) = if is_long { ("long", 2 * LEASE) } else { ("busy", LEASE / 50) };
-    let (mut request, mode) = match rng.number(0..=9) {
+    let (mut request, mode) = match rng.number(0..=11) {
         0 => return lock_two(scenario, node).await,
-        1 => return campaign(scenario, node).await,
+        1 => return elections::campaign(scenario, node).await,
         2 if shares => (node.request(name).shared(), Mode::SHARED),
         3 if shares => (node.semaphore("pool", 3).request(2), Mode::permits(2, 3).unwrap()),
+        4 => return lock_often(scenario, node).await,
+        5 => return elections::ask_who_leads(scenario, node).await,
         _ => (node.request(name), Mode::EXCLUSIVE),
     };
     match rng.number(0..=9) {
@@ -78,7 +87,7 @@ pub(super) async fn lock_at_random(scenario: &Scenario, node: &Node) {
             let _held = Held::of(scenario, node, mode, guard);
             sleep(rng.span(Duration::ZERO..=longest)).await;
         }
-        Ok(Err(error)) => scenario.must(excuse(error)),
+        Ok(Err(error)) => excuse(scenario, node, error),
         Err(_) => {}
     }
 }
@@ -91,20 +100,20 @@ async fn lock_two(scenario: &Scenario, node: &Node) {
         match owner.lock_async(name).await {
             Ok(guard) => held.push(Held::of(scenario, node, Mode::EXCLUSIVE, guard)),
             Err(Error::Deadlock(_)) => return,
-            Err(error) => return scenario.must(excuse(error)),
+            Err(error) => return excuse(scenario, node, error),
         }
         sleep(LEASE / 20).await;
     }
 }
 
-async fn campaign(scenario: &Scenario, node: &Node) {
-    match node.election("post").campaign_async("here").await {
-        Ok(term) => {
-            let _held =
-                Held::new(scenario, node, ("post", Mode::EXCLUSIVE, term.token()), move || term.remaining());
-            sleep(LEASE / 20).await;
+/// Takes a lock again and again, mostly from this node's cache, and so with tokens that no other node has seen.
+async fn lock_often(scenario: &Scenario, node: &Node) {
+    let (name, times) = (rng().pick(&CACHED), rng().pick(&[2, 2, 10, 200]));
+    for _ in 0..times {
+        match node.lock_async(name).await {
+            Ok(guard) => drop(Held::of(scenario, node, Mode::EXCLUSIVE, guard)),
+            Err(error) => return excuse(scenario, node, error),
         }
-        Err(error) => scenario.must(excuse(error)),
     }
 }
 
@@ -118,19 +127,38 @@ pub(super) async fn lead(scenario: &Scenario, node: &Node) {
     }
 }
 
-/// Waits for a lock, which must be granted, and releases it.
+/// Waits for a lock and releases it. It must be granted, or else refused because the algorithm serves no clients.
 pub(crate) async fn lock_once(scenario: &Scenario, node: &Node, name: &str) {
     match node.lock_async(name).await {
         Ok(guard) => drop(Held::of(scenario, node, Mode::EXCLUSIVE, guard)),
+        Err(Error::Unsupported { .. }) if !is_served(scenario, node) => {}
         Err(error) => scenario.cluster.fail(scenario.violation(format_args!("node {}: {error}", node.id()))),
     }
 }
 
-/// Fails unless a wait may end with this error.
-fn excuse(error: Error) -> Result<(), Violation> {
+/// Takes each name that any task uses, all to itself.
+pub(crate) async fn lock_every_name(scenario: &Scenario, node: &Node) {
+    for name in ["busy", "long", "left", "right"].into_iter().chain(CACHED) {
+        lock_once(scenario, node, name).await;
+    }
+    if scenario.plan.settings.is_centralized() {
+        let all = node.semaphore("pool", 3).request(3).await;
+        scenario.must(all.map(drop).map_err(Violation::from));
+    }
+}
+
+pub(super) fn is_served(scenario: &Scenario, node: &Node) -> bool {
+    !node.is_client() || scenario.plan.settings.is_centralized()
+}
+
+/// Fails the run unless a wait may end with this error.
+pub(super) fn excuse(scenario: &Scenario, node: &Node, error: Error) {
     match error {
-        Error::Busy { .. } | Error::Timeout { .. } | Error::NoMajority { .. } | Error::NoLeader => Ok(()),
-        Error::Removed | Error::Storage(_) => Ok(()),
-        other => Err(Violation::new(format!("a wait for a lock failed: {other}"))),
+        Error::Busy { .. } | Error::Timeout { .. } if is_served(scenario, node) => {}
+        Error::Unsupported { .. } if !is_served(scenario, node) => {}
+        Error::NoMajority { .. } | Error::NoLeader | Error::Removed | Error::Storage(_) => {}
+        other => {
+            scenario.cluster.fail(Violation::new(format!("a wait on node {} failed: {other}", node.id())))
+        }
     }
 }

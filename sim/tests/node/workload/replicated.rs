@@ -1,4 +1,4 @@
-//! Clients of the replicated store alone: calls on single keys, and a watch.
+//! Users of the replicated store alone: calls on single keys, and a watch.
 
 use entente::replica::WatchError;
 use entente::txn::Error;
@@ -41,9 +41,10 @@ pub(super) async fn use_register(scenario: &Scenario, node: &Node) {
     }
 }
 
-/// Follows the whole store from where this node's watch last stood. That may end only if the node stops.
+/// Follows the whole store from where the watch on this machine last stood. That may end only if the node stops.
 pub(super) async fn watch(scenario: &Scenario, node: &Node) {
-    let (id, after) = (node.id(), scenario.revisions.borrow().position(node.id()));
+    let id = scenario.cluster.machine_of(node.id()).expect("it is running");
+    let after = scenario.revisions.borrow().position(id);
     let Ok(mut watch) = node.replica().and_then(|replica| replica.watch(TABLE, .., after)) else { return };
     let error = loop {
         match watch.wait_async().await {

@@ -1,4 +1,4 @@
-//! Clients that run transactions of every kind, and ask how those of others ended.
+//! Tasks that run transactions of every kind, and ask how those of others ended.
 
 use std::cell::Cell as Slot;
 use std::ops::Range;
@@ -33,8 +33,14 @@ pub(crate) enum Op {
 /// The kinds of transaction that a node can run.
 pub(crate) fn kinds(scenario: &Scenario, id: NodeId, role: Role) -> Vec<Kind> {
     let local = scenario.plan.data_nodes.contains(&id).then_some(Kind::Local);
-    let with_copy = [Kind::Replicated, Kind::Mixed].into_iter().filter(|_| role.has_copy);
-    [Kind::Distributed].into_iter().chain(local).chain(with_copy).collect()
+    let replicated = scenario.plan.settings.replicated.then_some(Kind::Replicated);
+    let distributed = (!id.is_client()).then_some(Kind::Distributed);
+    distributed
+        .into_iter()
+        .chain(local)
+        .chain(replicated)
+        .chain(role.has_copy.then_some(Kind::Mixed))
+        .collect()
 }
 
 /// The sites whose cells a transaction on node `id` may use.
@@ -64,7 +70,7 @@ fn any_cell(scenario: &Scenario, id: NodeId, kind: Kind, rng: &mut Rng) -> Cell 
 
 /// A transaction of this kind that updates a cell, and that node `id` must be able to commit.
 pub(crate) fn update(scenario: &Scenario, id: NodeId, kind: Kind) -> Vec<Op> {
-    let (role, mut rng) = (scenario.role(id).expect("it is a member"), rng());
+    let (role, mut rng) = (scenario.role(id).expect("it is no intruder"), rng());
     let second_site = match kind {
         Kind::Mixed => Some(Site::Replica),
         Kind::Distributed if role.has_disk || role.has_copy => Some(any_cell(scenario, id, kind, &mut rng).0),
@@ -103,7 +109,7 @@ pub(super) async fn transact_at_random(scenario: &Scenario, node: &Node, role: R
     };
     let mut ops: Vec<_> = (0..rng.number(1..=4)).map(|_| op(&mut rng)).collect();
     ops.extend((kind == Kind::Mixed && rng.chance(0.7)).then_some(Op::Sign(Site::Replica)));
-    // A client may drop the future at any point. One that meets a branch in doubt has to, in the end.
+    // A caller may drop the future at any point. One that meets a branch in doubt has to, in the end.
     let patience = if rng.chance(0.05) { rng.span(Duration::ZERO..=LEASE / 50) } else { 8 * LEASE };
     _ = timeout(patience, transact(scenario, node, kind, &ops)).await;
 }
@@ -111,21 +117,21 @@ pub(super) async fn transact_at_random(scenario: &Scenario, node: &Node, role: R
 /// Runs a transaction, again after each conflict, and says whether it is known to have committed.
 pub(crate) async fn transact(scenario: &Scenario, node: &Node, kind: Kind, ops: &[Op]) -> bool {
     let Some(role) = scenario.role(node.id()) else { return false };
-    let client = Client { scenario, node, kind, role, ops, number: Slot::new(0) };
+    let caller = Caller { scenario, node, kind, role, ops, number: Slot::new(0) };
     let result = match (kind, node.replica()) {
         (Kind::Local, _) => {
-            node.store().transact_async(async |txn| client.run_alone(txn.id(), txn).await).await
+            node.store().transact_async(async |txn| caller.run_alone(txn.id(), txn).await).await
         }
         (Kind::Replicated, Ok(replica)) => {
-            replica.transact_async(async |txn| client.run_alone(txn.id(), txn).await).await
+            replica.transact_async(async |txn| caller.run_alone(txn.id(), txn).await).await
         }
         (Kind::Replicated, Err(error)) => Err(error),
         (Kind::Distributed | Kind::Mixed, _) => {
-            node.transact_async(async |txn| client.coordinate(txn).await).await
+            node.transact_async(async |txn| caller.coordinate(txn).await).await
         }
     };
-    scenario.cluster.trace(format_args!("transaction {} ends: {result:?}", client.number.get()));
-    client.tell(outcome_of(&result));
+    scenario.cluster.trace(format_args!("transaction {} ends: {result:?}", caller.number.get()));
+    caller.tell(outcome_of(&result));
     if result.is_err() {
         sleep(LEASE / 100).await;
     }
@@ -146,7 +152,7 @@ pub(crate) async fn ask(scenario: &Scenario, node: &Node, number: u64) -> bool {
 }
 
 /// The caller of one `transact`, which writes each of its tries into the ledger.
-struct Client<'a> {
+struct Caller<'a> {
     scenario: &'a Scenario,
     node: &'a Node,
     kind: Kind,
@@ -156,7 +162,7 @@ struct Client<'a> {
     number: Slot<u64>,
 }
 
-impl Client<'_> {
+impl Caller<'_> {
     fn begin(&self, id: TransactionId) {
         self.tell(Outcome::Aborted);
         self.number.set(self.scenario.ledger.borrow_mut().begin(id, self.kind, self.role));
@@ -248,12 +254,12 @@ impl Client<'_> {
     }
 }
 
-impl Drop for Client<'_> {
+impl Drop for Caller<'_> {
     fn drop(&mut self) {
         self.scenario.ledger.borrow_mut().left(self.number.get());
     }
 }
 
 fn changed_its_mind() -> Error {
-    Error::Invalid("the client changed its mind".into())
+    Error::Invalid("the caller changed its mind".into())
 }
