@@ -25,6 +25,10 @@ fn id(time: u64) -> TransactionId {
     TransactionId { time, origin: Member { id: NodeId(2), incarnation: Incarnation(0xAB) } }
 }
 
+fn client(number: u64) -> Member {
+    Member { id: NodeId::client(number), ..id(0).origin }
+}
+
 /// One of every command, under the ids from `first` on.
 fn issue_every_command(replica: &Replica, first: u64) {
     let submit = |command| block_on(replica.instance.submit(command)).unwrap();
@@ -47,6 +51,7 @@ fn issue_every_command(replica: &Replica, first: u64) {
     submit(Command::Finish(id(first + 4)));
     submit(Command::Recall(id(first + 5)));
     submit(Command::Enrol(id(0).origin));
+    submit(Command::Register { client: client(first), turn: 0 });
     submit(Command::Renumber(7));
     submit(Command::SetVoters(Roster { version: first, voters: [NodeId(1)].into() }));
 }
@@ -56,7 +61,7 @@ fn issue_every_command(replica: &Replica, first: u64) {
 #[test]
 #[ignore = "it is for a new version of the formats"]
 fn write_the_samples() {
-    let (mut eager, storage) = (patient(), || FileStorage::open(sample("v2/data")).unwrap());
+    let (mut eager, storage) = (patient(), || FileStorage::open(sample("v3/data")).unwrap());
     eager.tuning.compact_at = 0;
     let empty = alone(patient(), MemoryStorage::new()).unwrap().backup().unwrap();
     let start_of_2030 = SystemTime::UNIX_EPOCH + Duration::from_secs(1_893_456_000);
@@ -76,6 +81,8 @@ fn the_sample_logs_open() {
     assert!(check_sample("v1/data").origin.is_none());
     // From the start of 2026 to that of 2030.
     assert_eq!(check_sample("v2/data").origin.unwrap().minutes, 1461 * 24 * 60);
+    let outcomes = check_sample("v3/data").outcomes;
+    assert!(outcomes.turn() == 2 && [10, 20].iter().all(|number| outcomes.is_enrolled(client(*number))));
 }
 
 fn check_sample(sample: &str) -> Data {

@@ -7,6 +7,7 @@ mod disks;
 mod leaders;
 mod members;
 mod proxies;
+mod random;
 mod restores;
 mod script;
 mod watches;
