@@ -27,6 +27,8 @@ pub struct Multiplexer {
 #[derive(Default)]
 struct Routes {
     inboxes: [OnceLock<Inbox>; Multiplexer::CHANNELS as usize],
+    /// Whether each channel has had a packet dropped because its peer was not admitted.
+    waiting: [AtomicBool; Multiplexer::CHANNELS as usize],
     admitted: RwLock<BTreeMap<NodeId, Admission>>,
     /// The peers that the transport connected to before channel 0 had started.
     connected_early: Mutex<BTreeSet<NodeId>>,
@@ -62,8 +64,17 @@ impl Multiplexer {
     }
 
     /// Has the channels that were closed to a peer make contact now, rather than at their next retry.
+    ///
+    /// A client must cost nothing on the channels that it doesn't use. So nobody greets one, and it greets only
+    /// on those channels on which it has tried to send.
     pub fn greet(&self, peer: NodeId) {
-        self.routes.inboxes[1..].iter().filter_map(OnceLock::get).for_each(|inbox| inbox.connected(peer));
+        let channels =
+            self.routes.inboxes.iter().zip(&self.routes.waiting).skip(1).filter(|_| !peer.is_client());
+        for (inbox, waiting) in channels.filter_map(|(inbox, waiting)| Some((inbox.get()?, waiting))) {
+            if !inbox.id().is_client() || waiting.load(Ordering::SeqCst) {
+                inbox.connected(peer);
+            }
+        }
     }
 
     /// Closes every channel but 0 to a peer. If it is a client, those channels drop their links to it, and their
@@ -146,7 +157,10 @@ impl Channel {
             _ if self.all.is_muted() => None,
             0 => Some([&[0], packet].concat()),
             number => {
-                let ours = self.all.routes.admission(to)?.ours;
+                let Some(Admission { ours, .. }) = self.all.routes.admission(to) else {
+                    self.all.routes.waiting.get(usize::from(number))?.store(true, Ordering::SeqCst);
+                    return None;
+                };
                 Some([&[number], &ours.0.to_le_bytes()[..], packet].concat())
             }
         }

@@ -63,7 +63,10 @@ fn under_random_faults_nodes_without_a_copy_read_one_fresh_revision_and_commit_a
             let mut watch = replica.table(COUNTS).watch(.., 0).unwrap();
             for revision in 1.. {
                 let Ok(change) = watch.wait_async().await else { return };
-                assert_eq!((change.revision, change.writes), (revision, vec![(0, Some(revision)), (1, Some(revision))]));
+                assert_eq!(
+                    (change.revision, change.writes),
+                    (revision, vec![(0, Some(revision)), (1, Some(revision))])
+                );
                 furthest.replace_with(|furthest| revision.max(*furthest));
             }
         });

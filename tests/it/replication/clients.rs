@@ -1,7 +1,12 @@
 //! The replicated store from nodes that keep no copy, under real threads and with blocking calls.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use entente::io::LocalTransport;
 use entente::txn::Error;
-use entente::{LocalCluster, Node, Operations, Table};
+use entente::{LocalCluster, Node, NodeId, Operations, Table};
+use entente_core::{Inbox, Transport, TransportError};
 
 use super::{get, patient, put};
 use crate::support::{eventually, together};
@@ -80,4 +85,43 @@ fn a_client_that_has_shut_down_says_so_whether_or_not_it_had_used_the_store() {
         client.shutdown();
         assert!(matches!(client.replica().unwrap().begin().get("t", "k"), Err(Error::Closed)));
     }
+}
+
+/// A transport that counts the packets on every channel but that of the locks.
+struct Counting(LocalTransport, Arc<AtomicUsize>);
+
+impl Transport for Counting {
+    fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
+        self.0.start(inbox)
+    }
+
+    fn send(&self, to: NodeId, packet: &[u8]) {
+        self.1.fetch_add(usize::from(packet[0] != 0), Ordering::Relaxed);
+        self.0.send(to, packet);
+    }
+
+    fn max_packet(&self) -> usize {
+        self.0.max_packet()
+    }
+
+    fn peers(&self) -> Vec<NodeId> {
+        self.0.peers()
+    }
+
+    fn stop(&self) {
+        self.0.stop();
+    }
+}
+
+/// Any greeting of a voter's would be answered, so this covers both directions.
+#[test]
+fn a_client_that_only_locks_sends_nothing_on_the_channels_of_the_stores() {
+    let (cluster, count) = (three_copies(), Arc::new(AtomicUsize::new(0)));
+    put(&cluster[0], "k", "v");
+    let client = Node::client(Counting(cluster.network().client(), count.clone())).start().unwrap();
+    drop((client.lock("x").unwrap(), client.status(), client.replica().unwrap()));
+    put(&cluster[0], "k", "again");
+    assert_eq!(count.load(Ordering::Relaxed), 0);
+    eventually("it is read", || client.replica().unwrap().begin().revision().ok());
+    assert!(count.load(Ordering::Relaxed) > 0);
 }
