@@ -70,7 +70,9 @@ fn under_random_faults_nodes_without_a_copy_read_one_fresh_revision_and_commit_a
                 furthest.replace_with(|furthest| revision.max(*furthest));
             }
         });
-        cluster.inject(&Faults { span: 20 * SECOND, ..Faults::all(SECOND) }).await;
+        let mut faults = Faults::all(SECOND);
+        faults.span = end - now();
+        cluster.inject(&faults).await;
         cluster.ready().await;
         sleep(6 * SECOND).await;
 

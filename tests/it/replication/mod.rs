@@ -144,7 +144,7 @@ fn a_node_without_the_store_is_refused_a_vote() {
         _ => builder,
     })
     .unwrap();
-    assert!(cluster.join(2).unwrap().replica().is_err());
+    assert!(!cluster.join(2).unwrap().replica().unwrap().has_copy());
     let is_clear = |error: Error| error.to_string().contains("node 2 has no copy of the replicated store");
     until("it is refused", || is_clear(cluster[0].add_voter(2).unwrap_err()));
     assert_eq!(cluster[0].members().voters, [NodeId(1)]);
