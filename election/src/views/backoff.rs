@@ -48,7 +48,7 @@ impl Backoff {
         }
     }
 
-    /// To leave is not to fail.
+    /// A member that shuts down gracefully is not counted as failed when the next view lacks it.
     pub(super) fn on_leave(&mut self, member: Member) {
         self.expected.remove(&member);
     }

@@ -92,8 +92,8 @@ macro_rules! any_of {
                 }
             }
 
-            fn involves(&self, node: NodeId, name: &Name) -> bool {
-                match self { $(Self::$Type(it) => it.involves(node, name),)+ }
+            fn claims(&self, node: NodeId, name: &Name) -> usize {
+                match self { $(Self::$Type(it) => it.claims(node, name),)+ }
             }
 
             fn ahead(&self, name: &Name) -> Vec<NodeId> {

@@ -50,7 +50,7 @@ pub trait Algorithm {
 
     /// Whether the view's leader, as the *coordinator*, keeps all of its state, and nodes talk to nobody
     /// else. It then outlasts changes of view and can serve clients. In place of [`restore`](Self::restore)
-    /// it must implement [`amend`](Self::amend), [`involves`](Self::involves) and [`ahead`](Self::ahead).
+    /// it must implement [`amend`](Self::amend), [`claims`](Self::claims) and [`ahead`](Self::ahead).
     fn is_coordinated(&self) -> bool {
         false
     }
@@ -66,9 +66,9 @@ pub trait Algorithm {
     /// nothing. It has said so, or it is gone.
     fn amend(&mut self, _node: NodeId, _holds: &[(Mode, u32)], _step: &mut Step<'_, Self::Message>) {}
 
-    /// At a coordinator: whether `node` holds `name` or waits for it.
-    fn involves(&self, _node: NodeId, _name: &Name) -> bool {
-        false
+    /// At a coordinator: in how many modes `node` holds `name`, plus one if it waits for it.
+    fn claims(&self, _node: NodeId, _name: &Name) -> usize {
+        0
     }
 
     /// At a coordinator: the nodes that hold `name` and the one whose turn is next, each once.

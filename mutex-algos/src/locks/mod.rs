@@ -218,11 +218,8 @@ impl<A: Algorithm> Locks<A> {
         let is_leader = self.table.view.as_ref().is_some_and(|view| view.leader() == from);
         match message {
             Some(Message::ReportAgain) if is_leader => self.report(cx),
-            Some(message) if !self.table.running => {
-                if is_leader {
-                    self.await_coordinator(message, cx);
-                }
-            }
+            Some(message) if is_leader && !self.table.running => self.await_coordinator(message, cx),
+            _ if !self.table.running => {}
             Some(message) if is_leader || from == cx.id() || matches!(message, Message::InUse(..)) => {
                 self.handle(from, message, cx);
             }

@@ -49,7 +49,8 @@ impl<A: Algorithm> Table<A> {
             self.running &= token.is_some();
             return token;
         }
-        // Each message of the coordinator has a later time than the last, so a grant always makes room.
+        // Each message of the coordinator has a later time than the last, so each of its grants raises the limit
+        // by at least the one token that it needs.
         let Allowance { heard, issued } = &mut self.allowance;
         if *issued >= heard.saturating_add(ALLOWANCE) {
             return None;
@@ -92,7 +93,7 @@ impl<A: Algorithm> Table<A> {
     /// Whether the coordinator must wait for a new epoch.
     #[inline]
     pub(super) fn is_exhausted(&self) -> bool {
-        // Tests shorten epochs, and so reach this too.
+        // The limit falls with the length of an epoch, so that a test with short epochs can reach it.
         self.time_in_epoch() >= LAST_TIME.min(self.config.epoch_length * ALLOWANCE)
     }
 }

@@ -1,6 +1,6 @@
 //! Sessions: leases for clients, which are in no view and so cost no epoch and no disk write.
 //!
-//! 1. A client pings every voter, and holds a lease that a majority backs, by the same sums as a member
+//! 1. A client pings every voter, and holds a lease that a majority backs, counted as a member's is
 //!    (`client.rs`). So it outlasts the leader. It finds the voters by asking any member (`contacts.rs`).
 //! 2. The leader admits a session, and tells the voters to acknowledge it (`leader.rs`, `voter.rs`).
 //! 3. When it falls silent, the leader has the voters stop, and wait out what they gave. Once a majority has,

@@ -122,7 +122,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.answer(id, cx);
     }
 
-    /// Answers a client's newest ping, perhaps once more.
+    /// Answers a client's newest ping. One that was answered before is answered again when there is news.
     pub(super) fn answer(&mut self, id: NodeId, cx: &mut Cx<'_, E, S>) {
         self.welcome(id, cx);
         let votes = self.roster().is_voter(cx.id());

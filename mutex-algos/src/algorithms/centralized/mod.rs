@@ -166,10 +166,10 @@ impl Algorithm for Centralized {
         });
     }
 
-    fn involves(&self, node: NodeId, name: &Name) -> bool {
-        self.locks.get(name).is_some_and(|Lock { holders, queue, .. }| {
-            holders.iter().any(|hold| hold.0 == node) || queue.iter().rev().any(|it| it.node() == node)
-        })
+    fn claims(&self, node: NodeId, name: &Name) -> usize {
+        let Some(Lock { holders, queue, .. }) = self.locks.get(name) else { return 0 };
+        let waits = queue.iter().rev().any(|it| it.node() == node);
+        holders.iter().filter(|hold| hold.0 == node).count() + usize::from(waits)
     }
 
     fn ahead(&self, name: &Name) -> Vec<NodeId> {

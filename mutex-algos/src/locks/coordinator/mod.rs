@@ -18,7 +18,7 @@ use self::account::{Account, Stage};
 use self::subscriptions::Subscriptions;
 use super::recovery::{SLICE, SLICE_PAUSE};
 use super::table::Table;
-use super::{Cx, Held, Message, Timer};
+use super::{Cx, Held, MAX_CLIENT_TICKETS, Message, Timer};
 use crate::{Algorithm, Name};
 
 /// How many of a node's names are freed at once, in the step that finds them stale. Thousands of nodes may go
@@ -72,9 +72,9 @@ impl Coordinator {
                 table.observe_as_coordinator(time);
                 table.clock.tick();
                 table.step(&name, Message::Answer, cx, |it, step| it.on_message(from, message, step));
-                let is_involved = table.algorithm.involves(from, &name);
-                if is_involved {
-                    account.add(name);
+                let claims = table.algorithm.claims(from, &name);
+                if claims > 0 {
+                    account.set(name, claims);
                 } else {
                     // A node retracts before it releases, but nothing else would if it failed to.
                     self.subscriptions.unpublish_of(from, &name, cx);
@@ -129,13 +129,17 @@ impl Coordinator {
         let is_inherited = self.awaited.contains(&from);
         let Some(account) = self.accounts.get_mut(&from) else { return };
         for Held { name, modes, announcement } in holds {
+            if from.is_client() && (modes.len() > MAX_CLIENT_TICKETS || account.is_over_limits()) {
+                account.stage = Stage::Unreported;
+                return;
+            }
             // Any other name may have been granted to another node by now.
             if !(account.take_stale(&name) || is_inherited) {
                 continue;
             }
             table.clock.tick();
             table.step(&name, Message::Answer, cx, |algorithm, step| algorithm.amend(from, &modes, step));
-            account.add(name.clone());
+            account.set(name.clone(), modes.len().max(1));
             match announcement.filter(|it| it.node == from && account.note_announcement(&name, &it.text)) {
                 Some(announcement) => self.subscriptions.publish(&name, announcement, cx),
                 None => self.subscriptions.unpublish_of(from, &name, cx),
@@ -191,7 +195,7 @@ impl Coordinator {
         let was_exhausted = table.is_exhausted();
         table.begin_epoch(view.epoch());
         if was_exhausted {
-            // Messages have been ignored.
+            // While it was out of tokens it dropped every message, so each node must report again.
             self.accounts.keys().copied().collect::<Vec<_>>().into_iter().for_each(|it| self.on_gap(it, cx));
         }
         for member in before.members().iter().filter(|member| !view.contains(**member)) {

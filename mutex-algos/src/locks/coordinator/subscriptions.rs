@@ -48,7 +48,7 @@ impl Subscriptions {
 
     pub(super) fn publish<A: Algorithm>(&mut self, name: &Name, new: Announcement, cx: &mut Cx<'_, A>) {
         if self.announced.get(name).is_none_or(|old| old.token < new.token) {
-            // A member has told itself, and may have retracted it since.
+            // A member notes its own announcements, so an echo could bring back one that it has retracted.
             let others = self.audience(name).filter(|to| *to != new.node || to.is_client());
             others.for_each(|to| cx.send(to, Message::Announce(name.clone(), new.clone())));
             self.announced.insert(name.clone(), new);
