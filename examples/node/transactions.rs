@@ -119,6 +119,10 @@ impl Session {
         let id = word.parse().map_err(|_| unknown())?;
         if !self.known.contains(&id) {
             let members = node.members();
+            // A client that has just started doesn't know the voters yet, so only the transaction can tell.
+            if members.voters.is_empty() {
+                return Ok(id);
+            }
             self.known = members.voters.into_iter().chain(members.non_voters).chain([node.id()]).collect();
         }
         self.known.contains(&id).then_some(id).ok_or_else(unknown)
