@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use entente_core::{Member, Service, SessionEvent, Time};
 
-use super::state::{Cx, Stage, Views};
+use super::state::{Current, Cx, Stage, Views};
 use crate::Election;
 
 /// The most members that a heartbeat names as expired, so that it fits a packet. Others wait for the next view.
@@ -28,9 +28,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let pending = self.current.as_ref().filter(|current| current.stage < Stage::Installed);
         let members =
             self.serving().filter(|_| self.service.is_coordinated()).map_or(&[][..], |it| it.members());
-        let is_expired = |it: &Member| {
-            self.given.is_over(*it, now) && pending.is_none_or(|view| !view.view().contains(*it))
-        };
+        let is_expired = |it: &Member| self.given.is_over(*it, pending.map(Current::view), now);
         members.iter().copied().filter(is_expired).take(MAX_EXPIRED).collect()
     }
 

@@ -21,6 +21,9 @@ pub(super) struct Given {
     /// the same reason an incarnation starts with nobody here.
     trusted: BTreeSet<Member>,
     until: BTreeMap<Member, Time>,
+    /// The members whose leases have run out since the last view was accepted. Installing that view doesn't
+    /// make them trusted, so that this node can tell the leader at once that they are gone.
+    expired: BTreeSet<Member>,
 }
 
 impl Given {
@@ -43,10 +46,11 @@ impl Given {
 
     pub(super) fn accept(&mut self, view: &View) {
         self.trusted.retain(|member| view.contains(*member));
+        self.expired.clear();
     }
 
     pub(super) fn install(&mut self, view: &View, now: Time) {
-        self.trusted = view.members().iter().copied().collect();
+        self.trusted = view.members().iter().copied().filter(|it| !self.expired.contains(it)).collect();
         // A member that is taken back starts afresh, or it would be found expired before its next heartbeat.
         self.until.retain(|member, until| view.contains(*member) && now < *until);
     }
@@ -59,14 +63,17 @@ impl Given {
 
     /// Stops trusting each member whose lease has run out, and says whether there was any.
     pub(super) fn distrust_expired(&mut self, now: Time) -> bool {
-        let before = self.trusted.len();
-        self.trusted.retain(|member| self.until.get(member).is_none_or(|until| now < *until));
-        self.trusted.len() < before
+        let before = self.expired.len();
+        let has_run_out = |member: &Member| self.until.get(member).is_some_and(|until| *until <= now);
+        self.expired.extend(self.trusted.extract_if(.., has_run_out));
+        self.expired.len() > before
     }
 
-    /// Whether `member` has no lease from this node, and gets none.
-    pub(super) fn is_over(&self, member: Member, now: Time) -> bool {
-        !self.trusts(member) && self.until.get(&member).is_none_or(|until| *until <= now)
+    /// Whether `member` has no lease from this node, and gets none even if the `pending` view is installed.
+    pub(super) fn is_over(&self, member: Member, pending: Option<&View>, now: Time) -> bool {
+        !self.trusts(member)
+            && self.until.get(&member).is_none_or(|until| *until <= now)
+            && (self.expired.contains(&member) || pending.is_none_or(|view| !view.contains(member)))
     }
 
     /// When the last lease of anyone outside `view` ends. An earlier incarnation of a member is outside.

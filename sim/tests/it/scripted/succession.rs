@@ -114,6 +114,7 @@ fn a_client_drops_its_cache_before_it_reports() {
     scene.unlock(&held);
     scene.crash(3);
     scene.lock(1, "x");
+    scene.lock(client, "y");
     let again = scene.ask(client, "x");
     assert!(!scene.within(1.0, |scene| scene.holds(&again)));
 }

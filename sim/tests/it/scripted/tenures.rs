@@ -102,6 +102,21 @@ fn a_dead_members_names_wait_for_no_other_failure_and_no_disk() {
 }
 
 #[test]
+fn a_member_that_dies_while_a_view_with_it_is_being_agreed_loses_its_names_as_soon() {
+    let mut scene = Scene::new(6, voters(3)).started();
+    scene.lock(4, "x");
+    let waiting = scene.ask(1, "x");
+    scene.crash(5);
+    scene.await_message(3, 4, "Propose");
+    scene.crash(4);
+
+    // The next pre-vote waits for this one.
+    scene.wait(0.6);
+    scene.crash(6);
+    scene.await_grant(&waiting, 0.55);
+}
+
+#[test]
 fn a_member_that_only_the_leader_has_stopped_hearing_keeps_its_names_while_its_lease_runs() {
     let mut scene = Scene::new(4, voters(3)).started();
     let (held, _) = scene.lock(4, "x");
@@ -182,7 +197,7 @@ fn a_grant_that_was_lost_in_a_gap_is_made_again() {
 #[test]
 fn a_leader_whose_lease_has_lapsed_does_not_go_on_with_its_table() {
     let mut lapses = 0;
-    for hundredths in 78..98 {
+    for thousandths in (960..1010).step_by(4) {
         let mut scene = Scene::new(4, voters(3)).started();
         let client = scene.client();
         let (held, _) = scene.lock(client, "x");
@@ -194,12 +209,12 @@ fn a_leader_whose_lease_has_lapsed_does_not_go_on_with_its_table() {
         scene.pause(3);
         scene.hold_ordered(1, 2);
         scene.hold_ordered(2, 1);
-        scene.wait(f64::from(hundredths) / 100.0);
+        scene.wait(f64::from(thousandths) / 1000.0);
         scene.resume(3);
         scene.wait(0.05);
         scene.heal();
 
-        assert!(!scene.within(3.0, |scene| !scene.holds(&held)), "after {hundredths}");
+        assert!(!scene.within(3.0, |scene| !scene.holds(&held)), "after {thousandths}");
         scene.lock(client, "y");
         lapses += u32::from(scene.has_told(3, |event| *event == Event::Lapsed));
     }
