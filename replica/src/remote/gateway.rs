@@ -86,6 +86,7 @@ impl User {
     }
 
     /// The request that a query makes of the store, or else its response. `Done` stands for a lost snapshot.
+    #[expect(clippy::result_large_err, reason = "a response is as common as a request")]
     fn plan_read(&mut self, query: &Query) -> Result<Request, Response> {
         let request = match query.source {
             Source::Kept(revision) => {
