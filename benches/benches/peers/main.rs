@@ -2,7 +2,7 @@
 //!
 //! `cargo bench --bench peers [-- [--short] [FILTER...]]`
 //!
-//! A filter picks the workloads whose names contain it. `growth` and `algorithms` run only when they are
+//! A filter picks the workloads whose names contain it. `growth`, `algorithms` and `crowd` run only when they are
 //! asked for. `docs/performance.md` gives the method and the figures.
 
 mod chart;

@@ -47,6 +47,8 @@ pub(crate) enum Order {
     Unlock,
     /// Takes and releases a new name, however long that takes. Answered with the time of the grant.
     Probe,
+    /// Locks a new name every millisecond or so, for this long. Answered with the p99 of the waits.
+    Sample(Duration),
     /// Answered with a number.
     Ask(Question),
 }
@@ -158,6 +160,18 @@ fn obey(order: Order, owner: &mut dyn Session) -> Result<()> {
         }
         Order::Unlock => reply(&owner.unlock()?),
         Order::Probe => reply(&owner.probe()?),
+        Order::Sample(span) => {
+            let (mut name, mut waits, end) = (Name::new(), Vec::new(), now() + span.as_nanos() as u64);
+            while now() < end {
+                let began = now();
+                owner.lock(name.next())?.token()?;
+                waits.push(now() - began);
+                owner.unlock()?;
+                thread::sleep(Duration::from_millis(1));
+            }
+            waits.sort_unstable();
+            reply(&Duration::from_nanos(waits[waits.len() * 99 / 100]))
+        }
         _ => bail!("{order:?} is not for an owner"),
     }
 }

@@ -2,14 +2,17 @@
 
 use std::cell::RefCell;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use entente::mutex_algos::algorithms::AnyAlgorithm;
+use entente::protocol::Transport;
 use entente::{Concurrency, Error, Guard, Node, Operations, Owner, Tcp};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
+use super::crowd::Tenant;
 use super::{Name, Question, Session, Spec, System, Verdict};
 use crate::deployment::Deployment;
 use crate::load::{Meter, Plan, Tally, Until, now};
@@ -105,6 +108,47 @@ pub(super) struct Running {
     held: RefCell<Vec<Guard>>,
 }
 
+impl Running {
+    pub(super) fn client(ports: &[u16]) -> Result<Self> {
+        Ok(Self { node: Holder::connect(ports, 0)?.node, nodes: ports.len(), held: RefCell::default() })
+    }
+}
+
+/// The port of a worker that is a member.
+pub(crate) fn port(spec: &Spec) -> Option<u16> {
+    if let Spec::Entente(member) = spec { Some(member.port) } else { None }
+}
+
+/// A client of a crowd.
+pub(super) struct Holder {
+    guard: Option<Guard>,
+    node: Node,
+    tcp: Arc<Tcp>,
+}
+
+impl Tenant for Holder {
+    fn connect(ports: &[u16], _: usize) -> Result<Self> {
+        let tcp = Arc::new(Tcp::connect(ports.iter().copied().map(address)));
+        let node = Node::client(tcp.clone()).start()?;
+        eventually(|| Ok(node.readiness()?))?;
+        Ok(Self { guard: None, node, tcp })
+    }
+
+    fn hold(&mut self, name: &str) -> Result<()> {
+        self.guard = Some(self.node.lock_timeout(name, Duration::from_secs(30))?);
+        Ok(())
+    }
+
+    fn still_holds(&self) -> Result<bool> {
+        Ok(self.guard.as_ref().is_some_and(Guard::is_valid))
+    }
+
+    /// The transport stops first, so neither the release nor the goodbye leaves.
+    fn die(self) {
+        self.tcp.stop();
+    }
+}
+
 impl System for Running {
     fn session(&self) -> Result<Box<dyn Session>> {
         Ok(Box::new(Client { node: self.node.clone(), owner: None, held: Vec::new() }))
@@ -175,6 +219,7 @@ impl System for Running {
             Question::Keys => node.replica()?.read(|txn| txn.scan(TABLE, ..))?.len() as i64,
             #[cfg(not(feature = "replica"))]
             Question::Keys => bail!("the replicated store isn't built"),
+            _ => bail!("a node can't answer {question:?}"),
         })
     }
 }

@@ -1,11 +1,14 @@
 //! Three members of etcd with its default settings, through its gRPC API.
 
 use std::process::Command;
+use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 
+use super::crowd::Tenant;
 use super::grpc::{Channel, Message};
 use super::{Name, Question, Session, Spec, System, Verdict};
 use crate::deployment::{Deployment, Server};
@@ -123,5 +126,72 @@ impl Session for Client {
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
         let request = Message::default().with_bytes(1, key.as_bytes()).with_bytes(2, value);
         self.channel.call("etcdserverpb.KV/Put", request, PATIENCE).map(drop)
+    }
+}
+
+/// The shortest lease that etcd grants with its default election timeout.
+const TTL: Duration = Duration::from_secs(2);
+
+/// A client of a crowd, with a connection and a lease of its own.
+pub(super) struct Holder {
+    ports: Vec<u16>,
+    /// Which of them it was connected to first.
+    first: usize,
+    channel: Channel,
+    key: Vec<u8>,
+    /// The renewals end when this is dropped.
+    alive: Option<mpsc::Sender<()>>,
+}
+
+impl Tenant for Holder {
+    /// The clients are spread over the members, as a balancer spreads them.
+    fn connect(ports: &[u16], number: usize) -> Result<Self> {
+        let first = number % ports.len();
+        let channel = Channel::open(ports[first])?;
+        channel.call("etcdserverpb.Maintenance/Status", Message::default(), PATIENCE)?;
+        Ok(Self { ports: ports.into(), first, channel, key: Vec::new(), alive: None })
+    }
+
+    fn hold(&mut self, name: &str) -> Result<()> {
+        let request = Message::default().with_number(1, TTL.as_secs());
+        let lease = self.channel.call("etcdserverpb.Lease/LeaseGrant", request, PATIENCE)?.number(2)?;
+        let ((alive, dropped), ports) = (mpsc::channel(), self.ports.clone());
+        let (mut at, mut channel) = (self.first, Ok(self.channel.clone()));
+        self.alive = Some(alive);
+        thread::spawn(move || {
+            // When a member fails it goes on at the next.
+            while channel.and_then(|channel| renew(&channel, lease, &dropped)).is_err()
+                && dropped.recv_timeout(ATTEMPT) == Err(Timeout)
+            {
+                at += 1;
+                channel = Channel::open(ports[at % ports.len()]);
+            }
+        });
+        let request = Message::default().with_bytes(1, name.as_bytes()).with_number(2, lease);
+        self.key = self.channel.call("v3lockpb.Lock/Lock", request, PATIENCE)?.bytes(2)?.into();
+        Ok(())
+    }
+
+    /// It asks whether the lock's key is still there. The first member is never the one that is killed.
+    fn still_holds(&self) -> Result<bool> {
+        let request = || Message::default().with_bytes(1, &self.key).with_number(9, 1);
+        let count = |channel: &Channel| channel.call("etcdserverpb.KV/Range", request(), PATIENCE)?.number(4);
+        Ok(count(&self.channel).or_else(|_| count(&Channel::open(self.ports[0])?))? == 1)
+    }
+
+    /// Dropping it closes the connection, and revokes nothing.
+    fn die(self) {}
+}
+
+/// Renews a lease on one stream, three times in its life as etcd's own library does, until the client is dropped.
+fn renew(channel: &Channel, lease: u64, dropped: &mpsc::Receiver<()>) -> Result<()> {
+    let request = Message::default().with_number(1, lease);
+    let mut stream = channel.stream("etcdserverpb.Lease/LeaseKeepAlive", &request, TTL)?;
+    loop {
+        stream.await_answer(TTL)?;
+        if dropped.recv_timeout(TTL / 3) != Err(Timeout) {
+            return Ok(());
+        }
+        stream.send(&request)?;
     }
 }

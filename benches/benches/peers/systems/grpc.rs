@@ -1,11 +1,12 @@
-//! Unary gRPC calls on one HTTP/2 connection, and as much of protobuf as they need.
+//! gRPC calls on one HTTP/2 connection, and as much of protobuf as they need.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use entente::protocol::wait::block_for;
-use h2::client::SendRequest;
+use h2::client::{ResponseFuture, SendRequest};
+use h2::{RecvStream, SendStream};
 
 use crate::process::{address, connect};
 
@@ -28,16 +29,28 @@ impl Channel {
         Ok(Self { requests, port })
     }
 
-    pub(super) fn call(&self, method: &str, message: Message, timeout: Duration) -> Result<Message> {
+    async fn begin(&self, method: &str) -> Result<(ResponseFuture, SendStream<Bytes>)> {
         let request = http::Request::post(format!("http://{}/{method}", address(self.port)))
             .header("content-type", "application/grpc")
             .header("te", "trailers")
             .body(())?;
-        // Not compressed, and this long.
-        let frame = [&[0], &(message.0.len() as u32).to_be_bytes()[..], &message.0].concat();
+        Ok(self.requests.clone().ready().await?.send_request(request, false)?)
+    }
+
+    /// Opens a call in which each message gets one answer. It sends the first.
+    pub(super) fn stream(&self, method: &str, first: &Message, timeout: Duration) -> Result<Stream> {
         let exchange = async {
-            let (response, mut stream) = self.requests.clone().ready().await?.send_request(request, false)?;
-            stream.send_data(frame.into(), true)?;
+            let (response, mut requests) = self.begin(method).await?;
+            requests.send_data(first.frame(), false)?;
+            Ok(Stream { requests, answers: response.await?.into_body() })
+        };
+        block_for(exchange, timeout).with_context(|| format!("{method} timed out"))?
+    }
+
+    pub(super) fn call(&self, method: &str, message: Message, timeout: Duration) -> Result<Message> {
+        let exchange = async {
+            let (response, mut stream) = self.begin(method).await?;
+            stream.send_data(message.frame(), true)?;
             let ((head, mut body), mut frame) = (response.await?.into_parts(), Vec::new());
             while let Some(data) = body.data().await.transpose()? {
                 body.flow_control().release_capacity(data.len())?;
@@ -55,11 +68,35 @@ impl Channel {
     }
 }
 
+/// A call that stays open.
+pub(super) struct Stream {
+    requests: SendStream<Bytes>,
+    answers: RecvStream,
+}
+
+impl Stream {
+    pub(super) fn send(&mut self, message: &Message) -> Result<()> {
+        Ok(self.requests.send_data(message.frame(), false)?)
+    }
+
+    /// Waits for the next answer, and drops it.
+    pub(super) fn await_answer(&mut self, timeout: Duration) -> Result<()> {
+        let data =
+            block_for(self.answers.data(), timeout).context("no answer")?.context("the call has ended")??;
+        Ok(self.answers.flow_control().release_capacity(data.len())?)
+    }
+}
+
 /// An encoded message whose fields are numbers and byte strings, with numbers below 16.
 #[derive(Default)]
 pub(super) struct Message(Vec<u8>);
 
 impl Message {
+    /// It says that the message isn't compressed, and how long it is.
+    fn frame(&self) -> Bytes {
+        [&[0], &(self.0.len() as u32).to_be_bytes()[..], &self.0].concat().into()
+    }
+
     pub(super) fn with_number(mut self, field: u8, number: u64) -> Self {
         self.0.push(field << 3);
         self.varint(number)

@@ -3,6 +3,7 @@
 //! The clients for Redis and PostgreSQL speak the wire protocol on a blocking socket. A library would add
 //! its own cost to the peer's, so these are at least as quick as what a user would have.
 
+mod crowd;
 pub(crate) mod entente;
 pub(crate) mod etcd;
 mod grpc;
@@ -11,10 +12,12 @@ pub(crate) mod redis;
 
 use std::fmt::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
+use self::crowd::Crowd;
 use crate::floor::Echo;
 use crate::load::{Plan, Tally, now};
 
@@ -22,7 +25,11 @@ use crate::load::{Plan, Tally, now};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Spec {
     Entente(entente::Member),
+    /// One client of the voters at these ports.
+    EntenteClient(Vec<u16>),
+    EntenteCrowd(Vec<u16>),
     Etcd(u16),
+    EtcdCrowd(Vec<u16>),
     Redis(redis::Recipe, Vec<u16>),
     Postgres(Vec<u16>),
     Echo(u16),
@@ -32,6 +39,9 @@ impl Spec {
     pub(crate) fn start(self) -> Result<Box<dyn System>> {
         Ok(match self {
             Self::Entente(member) => Box::new(member.start()?),
+            Self::EntenteClient(ports) => Box::new(entente::Running::client(&ports)?),
+            Self::EntenteCrowd(ports) => Box::new(Crowd::<entente::Holder>::new(ports)),
+            Self::EtcdCrowd(ports) => Box::new(Crowd::<etcd::Holder>::new(ports)),
             Self::Etcd(port) => Box::new(etcd::Etcd::connect(port)?),
             Self::Redis(recipe, ports) => Box::new(redis::Redis(recipe, ports)),
             Self::Postgres(ports) => Box::new(postgres::Postgres(ports)),
@@ -55,6 +65,14 @@ pub(crate) enum Question {
     Money,
     /// How many keys have been put.
     Keys,
+    /// Adds this many clients to a crowd.
+    Connect(usize),
+    /// Has each client of a crowd take a lock.
+    HoldOneEach,
+    /// Has ten clients of a crowd die each second, and ten start. The answer is how many had lost their locks.
+    Churn(Duration),
+    /// How many clients of a crowd have lost their locks.
+    Lost,
 }
 
 /// A worker's node, or its way to a peer's servers. Each does only what its workloads need.

@@ -34,7 +34,7 @@ fn replace_our_leader(ours: &Deployment, end: impl FnOnce(&mut Worker) -> Result
     Ok(Duration::from_nanos(granted - ended))
 }
 
-fn kill(process: &mut Process) -> u64 {
+pub(super) fn kill(process: &mut Process) -> u64 {
     let at = now();
     process.stop();
     at

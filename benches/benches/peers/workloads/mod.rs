@@ -2,6 +2,7 @@
 
 pub(crate) mod bank;
 mod buffer;
+mod clients;
 mod faults;
 mod growth;
 mod locks;
@@ -37,4 +38,6 @@ pub(crate) const ON_REQUEST: &[Workload] = &[
     ("growth-held", growth::held),
     ("growth-delay", growth::delay),
     ("algorithms", locks::algorithms),
+    ("crowd-100", |name, pace, report| clients::crowd(name, pace, report, 100)),
+    ("crowd-1k", |name, pace, report| clients::crowd(name, pace, report, 1000)),
 ];
