@@ -17,13 +17,17 @@ use super::{Notice, Shared};
 /// The first and the longest wait between dials.
 const MEMBER_BACKOFF: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(80)];
 /// A client waits longer, and for a random part of the time, since a thousand may lose a voter at once.
-const CLIENT_BACKOFF: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(500)];
+const CLIENT_BACKOFF: [Duration; 2] = [Duration::from_millis(200), Duration::from_millis(500)];
 
 /// The wait after a refusal or a failed lookup. Those last until somebody fixes the cause, and each try
 /// costs a log line or a lookup.
 const LONG_BACKOFF: Duration = Duration::from_millis(500);
 /// A client's wait after a refusal, which may come from a voter that has too many clients.
 const REFUSED_CLIENT_BACKOFF: Duration = Duration::from_secs(2);
+
+/// The least time between dials of a seed that is also a member's address, and so is being dialled anyway. It
+/// is still needed, since another member may have taken that address over.
+const TWIN_SEED_PAUSE: Duration = Duration::from_secs(4);
 
 /// What is dialled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +63,7 @@ struct Target {
     /// The next wait, or zero if it will be the first.
     backoff: Duration,
     dials: usize,
+    last_dial: Option<Instant>,
     lookup: Option<mpsc::Receiver<io::Result<Vec<SocketAddr>>>>,
 }
 
@@ -106,12 +111,22 @@ impl Dialler {
         });
         let mut needed = BTreeMap::new();
         let mut add = |destination, address, earliest: Option<Instant>| {
-            let new = Target { address, due: now, backoff: Duration::ZERO, dials: 0, lookup: None };
-            targets.entry(destination).or_insert(new);
-            needed.extend(earliest.map(|earliest| (destination, earliest)));
+            let new = Target {
+                address,
+                due: now,
+                backoff: Duration::ZERO,
+                dials: 0,
+                last_dial: None,
+                lookup: None,
+            };
+            let target = targets.entry(destination).or_insert(new);
+            let is_twin = matches!(destination, Destination::Seed(_))
+                && addresses.values().any(|it| *it == target.address);
+            let rested = target.last_dial.filter(|_| is_twin).map_or(now, |last| last + TWIN_SEED_PAUSE);
+            needed.extend(earliest.map(|earliest| (destination, earliest.max(rested))));
         };
-        for (id, address) in addresses {
-            add(Destination::Peer(id), address, shared.peers.needs_connection(id).then_some(now));
+        for (&id, address) in &addresses {
+            add(Destination::Peer(id), address.clone(), shared.peers.needs_connection(id).then_some(now));
         }
         std::iter::from_fn(|| shared.dismissed.pop()).for_each(|member| seeds.dismiss(member));
         if shared.is_client() {
@@ -196,7 +211,7 @@ impl Target {
                 Err(error) => Err(error),
             },
         };
-        self.lookup = None;
+        (self.lookup, self.last_dial) = (None, Some(now));
         if now - self.due > LONG_BACKOFF {
             self.backoff = Duration::ZERO;
         }

@@ -39,7 +39,7 @@ pub(super) struct Inbound {
     pub(super) ending: bool,
     /// Whether it is waiting for its turn to be read.
     pub(super) ready: bool,
-    /// For a client, its place in the order of reading, and when it was last read. See `reader.rs`.
+    /// Its place in the order of reading, if it leads to a client, and when it was last read. See `reader.rs`.
     pub(super) served: (Duration, Option<Instant>),
     /// The tick at which a frame last arrived.
     heard: u64,

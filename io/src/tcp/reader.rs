@@ -141,20 +141,37 @@ impl Reader {
         if woken {
             self.handle_notices();
         }
-        let members = self.ready.members.len();
-        for index in 0..members {
-            self.read(self.ready.members[index]);
-        }
-        self.ready.members.drain(..members);
-        if !self.ready.clients.is_empty() && !self.read_clients(woke) && members == 0 {
+        // The heartbeats of thousands of clients follow each other closely, as do the three answers to one
+        // client's. Polling for those would only burn a core.
+        let is_rapid = self.read_members(woke) | self.read_clients(woke);
+        if !is_rapid {
             self.spinner.rest();
         }
         working
     }
 
-    /// Reads from clients for a while, and says whether any of them is in a rapid exchange. The heartbeats of
-    /// thousands follow each other closely too, but polling for those would only burn a core.
+    /// Reads once from each member that has something, and says whether that may be a rapid exchange.
+    fn read_members(&mut self, now: Instant) -> bool {
+        let (count, mut rapid) = (self.ready.members.len(), false);
+        for index in 0..count {
+            let token = self.ready.members[index];
+            let more = self.read_once(token);
+            let Some(inbound) = self.connections.get_mut(&token) else { continue };
+            let last = inbound.served.1.replace(now);
+            rapid |= !self.shared.is_client() || last.is_some_and(|last| self.spinner.is_short(now - last));
+            if more {
+                self.ready.add(token, inbound);
+            }
+        }
+        self.ready.members.drain(..count);
+        rapid
+    }
+
+    /// Reads from clients for a while, and says whether any of them is in a rapid exchange.
     fn read_clients(&mut self, turn_began: Instant) -> bool {
+        if self.ready.clients.is_empty() {
+            return false;
+        }
         let (mut now, mut rapid) = (Instant::now(), false);
         let end = now + CLIENT_SLICE.max(now - turn_began);
         while now < end
@@ -206,15 +223,6 @@ impl Reader {
             && let Some(token) = theirs().find(|token| !self.connections[token].is_in_use())
         {
             self.close(token, &"it was replaced");
-        }
-    }
-
-    /// Reads once from a connection, and lines it up again if it may have more.
-    fn read(&mut self, token: Token) {
-        if self.read_once(token)
-            && let Some(inbound) = self.connections.get_mut(&token)
-        {
-            self.ready.add(token, inbound);
         }
     }
 
