@@ -36,8 +36,10 @@ pub(super) struct Crowd<T> {
 }
 
 impl<T: Tenant> Crowd<T> {
-    pub(super) fn new(ports: Vec<u16>) -> Self {
-        Self { ports, clients: RefCell::default(), started: Cell::new(0) }
+    pub(super) fn new(ports: Vec<u16>) -> Result<Self> {
+        // The clients stand for other machines, so their thousands of threads must not starve the servers' few.
+        rustix::process::nice(10)?;
+        Ok(Self { ports, clients: RefCell::default(), started: Cell::new(0) })
     }
 
     /// Replaces the oldest client with a new one ten times a second, and counts those that had lost their locks.
@@ -79,9 +81,11 @@ fn in_parallel<I: Send, O: Send>(
 ) -> Result<Vec<O>> {
     thread::scope(|scope| {
         let shares = items.chunks_mut(items.len().div_ceil(AT_ONCE).max(1));
-        let threads =
-            Vec::from_iter(shares.map(|share| scope.spawn(|| Vec::from_iter(share.iter_mut().map(&work)))));
-        threads.into_iter().flat_map(|thread| thread.join().expect("it doesn't panic")).collect()
+        let threads = Vec::from_iter(
+            shares.map(|share| scope.spawn(|| share.iter_mut().map(&work).collect::<Result<Vec<_>>>())),
+        );
+        let results = threads.into_iter().map(|thread| thread.join().expect("it doesn't panic"));
+        Ok(results.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     })
 }
 

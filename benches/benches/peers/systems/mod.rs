@@ -40,8 +40,8 @@ impl Spec {
         Ok(match self {
             Self::Entente(member) => Box::new(member.start()?),
             Self::EntenteClient(ports) => Box::new(entente::Running::client(&ports)?),
-            Self::EntenteCrowd(ports) => Box::new(Crowd::<entente::Holder>::new(ports)),
-            Self::EtcdCrowd(ports) => Box::new(Crowd::<etcd::Holder>::new(ports)),
+            Self::EntenteCrowd(ports) => Box::new(Crowd::<entente::Holder>::new(ports)?),
+            Self::EtcdCrowd(ports) => Box::new(Crowd::<etcd::Holder>::new(ports)?),
             Self::Etcd(port) => Box::new(etcd::Etcd::connect(port)?),
             Self::Redis(recipe, ports) => Box::new(redis::Redis(recipe, ports)),
             Self::Postgres(ports) => Box::new(postgres::Postgres(ports)),
