@@ -10,7 +10,10 @@ use super::progress::Progress;
 use super::request::{RequestId, Response};
 
 /// What the protocol tells its host.
-#[expect(clippy::large_enum_variant, reason = "nearly every event is a response, which a box would only slow")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly every event is a response, which a box would only slow"
+)]
 pub(crate) enum Event {
     Response(RequestId, Result<Response, Error>),
     /// The progress has changed.

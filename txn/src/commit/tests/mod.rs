@@ -5,6 +5,7 @@ mod cases;
 mod codec;
 mod format;
 mod model;
+mod strangers;
 
 use std::time::Duration;
 
