@@ -174,20 +174,17 @@ async fn measure(cluster: Cluster, clients: u64) -> Result<Costs, Violation> {
     sleep(LEASE / 10).await;
     meter.costs.push(("bytes of memory in the two voters that are left".into(), meter.memory()));
 
-    // Queues keep the room that they once needed. So a leak shows only in what one crowd leaves beyond the last.
-    let mut left = [0.0; 2];
-    for left in &mut left {
+    // A queue keeps the room that it once needed, and now and then needs more. Only a leak grows with every crowd.
+    sleep(FORGOTTEN_AFTER).await;
+    let mut left = vec![meter.memory()];
+    while !matches!(left[..], [.., before, after] if after - before < 8.0 + NOISE / clients as f64) {
+        demand!(left.len() < 5, "each crowd leaves more bytes for each client than the last: {left:.0?}");
         arrive().await?;
         machines.clone().for_each(|id| drop(cluster.remove(id)));
         sleep(FORGOTTEN_AFTER).await;
-        *left = meter.memory();
+        left.push(meter.memory());
     }
-    let leaked = left[1] - left[0];
-    println!(
-        "a crowd of {clients} leaves {:.1} bytes for each client, and the next {leaked:.1} more",
-        left[0]
-    );
-    demand!(leaked < 8.0 + NOISE / clients as f64, "the voters keep {leaked:.0} bytes of each dead client");
+    println!("after each crowd of {clients}, so many bytes are left for each client: {left:.1?}");
     Ok(meter.costs)
 }
 

@@ -264,7 +264,8 @@ fn a_client_has_a_new_id_at_each_start_and_its_machine_keeps_its_faults() {
             assert!(new.id() != old && cluster.try_node(old).is_none());
             assert!(timeout(3 * LEASE, new.lock_async("x")).await.is_err());
             cluster.heal();
-            Ok(timeout(3 * LEASE, new.lock_async("x")).await??.release())
+            timeout(3 * LEASE, new.lock_async("x")).await??.release();
+            Ok(())
         },
     );
 }
