@@ -163,8 +163,8 @@ fn strangers_are_counted_but_fill_neither_log_nor_status(network: &LocalNetwork,
     for id in 100..600 {
         let stranger = network.transport(id);
         stranger.start(entente::protocol::Inbox::new(NodeId(id), "entente", Arc::new(Deaf))).unwrap();
-        // Channel 0, version 2, and a refusal with its text.
-        stranger.send(node.id(), &[&[0, 2, 1, FORGED.len() as u8], FORGED.as_bytes()].concat());
+        // Channel 0, version 3, and a refusal with its text.
+        stranger.send(node.id(), &[&[0, 3, 1, FORGED.len() as u8], FORGED.as_bytes()].concat());
     }
     until("all are counted", || value("refusals_total") == 500.0);
     let (logged, status) = (log(&["WARN", "can't talk to a peer", "forged"]), node.status());

@@ -32,7 +32,8 @@ pub trait Service: Protocol<Record = Never> {
     /// Such a service runs for a whole *tenure*: a run of views under one leader whose lease never lapses.
     /// It gets only messages that were sent in its tenure. Those between the leader and another node come
     /// once and in order, unless [`on_peer`](Protocol::on_peer) reports a gap or the receiver had yet to
-    /// start in a view with the sender. Those between two other nodes go through the leader, and may be lost.
+    /// start in a view with the sender. Those between two other nodes may be lost, and go through the
+    /// leader if either is a client.
     fn is_coordinated(&self) -> bool {
         false
     }

@@ -30,8 +30,9 @@ pub trait Host {
         node: NodeId,
     ) -> Vec<Blocker<Self::Owner>>;
 
-    /// At a [coordinator](super::Request::Coordinator): the nodes at which `waiter` may have blockers.
-    fn blocking_nodes(&self, _waiter: &Waiter<Self::Owner, Self::Resource>) -> Vec<NodeId> {
+    /// At a [coordinator](super::Request::Coordinated): the nodes at which `waiter` may have blockers, and
+    /// which `node`, where it waits, doesn't ask itself.
+    fn blocking_nodes(&self, _waiter: &Waiter<Self::Owner, Self::Resource>, _node: NodeId) -> Vec<NodeId> {
         Vec::new()
     }
 
@@ -77,8 +78,7 @@ impl<O, R> Waiter<O, R> {
         Self { id, owner, resource, standing, anywhere: false, slack: 0 }
     }
 
-    /// Says that this node doesn't know who holds the resource, so every member must be asked, or else
-    /// the coordinator.
+    /// Says that this node doesn't know who holds the resource, so every member must be asked.
     #[must_use]
     pub fn anywhere(self) -> Self {
         Self { anywhere: true, ..self }

@@ -21,8 +21,8 @@
 //! **It assumes** nothing of messages, which may be lost, repeated or late, and keeps nothing on disk.
 //!
 //! **It costs** nothing for a wait whose owner holds nothing. For others, each wait that the probe reaches
-//! costs one message per other member if it is [`anywhere`](Waiter::anywhere) (under a
-//! [coordinator](Request::Coordinator), one per node that blocks it and one more), or up to two per blocker
+//! costs one message per other member if it is [`anywhere`](Waiter::anywhere) (and under a
+//! [coordinator](Request::Coordinated), one per other node that blocks it), or up to two per blocker
 //! that has a [home](Host::home), plus a report from each node that sees an edge. A candidate on K nodes
 //! costs up to 3(K−1) + 2 more. A cycle of two between two nodes is broken within five message delays, with
 //! no timer. A wait that lasts probes again each period, which makes up for lost messages.

@@ -94,7 +94,7 @@ impl<H: Host> Step<'_, H> {
                     self.outbox.push_back((node, Kind::Probe(probe.clone(), target)));
                 }
             }
-            for node in self.host.blocking_nodes(&waiter) {
+            for node in self.host.blocking_nodes(&waiter, waits_at.id) {
                 if node != self.me.id && node != waits_at.id {
                     self.send(node, Kind::Probe(probe.clone(), Target::Blockers(waiter.clone(), waits_at)));
                 }

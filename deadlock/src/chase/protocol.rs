@@ -15,9 +15,9 @@ pub enum Request<O> {
     /// These nodes now work together, and messages from any other are ignored. Send it at the start, and
     /// at every change.
     Members(Vec<NodeId>),
-    /// Like `Members`, for any number of nodes: this one knows where the blockers of each wait are, and says so
-    /// through [`Host::blocking_nodes`]. So a probe visits only those. Messages from any node are taken.
-    Coordinator(NodeId),
+    /// Like `Members`, but any number of other nodes take part too, and their messages are taken. One of
+    /// these members knows which of them block each wait, and says so through [`Host::blocking_nodes`].
+    Coordinated(Vec<NodeId>),
     /// This owner holds something and waits at this node. Send it when the owner begins a wait while it
     /// holds anything, on any node; when it is granted something while it waits; and when one of its waits
     /// gains a blocker that was not queued ahead of it. The end of a wait needs no request.
@@ -54,7 +54,7 @@ impl<O: Clone, R> Probes<O, R> {
         self.step(host, cx, |step| match request {
             Request::Blocked(owner) => step.probe_afresh(owner),
             Request::Members(members) => regroup(step, members, false),
-            Request::Coordinator(coordinator) => regroup(step, vec![coordinator], true),
+            Request::Coordinated(members) => regroup(step, members, true),
         })
     }
 

@@ -18,7 +18,7 @@ pub struct Probes<O, R> {
     pub(super) victim: Victim,
     pub(super) period: Duration,
     pub(super) members: BTreeSet<NodeId>,
-    /// Whether `members` is just the coordinator of any number of nodes.
+    /// Whether nodes other than `members` take part, which a coordinator knows of.
     pub(super) coordinated: bool,
     open: bool,
     last_serial: u64,

@@ -46,13 +46,11 @@ impl<E: Election, S: Service> Views<E, S> {
         let (me, is_coordinated) = (cx.id(), service.is_coordinated());
         let route = |to: NodeId, message| {
             let Tenure { epoch, view, .. } = tenure.as_ref()?;
-            if !is_coordinated || to == view.leader() || to == me {
+            // A client's view has only the leader in it, and only the leader has a link to each client.
+            if !is_coordinated || view.member(to).is_some() || to == me || sessions.is_open(to) {
                 Some((to, Message::Service(*epoch, message)))
-            } else if me != view.leader() {
-                Some((view.leader(), Message::Relay(*epoch, to, message)))
             } else {
-                let is_served = if to.is_client() { sessions.is_open(to) } else { view.member(to).is_some() };
-                is_served.then_some((to, Message::Service(*epoch, message)))
+                (me != view.leader()).then_some((view.leader(), Message::Relay(*epoch, to, message)))
             }
         };
         let lift = |effect: Effect<S>| match effect {

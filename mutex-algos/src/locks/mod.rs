@@ -104,6 +104,11 @@ impl<A: Algorithm> Locks<A> {
         &self.table.algorithm
     }
 
+    /// The view that it runs in, unless it is suspended.
+    pub fn view(&self) -> Option<&View> {
+        self.table.view.as_ref()
+    }
+
     /// Whether requests are being passed to the algorithm. If not, they wait for the next view.
     pub fn is_running(&self) -> bool {
         self.table.running

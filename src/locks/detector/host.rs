@@ -118,8 +118,11 @@ impl Host for LockHost<'_> {
         blockers
     }
 
-    fn blocking_nodes(&self, waiter: &Waiter<Vertex, Wanted>) -> Vec<NodeId> {
-        self.locks.ahead(&waiter.resource.name)
+    /// A member asks the other members itself. A client asks only the coordinator.
+    fn blocking_nodes(&self, waiter: &Waiter<Vertex, Wanted>, node: NodeId) -> Vec<NodeId> {
+        let mut ahead = self.locks.ahead(&waiter.resource.name);
+        ahead.retain(|other| node.is_client() || other.is_client());
+        ahead
     }
 
     fn home(&self, vertex: &Vertex) -> Option<NodeId> {

@@ -37,8 +37,6 @@ const GRACE: Duration = Duration::from_millis(1);
 pub(crate) struct Detector {
     locks: Locks,
     enabled: bool,
-    /// Under a coordinated algorithm: the leader, unless the locks are suspended.
-    coordinator: Option<NodeId>,
     probes: Probes<Vertex, Wanted>,
     waits: Waits,
     /// The waits that are in their grace period, with its end, soonest first. `Timer::Grace` is set unless
@@ -92,7 +90,6 @@ impl Detector {
         Self {
             locks,
             enabled,
-            coordinator: None,
             probes: Probes::new(victim),
             waits: Waits::default(),
             in_grace: VecDeque::new(),
@@ -120,8 +117,8 @@ impl Detector {
         let was_running = self.locks.is_running();
         cx.nest(lift, |cx| step(&mut self.locks, cx));
         // Until a coordinator's table is rebuilt, it can't pass probes on.
-        if let Some(coordinator) = self.coordinator.filter(|_| !was_running && self.locks.is_running()) {
-            self.tell_chase(chase::Request::Coordinator(coordinator), cx);
+        if !was_running && self.locks.is_running() && self.is_coordinated() {
+            self.tell_members(cx);
         }
         // A grant to an owner that waits for something else can close a cycle too.
         still_waiting.into_iter().for_each(|owner| self.schedule_probe(owner, cx));
@@ -142,6 +139,15 @@ impl Detector {
 
     fn tell_chase(&mut self, request: chase::Request<Vertex>, cx: &mut Cx<'_>) {
         self.chase(cx, |probes, host, cx| probes.on_request(host, request, cx));
+    }
+
+    /// Tells edge chasing who the members are now.
+    fn tell_members(&mut self, cx: &mut Cx<'_>) {
+        let request = match self.locks.view().map(|view| view.ids().collect()) {
+            Some(members) if self.is_coordinated() => chase::Request::Coordinated(members),
+            members => chase::Request::Members(members.unwrap_or_default()),
+        };
+        self.tell_chase(request, cx);
     }
 
     fn acquire(&mut self, acquire: Acquire, profile: Profile, cx: &mut Cx<'_>) {
@@ -265,18 +271,14 @@ impl Protocol for Detector {
 
 impl Service for Detector {
     fn resume(&mut self, view: &View, cx: &mut Cx<'_>) {
-        self.coordinator = self.is_coordinated().then(|| view.leader());
         self.in_locks(cx, |locks, cx| locks.resume(view, cx));
-        if self.coordinator.is_none() {
-            self.tell_chase(chase::Request::Members(view.ids().collect()), cx);
-        }
+        self.tell_members(cx);
     }
 
     /// Edge chasing is left with no members, so it confirms no deadlock and aborts nobody between views.
     fn suspend(&mut self, cx: &mut Cx<'_>) {
-        self.coordinator = None;
         self.in_locks(cx, Service::suspend);
-        self.tell_chase(chase::Request::Members(Vec::new()), cx);
+        self.tell_members(cx);
     }
 
     fn lapse(&mut self, cx: &mut Cx<'_>) {
@@ -295,6 +297,7 @@ impl Service for Detector {
 
     fn change_view(&mut self, view: &View, cx: &mut Cx<'_>) {
         self.in_locks(cx, |locks, cx| locks.change_view(view, cx));
+        self.tell_members(cx);
     }
 
     fn on_session(&mut self, event: SessionEvent, cx: &mut Cx<'_>) {
