@@ -348,9 +348,10 @@ impl Protocol for Proxy {
         if Some(peer) == self.chooser.gateway {
             self.start_over();
         }
-        // A ping to a node that had not been met was only a greeting.
+        // A ping to a node that had not been met was only a greeting. This one goes on the ordered link, since
+        // it is dropped if it overtakes the end of the handshake.
         if self.is_ticking && self.chooser.to_ping().contains(&peer) {
-            cx.signal(peer, Message::ToGateway(ToGateway::Ping));
+            cx.send(peer, Message::ToGateway(ToGateway::Ping));
         }
         self.flush(cx);
     }

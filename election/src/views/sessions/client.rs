@@ -34,6 +34,7 @@ pub(in crate::views) struct Client {
     /// The tenure whose leader has said that this session is open, and that leader.
     opened_by: Option<(u64, Member)>,
     last_request: Time,
+    next_idle_ping: Time,
 }
 
 impl Client {
@@ -53,11 +54,23 @@ impl<E: Election, S: Service> Views<E, S> {
         if self.stopped {
             return;
         }
-        self.targets().into_iter().for_each(|member| self.ping(member, cx));
+        // An idle client pings seldom, but keeps looking for a voter that it misses.
         let is_idle = phase == Phase::Closed && self.leader.is_some() && self.sessions.client.is_answered();
-        let period =
-            if is_idle { IDLE_PING_EVERY * self.config.lease } else { self.config.lease / PINGS_PER_LEASE };
-        cx.set_timer(Timer::Beat, period);
+        let (targets, client) = (self.targets(), &mut self.sessions.client);
+        let is_due = !is_idle || client.next_idle_ping <= cx.now();
+        if is_due {
+            client.next_idle_ping = cx.now() + IDLE_PING_EVERY * self.config.lease;
+        }
+        let (heard, missed): (Vec<_>, Vec<_>) = targets.into_iter().partition(|it| client.hears(*it));
+        let soon = cx.now() + self.config.lease / PINGS_PER_LEASE;
+        cx.set_timer_at(Timer::Beat, if is_idle && missed.is_empty() { client.next_idle_ping } else { soon });
+        heard.into_iter().filter(|_| is_due).chain(missed).for_each(|member| self.ping(member, cx));
+    }
+
+    /// Pings every voter now, even if this client is idle.
+    pub(super) fn ping_all(&mut self, cx: &mut Cx<'_, E, S>) {
+        self.sessions.client.next_idle_ping = Time::ZERO;
+        self.on_client_beat(cx);
     }
 
     pub(super) fn ping(&mut self, to: NodeId, cx: &mut Cx<'_, E, S>) {
@@ -89,7 +102,7 @@ impl<E: Election, S: Service> Views<E, S> {
         if !self.service.is_idle() {
             (client.number, client.phase) = (client.number + 1, Phase::Opening);
         }
-        self.on_client_beat(cx);
+        self.ping_all(cx);
     }
 
     /// Closes the session of a client whose guards have ended.

@@ -158,7 +158,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.take_roster(welcome, cx);
         cx.emit_now(Event::Identified(cluster));
         self.in_service(cx, |service, cx| service.configure(&welcome.settings, cx));
-        self.on_client_beat(cx);
+        self.ping_all(cx);
     }
 
     /// The leader is the one of the newest tenure that any member serves in.

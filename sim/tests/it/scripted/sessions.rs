@@ -252,6 +252,18 @@ fn a_client_that_holds_and_wants_nothing_closes_its_session_and_gives_up_its_cac
 }
 
 #[test]
+fn an_idle_client_soon_finds_a_voter_that_it_missed_at_first() {
+    let mut scene = Scene::running(3);
+    let first = NodeId::client(3).0;
+    scene.cut(first, 2);
+    let client = scene.client();
+    let missing = |scene: &Scene| scene.protocol(client).unwrap().status(NodeId(client)).missing;
+    assert_eq!(missing(&scene), [NodeId(2)]);
+    scene.heal();
+    assert!(scene.within(0.3, |scene| missing(scene).is_empty()));
+}
+
+#[test]
 fn a_session_past_the_limit_is_refused_at_once_and_admitted_when_there_is_room() {
     let few = |_| stack(voters(3).max_clients(1), locks::Config::default());
     let (mut scene, first, held) = holding(Scene::of(3, few).started());
