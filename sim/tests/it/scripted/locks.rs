@@ -82,9 +82,9 @@ fn a_wait_that_ends_while_its_grant_is_in_flight_passes_the_lock_on() {
         let next = scene.ask(2, "x");
         scene.hold_ordered(3, 1);
         scene.unlock(&first);
-        scene.wait(1.3);
+        scene.wait(0.3);
         assert!(scene.has_sent(3, 1, "Grant"));
-        let timed_out = |it: &Event| matches!(it, Event::Service(locks::Event::Failed(_, Failure::NoAnswer)));
+        let timed_out = |it: &Event| matches!(it, Event::Service(locks::Event::Failed(_, Failure::TimedOut)));
         assert_eq!(scene.has_told(1, timed_out), timeout.is_some());
         scene.unlock(&leaving);
 
