@@ -140,6 +140,11 @@ impl ReplicaControl {
         }
     }
 
+    /// Whether the store has been started. On a node with no copy, that waits for its first use.
+    pub fn is_running(&self) -> bool {
+        self.replica.instance.remote().is_none_or(|remote| remote.is_started())
+    }
+
     /// Like [`Replica::status`], but a node with no copy asks nobody, and has none unless it has used the store.
     pub fn status(&self) -> Option<Result<Status, entente_txn::Error>> {
         match self.replica.instance.remote() {

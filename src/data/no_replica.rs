@@ -75,5 +75,9 @@ impl<'a> Relay<'a> {
         match *self.0 {}
     }
 
+    pub(crate) fn is_running(&self) -> bool {
+        match *self.0 {}
+    }
+
     pub(crate) async fn on_tick(&mut self, _: &Coordinator, _: Option<String>) {}
 }

@@ -175,6 +175,10 @@ impl<'a> Relay<'a> {
         Poll::Ready(requests)
     }
 
+    pub(crate) fn is_running(&self) -> bool {
+        self.part.control.is_running()
+    }
+
     /// Gives the store the reasons for its errors, and has a leader finish the commits of dead coordinators.
     pub(crate) async fn on_tick(&mut self, coordinator: &Coordinator, refusals: Option<String>) {
         self.part.control.set_refusals(refusals);

@@ -131,8 +131,10 @@ pub(super) async fn relay(parts: Arc<Parts>) {
             }
             News::Tick => {
                 tick = parts.runtime.sleep(parts.lease.get() / 2);
-                check_health(&parts);
-                if let Some(replica) = &mut replica {
+                if !parts.id.is_client() {
+                    check_health(&parts);
+                }
+                if let Some(replica) = replica.as_mut().filter(|it| it.is_running()) {
                     parts
                         .runtime
                         .timeout(parts.lease.get() / 2, replica.on_tick(&parts.coordinator, refusals(&parts)))

@@ -18,7 +18,7 @@ impl<E: Election, S: Service> Views<E, S> {
         if self.held.until.is_some_and(|until| until <= cx.now()) {
             tracing::warn!(node = %cx.id(), "the lease has run out, so every guard of this node is lost");
             entente_core::internal::measure::count("entente_lease_lapses_total");
-            if cx.id().is_client() { self.renew_session(cx) } else { self.lapse(cx) }
+            if cx.id().is_client() { self.replace_session(cx) } else { self.lapse(cx) }
         }
     }
 

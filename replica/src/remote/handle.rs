@@ -49,6 +49,10 @@ impl Remote {
         self.runner.get()?.as_ref().ok()
     }
 
+    pub(crate) fn is_started(&self) -> bool {
+        self.started().is_some()
+    }
+
     fn start(&self) -> Result<&Runner<Proxy, ReplicaHost>, Error> {
         let runner = self.runner.get().unwrap_or_else(|| {
             let voters = self.voters.lock();

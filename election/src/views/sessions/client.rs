@@ -1,6 +1,7 @@
 //! A client's side of a session: opening it, keeping its lease, and running the service under its leader.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use entente_core::{Member, NodeId, Service, SessionEvent, Time, View};
 
@@ -28,7 +29,7 @@ pub(in crate::views) struct Client {
     number: u64,
     phase: Phase,
     /// Each voter's newest acknowledgement in this session: its roster, and how far it would carry the lease.
-    acks: BTreeMap<NodeId, (Roster, Time)>,
+    acks: BTreeMap<NodeId, (Arc<Roster>, Time)>,
     /// The newest tenure that it has heard of.
     newest_tenure: u64,
     /// The tenure whose leader has said that this session is open, and that leader.
@@ -47,16 +48,18 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(in crate::views) fn on_client_beat(&mut self, cx: &mut Cx<'_, E, S>) {
         let Client { phase, last_request, .. } = self.sessions.client;
         let is_unused = last_request + CLOSE_AFTER * self.config.lease <= cx.now() && self.service.is_idle();
-        if phase != Phase::Closed && is_unused {
-            return self.renew_session(cx);
-        }
+        if phase != Phase::Closed && is_unused { self.replace_session(cx) } else { self.ping_due(cx) }
+    }
+
+    /// Pings the members whose turn has come, and sets the timer for the next round.
+    fn ping_due(&mut self, cx: &mut Cx<'_, E, S>) {
         self.review_contacts(cx);
         if self.stopped {
             return;
         }
         // An idle client pings seldom, but keeps looking for a voter that it misses.
-        let is_idle = phase == Phase::Closed && self.leader.is_some() && self.sessions.client.is_answered();
         let (targets, client) = (self.targets(), &mut self.sessions.client);
+        let is_idle = client.phase == Phase::Closed && self.leader.is_some() && client.is_answered();
         let is_due = !is_idle || client.next_idle_ping <= cx.now();
         if is_due {
             client.next_idle_ping = cx.now() + IDLE_PING_EVERY * self.config.lease;
@@ -70,7 +73,7 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Pings every voter now, even if this client is idle.
     pub(super) fn ping_all(&mut self, cx: &mut Cx<'_, E, S>) {
         self.sessions.client.next_idle_ping = Time::ZERO;
-        self.on_client_beat(cx);
+        self.ping_due(cx);
     }
 
     pub(super) fn ping(&mut self, to: NodeId, cx: &mut Cx<'_, E, S>) {
@@ -86,13 +89,13 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(in crate::views) fn use_session(&mut self, cx: &mut Cx<'_, E, S>) {
         self.sessions.client.last_request = cx.now();
         if self.sessions.client.phase == Phase::Closed && !self.service.is_idle() && !self.stopped {
-            self.renew_session(cx);
+            self.replace_session(cx);
         }
     }
 
     /// Ends the session for good, and opens another if the service needs one. The guards end before anyone is
     /// told, since the leader then grants their names again.
-    pub(in crate::views) fn renew_session(&mut self, cx: &mut Cx<'_, E, S>) {
+    pub(in crate::views) fn replace_session(&mut self, cx: &mut Cx<'_, E, S>) {
         if self.held.until.is_some() {
             self.end_lease(cx);
         }
@@ -121,11 +124,11 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         match pong.standing.filter(|_| tenure == client.newest_tenure) {
             Some(Standing::Open) => client.opened_by = Some((tenure, member)),
-            Some(Standing::Ended) => return self.renew_session(cx),
+            Some(Standing::Ended) => return self.replace_session(cx),
             Some(Standing::Refused) if client.phase == Phase::Opening && client.opened_by.is_none() => {
                 self.in_service(cx, |service, cx| service.on_session(SessionEvent::Refused, cx));
                 if self.service.is_idle() {
-                    return self.renew_session(cx);
+                    return self.replace_session(cx);
                 }
             }
             _ => {}
@@ -139,7 +142,7 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Lengthens the lease as far as a majority backs it under one roster.
     fn count_ack(&mut self, from: NodeId, ack: Ack, cx: &mut Cx<'_, E, S>) {
         let Client { contacts, acks, phase, .. } = &mut self.sessions.client;
-        let Some(roster) = contacts.get(&from).and_then(|it| it.roster_numbered(ack.roster_number)) else {
+        let Some(roster) = contacts.get(&from).and_then(|it| it.quorum_numbered(ack.roster_number)) else {
             return;
         };
         let carried = ack.sent + less_drift(ack.lease);
@@ -148,7 +151,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         acks.insert(from, (roster.clone(), carried));
         let backing =
-            |voter| acks.get(&voter).filter(|(under, _)| *under == roster).map_or(Time::ZERO, |it| it.1);
+            |voter| acks.get(&voter).filter(|(under, _)| under == roster).map_or(Time::ZERO, |it| it.1);
         let until = roster.reached_by_majority(backing);
         if until > cx.now() && Some(until) > self.held.until {
             (self.held.until, *phase) = (Some(until), Phase::Leased);

@@ -27,6 +27,8 @@ const SOUND_LEASES: RangeInclusive<Duration> = Duration::from_millis(1)..=Durati
 pub(super) struct Contact {
     pub(super) incarnation: Incarnation,
     welcome: Option<Arc<Welcome>>,
+    /// What a majority is under the roster in that welcome.
+    quorum: Option<Arc<Roster>>,
     /// When the oldest ping that it hasn't answered was sent.
     pub(super) unanswered_since: Option<Time>,
     /// Whether it has answered lately, as a member of this client's cluster.
@@ -38,8 +40,8 @@ pub(super) struct Contact {
 
 impl Contact {
     /// What a majority is under the roster that this member has given that number.
-    pub(super) fn roster_numbered(&self, number: u64) -> Option<Roster> {
-        self.welcome.as_ref().filter(|it| it.roster_number == number).map(|it| it.roster.quorum())
+    pub(super) fn quorum_numbered(&self, number: u64) -> Option<&Arc<Roster>> {
+        self.welcome.as_ref().filter(|it| it.roster_number == number).and(self.quorum.as_ref())
     }
 }
 
@@ -57,9 +59,9 @@ impl<E: Election, S: Service> Views<E, S> {
         if let PeerEvent::Met(incarnation) = event
             && (contacts.len() < MAX_NODES || contacts.contains_key(&id))
         {
-            let (welcome, unanswered_since, leader) = (None, None, None);
+            let (welcome, quorum, unanswered_since, is_heard, leader, admitted) = Default::default();
             let contact =
-                Contact { incarnation, welcome, unanswered_since, is_heard: false, leader, admitted: false };
+                Contact { incarnation, welcome, quorum, unanswered_since, is_heard, leader, admitted };
             if contacts.insert(id, contact).is_some_and(|old| old.admitted) {
                 cx.emit_now(Event::Refused(id));
             }
@@ -74,7 +76,7 @@ impl<E: Election, S: Service> Views<E, S> {
     ) {
         let is_sound = SOUND_LEASES.contains(&welcome.lease);
         let Some(contact) = self.sessions.client.contacts.get_mut(&from).filter(|_| is_sound) else { return };
-        contact.welcome = Some(welcome.clone());
+        (contact.welcome, contact.quorum) = (Some(welcome.clone()), Some(Arc::new(welcome.roster.quorum())));
         let is_ours = self.identified.is_none() || self.identified == welcome.cluster;
         if is_ours && (welcome.epoch > self.stored.configuration.epoch || self.roster().voters.is_empty()) {
             self.take_roster(&welcome, cx);

@@ -85,11 +85,11 @@ pub(super) enum Standing {
     Refused,
 }
 
-/// What a member tells a client of the cluster: on contact, and after each change of view.
+/// What a member tells a client of the cluster: on contact, and after a change of view that has altered it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Welcome {
     pub(super) cluster: Option<ClusterId>,
-    /// The epoch of the sender's configuration.
+    /// The epoch of the sender's configuration when the rest last changed.
     pub(super) epoch: u64,
     /// With the best address that the sender knows for each voter.
     pub(super) roster: Roster,

@@ -8,7 +8,6 @@ use entente_core::{Incarnation, Member, NodeId, PeerEvent, Service, Time};
 
 use super::message::{Ack, Control, Ping, Pong, Session, Welcome};
 use crate::Election;
-use crate::views::configuration::ClusterId;
 use crate::views::interface::{Event, Timer};
 use crate::views::message::Message;
 use crate::views::roster::{Address, Roster};
@@ -24,6 +23,8 @@ pub(super) struct Voter {
     /// What a majority is, and how often that has changed.
     quorum: Option<Roster>,
     roster_number: u64,
+    /// What clients are told of the cluster, and the epoch in which that was last found to be true.
+    welcome: Option<(Arc<Welcome>, u64)>,
     /// When the last lease that it has given to any client ends.
     promised: Time,
     /// The same for the leases given under earlier rosters.
@@ -38,8 +39,8 @@ struct Link {
     ping: Option<Ping>,
     /// When that came, or else when it was met.
     heard: Time,
-    /// The epoch and the cluster in the last welcome that it was sent.
-    welcomed: Option<(u64, Option<ClusterId>)>,
+    /// Whether it has been sent the present welcome.
+    welcomed: bool,
     /// Whether this node's other channels are open to it.
     admitted: bool,
 }
@@ -94,12 +95,14 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(in crate::views) fn on_client_link(&mut self, id: NodeId, event: PeerEvent, cx: &mut Cx<'_, E, S>) {
         let links = &mut self.sessions.voter.links;
         if let PeerEvent::Met(incarnation) = event {
-            let link = Link { incarnation, ping: None, heard: cx.now(), welcomed: None, admitted: false };
+            let link = Link { incarnation, ping: None, heard: cx.now(), welcomed: false, admitted: false };
             if links.insert(id, link).is_some_and(|old| old.admitted) {
                 cx.emit_now(Event::Refused(id));
             }
+            // A voter's address may have been learned since the view began.
+            self.refresh_welcome(cx);
         } else if let Some(link) = links.get_mut(&id) {
-            link.welcomed = None;
+            link.welcomed = false;
         }
         self.welcome(id, cx);
     }
@@ -138,11 +141,22 @@ impl<E: Election, S: Service> Views<E, S> {
 
     /// Tells a client of the cluster, unless it has been told all that there is.
     fn welcome(&mut self, id: NodeId, cx: &mut Cx<'_, E, S>) {
-        let (epoch, cluster) = (self.stored.configuration.epoch, self.identified);
-        let Some(link) = self.sessions.voter.links.get_mut(&id) else { return };
-        if link.welcomed.replace((epoch, cluster)) == Some((epoch, cluster)) {
-            return;
+        let is_fresh = |(welcome, checked): &(Arc<Welcome>, u64)| {
+            (*checked, welcome.cluster) == (self.stored.configuration.epoch, self.identified)
+        };
+        if !self.sessions.voter.welcome.as_ref().is_some_and(is_fresh) {
+            self.refresh_welcome(cx);
         }
+        let Voter { links, welcome, .. } = &mut self.sessions.voter;
+        if let Some((link, (welcome, _))) = links.get_mut(&id).zip(welcome.as_ref())
+            && !std::mem::replace(&mut link.welcomed, true)
+        {
+            cx.send_now(id, Message::Welcome(welcome.clone()));
+        }
+    }
+
+    /// Brings the welcome up to date. Most views change nothing in it, and then no client is told again.
+    fn refresh_welcome(&mut self, cx: &Cx<'_, E, S>) {
         let mut roster = self.roster().clone();
         for voter in roster.voters() {
             let own = match voter == cx.id() {
@@ -156,9 +170,18 @@ impl<E: Election, S: Service> Views<E, S> {
             }
         }
         let (lease, settings) = (self.config.lease, self.config.settings.clone());
-        let roster_number = self.sessions.voter.roster_number;
-        let welcome = Welcome { cluster, epoch, roster, roster_number, lease, settings };
-        cx.send_now(id, Message::Welcome(Arc::new(welcome)));
+        let (epoch, voter) = (self.stored.configuration.epoch, &mut self.sessions.voter);
+        let (cluster, roster_number) = (self.identified, voter.roster_number);
+        let new = Welcome { cluster, epoch, roster, roster_number, lease, settings };
+        match &mut voter.welcome {
+            Some((old, checked)) if **old == (Welcome { epoch: old.epoch, ..new.clone() }) => {
+                *checked = epoch
+            }
+            old => {
+                *old = Some((Arc::new(new), epoch));
+                voter.links.values_mut().for_each(|link| link.welcomed = false);
+            }
+        }
     }
 
     /// Notes a change of who votes. Leases from now on are given under the new roster.
@@ -167,7 +190,7 @@ impl<E: Election, S: Service> Views<E, S> {
         if voter.quorum != quorum {
             (voter.quorum, voter.promised_before) = (quorum, voter.promised);
             voter.roster_number += 1;
-            voter.links.values_mut().for_each(|link| link.welcomed = None);
+            voter.welcome = None;
         }
     }
 
