@@ -91,6 +91,23 @@ fn nothing_more_comes_from_a_packet_whose_first_message_had_its_sender_forgotten
 }
 
 #[test]
+fn a_client_that_is_forgotten_and_sent_to_before_a_flush_is_greeted_once() {
+    let mut voter = voter();
+    voter.send(client_id(0), "dropped");
+    voter.step(order(|cx| cx.forget(NodeId::client(0))));
+    voter.send(client_id(0), "kept");
+    assert_eq!(voter.packets().len(), 1);
+}
+
+#[test]
+fn the_reason_for_a_refusal_at_a_seed_outlasts_the_time_for_a_meeting() {
+    let mut client = End::new(client_id(0), 50);
+    client.driver.refused(NodeId::UNKNOWN, "too many clients");
+    client.wait(20_000);
+    assert_eq!(client.refusal(NodeId::UNKNOWN.0), Some("too many clients"));
+}
+
+#[test]
 fn a_client_that_is_never_met_is_given_up() {
     let mut voter = voter();
     voter.send(client_id(0), "for a dead client");

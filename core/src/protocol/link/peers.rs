@@ -24,6 +24,11 @@ const MEETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// The most bytes that are buffered for all clients together, in both directions.
 const MAX_CLIENT_BYTES: usize = 512 << 20;
 
+/// [`NodeId::UNKNOWN`] has the form of a client's id, but stands for a member whose address has refused us.
+fn is_client(id: NodeId) -> bool {
+    id.is_client() && id != NodeId::UNKNOWN
+}
+
 #[derive(Debug)]
 pub(super) struct Peer {
     pub(super) challenge: Challenge,
@@ -102,7 +107,7 @@ impl Peers {
     }
 
     fn table(&mut self, id: NodeId) -> &mut BTreeMap<NodeId, Peer> {
-        if id.is_client() { &mut self.clients } else { &mut self.members }
+        if is_client(id) { &mut self.clients } else { &mut self.members }
     }
 
     pub(super) fn get(&mut self, id: NodeId) -> Option<&mut Peer> {
@@ -118,7 +123,7 @@ impl Peers {
         if self.get(id).is_none() {
             self.add(now, id);
         }
-        let table = if id.is_client() { &mut self.clients } else { &mut self.members };
+        let table = if is_client(id) { &mut self.clients } else { &mut self.members };
         let peer = table.get_mut(&id).expect("it was just added");
         if !mem::replace(&mut peer.touched, true) {
             self.touched.push(id);
@@ -127,7 +132,7 @@ impl Peers {
     }
 
     fn add(&mut self, now: Time, id: NodeId) {
-        let evicted = if id.is_client() {
+        let evicted = if is_client(id) {
             self.unmet_clients.first().filter(|_| self.unmet_clients.len() >= MAX_CLIENT_LINKS).map(|it| it.1)
         } else if self.members.len() >= MAX_MEMBERS {
             self.members.iter().min_by_key(|(_, it)| (it.addressed, it.heard)).map(|(id, _)| *id)
@@ -135,7 +140,7 @@ impl Peers {
             None
         };
         evicted.into_iter().for_each(|id| self.remove(id));
-        if id.is_client() {
+        if is_client(id) {
             self.unmet_clients.insert((now, id));
         }
         let peer = Peer {
@@ -169,7 +174,7 @@ impl Peers {
 
     /// Whether meeting this peer would keep within the limit on clients.
     pub(super) fn has_room_for(&self, id: NodeId) -> bool {
-        !id.is_client()
+        !is_client(id)
             || self.clients.len() - self.unmet_clients.len() < MAX_CLIENT_LINKS
             || self.clients.get(&id).is_some_and(|peer| peer.met.is_some())
     }
@@ -182,7 +187,7 @@ impl Peers {
 
     /// Brings the count of the bytes that are buffered for a client up to date.
     pub(super) fn count_bytes(&mut self, id: NodeId) {
-        if id.is_client()
+        if is_client(id)
             && let Some(peer) = self.clients.get_mut(&id)
         {
             let bytes = peer.outgoing.size() + peer.incoming.size();
@@ -213,7 +218,13 @@ impl Peers {
 
     /// The next peer that may have something to send. It must then be [settled](Self::settle).
     pub(super) fn next_touched(&mut self) -> Option<NodeId> {
-        self.touched.pop()
+        // One that was forgotten and added again is in the list twice.
+        loop {
+            let id = self.touched.pop()?;
+            if self.get(id).is_some_and(|peer| peer.touched) {
+                return Some(id);
+            }
+        }
     }
 
     /// Notes that a peer has sent all that it can for now, and when to look at it again.

@@ -25,7 +25,7 @@ pub(super) struct Limits {
     /// The most that is kept for one that does. A protocol may say all that it knows in one step, and if
     /// that were dropped it would only say it again.
     burst: usize,
-    /// A buffer that grew past this gives its memory back once it is empty.
+    /// A buffer that grew past this gives its memory back once it is mostly empty.
     keep: usize,
 }
 
@@ -100,8 +100,8 @@ impl Outgoing {
             return;
         }
         self.bytes.drain(..(ack - self.acked) as usize);
-        if self.bytes.is_empty() {
-            self.bytes.shrink_to(limits.keep);
+        if self.bytes.len() < self.bytes.capacity() / 4 {
+            self.bytes.shrink_to(limits.keep.max(2 * self.bytes.len()));
         }
         (self.acked, self.gap, self.resend, self.timeouts) = (ack, false, ack < self.suspect, 0);
         self.retry_at = (ack < self.sent).then(|| now + FIRST_RETRY);
@@ -232,4 +232,18 @@ fn split(bytes: &[u8], deliver: &mut impl FnMut(Delivery<'_>)) -> usize {
         rest = after;
     }
     bytes.len() - rest.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_that_leaves_one_byte_unacknowledged_keeps_no_large_buffer() {
+        let (mut outgoing, limits) = (Outgoing::default(), Limits::of(NodeId::client(0)));
+        assert!(outgoing.push(&[0; 100_000], true, limits));
+        let sent = outgoing.next(Time::ZERO, 200_000).unwrap();
+        outgoing.acknowledge(Time::ZERO, sent.end - 1, limits);
+        assert!(outgoing.size() == 1 && outgoing.bytes.capacity() <= limits.keep);
+    }
 }
