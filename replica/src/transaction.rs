@@ -159,7 +159,7 @@ impl Transaction {
         let outcome = async move {
             let Some(verdict) = sent? else { return Ok(()) };
             let verdict = verdict.await?;
-            if let Verdict::Aborted(Some(Conflict::TooOld { time })) = verdict {
+            if let Verdict::Aborted(Some(Conflict::TooOld { time })) | Verdict::Forgotten(time) = verdict {
                 instance.skip_ids_up_to(time);
             }
             verdict.into_outcome(attempt.id)

@@ -1,9 +1,11 @@
 //! Requests on their way to the leader.
 //!
 //! One batch is under way at a time, and whatever gathers meanwhile goes into the next. So under load
-//! many commits share an entry and a sync, and many reads share a round of heartbeats.
+//! many commits share an entry and a sync, and many reads share a round of heartbeats. Each proxy has a queue
+//! of its own, as has this node, and they take turns. So one that floods delays the others by a batch at most.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
 use entente_core::{NodeId, Time};
@@ -31,8 +33,18 @@ struct Sent<T> {
     items: Vec<Item<T>>,
 }
 
+impl<T> Item<T> {
+    /// The proxy that it came from, or `None` if it is this node's own.
+    fn source(&self) -> Option<NodeId> {
+        self.id?.proxy
+    }
+}
+
 pub(super) struct Batcher<T> {
-    queue: VecDeque<Item<T>>,
+    /// By their sources. None is empty.
+    queues: BTreeMap<Option<NodeId>, VecDeque<Item<T>>>,
+    /// The source whose turn it was last.
+    last_turn: Option<NodeId>,
     sent: Option<Sent<T>>,
     /// How long a batch waits for its reply before it is sent again. A reply to the earlier copy is then ignored,
     /// so this grows while replies are slow. Otherwise no commit would be answered where syncs take longer.
@@ -45,15 +57,17 @@ pub(super) struct Batcher<T> {
 
 impl<T> Batcher<T> {
     pub(super) fn new(least_wait: Duration) -> Self {
-        Self { queue: VecDeque::new(), sent: None, resend_after: least_wait, least_wait, backing_off: false }
+        let (queues, last_turn, sent, backing_off) = Default::default();
+        Self { queues, last_turn, sent, resend_after: least_wait, least_wait, backing_off }
     }
 
     pub(super) fn push(&mut self, id: Option<RequestId>, deadline: Time, payload: T, size: usize) {
-        self.queue.push_back(Item { id, deadline, payload, size, in_doubt: false });
+        let item = Item { id, deadline, payload, size, in_doubt: false };
+        self.queues.entry(item.source()).or_default().push_back(item);
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.queue.is_empty() && self.sent.is_none()
+        self.queues.is_empty() && self.sent.is_none()
     }
 
     /// The batch to send to `leader` now, if any. It ends with the item that takes it to `room` bytes.
@@ -65,16 +79,29 @@ impl<T> Batcher<T> {
         new_id: impl FnOnce() -> CallId,
     ) -> Option<(CallId, &[Item<T>])> {
         self.resend_if(|to| to != leader);
-        if self.sent.is_some() || self.backing_off || self.queue.is_empty() {
+        if self.sent.is_some() || self.backing_off || self.queues.is_empty() {
             return None;
         }
         let mut items = Vec::new();
-        while let Some(item) = self.queue.pop_front_if(|_| room > 0) {
+        while room > 0
+            && let Some(item) = self.pop_in_turn()
+        {
             room = room.saturating_sub(item.size);
             items.push(item);
         }
         let sent = self.sent.insert(Sent { id: new_id(), to: leader, at: now, items });
         Some((sent.id, &sent.items))
+    }
+
+    fn pop_in_turn(&mut self) -> Option<Item<T>> {
+        let later = self.queues.range((Excluded(self.last_turn), Unbounded));
+        self.last_turn = *later.chain(&self.queues).next()?.0;
+        let queue = self.queues.get_mut(&self.last_turn)?;
+        let item = queue.pop_front();
+        if queue.is_empty() {
+            self.queues.remove(&self.last_turn);
+        }
+        item
     }
 
     /// Takes out the batch that a reply is about, if that is the one under way. `served_at` is the time of the
@@ -101,10 +128,13 @@ impl<T> Batcher<T> {
         }
     }
 
-    /// Puts the items that somebody still waits for back at the front of the queue.
+    /// Puts the items that somebody still waits for back at the front of their queues.
     pub(super) fn requeue(&mut self, items: Vec<Item<T>>, in_doubt: bool) {
         for item in items.into_iter().rev().filter(|item| item.id.is_some()) {
-            self.queue.push_front(Item { in_doubt: item.in_doubt || in_doubt, ..item });
+            self.queues
+                .entry(item.source())
+                .or_default()
+                .push_front(Item { in_doubt: item.in_doubt || in_doubt, ..item });
         }
     }
 
@@ -120,15 +150,30 @@ impl<T> Batcher<T> {
                 fail(id, &item.payload, true);
             }
         }
-        while let Some(item) = self.queue.pop_front_if(|item| item.deadline <= now) {
-            item.id.into_iter().for_each(|id| fail(id, &item.payload, item.in_doubt));
-        }
+        self.queues.retain(|_, queue| {
+            while let Some(item) = queue.pop_front_if(|item| item.deadline <= now) {
+                item.id.into_iter().for_each(|id| fail(id, &item.payload, item.in_doubt));
+            }
+            !queue.is_empty()
+        });
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_proxy_with_a_long_queue_takes_turns_with_the_others() {
+        let leader = Leadership { node: NodeId(1), term: 1 };
+        let (mut batcher, call) = (Batcher::new(Duration::MAX), postcard::from_bytes(&[0; 8]).unwrap());
+        let flood = (0..100).map(|number| (Some(NodeId(7)), number));
+        for (proxy, number) in flood.chain([(Some(NodeId(8)), 100), (None, 101)]) {
+            batcher.push(Some(RequestId { number, decides: None, proxy }), Time::MAX, number, 1);
+        }
+        let (_, batch) = batcher.next_batch(leader, Time::ZERO, 5, || call).unwrap();
+        assert_eq!(Vec::from_iter(batch.iter().map(|item| item.payload)), [0, 100, 101, 1, 2]);
+    }
 
     /// A leader with a slow disk declines a batch that is sent again while it writes the first copy.
     #[test]

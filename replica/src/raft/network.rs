@@ -78,6 +78,12 @@ impl Network {
         self.traffic.lock().serving = serving;
     }
 
+    /// Whether this node takes proposals from a peer. One that hears it but isn't heard must not think so.
+    fn serves(&self, peer: NodeId) -> bool {
+        let traffic = self.traffic.lock();
+        traffic.serving && traffic.heard.contains_key(&peer)
+    }
+
     /// Notes that a message has come from a peer, and says whether that peer was silent until now.
     pub(super) fn hear(&self, peer: NodeId, now: Time) -> bool {
         self.traffic.lock().heard.insert(peer, now).is_none()
@@ -183,7 +189,7 @@ impl Peer {
             previous: previous.map(Into::into),
             entries: request.entries.iter().map(Into::into).collect(),
             committed: request.leader_commit.map(Into::into),
-            serving: self.network.traffic.lock().serving,
+            serving: self.network.serves(self.to.node),
         };
         let returned = match self.appends {
             Delivery::Ordered => self.call(call, Delivery::Ordered).left_future(),

@@ -14,7 +14,7 @@ use super::calls::{Calls, Item, Late};
 use super::chooser::{Chooser, TICKS};
 use super::wire::{Answer, Call, FromGateway, MAX_WATCHES, PAGE, Query, ToGateway};
 use crate::limits::encoded_size;
-use crate::protocol::{Event, Message, RequestId, Response};
+use crate::protocol::{Advance, Event, Message, RequestId, Response};
 use crate::state::{Command, Verdict};
 use crate::status::Status;
 
@@ -190,7 +190,7 @@ impl Proxy {
         if self.received >= PAGE {
             send(gateway, ToGateway::Received(mem::take(&mut self.received)), cx);
         }
-        let Some(item) = self.calls.take(number) else { return };
+        let Some(mut item) = self.calls.take(number) else { return };
         if let Answer::Busy = answer {
             self.backing_off = true;
             return self.calls.requeue(item);
@@ -199,6 +199,15 @@ impl Proxy {
             let is_done = matches!(answer, Answer::Verdict(_));
             self.backing_off |= !is_done;
             return self.calls.on_registration(is_done.then_some(client));
+        }
+        if let (Call::Watch { after, .. }, Answer::Changes(Advance::Changes { changes, seen })) =
+            (&mut item.call, &answer)
+            && changes.is_empty()
+            && *seen > *after
+        {
+            // The watch keeps up with the history here, since its user may not be waiting on it.
+            *after = *seen;
+            return self.calls.requeue(item);
         }
         let Some(id) = item.id else { return };
         let response = match answer {

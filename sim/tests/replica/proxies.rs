@@ -1,8 +1,11 @@
 //! Nodes that keep no copy, and go through a voter.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use entente::Operations;
 use entente::replica::WatchError;
-use entente::txn::{Error, KeyRange};
+use entente::txn::{Error, KeyRange, TransactionId};
 use entente_sim::{Cluster, now, sleep, timeout};
 
 use crate::script::{SECOND, Script, TIMEOUT, finished, put, three_copies};
@@ -154,6 +157,39 @@ fn a_watch_on_a_quiet_range_survives_its_voter_though_the_history_has_moved_on()
 }
 
 #[test]
+fn a_watch_on_a_quiet_range_keeps_up_with_the_history_while_nobody_waits_on_it() {
+    let short =
+        |node: entente::Builder| if node.id().0 <= 3 { node.replica(|it| it.history(20_000)) } else { node };
+    three_copies().configure(short).check(1, async |cluster| {
+        let replica = cluster.worker(WORKER).await;
+        let mut quiet = replica.watch("other", .., cluster.write(WORKER, 1).await)?;
+        cluster.churn(1).await;
+        replica.transact_async(async |txn| txn.put_async("other", "k", "v").await).await?;
+        assert_eq!(quiet.wait_async().await.unwrap().revision, 102);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_voter_that_hears_the_leader_but_cannot_reach_it_is_left() {
+    let tried = Rc::new(Cell::new(false));
+    let seen = tried.clone();
+    three_copies().check(6, async move |cluster| {
+        cluster.worker(WORKER).await;
+        cluster.write(WORKER, 1).await;
+        let gateway = cluster.gateway(WORKER);
+        if let Some(leader) = cluster.leader(gateway).filter(|leader| *leader != gateway) {
+            cluster.cut(gateway, leader);
+            cluster.put(WORKER, "k", "elsewhere").await?;
+            assert_ne!(cluster.gateway(WORKER), gateway);
+            seen.set(true);
+        }
+        Ok(())
+    });
+    assert!(tried.get(), "in every seed the client went through the leader");
+}
+
+#[test]
 fn a_watch_that_nobody_waits_on_survives_its_voter_too() {
     three_copies().check(1, async |cluster| {
         let replica = cluster.worker(WORKER).await;
@@ -189,6 +225,24 @@ fn a_node_that_is_cut_off_gets_its_errors_in_time_and_can_ask_for_the_outcome_la
         cluster.ready().await;
         assert!(replica.has_committed_async(id).await?);
         assert_eq!(cluster.get(WORKER, "k").await?.as_deref(), Some("sent"));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rare_writer_whose_ids_have_become_too_old_fails_only_once() {
+    three_copies().time_limit(900 * SECOND).check(1, async |cluster| {
+        let replica = cluster.worker(WORKER).await;
+        let first = put(&replica, "k", "first").await?;
+        // Once this outcome has been forgotten, the store refuses every id up to it.
+        assert!(!replica.has_committed_async(TransactionId { time: 1000, ..first }).await?);
+        for _ in 0..24 {
+            sleep(30 * SECOND).await;
+            cluster.put(1, "clock", "moves on").await?;
+        }
+        assert!(matches!(put(&replica, "k", "too old").await, Err(Error::Unknown { .. })));
+        sleep(30 * SECOND).await;
+        assert!(put(&replica, "k", "again").await?.time > 1000);
         Ok(())
     });
 }
