@@ -107,6 +107,24 @@ fn a_client_follows_voters_that_move_one_after_another() {
 }
 
 #[test]
+fn a_client_believes_the_voter_that_answers_when_the_others_have_moved_at_once() {
+    let (mut addresses, storage) = ([(); 3].map(|()| free_address()), [(); 3].map(|()| MemoryStorage::new()));
+    let start_voters = |addresses: &[String]| {
+        [0, 1, 2].map(|at| start(over_tcp(at as u64 + 1, addresses).storage(storage[at].clone())))
+    };
+    let voters = start_voters(&addresses);
+    together(&voters);
+    let client = start(Node::client(Tcp::connect([&addresses[0]])));
+    let token = client.lock_timeout("before", PATIENCE).unwrap().token();
+    until("the client hears all three", || client.status().missing.is_empty());
+
+    drop(voters);
+    addresses[1..].fill_with(free_address);
+    let _voters = start_voters(&addresses);
+    assert!(client.lock_timeout("after", PATIENCE).unwrap().token() > token);
+}
+
+#[test]
 fn a_client_works_over_a_users_own_transport() {
     let ids = [1, 2, 3].map(NodeId);
     let udp = udp::Udp::on_loopback(ids);

@@ -108,13 +108,16 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     /// Tells the transport where the voters are. An address that a change has set comes first, then the one
-    /// that this client was set up with. Otherwise one that works is kept.
+    /// that this client was set up with. Otherwise one that works is kept, and a member that answers is believed
+    /// before one that has fallen silent.
     fn tell_addresses(&mut self, cx: &mut Cx<'_, E, S>) {
         for voter in self.roster().voters() {
-            let welcomes = self.sessions.client.contacts.values().filter_map(|it| it.welcome.as_ref());
-            let ours = welcomes.filter(|it| self.identified.is_none() || it.cluster == self.identified);
-            let known = ours.filter_map(|it| Some((it.epoch, it.roster.addresses.get(&voter)?)));
-            let Some((_, address)) = known.max_by_key(|(epoch, _)| *epoch) else { continue };
+            let known = self.sessions.client.contacts.values().filter_map(|contact| {
+                let is_ours = |it: &&Arc<Welcome>| self.identified.is_none() || it.cluster == self.identified;
+                let welcome = contact.welcome.as_ref().filter(is_ours)?;
+                Some(((contact.is_heard, welcome.epoch), welcome.roster.addresses.get(&voter)?))
+            });
+            let Some((_, address)) = known.max_by_key(|(rank, _)| *rank) else { continue };
             let works = self.sessions.client.hears(voter) && self.directory.told.contains_key(&voter);
             if address.pinned || !(works || self.config.contacts.contains(&voter)) {
                 self.tell_transport(voter, address.text.clone(), cx);
