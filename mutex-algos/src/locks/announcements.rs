@@ -2,7 +2,7 @@
 //!
 //! Every member hears of every announcement. A client hears only of the names that it observes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use entente_core::FencingToken;
 
@@ -44,6 +44,41 @@ impl Announcements {
         for (name, announcement) in self.0.iter().filter(|(name, it)| old.get(name) != Some(it)) {
             cx.emit(Event::Announced(name.clone(), Some(announcement.clone())));
         }
+    }
+}
+
+/// For how many names [`Retracted`] remembers a token.
+const RETRACTIONS_KEPT: usize = 4096;
+
+/// Among peers: the highest token that has been retracted lately for each name.
+///
+/// Each holder sends its own announcement, so one may arrive after its successor's has come and gone. It must
+/// not bring back a term that is over. A coordinator sends them all in order, and needs none of this.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Retracted {
+    tokens: BTreeMap<Name, FencingToken>,
+    /// The same names, in the order in which they are forgotten.
+    order: VecDeque<Name>,
+}
+
+impl Retracted {
+    pub(super) fn note(&mut self, name: &Name, token: FencingToken) {
+        if let Some(highest) = self.tokens.get_mut(name) {
+            *highest = token.max(*highest);
+            return;
+        }
+        self.tokens.insert(name.clone(), token);
+        self.order.push_back(name.clone());
+        if self.order.len() > RETRACTIONS_KEPT
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.tokens.remove(&oldest);
+        }
+    }
+
+    /// Whether the term with this token is known to be over.
+    pub(super) fn covers(&self, name: &Name, token: FencingToken) -> bool {
+        self.tokens.get(name).is_some_and(|highest| token <= *highest)
     }
 }
 
@@ -129,5 +164,38 @@ impl<A: Algorithm> Locks<A> {
             (None, None) => {}
         }
         cx.emit(Event::Observed(ticket));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use entente_core::internal::{Input, Machine};
+    use entente_core::{Incarnation, Member, NodeId, Time, View};
+
+    use super::*;
+    use crate::algorithms::Lamport;
+    use crate::locks::Config;
+
+    #[test]
+    fn an_announcement_that_comes_after_its_successor_has_gone_is_ignored() {
+        let members = [1, 2, 3].map(|id| Member { id: NodeId(id), incarnation: Incarnation(0) });
+        let locks = Locks::bare(Lamport::new(), Config::default(), View::new(1, NodeId(1), members));
+        let (mut machine, name) = (Machine::new(members[0], locks), Name::new("post").unwrap());
+        machine.step(Time::ZERO, Input::Start, &mut drop);
+        let token = |time| FencingToken::new(1, time).unwrap();
+        let announce = |node, time| {
+            Message::Announce(
+                name.clone(),
+                Announcement { node: NodeId(node), token: token(time), text: "".into() },
+            )
+        };
+        let mut holder_after = |from, message| {
+            machine.step(Time::ZERO, Input::Message(NodeId(from), message), &mut drop);
+            machine.protocol().announcement(&name).map(|it| it.token)
+        };
+        assert_eq!(holder_after(3, announce(3, 8)), Some(token(8)));
+        assert_eq!(holder_after(3, Message::Retract(name.clone(), token(8))), None);
+        assert_eq!(holder_after(2, announce(2, 5)), None);
+        assert_eq!(holder_after(2, announce(2, 9)), Some(token(9)));
     }
 }

@@ -25,7 +25,7 @@ use std::collections::BTreeMap;
 
 use entente_core::{Context, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, View};
 
-use self::announcements::{Announcements, Observed};
+use self::announcements::{Announcements, Observed, Retracted};
 use self::coordinator::Coordinator;
 use self::entry::Entry;
 pub use self::interface::{
@@ -65,6 +65,7 @@ pub struct Locks<A: Algorithm> {
     entries: BTreeMap<Name, Entry>,
     table: Table<A>,
     announcements: Announcements,
+    retracted: Retracted,
     observed: Observed,
     recovery: Recovery<A::Message>,
     /// At the leader, under a coordinated algorithm.
@@ -83,6 +84,7 @@ impl<A: Algorithm> Locks<A> {
             entries: BTreeMap::new(),
             table,
             announcements: Announcements::default(),
+            retracted: Retracted::default(),
             observed: Observed::new(),
             recovery: Recovery::default(),
             coordinator: None,
@@ -201,10 +203,16 @@ impl<A: Algorithm> Locks<A> {
             }
             Message::Query(query) => self.on_query(query, cx),
             Message::InUse(query, load) => self.on_in_use(query, load, cx),
+            Message::Announce(name, announcement) if self.retracted.covers(&name, announcement.token) => {}
             Message::Announce(name, announcement) if self.follows(&name, cx) => {
                 self.announcements.announce(name, announcement, cx);
             }
-            Message::Retract(name, token) => self.announcements.retract(name, token, cx),
+            Message::Retract(name, token) => {
+                if !self.table.coordinated {
+                    self.retracted.note(&name, token);
+                }
+                self.announcements.retract(name, token, cx);
+            }
             Message::Subscribed(name, ticket, current) if self.follows(&name, cx) => {
                 self.on_subscribed(name, ticket, current, cx);
             }
