@@ -8,14 +8,17 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::faults::kill;
 use crate::contest::Pace;
+use crate::load::{Plan, Tally, Until, now};
 use crate::process::Process;
 use crate::report::{Report, digits};
 use crate::systems::entente::{self, Cluster};
 use crate::systems::{Question, Spec, etcd};
-use crate::worker::{Order, Worker};
+use crate::worker::{Order, Task, Worker};
 
 /// The descriptors that one of our clients takes in the crowd's process, with some to spare.
 const DESCRIPTORS: u64 = 10;
+/// How many locks a flooding client asks for at once.
+const FLOOD: usize = 16_384;
 
 /// Three servers, the leader last, and what the workers that use them are to be.
 struct Stage<'a> {
@@ -75,6 +78,35 @@ pub(super) fn crowd(name: &str, pace: &Pace, report: &mut Report, clients: usize
     if ours.is_some() || theirs.is_some() {
         print(name, [ours, theirs], report);
     }
+    Ok(())
+}
+
+/// How long a bystander waits while another client keeps `FLOOD` requests under way.
+pub(super) fn flood(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
+    if !pace.wants(entente::NAME) {
+        return Ok(());
+    }
+    let (deployment, span) = (Cluster::of(3).deploy()?, Duration::from_secs(pace.rounds as u64));
+    let ports = deployment.workers.borrow().iter().filter_map(|voter| entente::port(&voter.spec)).collect();
+    let client = Spec::EntenteClient(ports);
+    let (mut bystander, mut flooder) = (Worker::start(client.clone())?, Worker::start(client)?);
+    bystander.call::<Duration>(&Order::Sample(span / 4))?;
+    let quiet: Duration = bystander.call(&Order::Sample(span))?;
+
+    // Asking again afterwards fails if this lock has been lost.
+    bystander.ask(Question::Hold(1))?;
+    flooder.call::<()>(&Order::Load(
+        Task::Multiplexed,
+        FLOOD,
+        Plan { until: Until::Time(span), stride: 64 },
+    ))?;
+    flooder.send(&now())?;
+    let flooded: Duration = bystander.call(&Order::Sample(span))?;
+    let rate = digits(flooder.receive::<Tally>()?.operations as f64 / span.as_secs_f64());
+    bystander.ask(Question::Hold(1))?;
+    report.note(format!(
+        "{name}: a bystander's p99 is {quiet:.1?}, and {flooded:.1?} beside {rate} locks a second"
+    ));
     Ok(())
 }
 

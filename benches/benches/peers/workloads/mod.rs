@@ -40,4 +40,5 @@ pub(crate) const ON_REQUEST: &[Workload] = &[
     ("algorithms", locks::algorithms),
     ("crowd-100", |name, pace, report| clients::crowd(name, pace, report, 100)),
     ("crowd-1k", |name, pace, report| clients::crowd(name, pace, report, 1000)),
+    ("crowd-flood", clients::flood),
 ];
