@@ -142,7 +142,13 @@ impl Election {
     /// A member hears of every election, and answers at once. A client has to ask, so it blocks for a round
     /// trip, or for up to three leases if the cluster doesn't answer.
     pub fn leader(&self) -> Result<Option<Leader>, Error> {
-        if self.node.is_client() && may_block() { block_on(self.leader_async()) } else { self.heard_leader() }
+        match (self.node.is_client(), may_block()) {
+            (false, _) => self.heard_leader(),
+            (true, true) => block_on(self.leader_async()),
+            (true, false) => Err(Error::Invalid(
+                "a client has to ask who holds a post, and may not block here: use `leader_async`".into(),
+            )),
+        }
     }
 
     /// [`leader`](Self::leader) as a future.

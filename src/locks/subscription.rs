@@ -56,7 +56,20 @@ impl Subscription {
             |failure| self.runner.turn(|turn| refusal(turn.protocol(), self.name.to_string(), failure))?;
         let result = failure.and_then(explain).map_or(Ok(()), Err);
         self.state = State::Answered(result.clone());
+        if result.is_err() {
+            // Otherwise the client would go on asking for a session on its behalf.
+            self.end();
+        }
         Poll::Ready(result)
+    }
+
+    fn end(&self) {
+        self.runner.turn(|turn| {
+            let (host, after) = turn.host_and_after();
+            host.locks.observing.cancel(&self.ticket, after);
+            let request = Request::Unobserve(self.name.clone(), self.ticket);
+            turn.request(ViewRequest::Service(detector::Request::Locks(request)));
+        });
     }
 }
 
@@ -64,11 +77,6 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         // First, so that dropping the reply has nobody to wake.
         self.state = State::Answered(Ok(()));
-        self.runner.turn(|turn| {
-            let (host, after) = turn.host_and_after();
-            host.locks.observing.cancel(&self.ticket, after);
-            let request = Request::Unobserve(self.name.clone(), self.ticket);
-            turn.request(ViewRequest::Service(detector::Request::Locks(request)));
-        });
+        self.end();
     }
 }

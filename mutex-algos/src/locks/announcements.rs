@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use entente_core::FencingToken;
 
+use super::recovery::SLICE;
 use super::table::Table;
 use super::{Announcement, Cx, Event, Failure, Locks, Message, Ticket};
 use crate::{Algorithm, Name};
@@ -130,19 +131,28 @@ impl<A: Algorithm> Locks<A> {
         }
         if tickets.is_empty() {
             self.observed.remove(&name);
-            self.announcements.0.remove(&name);
+            if self.announcements.0.remove(&name).is_some() {
+                cx.emit(Event::Announced(name.clone(), None));
+            }
             if self.table.running {
                 self.table.tell_coordinator(Message::Unsubscribe(name), cx);
             }
         }
     }
 
-    /// The coordinator forgets a client's subscriptions whenever the client reports.
-    pub(super) fn subscribe_again(&self, cx: &mut Cx<'_, A>) {
-        for (name, tickets) in &self.observed {
-            for ticket in tickets {
-                self.table.tell_coordinator(Message::Subscribe(name.clone(), *ticket), cx);
-            }
+    /// Renews the next slice of the subscriptions, which the coordinator forgets whenever a client reports.
+    /// Each answer has a text, and all of them at once could overflow the link.
+    pub(super) fn subscribe_again(&mut self, cx: &mut Cx<'_, A>) {
+        let last = self.recovery.resubscribed.take();
+        let names = self.observed.range(last.as_ref().map_or(Name::least(), |(name, _)| name.clone())..);
+        let all = names.flat_map(|(name, tickets)| tickets.iter().map(|ticket| (name.clone(), *ticket)));
+        let mut slice = Vec::from_iter(all.skip_while(|it| Some(it) <= last.as_ref()).take(SLICE + 1));
+        if slice.len() > SLICE {
+            slice.pop();
+            self.recovery.resubscribed = slice.last().cloned();
+        }
+        for (name, ticket) in slice {
+            self.table.tell_coordinator(Message::Subscribe(name, ticket), cx);
         }
     }
 
@@ -158,7 +168,11 @@ impl<A: Algorithm> Locks<A> {
         current: Option<Announcement>,
         cx: &mut Cx<'_, A>,
     ) {
+        if self.recovery.resubscribed.as_ref().is_some_and(|(last, of)| (last, *of) == (&name, ticket)) {
+            self.subscribe_again(cx);
+        }
         match (current, self.announcements.get(&name)) {
+            _ if !self.follows(&name, cx) => return,
             (Some(current), _) => self.announcements.announce(name, current, cx),
             (None, Some(&Announcement { token, .. })) => self.announcements.retract(name, token, cx),
             (None, None) => {}

@@ -213,9 +213,7 @@ impl<A: Algorithm> Locks<A> {
                 }
                 self.announcements.retract(name, token, cx);
             }
-            Message::Subscribed(name, ticket, current) if self.follows(&name, cx) => {
-                self.on_subscribed(name, ticket, current, cx);
-            }
+            Message::Subscribed(name, ticket, current) => self.on_subscribed(name, ticket, current, cx),
             _ => {}
         }
         self.trim_cache(cx);

@@ -17,7 +17,7 @@ use entente_core::NodeId;
 
 use super::announcements::Announcements;
 use super::entry::Entry;
-use super::{Announcement, Cx, Held, Locks, Message, Timer};
+use super::{Announcement, Cx, Held, Locks, Message, Ticket, Timer};
 use crate::{Algorithm, Name};
 
 /// The most names that one step deals with. Even with the longest names and announcements, a message about
@@ -40,12 +40,14 @@ pub(super) struct Recovery<M> {
     deferred: Vec<(NodeId, Message<M>)>,
     /// Once it runs again: the first name whose waiters are yet to be asked for.
     unasked: Option<Name>,
+    /// At a client: the last subscription that it has renewed, while more are to follow its answer.
+    pub(super) resubscribed: Option<(Name, Ticket)>,
 }
 
 impl<M> Default for Recovery<M> {
     fn default() -> Self {
         let (awaited, announcements, deferred) = Default::default();
-        Self { reports: 0, awaited, announcements, deferred, unasked: None }
+        Self { reports: 0, awaited, announcements, deferred, unasked: None, resubscribed: None }
     }
 }
 

@@ -66,6 +66,7 @@ impl<A: Algorithm> Table<A> {
     pub(super) fn stop(&mut self) {
         self.running = false;
         self.released_in_recovery.clear();
+        self.usage.forget_withdrawals();
         self.cached.clear();
         self.idle = IdleNames::default();
     }
@@ -216,6 +217,7 @@ impl<A: Algorithm> Table<A> {
                 }
                 (Some((mode, withdrawn @ false)), _) if next.is_none_or(|ask| ask.mode != *mode) => {
                     *withdrawn = true;
+                    self.usage.begin_withdrawal(name);
                     self.call(name, entry, cx, |algorithm, step| algorithm.withdraw(step));
                 }
                 _ => return,
@@ -272,12 +274,14 @@ impl<A: Algorithm> Table<A> {
             self.idle.add(name);
         }
 
-        // If its waiter has gone meanwhile, the lock goes to the next waiter, here or elsewhere.
-        if let Some((mode, _)) = entry.asked.take_if(|_| signals.entered || signals.withdrawn)
-            && signals.entered
-            && !self.grant(name, mode, entry, cx)
-        {
-            self.put_back(name, mode, entry, cx);
+        if let Some((mode, was_withdrawn)) = entry.asked.take_if(|_| signals.entered || signals.withdrawn) {
+            if was_withdrawn {
+                self.usage.end_withdrawal(name);
+            }
+            // If its waiter has gone meanwhile, the lock goes to the next waiter, here or elsewhere.
+            if signals.entered && !self.grant(name, mode, entry, cx) {
+                self.put_back(name, mode, entry, cx);
+            }
         }
         entry.wanted |= signals.wanted && (entry.spare || entry.is_held_exclusively());
     }

@@ -10,6 +10,9 @@ use crate::Name;
 pub(super) struct Usage {
     tickets: usize,
     bytes: usize,
+    /// The same for the requests that it has withdrawn, and had no answer to. The coordinator may have granted
+    /// those, and then counts them against the client.
+    withdrawn: (usize, usize),
 }
 
 #[inline]
@@ -22,16 +25,31 @@ impl Usage {
     #[inline]
     pub(super) fn add(&mut self, node: NodeId, name: &Name, announcement: Option<&str>) -> bool {
         let (tickets, bytes) = (self.tickets + 1, self.bytes + size(name, announcement));
-        let fits = !node.is_client() || (tickets <= MAX_CLIENT_TICKETS && bytes <= MAX_CLIENT_BYTES);
+        let fits = !node.is_client()
+            || (tickets + self.withdrawn.0 <= MAX_CLIENT_TICKETS
+                && bytes + self.withdrawn.1 <= MAX_CLIENT_BYTES);
         if fits {
-            *self = Self { tickets, bytes };
+            (self.tickets, self.bytes) = (tickets, bytes);
         }
         fits
     }
 
     #[inline]
     pub(super) fn remove(&mut self, name: &Name, announcement: Option<&str>) {
-        *self = Self { tickets: self.tickets - 1, bytes: self.bytes - size(name, announcement) };
+        (self.tickets, self.bytes) = (self.tickets - 1, self.bytes - size(name, announcement));
+    }
+
+    pub(super) fn begin_withdrawal(&mut self, name: &Name) {
+        self.withdrawn = (self.withdrawn.0 + 1, self.withdrawn.1 + name.len());
+    }
+
+    pub(super) fn end_withdrawal(&mut self, name: &Name) {
+        self.withdrawn = (self.withdrawn.0.saturating_sub(1), self.withdrawn.1.saturating_sub(name.len()));
+    }
+
+    /// No answer will come, since the node is to report again.
+    pub(super) fn forget_withdrawals(&mut self) {
+        self.withdrawn = (0, 0);
     }
 
     pub(super) fn is_zero(&self) -> bool {

@@ -3,8 +3,8 @@
 //! A seed picks a [`plan`]. Tasks on every member and client then take locks and run transactions ([`workload`]) while random
 //! faults strike and an operator changes the cluster ([`faults`]). After that everything heals, each node must
 //! make progress, and the [`checks`] judge what the tasks saw against what the stores hold. [`run`] has that
-//! order of events. [`isolation`] times what one failure costs the others, and [`engine`] tests the simulator's own
-//! verbs.
+//! order of events. [`isolation`] times what one failure costs the others, [`limits`] fills sessions, and [`engine`]
+//! tests the simulator's own verbs.
 
 mod checks;
 mod clients;
@@ -12,6 +12,7 @@ mod ending;
 mod engine;
 mod faults;
 mod isolation;
+mod limits;
 mod plan;
 mod run;
 mod scenario;

@@ -99,7 +99,12 @@ impl Coordinator {
             {
                 self.subscriptions.publish(&name, it, cx);
             }
-            (Message::Unpublish(name, token), _) => self.subscriptions.unpublish(&name, token, cx),
+            (Message::Unpublish(name, token), _) => {
+                // The node may keep the name in its cache, but the text no longer counts against it.
+                if self.subscriptions.unpublish(&name, token, cx) {
+                    account.note_announcement(&name, "");
+                }
+            }
             (Message::Subscribe(name, ticket), Stage::Ready) => {
                 account.subscribe(name.clone());
                 self.subscriptions.subscribe(from, name, ticket, cx);

@@ -55,11 +55,19 @@ impl Subscriptions {
         }
     }
 
-    pub(super) fn unpublish<A: Algorithm>(&mut self, name: &Name, token: FencingToken, cx: &mut Cx<'_, A>) {
-        if self.announced.get(name).is_some_and(|it| it.token == token) {
+    /// Retracts the announcement with this token, and says whether there was one.
+    pub(super) fn unpublish<A: Algorithm>(
+        &mut self,
+        name: &Name,
+        token: FencingToken,
+        cx: &mut Cx<'_, A>,
+    ) -> bool {
+        let stands = self.announced.get(name).is_some_and(|it| it.token == token);
+        if stands {
             self.announced.remove(name);
             self.audience(name).for_each(|to| cx.send(to, Message::Retract(name.clone(), token)));
         }
+        stands
     }
 
     /// Retracts what is announced for `name`, if that is by `node`.
