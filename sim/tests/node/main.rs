@@ -8,6 +8,7 @@
 
 mod checks;
 mod clients;
+mod contact;
 mod ending;
 mod engine;
 mod faults;

@@ -86,14 +86,19 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     fn take_roster(&mut self, welcome: &Welcome, cx: &mut Cx<'_, E, S>) {
-        let before = std::mem::replace(&mut self.stored.configuration.roster, welcome.roster.clone());
+        let mut roster = welcome.roster.clone();
+        if self.identified.is_none() {
+            // The sender may be left over from an earlier cluster, whose removed ids are in use again.
+            roster.removed.clear();
+        }
+        let before = std::mem::replace(&mut self.stored.configuration.roster, roster.clone());
         self.stored.configuration.epoch = welcome.epoch;
-        if before == welcome.roster {
+        if before == roster {
             return;
         }
-        cx.emit_now(Event::Roster(Box::new(welcome.roster.clone())));
+        cx.emit_now(Event::Roster(Box::new(roster.clone())));
         self.tell_addresses(cx);
-        for &id in welcome.roster.removed.difference(&before.removed) {
+        for &id in roster.removed.difference(&before.removed) {
             let contact = self.sessions.client.contacts.remove(&id);
             if self.directory.told.remove(&id).is_some()
                 || contact.is_some()
@@ -104,7 +109,7 @@ impl<E: Election, S: Service> Views<E, S> {
                 cx.emit_now(Event::Address(id, None));
             }
         }
-        (&welcome.roster.voters() - &before.voters()).into_iter().for_each(|voter| self.ping(voter, cx));
+        (&roster.voters() - &before.voters()).into_iter().for_each(|voter| self.ping(voter, cx));
     }
 
     /// Tells the transport where the voters are. An address that a change has set comes first, then the one
@@ -118,8 +123,11 @@ impl<E: Election, S: Service> Views<E, S> {
                 Some(((contact.is_heard, welcome.epoch), welcome.roster.addresses.get(&voter)?))
             });
             let Some((_, address)) = known.max_by_key(|(rank, _)| *rank) else { continue };
-            let works = self.sessions.client.hears(voter) && self.directory.told.contains_key(&voter);
-            if address.pinned || !(works || self.config.contacts.contains(&voter)) {
+            let is_kept = match self.directory.told.contains_key(&voter) {
+                true => self.sessions.client.hears(voter),
+                false => self.config.contacts.contains(&voter),
+            };
+            if address.pinned || !is_kept {
                 self.tell_transport(voter, address.text.clone(), cx);
             }
         }
