@@ -22,5 +22,7 @@ mod released;
 #[cfg(feature = "replica")]
 mod replication;
 mod support;
+#[cfg(feature = "replica")]
+mod tapped;
 mod timeouts;
 mod transactions;

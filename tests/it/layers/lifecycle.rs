@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 
-use entente::io::{LocalNetwork, LocalTransport, MemoryStorage};
-use entente::protocol::{Inbox, TransportError};
-use entente::{Error, Node, NodeId, Transport, block_on};
+use entente::io::{LocalNetwork, MemoryStorage};
+use entente::{Error, Node, NodeId, block_on};
 
 use super::disk::{Disk, Health};
 use super::machines::{BALANCES, Machines, balance, deposit, ready, set_balance, until_it_says};
 use crate::support::{eventually, poll_once, steady_cluster, together, until};
+use crate::tapped::Tapped;
 
 /// Has node 1 write to each of its logs, if it still can.
 fn write_everywhere(machines: &Machines, nodes: &[Node]) {
@@ -70,38 +70,14 @@ fn a_panic_on_one_of_its_threads_stops_a_node_and_says_why() {
     assert!(matches!(&why, Error::Failed(it) if it.contains("the driver has a bug")), "{why}");
 }
 
-/// A transport that panics once it has been told to.
-struct Brittle(LocalTransport, Arc<AtomicBool>);
-
-impl Transport for Brittle {
-    fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
-        self.0.start(inbox)
-    }
-
-    fn send(&self, to: NodeId, packet: &[u8]) {
-        assert!(!self.1.load(Ordering::SeqCst), "the transport has a bug");
-        self.0.send(to, packet);
-    }
-
-    fn max_packet(&self) -> usize {
-        self.0.max_packet()
-    }
-
-    fn peers(&self) -> Vec<NodeId> {
-        self.0.peers()
-    }
-
-    fn stop(&self) {
-        self.0.stop();
-    }
-}
-
 #[test]
 fn a_transport_that_panics_at_every_send_stops_its_node_and_is_stopped_itself() {
     let (network, broken) = (LocalNetwork::new([1, 2]), Arc::new(AtomicBool::new(false)));
+    let is_broken = broken.clone();
+    let tap = move |_: &[u8]| assert!(!is_broken.load(Ordering::SeqCst), "the transport has a bug");
     let node = |id| Node::builder(id).replicated().storage(MemoryStorage::new());
     let nodes = ready([
-        node(1).transport(Brittle(network.transport(1), broken.clone())),
+        node(1).transport(Tapped(network.transport(1), tap)),
         node(2).transport(network.transport(2)),
     ]);
     broken.store(true, Ordering::SeqCst);

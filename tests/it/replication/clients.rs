@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use entente::io::LocalTransport;
 use entente::txn::Error;
-use entente::{LocalCluster, Node, NodeId, Operations, Table};
-use entente_core::{Inbox, Transport, TransportError};
+use entente::{LocalCluster, Node, Operations, Table};
 
 use super::{get, patient, put};
 use crate::support::{eventually, together};
+use crate::tapped::Tapped;
 
 const COUNTS: Table<String, u64> = Table::new("counts");
 
@@ -87,38 +86,15 @@ fn a_client_that_has_shut_down_says_so_whether_or_not_it_had_used_the_store() {
     }
 }
 
-/// A transport that counts the packets on every channel but that of the locks.
-struct Counting(LocalTransport, Arc<AtomicUsize>);
-
-impl Transport for Counting {
-    fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
-        self.0.start(inbox)
-    }
-
-    fn send(&self, to: NodeId, packet: &[u8]) {
-        self.1.fetch_add(usize::from(packet[0] != 0), Ordering::Relaxed);
-        self.0.send(to, packet);
-    }
-
-    fn max_packet(&self) -> usize {
-        self.0.max_packet()
-    }
-
-    fn peers(&self) -> Vec<NodeId> {
-        self.0.peers()
-    }
-
-    fn stop(&self) {
-        self.0.stop();
-    }
-}
-
 /// Any greeting of a voter's would be answered, so this covers both directions.
 #[test]
 fn a_client_that_only_locks_sends_nothing_on_the_channels_of_the_stores() {
     let (cluster, count) = (three_copies(), Arc::new(AtomicUsize::new(0)));
     put(&cluster[0], "k", "v");
-    let client = Node::client(Counting(cluster.network().client(), count.clone())).start().unwrap();
+    let counter = count.clone();
+    // The first byte is the channel, and that of the locks is 0.
+    let tap = move |packet: &[u8]| _ = counter.fetch_add(usize::from(packet[0] != 0), Ordering::Relaxed);
+    let client = Node::client(Tapped(cluster.network().client(), tap)).start().unwrap();
     drop((client.lock("x").unwrap(), client.status(), client.replica().unwrap()));
     put(&cluster[0], "k", "again");
     assert_eq!(count.load(Ordering::Relaxed), 0);
