@@ -20,7 +20,7 @@ use entente::protocol::{Inbox, Receiver, Transport, TransportError};
 use entente::{Builder, Error, Node, NodeId, Tcp};
 use parking_lot::Mutex;
 
-use crate::support::{PATIENCE, eventually, free_address, over_tcp, together, until};
+use crate::support::{PATIENCE, eventually, free_address, over_tcp, tcp_among, together, until};
 
 /// No hiccup of a busy machine outlasts it.
 const LEASE: Duration = Duration::from_secs(3);
@@ -110,14 +110,19 @@ fn a_client_follows_voters_that_move_one_after_another() {
 fn a_client_believes_the_voter_that_answers_when_the_others_have_moved_at_once() {
     let (mut addresses, storage) = ([(); 3].map(|()| free_address()), [(); 3].map(|()| MemoryStorage::new()));
     let start_voters = |addresses: &[String]| {
-        [0, 1, 2].map(|at| start(over_tcp(at as u64 + 1, addresses).storage(storage[at].clone())))
+        [1, 2, 3].map(|id| {
+            let tcp = Arc::new(tcp_among(id, addresses));
+            (start(Node::builder(id).transport(tcp.clone()).storage(storage[id as usize - 1].clone())), tcp)
+        })
     };
     let voters = start_voters(&addresses);
-    together(&voters);
+    together(voters.iter().map(|(node, _)| node));
     let client = start(Node::client(Tcp::connect([&addresses[0]])));
     let token = client.lock_timeout("before", PATIENCE).unwrap().token();
     until("the client hears all three", || client.status().missing.is_empty());
 
+    // They say no goodbye, so no later view shows which of them has the newest word.
+    voters.iter().for_each(|(_, tcp)| tcp.stop());
     drop(voters);
     addresses[1..].fill_with(free_address);
     let _voters = start_voters(&addresses);

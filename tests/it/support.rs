@@ -66,7 +66,11 @@ pub(crate) fn free_address() -> String {
 
 /// Node `id` of those that listen at `addresses`, whose ids run from 1. Its storage is in memory.
 pub(crate) fn over_tcp(id: u64, addresses: &[String]) -> Builder {
+    Node::builder(id).tcp(tcp_among(id, addresses)).storage(MemoryStorage::new())
+}
+
+/// The transport of such a node.
+pub(crate) fn tcp_among(id: u64, addresses: &[String]) -> Tcp {
     let peers = (1..).zip(addresses).filter(|(peer, _)| *peer != id);
-    let tcp = peers.fold(Tcp::listen(&addresses[id as usize - 1]), |tcp, (peer, at)| tcp.peer(peer, at));
-    Node::builder(id).tcp(tcp).storage(MemoryStorage::new())
+    peers.fold(Tcp::listen(&addresses[id as usize - 1]), |tcp, (peer, at)| tcp.peer(peer, at))
 }
