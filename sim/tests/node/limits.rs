@@ -2,15 +2,13 @@
 
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use entente::mutex_algos::locks::MAX_CLIENT_BYTES;
 use entente::{Error, Node};
 use entente_sim::{Cluster, cluster, demand, sleep, timeout};
 
 use crate::clients::IDLE_SPELL;
-
-const SECOND: Duration = Duration::from_secs(1);
+use crate::plan::LEASE;
 
 fn poll_once<T>(future: impl Future<Output = T>) -> Poll<T> {
     pin!(future).poll(&mut Context::from_waker(Waker::noop()))
@@ -34,7 +32,7 @@ fn waits_that_are_cancelled_faster_than_the_leader_answers_are_refused() {
             )
         };
         let refused = (0..3 * MAX_CLIENT_BYTES / 1024).filter(is_refused).count();
-        sleep(3 * SECOND).await;
+        sleep(3 * LEASE).await;
         demand!(refused > 0 && guard.is_valid(), "{refused} were refused, and the guard is {guard:?}");
         client.lock_async(&"x".repeat(1024)).await?.release();
         Ok(())
@@ -51,7 +49,7 @@ fn the_values_of_cached_elections_do_not_count_against_a_client() {
         for post in 0..4080 {
             terms.push(client.election(&post.to_string()).campaign_async(&value).await?);
         }
-        sleep(3 * SECOND).await;
+        sleep(3 * LEASE).await;
         demand!(terms.iter().all(|term| term.is_valid()), "the session has ended");
         Ok(())
     });
@@ -65,12 +63,12 @@ fn a_client_with_many_observers_of_a_long_value_is_served_after_a_failover() {
         let mut observers = Vec::new();
         for _ in 0..20 {
             observers.extend((0..1000).map(|_| client.election("post").observe().unwrap()));
-            sleep(SECOND / 10).await;
+            sleep(LEASE / 10).await;
         }
         let mut last = client.election("the last in order").observe()?;
         cluster.crash(client.leader().unwrap());
-        let term = timeout(5 * SECOND, client.election("the last in order").campaign_async("")).await??;
-        let seen = timeout(5 * SECOND, last.changed_async()).await??;
+        let term = timeout(5 * LEASE, client.election("the last in order").campaign_async("")).await??;
+        let seen = timeout(5 * LEASE, last.changed_async()).await??;
         demand!(seen.is_some_and(|it| it.token() == term.token()), "the observer missed the term");
         Ok(())
     });
@@ -91,8 +89,8 @@ fn an_observer_that_was_refused_keeps_no_session_open_and_no_old_news() {
         demand!(second.election("post").leader_async().await?.is_some(), "the post is held");
         demand!(matches!(second.election("post").leader(), Err(Error::Invalid(_))), "it can't have asked");
         term.resign();
-        sleep(SECOND).await;
-        let seen = timeout(SECOND, second.election("post").observe()?.changed_async()).await;
+        sleep(LEASE).await;
+        let seen = timeout(LEASE, second.election("post").observe()?.changed_async()).await;
         demand!(!matches!(seen, Ok(Ok(Some(_)))), "a new observer sees {seen:?}");
         Ok(())
     });

@@ -22,6 +22,11 @@ const FAULTS: [fn(&Cluster, u64); 5] = [
     |cluster, voter| cluster.cut(voter, WORKER),
 ];
 
+/// Gives the voters a history so short that `churn` passes over all of it.
+fn short_history(node: entente::Builder) -> entente::Builder {
+    if node.id().0 <= 3 { node.replica(|it| it.history(20_000)) } else { node }
+}
+
 #[test]
 fn reads_through_a_voter_see_one_revision_while_others_write() {
     three_copies().check(2, async |cluster| {
@@ -134,9 +139,7 @@ fn a_watch_gets_each_change_once_whatever_happens_to_its_voter() {
 
 #[test]
 fn a_watch_on_a_quiet_range_survives_its_voter_though_the_history_has_moved_on() {
-    let short =
-        |node: entente::Builder| if node.id().0 <= 3 { node.replica(|it| it.history(20_000)) } else { node };
-    three_copies().configure(short).check(1, async |cluster| {
+    three_copies().configure(short_history).check(1, async |cluster| {
         let replica = cluster.worker(WORKER).await;
         let mut quiet = replica.watch("other", .., cluster.write(WORKER, 1).await)?;
         let mut change = cluster.spawn(WORKER, async move |_| quiet.wait_async().await);
@@ -158,9 +161,7 @@ fn a_watch_on_a_quiet_range_survives_its_voter_though_the_history_has_moved_on()
 
 #[test]
 fn a_watch_on_a_quiet_range_keeps_up_with_the_history_while_nobody_waits_on_it() {
-    let short =
-        |node: entente::Builder| if node.id().0 <= 3 { node.replica(|it| it.history(20_000)) } else { node };
-    three_copies().configure(short).check(1, async |cluster| {
+    three_copies().configure(short_history).check(1, async |cluster| {
         let replica = cluster.worker(WORKER).await;
         let mut quiet = replica.watch("other", .., cluster.write(WORKER, 1).await)?;
         cluster.churn(1).await;
