@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use entente_core::{Incarnation, Member, NodeId, Time};
+use entente_core::Time;
 
-use super::message::{Candidate, Kind, Observation, Serial};
+use super::message::{Address, Candidate, Kind, Observation, Serial, Site};
 use super::state::{ObservationOf, Round, Step};
 use super::{Host, MAX_ENTRIES, MAX_WAITS, Verdict, reduction};
 
@@ -12,22 +12,22 @@ use super::{Host, MAX_ENTRIES, MAX_WAITS, Verdict, reduction};
 /// even if the message that would remove it is lost.
 const ROUND_PERIODS: u32 = 2;
 
-/// The nodes that must confirm a candidate: those at which a wait is, or at which a blocker was seen.
-fn participants<O, R>(candidate: &[Observation<O, R>]) -> BTreeSet<NodeId> {
-    candidate.iter().flat_map(|it| [it.waits_at.id, it.seen_at.id]).collect()
+/// The lock managers that must confirm a candidate: those at which a wait is, or at which a blocker was seen.
+fn participants<O, R>(candidate: &[Observation<O, R>]) -> BTreeSet<Address> {
+    candidate.iter().flat_map(|it| [it.waits_at.address, it.seen_at.address]).collect()
 }
 
 impl<H: Host> Step<'_, H> {
     /// Begins a round for the candidate's victim, which waits at this node, unless one is under way.
     pub(super) fn on_found(
         &mut self,
-        initiator: (NodeId, H::Owner),
+        initiator: (Address, H::Owner),
         candidate: Candidate<H::Owner, H::Resource>,
     ) {
         let Some(victim) = candidate.first().map(|it| it.waiter.id) else { return };
         if candidate.len() > MAX_WAITS
             || candidate[0].waits_at != self.me
-            || !participants(&candidate).into_iter().all(|node| self.state.admits(node))
+            || !participants(&candidate).into_iter().all(|it| self.state.admits(it.node))
         {
             return;
         }
@@ -43,7 +43,7 @@ impl<H: Host> Step<'_, H> {
         }
         let (serial, unanswered) = (self.next_serial(), participants(&candidate));
         for &node in &unanswered {
-            let its = candidate.iter().filter(|it| it.waits_at.id == node || it.seen_at.id == node);
+            let its = candidate.iter().filter(|it| it.waits_at.address == node || it.seen_at.address == node);
             self.send(node, Kind::Confirm { round: serial, victim, observations: its.cloned().collect() });
         }
         let deadline = self.now + ROUND_PERIODS * self.state.period;
@@ -56,11 +56,11 @@ impl<H: Host> Step<'_, H> {
         observations.iter().all(|it| {
             let waits = || self.waits(&it.waiter.owner).iter().any(|waiter| waiter.id == it.waiter.id);
             let blocked = || {
-                let present = self.host.blockers(&it.waiter, it.waits_at.id);
+                let present = self.host.blockers(&it.waiter, it.waits_at.node());
                 it.blockers.iter().all(|blocker| present.contains(blocker))
             };
-            (it.waits_at.id != self.me.id || (it.waits_at == self.me && waits()))
-                && (it.seen_at.id != self.me.id || (it.seen_at == self.me && blocked()))
+            (it.waits_at.address != self.me.address || (it.waits_at == self.me && waits()))
+                && (it.seen_at.address != self.me.address || (it.seen_at == self.me && blocked()))
         })
     }
 
@@ -73,10 +73,10 @@ impl<H: Host> Step<'_, H> {
         for observation in observations.iter().filter(|it| still_true && it.waits_at == self.me) {
             self.state.pinned.insert((observation.waiter.id, round), until);
         }
-        self.send(round.0.id, Kind::Confirmed { round, victim, still_true });
+        self.send(round.0.address, Kind::Confirmed { round, victim, still_true });
     }
 
-    pub(super) fn on_confirmed(&mut self, from: NodeId, serial: Serial, victim: u64, still_true: bool) {
+    pub(super) fn on_confirmed(&mut self, from: Address, serial: Serial, victim: u64, still_true: bool) {
         let Some(round) = self.state.rounds.get_mut(&victim).filter(|round| round.serial == serial) else {
             return;
         };
@@ -101,7 +101,7 @@ impl<H: Host> Step<'_, H> {
         let Some(round) = self.state.rounds.get(&victim).filter(|round| round.unanswered.is_empty()) else {
             return;
         };
-        let lowest = (Member { id: NodeId(0), incarnation: Incarnation(0) }, 0);
+        let lowest = (Site::LOWEST, 0);
         let mut pins =
             self.state.pinned.range((victim, lowest)..).take_while(|((wait, _), _)| *wait == victim);
         if pins.any(|((_, by), until)| *by != round.serial && self.now < *until) {
@@ -120,8 +120,9 @@ impl<H: Host> Step<'_, H> {
         let Some(Round { serial, candidate, initiators, .. }) = self.state.rounds.remove(&victim) else {
             return;
         };
-        for node in candidate.iter().map(|it| it.waits_at.id).collect::<BTreeSet<_>>() {
-            let waits = candidate.iter().filter(|it| it.waits_at.id == node).map(|it| it.waiter.id).collect();
+        for node in candidate.iter().map(|it| it.waits_at.address).collect::<BTreeSet<_>>() {
+            let waits =
+                candidate.iter().filter(|it| it.waits_at.address == node).map(|it| it.waiter.id).collect();
             self.send(node, Kind::Unpin { round: serial, waits });
         }
         for (node, initiator) in initiators {

@@ -22,8 +22,9 @@ pub trait Host {
     fn waits(&self, owner: &Self::Owner) -> Vec<Waiter<Self::Owner, Self::Resource>>;
 
     /// The owners at this node that block `waiter`, which waits at `node`: first the holders that it
-    /// conflicts with, then the waiters ahead of it that it may not overtake. List the waiter's own owner
-    /// only if its hold really blocks the wait, as a semaphore's permits do and a lock being upgraded does not.
+    /// conflicts with, then the waiters ahead of it that it may not overtake. Those of them that wait for the
+    /// same holders may be left out, if the host sends [`Granted`](super::Request::Granted). List the waiter's own
+    /// owner only if its hold really blocks the wait, as a semaphore's permits do and a lock being upgraded does not.
     fn blockers(
         &self,
         waiter: &Waiter<Self::Owner, Self::Resource>,
@@ -51,6 +52,11 @@ pub trait Host {
     fn whereabouts(&self, _owner: &Self::Owner) -> Vec<NodeId> {
         Vec::new()
     }
+
+    /// The [number](super::Probes::manager) of another lock manager on this node, at which `owner` may be waiting.
+    fn other_manager(&self, _owner: &Self::Owner) -> Option<u8> {
+        None
+    }
 }
 
 /// One wait of one owner.
@@ -70,18 +76,27 @@ pub struct Waiter<O, R> {
     pub anywhere: bool,
     /// How many units its blockers could keep for ever and still leave enough for it.
     pub slack: u64,
+    /// Whether it is the victim only of a deadlock that has no other kind of wait.
+    pub last_resort: bool,
 }
 
 impl<O, R> Waiter<O, R> {
     /// A wait that lasts as long as any of its blockers does, and whose blockers are all known at its own node.
     pub fn new(id: u64, owner: O, resource: R, standing: Standing) -> Self {
-        Self { id, owner, resource, standing, anywhere: false, slack: 0 }
+        Self { id, owner, resource, standing, anywhere: false, slack: 0, last_resort: false }
     }
 
     /// Says that this node doesn't know who holds the resource, so every member must be asked.
     #[must_use]
     pub fn anywhere(self) -> Self {
         Self { anywhere: true, ..self }
+    }
+
+    /// Spares it while its deadlock has a wait that isn't marked so. Among those that are, the youngest is the
+    /// victim, whatever the rule.
+    #[must_use]
+    pub fn last_resort(self) -> Self {
+        Self { last_resort: true, ..self }
     }
 
     /// Says that it wants `count` units of a resource that has `of`.

@@ -1,13 +1,48 @@
 //! The messages of edge chasing.
 
-use entente_core::Member;
+use entente_core::{Incarnation, NodeId};
 use serde::{Deserialize, Serialize};
 
 use super::{Blocker, Waiter};
 
 /// What nodes send each other.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Message<O, R>(pub(super) Kind<O, R>);
+pub struct Message<O, R> {
+    /// The numbers of the lock managers that it is from and for.
+    pub(super) from: u8,
+    pub(super) to: u8,
+    pub(super) kind: Kind<O, R>,
+}
+
+impl<O, R> Message<O, R> {
+    /// The [number](super::Probes::manager) of the lock manager that it is for.
+    pub fn manager(&self) -> u8 {
+        self.to
+    }
+}
+
+/// One lock manager of one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(super) struct Address {
+    pub(super) node: NodeId,
+    pub(super) manager: u8,
+}
+
+/// A lock manager, from one start of its node until the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(super) struct Site {
+    pub(super) address: Address,
+    pub(super) incarnation: Incarnation,
+}
+
+impl Site {
+    pub(super) const LOWEST: Self =
+        Self { address: Address { node: NodeId(0), manager: 0 }, incarnation: Incarnation(0) };
+
+    pub(super) fn node(self) -> NodeId {
+        self.address.node
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Kind<O, R> {
@@ -42,7 +77,7 @@ pub(super) enum Kind<O, R> {
 }
 
 /// The id of a probe or a round of confirmation. It is unique among all incarnations of all nodes.
-pub(super) type Serial = (Member, u64);
+pub(super) type Serial = (Site, u64);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Probe<O> {
@@ -58,7 +93,7 @@ pub(super) struct Probe<O> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Target<O, R> {
     /// The owners that block this wait, which is at the given node.
-    Blockers(Waiter<O, R>, Member),
+    Blockers(Waiter<O, R>, Site),
     /// The waits of this owner. The owner's home also forwards the probe to the other nodes where it waits.
     Owner(O),
 }
@@ -67,14 +102,14 @@ pub(super) enum Target<O, R> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Observation<O, R> {
     pub(super) waiter: Waiter<O, R>,
-    pub(super) waits_at: Member,
-    pub(super) seen_at: Member,
+    pub(super) waits_at: Site,
+    pub(super) seen_at: Site,
     pub(super) blockers: Vec<Blocker<O>>,
 }
 
 impl<O, R> Observation<O, R> {
     /// Identifies the wait in the whole cluster.
-    pub(super) fn wait(&self) -> (Member, u64, &O) {
+    pub(super) fn wait(&self) -> (Site, u64, &O) {
         (self.waits_at, self.waiter.id, &self.waiter.owner)
     }
 }

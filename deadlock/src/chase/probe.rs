@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use entente_core::{Member, NodeId, Time};
+use entente_core::Time;
 
-use super::message::{Candidate, Kind, Observation, Probe, Serial, Target};
+use super::message::{Address, Candidate, Kind, Observation, Probe, Serial, Site, Target};
 use super::state::{Collected, Initiator, ObservationOf, Step, WaiterOf};
 use super::{Host, MAX_EDGES, MAX_ENTRIES, MAX_WAITS, reduction};
 use crate::Victim;
@@ -40,10 +40,25 @@ impl<O: Clone + Ord, R: Clone> Collected<O, R> {
 impl<H: Host> Step<'_, H> {
     /// Forgets what the owner's earlier probes have reported, and sends a new one.
     pub(super) fn probe_afresh(&mut self, owner: H::Owner) {
+        self.begin_collecting(&owner);
+        self.probe(owner);
+    }
+
+    /// Sends one probe to the waits that an owner has at other nodes.
+    pub(super) fn probe_elsewhere(&mut self, initiator: H::Owner) {
+        self.begin_collecting(&initiator);
+        let probe = Probe { serial: self.next_serial(), initiator, hops: 0 };
+        self.follow(&probe, &probe.initiator, self.me.address);
+        self.chase(
+            &probe,
+            self.waits(&probe.initiator).into_iter().map(|waiter| (waiter, self.me)).collect(),
+        );
+    }
+
+    fn begin_collecting(&mut self, owner: &H::Owner) {
         let fresh = || Initiator { last_probe: self.now, retries: 0, collected: Collected::default() };
         let initiator = self.state.initiators.entry(owner.clone()).or_insert_with(fresh);
         (initiator.last_probe, initiator.collected) = (self.now, Collected::default());
-        self.probe(owner);
     }
 
     fn probe(&mut self, initiator: H::Owner) {
@@ -58,7 +73,7 @@ impl<H: Host> Step<'_, H> {
 
     pub(super) fn on_probe(
         &mut self,
-        from: NodeId,
+        from: Address,
         probe: Probe<H::Owner>,
         target: Target<H::Owner, H::Resource>,
     ) {
@@ -69,7 +84,7 @@ impl<H: Host> Step<'_, H> {
         let frontier = match target {
             Target::Blockers(waiter, at) => VecDeque::from([(waiter, at)]),
             Target::Owner(owner) => {
-                if self.host.home(&owner) == Some(self.me.id) {
+                if self.host.home(&owner) == Some(self.me.node()) {
                     self.follow(&probe, &owner, from);
                 }
                 self.waits(&owner).into_iter().map(|waiter| (waiter, self.me)).collect()
@@ -79,7 +94,7 @@ impl<H: Host> Step<'_, H> {
     }
 
     /// Follows edges as far as they go on this node, and sends the probe along those that leave it.
-    fn chase(&mut self, probe: &Probe<H::Owner>, mut frontier: VecDeque<(WaiterOf<H>, Member)>) {
+    fn chase(&mut self, probe: &Probe<H::Owner>, mut frontier: VecDeque<(WaiterOf<H>, Site)>) {
         let (mut observations, mut edges) = (Vec::new(), 0);
         // The owners met in this step, and whether they may be waiting.
         let mut met = BTreeMap::new();
@@ -88,18 +103,19 @@ impl<H: Host> Step<'_, H> {
                 if !self.pass(probe.serial, &waiter) {
                     continue;
                 }
-                for &node in self.state.members.iter().filter(|&&node| waiter.anywhere && node != self.me.id)
+                for &node in self.state.members.iter().filter(|&&it| waiter.anywhere && it != self.me.node())
                 {
                     let target = Target::Blockers(waiter.clone(), waits_at);
-                    self.outbox.push_back((node, Kind::Probe(probe.clone(), target)));
+                    self.outbox.push_back((self.peer(node), Kind::Probe(probe.clone(), target)));
                 }
             }
-            for node in self.host.blocking_nodes(&waiter, waits_at.id) {
-                if node != self.me.id && node != waits_at.id {
-                    self.send(node, Kind::Probe(probe.clone(), Target::Blockers(waiter.clone(), waits_at)));
+            for node in self.host.blocking_nodes(&waiter, waits_at.node()) {
+                if node != self.me.node() && node != waits_at.node() {
+                    let target = Target::Blockers(waiter.clone(), waits_at);
+                    self.send(self.peer(node), Kind::Probe(probe.clone(), target));
                 }
             }
-            let mut blockers = self.host.blockers(&waiter, waits_at.id);
+            let mut blockers = self.host.blockers(&waiter, waits_at.node());
             // A blocker that isn't waiting is on no cycle. If it waits later, it sends its own probe.
             blockers.retain(|blocker| {
                 let leads_on = edges < MAX_EDGES
@@ -107,7 +123,8 @@ impl<H: Host> Step<'_, H> {
                         let here = self.waits(&blocker.owner);
                         let waits_here = !here.is_empty();
                         frontier.extend(here.into_iter().map(|waiter| (waiter, self.me)));
-                        self.follow(probe, &blocker.owner, self.me.id) || waits_here
+                        let is_followed = self.follow(probe, &blocker.owner, self.me.address);
+                        is_followed || waits_here || blocker.owner == probe.initiator
                     });
                 edges += usize::from(leads_on);
                 leads_on
@@ -120,22 +137,24 @@ impl<H: Host> Step<'_, H> {
             }
         }
         if !observations.is_empty() {
-            self.send(probe.serial.0.id, Kind::Report(probe.initiator.clone(), observations));
+            self.send(probe.serial.0.address, Kind::Report(probe.initiator.clone(), observations));
         }
     }
 
-    /// Sends the probe to the nodes where `owner` may be waiting, other than this one and `from`. Returns
+    /// Sends the probe to the lock managers where `owner` may be waiting, other than this one and `from`. Returns
     /// whether there are any.
-    fn follow(&mut self, probe: &Probe<H::Owner>, owner: &H::Owner, from: NodeId) -> bool {
-        let mut nodes = match self.host.home(owner) {
-            Some(home) if home == self.me.id => self.host.whereabouts(owner).into_iter().collect(),
-            home => BTreeSet::from_iter(home),
+    fn follow(&mut self, probe: &Probe<H::Owner>, owner: &H::Owner, from: Address) -> bool {
+        let nodes = match self.host.home(owner) {
+            Some(home) if home == self.me.node() => self.host.whereabouts(owner),
+            home => Vec::from_iter(home),
         };
-        nodes.retain(|&node| node != self.me.id && node != from);
-        for &node in &nodes {
-            self.send(node, Kind::Probe(probe.clone(), Target::Owner(owner.clone())));
+        let other = self.host.other_manager(owner).map(|manager| Address { manager, ..self.me.address });
+        let mut places: BTreeSet<_> = nodes.into_iter().map(|node| self.peer(node)).chain(other).collect();
+        places.retain(|&place| place != self.me.address && place != from);
+        for &place in &places {
+            self.send(place, Kind::Probe(probe.clone(), Target::Owner(owner.clone())));
         }
-        !nodes.is_empty()
+        !places.is_empty()
     }
 
     /// Notes that a probe passes a wait. Returns false if it has done so before, or if the table is full.
@@ -163,7 +182,7 @@ impl<H: Host> Step<'_, H> {
         if let Some(candidate) = collected.candidate(self.state.victim) {
             *collected = Collected::default();
             if let Some(victim) = candidate.first() {
-                self.send(victim.waits_at.id, Kind::Found(owner, candidate));
+                self.send(victim.waits_at.address, Kind::Found(owner, candidate));
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use entente_core::{Context, Never, NodeId, Protocol};
 
-use super::message::{Kind, Message};
+use super::message::{Address, Kind, Message, Site};
 use super::state::{KindOf, Probes, Step};
 use super::{Host, Verdict};
 
@@ -22,6 +22,9 @@ pub enum Request<O> {
     /// holds anything, on any node; when it is granted something while it waits; and when one of its waits
     /// gains a blocker that was not queued ahead of it. The end of a wait needs no request.
     Blocked(O),
+    /// This owner was granted something here that others wait for, and it may be waiting at another node. Only a
+    /// host that leaves those queued ahead out of a wait's blockers needs to send it.
+    Granted(O),
 }
 
 /// The only timer of edge chasing. It is not set while the node [is idle](Probes::is_idle).
@@ -40,6 +43,12 @@ pub trait Parent<O, R>: Protocol {
 
     /// Wraps a message of edge chasing in one of this protocol.
     fn wrap(message: Message<O, R>) -> Self::Message;
+
+    /// Takes a message for another [kind](Probes::manager) of lock manager, on the node `to`, which may be this
+    /// one. It must reach that one's [`Probes::on_message`] as coming from this node.
+    fn forward(to: NodeId, message: Message<O, R>, cx: &mut Context<'_, Self>) {
+        cx.send_now(to, Self::wrap(message));
+    }
 }
 
 impl<O: Clone, R> Probes<O, R> {
@@ -53,6 +62,7 @@ impl<O: Clone, R> Probes<O, R> {
     ) -> Vec<Verdict<O, R>> {
         self.step(host, cx, |step| match request {
             Request::Blocked(owner) => step.probe_afresh(owner),
+            Request::Granted(owner) => step.probe_elsewhere(owner),
             Request::Members(members) => regroup(step, members, false),
             Request::Coordinated(members) => regroup(step, members, true),
         })
@@ -67,10 +77,10 @@ impl<O: Clone, R> Probes<O, R> {
         message: Message<O, R>,
         cx: &mut Context<'_, impl Parent<O, R>>,
     ) -> Vec<Verdict<O, R>> {
-        if !self.admits(from) {
+        if !self.admits(from) || message.to != self.manager {
             return Vec::new();
         }
-        self.step(host, cx, |step| receive(step, from, message.0))
+        self.step(host, cx, |step| receive(step, Address { node: from, manager: message.from }, message.kind))
     }
 
     /// Handles the timer [`Parent::TICK`].
@@ -94,14 +104,19 @@ impl<O: Clone, R> Probes<O, R> {
         cx: &mut Context<'_, P>,
         first: impl FnOnce(&mut Step<'_, H>),
     ) -> Vec<Verdict<O, R>> {
-        let (me, now) = (cx.me(), cx.now());
+        let address = Address { node: cx.id(), manager: self.manager };
+        let (me, now) = (Site { address, incarnation: cx.me().incarnation }, cx.now());
         let mut step = Step { state: self, host, me, now, outbox: VecDeque::new(), verdicts: Vec::new() };
         first(&mut step);
         while let Some((to, kind)) = step.outbox.pop_front() {
-            if to == me.id {
+            if to == address {
                 receive(&mut step, to, kind);
-            } else if step.state.admits(to) {
-                cx.send_now(to, P::wrap(Message(kind)));
+            } else if step.state.admits(to.node) {
+                let message = Message { from: address.manager, to: to.manager, kind };
+                match to.manager == address.manager {
+                    true => cx.send_now(to.node, P::wrap(message)),
+                    false => P::forward(to.node, message, cx),
+                }
             }
         }
         if !step.state.is_idle() && !std::mem::replace(&mut step.state.timer_is_set, true) {
@@ -119,7 +134,7 @@ fn regroup<H: Host>(step: &mut Step<'_, H>, members: Vec<NodeId>, coordinated: b
     owners.into_iter().for_each(|owner| step.probe_afresh(owner));
 }
 
-fn receive<H: Host>(step: &mut Step<'_, H>, from: NodeId, kind: KindOf<H>) {
+fn receive<H: Host>(step: &mut Step<'_, H>, from: Address, kind: KindOf<H>) {
     match kind {
         Kind::Probe(probe, target) => step.on_probe(from, probe, target),
         Kind::Report(initiator, observations) => step.on_report(initiator, observations),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::Waiter;
 use super::message::{Candidate, Observation};
 use crate::{Deadlock, Victim, Wait, WaitForGraph};
 
@@ -54,7 +55,11 @@ pub(super) fn find<O: Clone + Ord, R: Clone>(
     mut seen: Vec<&Observation<O, R>>,
     victim: Victim,
 ) -> Option<Candidate<O, R>> {
-    seen.sort_by_cached_key(|&s| (victim.rank(&s.waiter.owner, &s.waiter.standing), s.wait()));
+    seen.sort_by_cached_key(|&seen| {
+        let Waiter { owner, standing, last_resort, .. } = &seen.waiter;
+        let rule = if *last_resort { Victim::Youngest } else { victim };
+        (*last_resort, rule.rank(owner, standing), seen.wait())
+    });
     let waits: Vec<_> = seen.chunk_by(|a, b| a.wait() == b.wait()).collect();
     let mut owners = BTreeMap::new();
     let mut edges = Edges { owner_of: Vec::new(), blocks: vec![Vec::new(); waits.len()] };
@@ -113,7 +118,7 @@ pub(super) fn report<O: Clone + Ord, R: Clone>(candidate: &[Observation<O, R>]) 
         None => vec![0],
     };
     let wait = |Observation { waiter, waits_at, .. }: &Observation<O, R>| Wait {
-        node: Some(waits_at.id),
+        node: Some(waits_at.node()),
         ..Wait::new(waiter.owner.clone(), waiter.resource.clone())
     };
     Deadlock::new(places.into_iter().filter_map(|at| candidate.get(at)).map(wait).collect())

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use entente_core::{Member, NodeId, Time};
+use entente_core::{NodeId, Time};
 
-use super::message::{Candidate, Kind, Observation, Serial};
+use super::message::{Address, Candidate, Kind, Observation, Serial, Site};
 use super::{Host, Verdict, Waiter};
 use crate::Victim;
 
@@ -21,6 +21,7 @@ pub struct Probes<O, R> {
     /// Whether nodes other than `members` take part, which a coordinator knows of.
     pub(super) coordinated: bool,
     open: bool,
+    pub(super) manager: u8,
     last_serial: u64,
     pub(super) timer_is_set: bool,
     /// The blocked owners at this node, which send a probe each period.
@@ -59,7 +60,7 @@ pub(super) struct Collected<O, R> {
     pub(super) came_back: bool,
 }
 
-type WaitAndObserver<O> = (Member, u64, O, Member);
+type WaitAndObserver<O> = (Site, u64, O, Site);
 
 impl<O, R> Default for Collected<O, R> {
     fn default() -> Self {
@@ -72,10 +73,10 @@ impl<O, R> Default for Collected<O, R> {
 pub(super) struct Round<O, R> {
     pub(super) serial: Serial,
     pub(super) candidate: Candidate<O, R>,
-    pub(super) unanswered: BTreeSet<NodeId>,
+    pub(super) unanswered: BTreeSet<Address>,
     pub(super) deadline: Time,
     /// The owners whose probes chose this victim, with their nodes. Each is told when the round ends.
-    pub(super) initiators: BTreeSet<(NodeId, O)>,
+    pub(super) initiators: BTreeSet<(Address, O)>,
 }
 
 impl<O, R> Probes<O, R> {
@@ -87,6 +88,7 @@ impl<O, R> Probes<O, R> {
             members: BTreeSet::new(),
             coordinated: false,
             open: false,
+            manager: 0,
             last_serial: 0,
             timer_is_set: false,
             initiators: BTreeMap::new(),
@@ -112,6 +114,14 @@ impl<O, R> Probes<O, R> {
         Self { open: true, ..self }
     }
 
+    /// Sets the number of its lock manager, which is 0 unless set. A node may have several kinds, each with its
+    /// own number and `Probes`. They form one wait-for graph through [`Host::other_manager`] and
+    /// [`Parent::forward`](super::Parent::forward).
+    #[must_use]
+    pub fn manager(self, manager: u8) -> Self {
+        Self { manager, ..self }
+    }
+
     /// Whether it remembers nothing, which is so within a few periods after the last wait has ended.
     pub fn is_idle(&self) -> bool {
         self.initiators.is_empty()
@@ -130,9 +140,9 @@ impl<O, R> Probes<O, R> {
 pub(super) struct Step<'a, H: Host> {
     pub(super) state: &'a mut Probes<H::Owner, H::Resource>,
     pub(super) host: &'a H,
-    pub(super) me: Member,
+    pub(super) me: Site,
     pub(super) now: Time,
-    pub(super) outbox: VecDeque<(NodeId, KindOf<H>)>,
+    pub(super) outbox: VecDeque<(Address, KindOf<H>)>,
     pub(super) verdicts: Vec<Verdict<H::Owner, H::Resource>>,
 }
 
@@ -141,8 +151,13 @@ pub(super) type WaiterOf<H> = Waiter<<H as Host>::Owner, <H as Host>::Resource>;
 pub(super) type ObservationOf<H> = Observation<<H as Host>::Owner, <H as Host>::Resource>;
 
 impl<H: Host> Step<'_, H> {
-    pub(super) fn send(&mut self, to: NodeId, kind: KindOf<H>) {
+    pub(super) fn send(&mut self, to: Address, kind: KindOf<H>) {
         self.outbox.push_back((to, kind));
+    }
+
+    /// The lock manager of this kind on another node.
+    pub(super) fn peer(&self, node: NodeId) -> Address {
+        Address { node, ..self.me.address }
     }
 
     pub(super) fn next_serial(&mut self) -> Serial {

@@ -7,6 +7,7 @@ mod reduction;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::Hash;
+use std::ops::Bound::{Excluded, Unbounded};
 use std::panic::Location;
 
 pub use self::pool::Ticket;
@@ -243,15 +244,36 @@ impl<O: Clone + Ord + Hash, R: Clone + Ord + Hash> ResourceTable<O, R> {
         self.owners.get(owner).is_some_and(|entry| entry.waits.contains_key(&ticket))
     }
 
-    /// A quick test that saves most searches: no cycle passes through an owner that nobody waits for. For
-    /// an owner with many holds and waits the test costs as much as the search, so it is skipped.
+    /// A quick test that saves most searches. It goes backwards from `owner`, over those that wait for it, who are
+    /// usually far fewer than those ahead of it in a long queue. If it runs out of them without coming back, no
+    /// cycle passes through `owner`. It gives up after a few steps, since the search then costs no more.
     fn may_be_deadlocked(&self, owner: &O) -> bool {
-        let Some(entry) = self.owners.get(owner).filter(|entry| !entry.waits.is_empty()) else {
+        const STEPS: usize = 64;
+        let Some((owner, _)) = self.owners.get_key_value(owner).filter(|(_, entry)| !entry.waits.is_empty())
+        else {
             return false;
         };
-        entry.waits.len() + entry.holds.len() > 16
-            || entry.holds.iter().any(|held| !self.pools[held].queue.is_empty())
-            || entry.waits.iter().any(|(ticket, on)| self.pools[on].queue.keys().next_back() != Some(ticket))
+        let (mut next, mut to_visit, mut steps) = (Some(owner), Vec::new(), 0);
+        while let Some(entry) = next.map(|it| &self.owners[it]) {
+            let for_holds = entry.holds.iter().map(|held| self.pools[held].queue.range(..));
+            let behind = entry
+                .waits
+                .iter()
+                .map(|(ticket, on)| self.pools[on].queue.range((Excluded(ticket), Unbounded)));
+            steps += entry.holds.len() + entry.waits.len();
+            if steps > STEPS {
+                return true;
+            }
+            for (_, (waiter, _)) in for_holds.chain(behind).flatten() {
+                steps += 1;
+                if waiter == owner || steps > STEPS {
+                    return true;
+                }
+                to_visit.push(waiter);
+            }
+            next = to_visit.pop();
+        }
+        false
     }
 
     /// Whom a policy of prevention aborts, given the waits of `owner`.
