@@ -45,7 +45,8 @@ pub enum Error {
         name: String,
     },
     /// The wait would never have ended, and its [`Owner`](crate::Owner) was chosen to give way. The owner
-    /// keeps what it holds: the others go on once it drops those guards, and it can then try again.
+    /// keeps what it holds: the others go on once it drops those guards and ends its transaction, and it can
+    /// then try again. If the wait was a transaction's, that one has aborted.
     #[error(transparent)]
     Deadlock(entente_deadlock::Deadlock),
     /// The chosen algorithm has no shared locks or semaphores, and grants nothing to clients.
@@ -134,6 +135,7 @@ impl From<entente_txn::Error> for Error {
         match error {
             entente_txn::Error::Storage(error) => Self::Storage(*error),
             entente_txn::Error::Closed => Self::ShutDown,
+            entente_txn::Error::Deadlock(cycle) => Self::Deadlock(cycle),
             other => Self::Transaction(other),
         }
     }

@@ -60,7 +60,7 @@ impl Caller {
         if let Some(reply) = crate::membership::run(&self.node, &verb, &arguments)? {
             return Ok(reply);
         }
-        if let Some(reply) = self.session.run(&self.node, &verb, &arguments)? {
+        if let Some(reply) = self.session.run(&self.node, &self.owner, &verb, &arguments)? {
             return Ok(reply);
         }
         match (verb.as_str(), &arguments[..]) {

@@ -1,10 +1,10 @@
-//! The commands of a client's one transaction.
+//! The commands of a caller's one transaction.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use entente::txn::{Error, TransactionId};
-use entente::{Node, NodeId, Operations, Outcome, Transaction};
+use entente::{Node, NodeId, Operations, Outcome, Owner, Transaction};
 
 const TABLE: &str = "keys";
 /// The longest that a command waits for other transactions, or for one that is in doubt.
@@ -29,6 +29,7 @@ impl Session {
     pub(crate) fn run(
         &mut self,
         node: &Node,
+        owner: &Owner,
         verb: &str,
         arguments: &[&str],
     ) -> Result<Option<String>, String> {
@@ -36,7 +37,7 @@ impl Session {
         let done = match (verb, arguments) {
             ("begin", []) if self.open.is_some() => return Err("a transaction is open already".into()),
             ("begin", []) => {
-                self.open.insert(node.begin()).set_timeout(Some(TIMEOUT));
+                self.open.insert(owner.begin()).set_timeout(Some(TIMEOUT));
                 Ok("ok".into())
             }
             #[cfg(feature = "replica")]

@@ -16,7 +16,7 @@ use entente_txn::internal::{Bytes, Key};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_TRANSACTION;
-use crate::state::{Data, Row, RowTree, chunks};
+use crate::state::{Data, Row, Rows, chunks};
 
 const MAGIC: &[u8; 8] = b"ENTEBACK";
 const VERSION: u32 = 1;
@@ -38,7 +38,7 @@ enum Frame {
 pub struct Backup {
     revision: u64,
     pub(crate) token_floor: u64,
-    pub(crate) rows: RowTree,
+    pub(crate) rows: Rows,
 }
 
 impl Backup {
@@ -118,7 +118,7 @@ impl Backup {
             0 => return Err(source.damaged("there is no version 0")),
             found => return Err(StorageError::NewerFormat { what: name.into(), found, supported: VERSION }),
         }
-        let (mut rows, mut sum) = (RowTree::default(), Hasher::new());
+        let (mut rows, mut sum) = (Rows::default(), Hasher::new());
         loop {
             source.mark = source.offset;
             let (length, expected) = (source.number()? as usize, source.number()?);

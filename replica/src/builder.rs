@@ -17,7 +17,7 @@ use crate::state::Roster;
 
 const LOG: &str = "replica";
 /// The version of the records and messages. Peers must have the same, and the log may have an earlier one.
-const FORMAT: u32 = 3;
+const FORMAT: u32 = 4;
 
 /// What the nodes of a cluster must agree on to use its store.
 pub(crate) fn settings(cluster: &str) -> Settings {
@@ -70,6 +70,14 @@ impl Builder {
     /// How much memory goes to past revisions, from which a watch can resume: 32 MiB unless set.
     pub fn history(mut self, bytes: usize) -> Self {
         self.tuning.history = bytes;
+        self
+    }
+
+    /// Refuses commits that make the data grow past this [size](crate::Status::size): 4 GiB unless set. The
+    /// leader's setting counts, so make it the same on every voter. A store that is larger already still opens,
+    /// and serves everything else.
+    pub fn quota(mut self, bytes: u64) -> Self {
+        self.tuning.quota = bytes;
         self
     }
 

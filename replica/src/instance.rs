@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use entente_core::runtime::Handle;
 use entente_core::{Member, Runner, Storage};
-use entente_txn::{Attempt, Error, TransactionId};
+use entente_txn::internal::WallAges;
+use entente_txn::{Attempt, Conflict, Error, TransactionId};
 use parking_lot::Mutex;
 
+use crate::counter::Unanswered;
 use crate::host::{PendingResponse, ReplicaHost};
 use crate::protocol::{Cursor, Replication, Request, Response};
 use crate::remote::{Answer, Call, Remote};
@@ -29,6 +31,8 @@ pub(crate) struct Instance {
     backend: Backend,
     /// The time in the id of the next transaction.
     next_time: AtomicU64,
+    ages: WallAges,
+    pub(crate) adds: Unanswered,
     /// It is kept open, and so locked against other processes, until the log is closed.
     storage: Mutex<Option<Box<dyn Storage>>>,
 }
@@ -48,13 +52,16 @@ impl Instance {
         storage: impl Storage,
     ) -> Self {
         let (me, storage) = (runner.turn(|turn| turn.me()), Box::new(storage));
-        let backend = Backend::Copy(runner);
-        Self { me, runtime, backend, next_time: AtomicU64::new(1), storage: Mutex::new(Some(storage)) }
+        Self::with(me, runtime, Backend::Copy(runner), Some(storage))
     }
 
     pub(crate) fn without_copy(me: Member, runtime: Handle, remote: Remote) -> Self {
-        let backend = Backend::Remote(Arc::new(remote));
-        Self { me, runtime, backend, next_time: AtomicU64::new(1), storage: Mutex::new(None) }
+        Self::with(me, runtime, Backend::Remote(Arc::new(remote)), None)
+    }
+
+    fn with(me: Member, runtime: Handle, backend: Backend, storage: Option<Box<dyn Storage>>) -> Self {
+        let (ages, adds) = (WallAges::for_replica(me), Unanswered::default());
+        Self { me, runtime, backend, next_time: AtomicU64::new(1), ages, adds, storage: Mutex::new(storage) }
     }
 
     /// The protocol, if this node keeps a copy.
@@ -68,7 +75,7 @@ impl Instance {
     }
 
     /// Hands the protocol a request, whether or not the future is polled. On a node with no copy it must be a
-    /// command or a watch's.
+    /// command, a claim or a watch's.
     pub(crate) fn request(&self, request: Request) -> PendingResponse {
         match (&self.backend, request) {
             (Backend::Copy(runner), request) => runner.turn(|turn| {
@@ -84,6 +91,7 @@ impl Instance {
             (Backend::Remote(remote), Request::Changes(Cursor { after, span, watch, .. })) => {
                 remote.call(Call::Watch { after, span }, None, Some(watch))
             }
+            (Backend::Remote(remote), Request::Queue(message)) => remote.queue(message),
             (Backend::Remote(_), request) => unreachable!("{request:?} needs a copy"),
         }
     }
@@ -141,13 +149,18 @@ impl Instance {
     /// The first attempt of a new transaction, or the one that comes after `last`.
     pub(crate) fn next_attempt(&self, last: Option<Attempt>) -> Attempt {
         let id = TransactionId { time: self.next_time.fetch_add(1, Ordering::Relaxed), origin: self.me };
-        last.map_or(Attempt::new(id), |last| last.again(id))
+        last.map_or_else(|| Attempt::new(id).with_age(self.ages.next(&self.runtime)), |last| last.again(id))
     }
 
-    /// Gives later transactions ids above `time`. The store refuses those up to it as too old, which happens to
-    /// unused ids if somebody once asked for the outcome of a higher one.
-    pub(crate) fn skip_ids_up_to(&self, time: u64) {
-        self.next_time.fetch_max(time.saturating_add(1), Ordering::Relaxed);
+    /// A verdict as the result of a commit.
+    ///
+    /// The store refuses unused ids as too old, if somebody once asked for the outcome of a higher one. Later
+    /// transactions then get ids above that.
+    pub(crate) fn outcome_of(&self, verdict: Verdict, id: TransactionId) -> Result<(), Error> {
+        if let Verdict::Aborted(Some(Conflict::TooOld { time })) | Verdict::Forgotten(time) = verdict {
+            self.next_time.fetch_max(time.saturating_add(1), Ordering::Relaxed);
+        }
+        verdict.into_outcome(id)
     }
 
     /// Stops at once, without a word to the others.

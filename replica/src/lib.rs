@@ -30,6 +30,7 @@
 
 mod backup;
 mod builder;
+mod counter;
 mod executor;
 mod garbage;
 mod host;
@@ -39,6 +40,7 @@ pub mod internal;
 mod limits;
 mod participant;
 mod protocol;
+mod queue;
 mod raft;
 mod remote;
 mod replica;
@@ -53,8 +55,9 @@ mod watch;
 
 pub use backup::Backup;
 pub use builder::Builder;
-pub use limits::MAX_TRANSACTION;
+pub use limits::{DEFAULT_QUOTA, MAX_TRANSACTION};
 pub use replica::Replica;
+pub use state::Counter;
 pub use status::Status;
 pub use table::{ReplicatedTable, TableWatch};
 pub use transaction::Transaction;

@@ -10,6 +10,9 @@ use serde::Serialize;
 /// its table's name and a few bytes. A transaction that writes nothing sends nothing.
 pub const MAX_TRANSACTION: usize = 4 << 20;
 
+/// The [quota](crate::Builder::quota) of a store unless another is set: 4 GiB.
+pub const DEFAULT_QUOTA: u64 = 4 << 30;
+
 /// The pause between two slices of long work. It ends the present step, so that heartbeats and requests are
 /// handled before the work goes on.
 pub(crate) const SLICE_PAUSE: Duration = Duration::from_micros(20);
@@ -28,6 +31,8 @@ pub(crate) struct Tuning {
     pub(crate) timeout: Duration,
     /// The bytes of memory for the past revisions that watches read.
     pub(crate) history: usize,
+    /// The size past which the data may not grow, while this node leads.
+    pub(crate) quota: u64,
     /// The size in bytes at which a message, a proposal or a chunk of a snapshot is full.
     pub(crate) chunk: usize,
     /// No snapshot is taken until the entries since the last one take this many bytes of memory.
@@ -47,6 +52,7 @@ impl Default for Tuning {
             failover: Duration::from_secs(1),
             timeout: Duration::from_secs(5),
             history: 32 << 20,
+            quota: DEFAULT_QUOTA,
             chunk: 256 << 10,
             compact_at: 16 << 20,
             spare_entries: 64,
@@ -60,6 +66,11 @@ impl Tuning {
     /// The same with tiny sizes, so that a short test takes many snapshots, each of many chunks.
     pub(crate) fn with_small_limits(self) -> Self {
         Self { chunk: 300, compact_at: 1500, spare_entries: 2, max_writing: 2048, slice: 8, ..self }
+    }
+
+    /// The most memory that the [spare entries](Self::spare_entries) may take.
+    pub(crate) fn spare_bytes(&self) -> usize {
+        (self.compact_at / 4).max(4096)
     }
 
     /// The time between a leader's heartbeats.

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use entente_core::Member;
 use entente_txn::commit::{self, Fault, Nesting, Outcome, Part, Participant};
-use entente_txn::internal::DecisionLog;
-use entente_txn::{Error, TransactionId, Vote};
+use entente_txn::internal::{DecisionLog, wall_age_of};
+use entente_txn::{Attempt, Error, TransactionId, Vote};
 use parking_lot::Mutex;
 
 use crate::instance::Instance;
@@ -36,7 +36,10 @@ impl Branches {
         txn: &'a mut commit::Transaction,
         instance: &Arc<Instance>,
     ) -> Result<&'a mut Transaction, Error> {
-        let begin = |attempt| Branch(Transaction::new(instance.clone(), attempt, Mode::Part), self.clone());
+        let age = wall_age_of(txn);
+        let begin = |attempt: Attempt| {
+            Branch(Transaction::new(instance.clone(), attempt.with_age(age), Mode::Part), self.clone())
+        };
         Ok(&mut txn.part(NAME, begin)?.0)
     }
 
@@ -154,7 +157,7 @@ impl Participant for Attached {
         Ok(match self.instance.submit(Command::Recall(id)).await? {
             Verdict::Done => Outcome::Committed,
             Verdict::Aborted(_) | Verdict::Recalled | Verdict::Prepared => Outcome::Aborted,
-            Verdict::Forgotten(_) => Outcome::Unknown,
+            _ => Outcome::Unknown,
         })
     }
 }

@@ -48,7 +48,7 @@ impl Replica {
         Transaction::new(self.instance.clone(), self.instance.next_attempt(last), mode)
     }
 
-    fn retries(&self) -> Retries<'_> {
+    pub(crate) fn retries(&self) -> Retries<'_> {
         Retries { runtime: &self.instance.runtime, limit: None }
     }
 

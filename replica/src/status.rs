@@ -35,6 +35,10 @@ pub struct Status {
     pub skewed: BTreeSet<NodeId>,
     /// The revision of this node's copy.
     pub revision: u64,
+    /// The size of the data in bytes, counted as [a node's own store](entente_txn::Store::size) counts it.
+    pub size: u64,
+    /// The size past which commits may not make the data grow.
+    pub quota: u64,
 }
 
 impl fmt::Display for Status {

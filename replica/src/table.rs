@@ -13,8 +13,8 @@ use crate::watch::{Change, Watch, WatchError};
 
 /// A [`Table`] of the replicated store, for the calls that need no transaction. See [`Replica::table`].
 pub struct ReplicatedTable<'a, K, V> {
-    replica: Replica,
-    table: Table<'a, K, V>,
+    pub(crate) replica: Replica,
+    pub(crate) table: Table<'a, K, V>,
 }
 
 /// A [`Watch`] that gives keys and values with the types of their [`Table`].
@@ -26,7 +26,8 @@ pub struct TableWatch<'a, K, V> {
 }
 
 impl Replica {
-    /// The typed forms of [`watch`](Self::watch) and [`compare_and_set`](Self::compare_and_set).
+    /// The typed forms of [`watch`](Self::watch) and [`compare_and_set`](Self::compare_and_set), and the
+    /// atomic [`add`](ReplicatedTable::add).
     pub fn table<'a, K, V>(&self, table: Table<'a, K, V>) -> ReplicatedTable<'a, K, V> {
         ReplicatedTable { replica: self.clone(), table }
     }

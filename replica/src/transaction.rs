@@ -18,6 +18,7 @@ use crate::host::PendingResponse;
 use crate::instance::{Instance, data_of};
 use crate::limits::{MAX_TRANSACTION, encoded_size};
 use crate::protocol::Request;
+use crate::queue::Turns;
 use crate::remote::Reader;
 use crate::state::{Command, Data, Footprint, Reads, Row, Verdict, first_in};
 
@@ -41,6 +42,9 @@ pub(crate) enum Mode {
 ///
 /// Its first read waits for a round trip to a majority, and all its reads see the revision that this
 /// found. It holds no lock, and its writes stay with it until it commits.
+///
+/// [`get_for_update`](Operations::get_for_update) first waits for those that claimed the key before, on any node,
+/// to end. It then moves on to the latest revision, if all that it has read so far is the same there.
 #[must_use = "a transaction that is dropped aborts"]
 pub struct Transaction {
     instance: Arc<Instance>,
@@ -58,6 +62,11 @@ pub struct Transaction {
     pub(crate) failure: Option<Error>,
     /// Whether an earlier attempt may have left a reservation, which this one must use or release.
     reserved: bool,
+    turns: Option<Box<Turns>>,
+    /// Whether it has had a turn since it took its revision, which may therefore lack the last holder's commit.
+    is_behind: bool,
+    /// Whether it must stay at its revision: the user has been told it, or what it has read has changed since.
+    is_pinned: bool,
 }
 
 pub(crate) fn check_size(size: usize) -> Result<(), Error> {
@@ -70,7 +79,9 @@ impl Verdict {
     pub(crate) fn into_outcome(self, id: TransactionId) -> Result<(), Error> {
         let unknown = |cause: &str| Err(Error::Unknown { id, cause: cause.into() });
         match self {
-            Self::Done => Ok(()),
+            Self::Done | Self::Sum(_) => Ok(()),
+            Self::NoSum(why) => Err(Error::Invalid(why)),
+            Self::OverQuota { size, quota } => Err(Error::QuotaExceeded { size, quota }),
             Self::Aborted(why) => Err(why.unwrap_or(Conflict::Stale { key: "a key".into() }).into()),
             Self::Recalled => {
                 Err(Conflict::Outside("its outcome was asked for before it had one".into()).into())
@@ -97,6 +108,9 @@ impl Transaction {
             writes,
             failure: None,
             reserved,
+            turns: None,
+            is_behind: false,
+            is_pinned: false,
         }
     }
 
@@ -113,11 +127,12 @@ impl Transaction {
 
     /// [`revision`](Self::revision) as a future.
     pub async fn revision_async(&mut self) -> Result<u64, Error> {
+        self.cancel();
+        self.is_pinned = true;
         let Some(reader) = &self.reader else {
             return poll_fn(|cx| self.poll_data(cx, None).map_ok(|data| data.revision)).await;
         };
         if !reader.has_read {
-            self.cancel();
             Cancelling(self).fetch(None).await?;
         }
         self.reader.iter_mut().for_each(|reader| reader.is_pinned = true);
@@ -155,14 +170,11 @@ impl Transaction {
         } else {
             self.check().map(|()| None)
         };
-        let instance = self.instance.clone();
+        let (instance, turns) = (self.instance.clone(), self.turns.take());
         let outcome = async move {
+            let _kept_until_the_verdict = turns;
             let Some(verdict) = sent? else { return Ok(()) };
-            let verdict = verdict.await?;
-            if let Verdict::Aborted(Some(Conflict::TooOld { time })) | Verdict::Forgotten(time) = verdict {
-                instance.skip_ids_up_to(time);
-            }
-            verdict.into_outcome(attempt.id)
+            instance.outcome_of(verdict.await?, attempt.id)
         };
         async move { record_commit("entente_replica_commit_seconds", stopwatch, outcome.await) }
     }
@@ -216,6 +228,36 @@ impl Transaction {
         Poll::Ready(self.data.as_ref().ok_or(Error::Closed))
     }
 
+    /// Waits for its turn on a key, and for a revision that has what the last holder wrote.
+    ///
+    /// One that can't move on to that revision would hold the queue up for a commit that fails. It takes no turn,
+    /// and fails only at that commit, which is what earns a reservation.
+    fn poll_claim(&mut self, cx: &mut Context<'_>, key: &Key) -> Polled<()> {
+        if self.is_pinned || self.reads.keys.contains_key(key) {
+            return Poll::Ready(Ok(()));
+        }
+        let begin = || Box::new(Turns::new(self.instance.clone(), self.attempt, self.mode == Mode::Part));
+        self.is_behind |= ready!(self.turns.get_or_insert_with(begin).poll(cx, key))?;
+        if self.is_behind && !ready!(self.poll_catch_up(cx))? {
+            (self.is_pinned, self.turns) = (true, None);
+        }
+        self.is_behind = false;
+        Poll::Ready(Ok(()))
+    }
+
+    /// Moves on to the latest revision. It gives `false` if what it has read has changed there.
+    fn poll_catch_up(&mut self, cx: &mut Context<'_>) -> Polled<bool> {
+        if let Some(reader) = &mut self.reader {
+            return reader.poll_catch_up(cx, &mut self.reads);
+        } else if self.data.is_none() {
+            return Poll::Ready(Ok(true));
+        }
+        let pending = self.pending.get_or_insert_with(|| self.instance.request(Request::Fresh));
+        let response = ready!(pending.poll_unpin(cx));
+        self.pending = None;
+        Poll::Ready(Ok(self.move_to(data_of(response)?).is_ok()))
+    }
+
     /// Ends it with the error of a read.
     fn fail(&mut self, error: Error) -> Error {
         let error = match error {
@@ -224,6 +266,7 @@ impl Transaction {
             }
             error => error,
         };
+        self.turns = None;
         self.failure.insert(error).clone()
     }
 
@@ -267,8 +310,10 @@ impl Transaction {
     /// Goes on to read from a later revision, unless what it has read so far has changed there.
     fn move_to(&mut self, data: Data) -> Result<(), Error> {
         let so_far = Footprint { reads: mem::take(&mut self.reads), ..Footprint::default() };
-        data.conflict(&so_far).map_or(Ok(()), Err)?;
-        self.reads = Reads { revision: data.revision, ..so_far.reads };
+        let conflict = data.conflict(&so_far);
+        self.reads = so_far.reads;
+        conflict.map_or(Ok(()), Err)?;
+        self.reads.revision = data.revision;
         self.data = Some(data);
         Ok(())
     }
@@ -307,6 +352,20 @@ impl PollOperations for Transaction {
         Poll::Ready(Ok(value))
     }
 
+    fn poll_get_for_update(
+        &mut self,
+        cx: &mut Context<'_>,
+        table: &str,
+        key: &[u8],
+    ) -> Polled<Option<Vec<u8>>> {
+        self.check()?;
+        let claimed = Key::new(table, key)?;
+        if matches!(self.mode, Mode::ReadWrite | Mode::Part) && !self.writes.set.contains_key(&claimed) {
+            ready!(self.poll_claim(cx, &claimed)).map_err(|error| self.fail(error))?;
+        }
+        self.poll_get(cx, table, key)
+    }
+
     fn poll_write(
         &mut self,
         _: &mut Context<'_>,
@@ -339,6 +398,7 @@ impl PollOperations for Transaction {
 
     fn cancel(&mut self) {
         self.pending = None;
+        self.turns.take_if(|turns| turns.is_waiting());
         self.reader.iter_mut().for_each(|reader| reader.cancel());
     }
 }
@@ -350,8 +410,8 @@ impl Retryable for Transaction {
         self.attempt
     }
 
-    fn has_conflict(&self) -> bool {
-        self.failure.as_ref().is_some_and(Error::is_conflict)
+    fn ended_by(&self) -> Option<Error> {
+        self.failure.clone()
     }
 
     fn finish(self, _: Caller) -> impl Future<Output = Result<(), Error>> + Send {
@@ -361,7 +421,7 @@ impl Retryable for Transaction {
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        if self.reserved && !self.has_conflict() {
+        if self.reserved && !self.failure.as_ref().is_some_and(Error::is_conflict) {
             drop(self.instance.submit(Command::Release(self.attempt.age)));
         }
     }

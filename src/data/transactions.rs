@@ -6,6 +6,7 @@
 use entente_txn::commit::{self, Coordinator, Outcome, Participant, Transaction};
 use entente_txn::{Concurrency, Error, Store, TransactionId};
 
+use crate::locks::owner::Owner;
 use crate::node::Node;
 use crate::node::builder::Builder;
 
@@ -36,8 +37,8 @@ impl Builder {
 
 /// Transactions. Every node has a store, and a transaction can use any of them.
 impl Node {
-    /// Runs `body` in a transaction and commits it, on every node that it used or on none. After a conflict
-    /// or a deadlock it runs `body` again. An error from `body` aborts it.
+    /// Runs `body` in a transaction and commits it, on every node that it used or on none. After a conflict,
+    /// such as a deadlock among keys, it runs `body` again. An error from `body` aborts it.
     ///
     /// ```
     /// use entente::{Node, Operations};
@@ -104,5 +105,46 @@ impl Node {
     /// This node's end of two-phase commit, which lists what is in doubt or half done, and can force a decision.
     pub fn coordinator(&self) -> &Coordinator {
         &self.parts().coordinator
+    }
+}
+
+/// Transactions that are part of an owner's work, so that a deadlock through its keys and its locks is found.
+impl Owner {
+    /// Like [`Node::transact`], for this owner.
+    ///
+    /// If a cycle runs through locks and keys, one of its owners gets [`Deadlock`](crate::Error::Deadlock) from
+    /// the call in which it waits. `body` is not run again for that, since the owner must first let go of what it
+    /// holds. It is never an owner whose commit has begun, unless the cycle has no other.
+    ///
+    /// ```
+    /// use entente::{Error, Node, Operations};
+    ///
+    /// let cluster = Node::local_cluster(2)?;
+    /// let job = cluster[0].owner().named("invoice 17");
+    /// job.transact(|txn| {
+    ///     let last = txn.on(2).get_for_update("numbers", "invoice")?;
+    ///     let _printer = job.lock("printer")?;
+    ///     Ok::<_, Error>(txn.on(2).put("numbers", "invoice", last.map_or("1", |_| "2"))?)
+    /// })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn transact<T, E: From<Error>>(
+        &self,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.node.parts().commit().transact(&self.handle(), body)
+    }
+
+    /// [`transact`](Self::transact) as a future, like [`Node::transact_async`].
+    pub async fn transact_async<T, E: From<Error>>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
+    ) -> Result<T, E> {
+        self.node.parts().commit().transact_async(&self.handle(), body).await
+    }
+
+    /// Like [`Node::begin`], for this owner.
+    pub fn begin(&self) -> Transaction {
+        self.node.parts().commit().begin(&self.handle())
     }
 }

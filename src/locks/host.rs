@@ -115,7 +115,7 @@ impl LockHost {
                 }
                 return;
             }
-            Event::Locks(_) => return,
+            Event::Locks(_) | Event::ForTransactions(..) => return,
         };
         // A grant to a waiter that has gone is dropped: its release is on the way.
         if let Some(outcome) = self.waiting.answer(&ticket, outcome, after) {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use entente_deadlock::Standing;
+use entente_txn::internal::OwnerHandle;
 use parking_lot::Mutex;
 
 use super::acquire::{Acquiring, LockRequest, SharedProfile};
@@ -15,7 +16,8 @@ use crate::node::Node;
 
 const MAX_LABEL: usize = 128;
 
-/// One piece of work that takes several locks. Its clones are the same owner.
+/// One piece of work that takes several locks, or takes locks and [runs transactions](Self::transact). Its
+/// clones are the same owner.
 ///
 /// Under async a thread says nothing of who waits for whom, so an owner does. A lock taken straight
 /// from a [`Node`] is its own owner.
@@ -84,6 +86,10 @@ impl Owner {
     /// next request on: 0 unless set.
     pub fn set_work(&self, work: u64) {
         self.profile.lock().standing.work = work;
+    }
+
+    pub(crate) fn handle(&self) -> OwnerHandle {
+        OwnerHandle { id: self.id, profile: self.profile.clone() }
     }
 
     /// Its number, which is unique within this incarnation of its node.

@@ -9,6 +9,7 @@ use entente_core::wait::{After, Watch};
 use entente_core::{Host, NodeId, StorageError};
 use entente_election::AnyElection;
 use entente_election::views::{Event, Views};
+use entente_txn::internal::Bridge;
 
 use crate::cluster::host::ClusterHost;
 use crate::error::Error;
@@ -22,6 +23,7 @@ pub(crate) struct NodeHost {
     pub(super) id: NodeId,
     pub(crate) locks: LockHost,
     pub(crate) cluster: ClusterHost,
+    pub(super) transactions: Bridge,
     pub(super) lease: Arc<Watch<Duration>>,
     /// Why the node has stopped serving.
     pub(crate) stopped: Option<Error>,
@@ -47,6 +49,10 @@ impl Host<Stack> for NodeHost {
     fn on_event(&mut self, event: Event<detector::Event>, after: &mut After) {
         match event {
             _ if self.stopped.is_some() => {}
+            Event::Service(detector::Event::ForTransactions(from, message)) => {
+                let transactions = self.transactions.clone();
+                after.run(move || transactions.deliver(from, *message));
+            }
             Event::Service(event) => self.locks.on_event(event, after),
             Event::Leased(until) => self.locks.extend_lease(until),
             Event::Lapsed => self.locks.end_lease(after),

@@ -44,7 +44,7 @@ pub(crate) struct Parts {
 }
 
 impl Parts {
-    pub(super) fn commit(&self) -> CoordinatorControl {
+    pub(crate) fn commit(&self) -> CoordinatorControl {
         CoordinatorControl::of(&self.coordinator)
     }
 

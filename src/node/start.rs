@@ -17,7 +17,7 @@ use entente_election::views::{self, MAX_VOTERS, Views};
 use entente_io::{FileStorage, LocalNetwork, MemoryStorage};
 use entente_mutex_algos::locks::ALGORITHM_SETTING;
 use entente_mutex_algos::{Algorithm, Locks};
-use entente_txn::internal::{NodeSetup, start_coordinator};
+use entente_txn::internal::{Callers, CoordinatorControl, NodeSetup, start_coordinator};
 
 use super::builder::{Builder, Place};
 use super::host::{NodeHost, Stack};
@@ -160,7 +160,10 @@ impl Builder {
         voters: &BTreeSet<NodeId>,
         storage: &dyn Storage,
     ) -> Result<u64, Error> {
-        let (me, stack) = (Member { id: self.id, incarnation: Incarnation(0) }, self.stack(config.clone()));
+        let (me, stack) = (
+            Member { id: self.id, incarnation: Incarnation(0) },
+            self.stack(config.clone(), Callers::default()),
+        );
         let (driver, _log) = Driver::open(me, stack, self.settings(config), MIN_PACKET, storage, VIEWS_LOG)?;
         let stored = driver.protocol();
         if let Some(other) = stored.other_voters() {
@@ -172,9 +175,10 @@ impl Builder {
         Ok(stored.epoch())
     }
 
-    fn stack(&self, config: views::Config) -> Stack {
+    fn stack(&self, config: views::Config, callers: Callers) -> Stack {
         let locks = Locks::new(self.algorithm.clone(), self.locks);
-        Views::new(config, self.election.clone(), Detector::new(locks, self.victim, self.detect_deadlocks))
+        let detector = Detector::new(locks, self.victim, self.detect_deadlocks).with_callers(callers);
+        Views::new(config, self.election.clone(), detector)
     }
 
     /// What every node of the cluster must agree on. A client is told all but the name.
@@ -208,7 +212,8 @@ impl Builder {
             config = replica.state().into_iter().fold(config, views::Config::replica);
         }
         let (cluster, timeout) = (self.cluster.clone(), commit_timeout(lease));
-        let setup = NodeSetup { id, cluster, timeout, diskless, runtime: runtime.clone() };
+        let setup =
+            NodeSetup { id, cluster, timeout, diskless, victim: self.victim, runtime: runtime.clone() };
         let coordinator =
             start_coordinator(coordinator, setup, multiplexer.channel(COMMIT_CHANNEL), storage.clone())?;
 
@@ -219,10 +224,12 @@ impl Builder {
         let settings = self.settings(&config);
         let (incarnation, lease) = (Incarnation(runtime.random()), Arc::new(Watch::new(lease)));
         let (membership, stopping) = (Arc::new(Watch::new(Default::default())), Arc::new(Watch::new(None)));
+        let bridge = CoordinatorControl::of(&coordinator).bridge();
         let host = NodeHost {
             id,
             locks: LockHost::new(id, runtime.clone()),
             cluster: ClusterHost::new(multiplexer.clone(), incarnation, membership.clone()),
+            transactions: bridge.clone(),
             lease: lease.clone(),
             stopped: None,
             stopping: stopping.clone(),
@@ -230,7 +237,14 @@ impl Builder {
         };
         let environment = Environment::on(runtime.clone(), id, channel, &*storage).incarnation(incarnation);
         let environment = environment.log(VIEWS_LOG).settings(settings.clone());
-        let views = Runner::start(self.stack(config.settings(settings)), host, environment)?;
+        let views =
+            Runner::start(self.stack(config.settings(settings), bridge.callers.clone()), host, environment)?;
+        let carrier = views.downgrade();
+        bridge.connect(move |to, message| {
+            carrier.turn(|turn| {
+                turn.request(views::Request::Service(detector::Request::Carry(to, Box::new(message))))
+            });
+        });
 
         let parts = Arc::new(Parts {
             id,

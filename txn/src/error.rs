@@ -4,7 +4,7 @@ use std::task::Poll;
 
 use entente_core::StorageError;
 use entente_core::internal::measure::Stopwatch;
-use entente_deadlock::Reason;
+use entente_deadlock::{Deadlock, Reason};
 use serde::{Deserialize, Serialize};
 
 use crate::TransactionId;
@@ -23,6 +23,10 @@ pub enum Error {
     /// It gave way to another transaction, and a retry may succeed.
     #[error("the transaction was aborted and may be retried: {0}")]
     Conflict(Box<Conflict>),
+    /// It was aborted to end a deadlock that a retry would meet again. The cycle runs through something that its
+    /// caller holds: a lock of its owner's, or a transaction that it was begun inside of. Let go of that first.
+    #[error(transparent)]
+    Deadlock(Deadlock),
     /// One call took longer than the timeout. On a lone store it was waiting for another transaction. In a
     /// distributed one it may have been waiting for a node or a database instead.
     #[error("the transaction timed out")]
@@ -44,6 +48,17 @@ pub enum Error {
         size: usize,
         /// The most that is allowed.
         limit: usize,
+    },
+    /// The commit would make the data grow past the store's quota, and has aborted. Reads go on, and so do
+    /// commits that delete or that add nothing.
+    #[error(
+        "the store would hold {size} bytes, and its quota is {quota}: delete some rows, or raise `quota`"
+    )]
+    QuotaExceeded {
+        /// What the data would have come to.
+        size: u64,
+        /// The most that is allowed.
+        quota: u64,
     },
     /// The call breaks a rule, which the text names.
     #[error("{0}")]

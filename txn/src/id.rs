@@ -60,7 +60,7 @@ impl FromStr for TransactionId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Attempt {
-    /// The id of the first try.
+    /// What gives it its age in every try. It is the id of the first, unless it was [set](Self::with_age).
     pub age: TransactionId,
     /// The id and timestamp of this one.
     pub id: TransactionId,
@@ -76,6 +76,12 @@ impl Attempt {
     /// A first try.
     pub const fn new(id: TransactionId) -> Self {
         Self { age: id, id, retries: 0 }
+    }
+
+    /// The same, with another age. No two transactions may have the same.
+    #[must_use]
+    pub const fn with_age(self, age: TransactionId) -> Self {
+        Self { age, ..self }
     }
 
     /// The next try, under a new id.

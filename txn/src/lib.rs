@@ -25,6 +25,7 @@
 
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
+mod ages;
 pub mod commit;
 mod error;
 mod id;
@@ -35,7 +36,7 @@ pub mod limits;
 mod recent_ids;
 mod store;
 
-pub use entente_deadlock::{Policy, Reason, Victim};
+pub use entente_deadlock::{Deadlock, Policy, Reason, Victim};
 pub use error::{Conflict, Error};
 pub use id::{Attempt, TransactionId};
 pub use kv::nested::Nested;

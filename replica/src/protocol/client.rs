@@ -30,7 +30,10 @@ fn resolve_forgotten(verdict: Verdict, item: &Item<Arc<Command>>) -> Verdict {
     match (verdict, &*item.payload) {
         (
             Verdict::Forgotten(time),
-            Command::Commit(..) | Command::Prepare(..) | Command::Decide { commit: true, .. },
+            Command::Commit(..)
+            | Command::Add(_)
+            | Command::Prepare(..)
+            | Command::Decide { commit: true, .. },
         ) if !item.in_doubt => Verdict::Aborted(Some(Conflict::TooOld { time })),
         (verdict, _) => verdict,
     }

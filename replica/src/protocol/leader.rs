@@ -41,21 +41,28 @@ impl Leader {
         &mut self,
         consensus: &Consensus,
         (from, id): (NodeId, CallId),
-        commands: Vec<Arc<Command>>,
+        mut commands: Vec<Arc<Command>>,
         now: Time,
     ) {
-        let Some(term) = consensus.term_as_leader().filter(|_| !consensus.log().journal.is_congested())
-        else {
+        let has_room = !consensus.log().journal.is_congested() && !consensus.log().is_full();
+        let Some(term) = consensus.term_as_leader().filter(|_| has_room) else {
             return self.decline(from, id);
         };
         // The count begins afresh in each term, since another leader may have counted the time in between.
         let since = self.counted.filter(|(of, _)| *of == term).map_or(now, |(_, until)| until);
         let elapsed = (now - since).as_millis() as u64;
         self.counted = Some((term, since + Duration::from_millis(elapsed)));
+        // Every node must refuse the same commits, so the quota goes through the log.
+        let quota = consensus.tuning.quota;
+        let sets_quota = consensus.applied().state.data.quota != Some(quota);
+        if sets_quota {
+            commands.insert(0, Arc::new(Command::SetQuota(quota)));
+        }
         let reply = self.replier(from, id);
         consensus.spawn(async move |raft| {
             let written = raft.client_write(Arc::new(Proposal { elapsed, commands })).await;
-            reply(written.map_or(Reply::Deposed, |written| Reply::Verdicts(written.data)));
+            let verdicts = written.map(|written| written.data.into_iter().skip(sets_quota.into()).collect());
+            reply(verdicts.map_or(Reply::Deposed, Reply::Verdicts));
         });
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::disk::DiskHealth;
+use crate::queue::{ToQueue, Turn};
 use crate::raft::{CallId, EncodedLogId, Rpc};
 use crate::remote::{FromGateway, ToGateway};
 use crate::state::{Command, Verdict};
@@ -24,6 +25,9 @@ pub(crate) enum Message {
     /// From a node with no copy. It is the only kind that a client may send.
     ToGateway(ToGateway),
     FromGateway(FromGateway),
+    /// To the leader, about its queues for keys.
+    ToQueue(ToQueue),
+    Turn(Turn),
 }
 
 /// A node says that it is there. It does so once a heartbeat, unless it is a voter that hears its leader and has
@@ -48,7 +52,7 @@ pub(crate) enum Reply {
     Verdicts(Vec<Verdict>),
     /// The reader may use its own copy once that has applied this entry.
     ReadFrom(EncodedLogId),
-    /// It did nothing, because it doesn't lead or its disk is behind.
+    /// It did nothing, because it doesn't lead its disk is behind or its log is full.
     Declined,
     /// It lost the lead meanwhile. The proposal may still commit.
     Deposed,

@@ -11,6 +11,7 @@
 //! | [`running`] | Hands each input to the parts below |
 //! | [`client`] | Sends this node's reads and commits to the leader, and answers the callers |
 //! | [`leader`] | Serves those of all nodes, while this one leads |
+//! | [`queueing`] | Passes the claims on keys to the [queues](crate::queue), and keeps those while this node leads |
 //! | [`founding`] | Begins a new store |
 //! | [`reconfiguration`] | Changes the members, and hands over the lead |
 //! | [`disk`], [`progress`] | Watch this node's disk and its copy |
@@ -25,6 +26,7 @@ mod leader;
 mod message;
 mod peers;
 mod progress;
+mod queueing;
 mod reconfiguration;
 mod replication;
 mod request;

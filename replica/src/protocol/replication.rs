@@ -8,6 +8,7 @@ use super::message::Message;
 use super::request::{Request, RequestId};
 use super::running::{Outer, Running};
 use crate::limits::Tuning;
+use crate::queue::{Asker, ToQueue};
 use crate::raft::{Consensus, Record, Recovery};
 use crate::remote::{FromGateway, Gateway, ToGateway};
 use crate::status::Status;
@@ -57,6 +58,16 @@ impl Replication {
         let Self::Running(running, gateway) = self else { return };
         if let ToGateway::Ping = message {
             cx.signal(from, Message::FromGateway(FromGateway::Pong(Some(running.report(cx.now())))));
+        } else if let ToGateway::ToQueue(message) = message {
+            gateway.hear(from, &running.consensus, cx.now());
+            return self.step(cx, |running, cx| match message {
+                ToQueue::Claim(claim) if claim.attempt.id.origin.id == from => {
+                    running.queueing.claims.claim(Asker::Proxy(from), claim, cx.now());
+                }
+                ToQueue::Leave(id) if id.origin.id == from => running.queueing.claims.leave(id),
+                ToQueue::Claim(claim) => running.queueing.claims.decline(Asker::Proxy(from), &claim),
+                ToQueue::Leave(_) => {}
+            });
         }
         match gateway.on_message(from, message, &running.consensus, cx) {
             Some((id, request)) => self.step(cx, |running, cx| running.on_request(id, request, cx)),
@@ -131,6 +142,9 @@ impl Protocol for Replication {
 
     fn on_timer(&mut self, timer: Timer, cx: &mut Context<'_, Self>) {
         if let (Timer::Tick, Self::Running(running, gateway)) = (&timer, &mut *self) {
+            // A silent proxy loses its turns long before the gateway drops its link.
+            let (me, since) = (cx.id(), running.consensus.tuning.failover);
+            running.queueing.claims.leave_all(|node| node != me && !gateway.has_heard(node, since, cx.now()));
             gateway.expire(&running.consensus, cx);
         }
         self.step(cx, |running, cx| running.on_timer(timer, cx));
@@ -138,6 +152,8 @@ impl Protocol for Replication {
 
     fn on_peer(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Context<'_, Self>) {
         let Self::Running(running, gateway) = self else { return };
+        // No answer may be sent to a client that is gone, since that would keep its link.
+        running.queueing.claims.forget(peer);
         match event {
             PeerEvent::Gap => gateway.reset(peer, &running.consensus),
             // A member that has restarted may have a copy now, and its link must then not expire as a proxy's.

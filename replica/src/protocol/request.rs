@@ -4,6 +4,7 @@ use entente_core::NodeId;
 use entente_txn::TransactionId;
 
 use super::cursor::{Advance, Cursor};
+use crate::queue::ToQueue;
 use crate::remote::Answer;
 use crate::state::{Command, Data, Roster, Verdict};
 
@@ -31,6 +32,8 @@ pub(crate) enum Request {
     },
     /// Sends a command through the log, and asks for its verdict.
     Submit(Command),
+    /// Claims a key and is answered when the transaction may go on, or gives up a transaction's claims.
+    Queue(ToQueue),
     /// Asks for the next revisions that write within a watch's range. It has no timeout.
     Changes(Cursor),
     /// Prepares to stop: hands the lead to another node if this one has it, and says goodbye if it is a learner.
@@ -44,6 +47,7 @@ pub(crate) enum Request {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is the answer to every first read, which a box would slow")]
 pub(crate) enum Response {
     Done,
     Data(Data),

@@ -13,10 +13,12 @@ use super::leader::Leader;
 use super::message::{Message, Presence};
 use super::peers::Peers;
 use super::progress::Tracker;
+use super::queueing::Queueing;
 use super::reconfiguration::{Reconfiguration, successor};
 use super::request::{Request, RequestId, Response};
 use super::waiters::Until;
 use crate::limits::Tuning;
+use crate::queue::{Asker, ToQueue};
 use crate::raft::{Consensus, Delivery, Record};
 use crate::remote::Report;
 use crate::state::{Command, Roster};
@@ -32,6 +34,7 @@ pub(crate) struct Running {
     pub(crate) consensus: Consensus,
     client: Client,
     leader: Leader,
+    pub(super) queueing: Queueing,
     peers: Peers,
     founding: Founding,
     reconfiguration: Reconfiguration,
@@ -54,6 +57,7 @@ impl Running {
             consensus,
             client: Client::new(tuning),
             leader: Leader::default(),
+            queueing: Queueing::default(),
             peers: Peers::new(tuning.failover),
             founding: Founding::new(plan, random, now),
             reconfiguration: Reconfiguration::new(now),
@@ -78,6 +82,7 @@ impl Running {
             }
         }
         self.client.flush(&self.consensus, cx);
+        self.queueing.flush(&self.consensus, cx);
         for (to, rpc, delivery) in self.consensus.network.outgoing() {
             match delivery {
                 Delivery::Ordered => cx.send_now(to, Message::Raft(rpc)),
@@ -119,6 +124,13 @@ impl Running {
             Request::Submit(command) => return self.client.submit(Some(id), command, now),
             Request::Fresh => return self.client.read(id, now),
             Request::Changes(cursor) => return self.client.watch(id, cursor, &self.consensus, now),
+            Request::Queue(ToQueue::Claim(claim)) => {
+                return self.queueing.claims.claim(Asker::User(id), claim, now);
+            }
+            Request::Queue(ToQueue::Leave(transaction)) => {
+                self.queueing.claims.leave(transaction);
+                None
+            }
             Request::Stale => Some((tuning.timeout, Until::HasCopy)),
             Request::Resolved { id, briefly: true } => Some((tuning.heartbeat(), Until::Resolved(id))),
             Request::Resolved { id, briefly: false } => Some((tuning.timeout, Until::Resolved(id))),
@@ -161,6 +173,8 @@ impl Running {
             }
             Message::ReadIndex(id) => self.leader.on_read_index(&self.consensus, from, id),
             Message::Reply(id, reply) => self.client.on_reply(&self.consensus, (from, id), reply, cx),
+            Message::ToQueue(message) => self.queueing.on_message(&self.consensus, from, message, cx.now()),
+            Message::Turn(turn) => self.queueing.claims.on_turn(turn),
             Message::Leaving => self.peers.on_leaving(from, cx.now()),
             Message::ToGateway(_) | Message::FromGateway(_) => {}
         }
@@ -181,6 +195,7 @@ impl Running {
     pub(super) fn on_link_reset(&mut self, peer: NodeId, cx: &mut Context<'_, impl Outer>) {
         self.consensus.network.fail_calls(peer);
         self.client.resend_if(|leader| leader.node == peer);
+        self.queueing.on_link_reset(peer, cx.now());
         self.peers.forget(peer);
         self.announce(peer, cx);
     }
@@ -207,6 +222,7 @@ impl Running {
             self.audience(now).into_iter().for_each(|peer| self.announce(peer, cx));
         }
         self.report_progress(cx);
+        self.queueing.tick(&self.consensus, self.tracker.is_current(&self.consensus, now), now);
     }
 
     /// Gives up the lead if this node's disk is overdue, and keeps it from standing again until the disk works.
@@ -348,11 +364,11 @@ impl Running {
 
     /// What this node tells a proxy of itself.
     pub(super) fn report(&self, now: Time) -> Report {
-        let Status { founded, leader, voters, revision, .. } = self.status();
+        let Status { founded, leader, voters, revision, size, quota, .. } = self.status();
         let (Tuning { failover, timeout, .. }, applied) = (self.consensus.tuning, self.consensus.applied());
         let (has_data, turn) = (applied.last.is_some(), applied.state.data.outcomes.turn());
         let serving = self.tracker.is_current(&self.consensus, now);
-        Report { has_data, serving, founded, leader, voters, revision, turn, failover, timeout }
+        Report { has_data, serving, founded, leader, voters, revision, size, quota, turn, failover, timeout }
     }
 
     pub(super) fn status(&self) -> Status {
@@ -374,6 +390,7 @@ impl Running {
         let has_its_seat =
             consensus.applied().membership.voter_ids().filter(|voter| voter.node == me.node).eq([me]);
         let is_silent = |node: &NodeId| listens && *node != me.node && !consensus.network.hears(*node);
+        let data = &consensus.applied().state.data;
         Status {
             has_copy: true,
             through: None,
@@ -385,7 +402,9 @@ impl Running {
             dissenting: holding_up(&|peer, (presence, _)| founding.dissents(peer, presence)),
             skewed: holding_up(&|_, it| founding.is_skewed(it)),
             voters,
-            revision: consensus.applied().state.data.revision,
+            revision: data.revision,
+            size: data.rows.size(),
+            quota: data.quota.unwrap_or(consensus.tuning.quota),
         }
     }
 }

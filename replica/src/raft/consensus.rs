@@ -8,6 +8,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{Config, SnapshotPolicy};
 use parking_lot::MutexGuard;
 
+use super::compaction::Compaction;
 use super::log::Log;
 use super::machine::{Applied, Raft, StateMachine};
 use super::network::Network;
@@ -45,6 +46,7 @@ pub(crate) struct Consensus {
     raft: Raft,
     machine: StateMachine,
     server: Server,
+    compaction: Compaction,
     /// The latest term in which this node has handed the lead to another.
     resigned: Option<u64>,
 }
@@ -99,7 +101,19 @@ impl Consensus {
         let raft = built.get().ok_or("its log can't be replayed")?.clone()?;
         machine.start_slicing();
         let server = Server::new(raft.clone(), machine.log.clone());
-        Ok(Self { me, tuning, network, contact: None, executor, raft, machine, server, resigned: None })
+        let compaction = Compaction::default();
+        Ok(Self {
+            me,
+            tuning,
+            network,
+            contact: None,
+            executor,
+            raft,
+            machine,
+            server,
+            compaction,
+            resigned: None,
+        })
     }
 
     pub(crate) fn log(&self) -> &Log {
@@ -123,6 +137,11 @@ impl Consensus {
     /// Runs the tasks until all of them wait. An error says why Raft has stopped for good.
     pub(crate) fn run(&mut self, now: Time) -> Result<(), String> {
         self.executor.run(now)?;
+        let mut compaction = std::mem::take(&mut self.compaction);
+        if compaction.advance(self, now) {
+            self.executor.run(now)?;
+        }
+        self.compaction = compaction;
         self.metrics(|metrics| metrics.running_state.as_ref().copied().map_err(ToString::to_string))
     }
 
@@ -189,13 +208,26 @@ impl Consensus {
         }
     }
 
-    /// Gives up on silent peers, and starts a snapshot if one is due. It is called once a heartbeat.
+    /// Gives up on silent peers. It is called once a heartbeat.
     pub(crate) fn tick(&mut self, now: Time) {
         self.network.tick(now);
         self.server.retain_transfers(|peer| self.network.hears(peer));
-        if self.log().needs_snapshot() && self.log().journal.writing_for(now) < self.tuning.failover {
-            self.spawn(async move |raft| drop(raft.trigger().snapshot().await));
-        }
+    }
+
+    /// Fails what is being sent to the followers that lack the entry at `index`, and ends their pauses. openraft
+    /// then no longer keeps the log for them.
+    pub(super) fn give_up_on_followers_before(&self, index: Option<u64>) {
+        let behind = self.followers_before(index);
+        behind.iter().for_each(|follower| self.network.fail_appends(follower.node));
+        self.spawn(async move |raft| drop(raft.trigger().reset_backoff(behind).await));
+    }
+
+    /// The followers that lack the entry at `index`, if this node leads.
+    pub(super) fn followers_before(&self, index: Option<u64>) -> Vec<Identity> {
+        self.metrics(|metrics| {
+            let followers = metrics.replication.iter().flatten();
+            followers.filter(|(_, matched)| matched.map(|it| it.index) < index).map(|(it, _)| *it).collect()
+        })
     }
 
     /// Founds a group with these voters, and starts an election. The store begins with `restored`, or empty.

@@ -96,6 +96,12 @@ impl Journal {
         self.backlog.lock().waiting_size > self.max_writing
     }
 
+    /// Whether records wait for room in the driver.
+    pub(super) fn is_backed_up(&self) -> bool {
+        let backlog = self.backlog.lock();
+        backlog.waiting_size + backlog.writing_size >= self.max_writing
+    }
+
     /// How long the disk has been busy with its present write, or zero if it has none.
     pub(crate) fn writing_for(&self, now: Time) -> Duration {
         let backlog = self.backlog.lock();

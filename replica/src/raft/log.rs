@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 use std::{io, mem};
 
 use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::type_config::TypeConfigExt;
 use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader};
 use parking_lot::Mutex;
 
 use super::journal::{Journal, Record};
 use super::types::{Entry, Identity, LogId, Snapshot, Types, Vote};
 use crate::garbage::Garbage;
-use crate::limits::Tuning;
+use crate::limits::{SLICE_PAUSE, Tuning};
 use crate::state::{Command, chunks};
 
 /// The entries in memory, and what else Raft keeps durably.
@@ -21,33 +22,36 @@ use crate::state::{Command, chunks};
 pub(super) struct Entries {
     pub(super) identity: Option<Identity>,
     pub(super) vote: Option<Vote>,
-    /// Each entry with its encoded size.
-    pub(super) by_index: BTreeMap<u64, (Entry, usize)>,
+    pub(super) by_index: BTreeMap<u64, Stored>,
     /// The last entry that was dropped because a snapshot covers it.
     pub(super) purged: Option<LogId>,
     pub(super) committed: Option<LogId>,
-    pub(super) grown: Growth,
-    /// The bytes that the last snapshot takes on the disk.
-    pub(super) snapshot_size: usize,
+    /// The memory of all the entries that it has ever had.
+    appended: usize,
+    is_writing_snapshot: bool,
+    /// Whether it [must not grow](super::compaction) until that snapshot is written.
+    is_full: bool,
 }
 
-/// The bytes that were appended since the last snapshot began.
-#[derive(Default)]
-pub(super) struct Growth {
-    on_disk: usize,
-    /// An estimate. A small transaction takes ten times its size, most of it in the nodes of B-trees.
-    in_memory: usize,
+pub(super) struct Stored {
+    pub(super) entry: Entry,
+    /// Its encoded size.
+    size: usize,
+    /// Where it would lie if the entries were laid end to end, each as long as the memory that it takes.
+    extent: Range<u64>,
 }
 
-impl Growth {
-    pub(super) fn add(&mut self, entry: &Entry, size: usize) {
-        let commands = match &entry.payload {
-            EntryPayload::Normal(proposal) => proposal.commands.len(),
-            _ => 0,
-        };
-        self.on_disk += size;
-        self.in_memory += size + 1024 * commands;
-    }
+/// An estimate of the memory that an entry takes, given its encoded size. A small transaction takes ten times
+/// that size, most of it in the nodes of B-trees.
+fn memory_of(entry: &Entry, size: usize) -> usize {
+    let EntryPayload::Normal(proposal) = &entry.payload else { return size };
+    let overhead = |command: &Arc<Command>| match &**command {
+        Command::Commit(_, it) | Command::Prepare(_, it) => {
+            1280 + 128 * (it.writes.len() + it.reads.keys.len() + it.reads.spans.len())
+        }
+        _ => 256,
+    };
+    size + 512 + proposal.commands.iter().map(overhead).sum::<usize>()
 }
 
 impl Entries {
@@ -56,12 +60,16 @@ impl Entries {
     }
 
     pub(super) fn insert(&mut self, entry: Entry, size: usize) {
-        self.grown.add(&entry, size);
-        self.by_index.insert(entry.log_id.index, (entry, size));
+        let index = entry.log_id.index;
+        let start = self.by_index.range(..index).next_back().map_or(0, |(_, before)| before.extent.end);
+        let memory = memory_of(&entry, size);
+        let extent = start..start + memory as u64;
+        self.appended = self.appended.wrapping_add(memory);
+        self.by_index.insert(index, Stored { entry, size, extent });
     }
 
     /// Takes out the entries up to `last`, and gives them.
-    pub(super) fn purge(&mut self, last: LogId) -> BTreeMap<u64, (Entry, usize)> {
+    pub(super) fn purge(&mut self, last: LogId) -> BTreeMap<u64, Stored> {
         self.purged = self.purged.max(Some(last));
         let mut kept = self.by_index.split_off(&last.index);
         kept.remove(&last.index);
@@ -99,46 +107,85 @@ impl Log {
 
     /// Whether any entry after `last` has a roster.
     pub(crate) fn has_roster_after(&self, last: Option<LogId>) -> bool {
-        self.entries.lock().by_index.range(last.next_index()..).any(|(_, (entry, _))| match &entry.payload {
-            EntryPayload::Normal(it) => it.commands.iter().any(|it| matches!(**it, Command::SetVoters(_))),
-            _ => false,
+        self.entries.lock().by_index.range(last.next_index()..).any(|(_, stored)| {
+            match &stored.entry.payload {
+                EntryPayload::Normal(it) => {
+                    it.commands.iter().any(|it| matches!(**it, Command::SetVoters(_)))
+                }
+                _ => false,
+            }
         })
     }
 
-    /// Whether a snapshot is due. The log must also have outgrown the last one, so that snapshots of a large
-    /// store never take more than half of what is written.
-    pub(crate) fn needs_snapshot(&self) -> bool {
-        let entries = self.entries.lock();
-        entries.grown.in_memory > self.tuning.compact_at && entries.grown.on_disk > entries.snapshot_size
+    /// For each index, about how much memory the entries before it take.
+    pub(super) fn memory_before<const N: usize>(&self, indexes: [u64; N]) -> [usize; N] {
+        let entries = &self.entries.lock().by_index;
+        let start = entries.first_key_value().map_or(0, |(_, first)| first.extent.start);
+        let end = |index| entries.range(..index).next_back().map_or(start, |(_, last)| last.extent.end);
+        indexes.map(|index| end(index).saturating_sub(start) as usize)
+    }
+
+    /// The index of the last entry that a snapshot covers, and that is not kept for followers who are a little
+    /// behind.
+    pub(super) fn last_unneeded(&self, snapshot: Option<LogId>) -> Option<u64> {
+        let (entries, mut kept) = (self.entries.lock(), (0, 0));
+        let is_one_too_many = |(_, it): &(&u64, &Stored)| {
+            kept = (kept.0 + 1, kept.1 + it.extent.end - it.extent.start);
+            kept.0 > self.tuning.spare_entries || kept.1 > self.tuning.spare_bytes() as u64
+        };
+        entries.by_index.range(..snapshot.next_index()).rev().find(is_one_too_many).map(|(index, _)| *index)
+    }
+
+    pub(super) fn is_writing_snapshot(&self) -> bool {
+        self.entries.lock().is_writing_snapshot
+    }
+
+    pub(super) fn set_full(&self, is_full: bool) {
+        self.entries.lock().is_full = is_full;
+    }
+
+    /// Whether it should take no more entries until the snapshot that is being written has ended.
+    pub(crate) fn is_full(&self) -> bool {
+        self.entries.lock().is_full
     }
 
     /// Makes a snapshot durable, after which no earlier record is needed.
+    ///
+    /// Each chunk waits for the last to be synced, so that commits are hardly delayed. But it keeps to at least twice
+    /// the pace of the log, or a flood of commits would fill that long before it was done.
     pub(super) async fn write_snapshot(&self, snapshot: &Snapshot) {
-        {
+        let appended_before = {
             let mut entries = self.entries.lock();
-            entries.grown = Growth::default();
+            entries.is_writing_snapshot = true;
             let after = entries.by_index.range(snapshot.meta.last_log_id.next_index()..);
             std::iter::once(Record::BeginSnapshot((&snapshot.meta).into()))
                 .chain(entries.identity.map(Record::Identity))
                 .chain(entries.vote.map(|vote| Record::Vote(vote.into())))
-                .chain(after.map(|(_, (entry, _))| Record::Entry(entry.into())))
+                .chain(after.map(|(_, stored)| Record::Entry((&stored.entry).into())))
                 .for_each(|record| _ = self.journal.push(record));
-        }
-        let mut size = 0;
+            entries.appended
+        };
+        let mut written = 0;
         for pieces in chunks(snapshot.snapshot.pieces(), self.tuning.chunk) {
-            size += self.journal.push(Record::Chunk(pieces));
-            self.journal.synced().await;
+            written += self.journal.push(Record::Chunk(pieces));
+            let grown = self.entries.lock().appended.wrapping_sub(appended_before);
+            let is_behind = written / 2 < grown || self.is_full();
+            match is_behind && !self.journal.is_backed_up() {
+                true => Types::sleep(SLICE_PAUSE).await,
+                false => self.journal.synced().await,
+            }
         }
         self.journal.push(Record::EndSnapshot);
         self.journal.synced().await;
-        self.entries.lock().snapshot_size = size;
+        let mut entries = self.entries.lock();
+        (entries.is_writing_snapshot, entries.is_full) = (false, false);
     }
 
     /// The entries in a range, up to the one that takes them to `room` bytes.
     fn read(&self, range: (Bound<&u64>, Bound<&u64>), mut room: usize) -> Vec<Entry> {
         let entries = self.entries.lock();
         let from = entries.by_index.range((range.0, Bound::Unbounded));
-        from.map_while(|(index, (entry, size))| {
+        from.map_while(|(index, Stored { entry, size, .. })| {
             let fits = room > 0 && range.contains(index);
             room = room.saturating_sub(*size);
             fits.then(|| entry.clone())
@@ -169,7 +216,7 @@ impl RaftLogStorage<Types> for Log {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let entries = self.entries.lock();
-        let last = entries.by_index.last_key_value().map(|(_, (entry, _))| entry.log_id);
+        let last = entries.by_index.last_key_value().map(|(_, last)| last.entry.log_id);
         Ok(LogState { last_purged_log_id: entries.purged, last_log_id: last.or(entries.purged) })
     }
 
@@ -219,37 +266,5 @@ impl RaftLogStorage<Types> for Log {
         let purged = self.entries.lock().purge(last);
         self.garbage.add(purged);
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::state::{Proposal, Roster};
-
-    /// How many entries of one command and `size` bytes it takes until a snapshot is due.
-    fn entries_until_due(size: usize, snapshot_size: usize) -> u64 {
-        let me = Identity::from(1);
-        let log = Log::new(Entries { snapshot_size, ..Entries::default() }, me, Tuning::default());
-        let commands = vec![Arc::new(Command::SetVoters(Roster::default()))];
-        let payload = EntryPayload::Normal(Arc::new(Proposal { elapsed: 0, commands }));
-        let mut count = 0;
-        while !log.needs_snapshot() {
-            let log_id = LogId::new(Vote::new(1, me).leader_id, count);
-            log.entries.lock().insert(Entry { log_id, payload: payload.clone() }, size);
-            count += 1;
-        }
-        count
-    }
-
-    #[test]
-    fn small_entries_count_for_the_memory_that_they_take() {
-        assert!((10_000..20_000).contains(&entries_until_due(64, 0)));
-        assert_eq!(entries_until_due(1 << 20, 0), 16);
-    }
-
-    #[test]
-    fn a_snapshot_waits_until_the_log_outgrows_the_last() {
-        assert_eq!(entries_until_due(64, 64 * 30_000), 30_001);
     }
 }

@@ -2,8 +2,9 @@
 //!
 //! [`Consensus`] holds the parts together. openraft calls the [`network`] to reach its peers, whose [`server`]
 //! calls it in turn. It keeps its entries in the [`log`], which the [`journal`] makes durable, and applies them
-//! to the [`machine`].
+//! to the [`machine`]. [`compaction`] says when a snapshot replaces them.
 
+mod compaction;
 mod consensus;
 mod encoding;
 mod journal;

@@ -46,8 +46,8 @@ pub(crate) struct Network {
 
 struct Traffic {
     outbox: Vec<(NodeId, Rpc, Delivery)>,
-    /// For each call that is in progress: its receiver, and where its return goes.
-    calls: BTreeMap<CallId, (NodeId, oneshot::Sender<Return>)>,
+    /// For each call that is in progress: its receiver, where its return goes, and whether it carries entries.
+    calls: BTreeMap<CallId, (NodeId, oneshot::Sender<Return>, bool)>,
     last_id: CallId,
     /// The peers that aren't silent, and when each was last heard.
     heard: BTreeMap<NodeId, Time>,
@@ -96,14 +96,20 @@ impl Network {
 
     pub(super) fn on_return(&self, from: NodeId, id: CallId, value: Return) {
         let mut traffic = self.traffic.lock();
-        if let Some((_, (_, caller))) = traffic.calls.extract_if(id..=id, |_, call| call.0 == from).next() {
+        if let Some((_, (_, caller, _))) = traffic.calls.extract_if(id..=id, |_, call| call.0 == from).next()
+        {
             drop(caller.send(value));
         }
     }
 
     /// Fails the calls to a peer whose link has lost messages.
     pub(crate) fn fail_calls(&self, peer: NodeId) {
-        self.traffic.lock().calls.retain(|_, (to, _)| *to != peer);
+        self.traffic.lock().calls.retain(|_, (to, ..)| *to != peer);
+    }
+
+    /// Fails the calls that carry entries to a peer. A snapshot that is on its way goes on.
+    pub(super) fn fail_appends(&self, peer: NodeId) {
+        self.traffic.lock().calls.retain(|_, (to, _, has_entries)| !(*to == peer && *has_entries));
     }
 
     /// Notes that a peer's disk hangs. It is sent no entries and no snapshot for as long as it keeps saying so.
@@ -121,7 +127,7 @@ impl Network {
         let Traffic { calls, heard, hung, .. } = &mut *self.traffic.lock();
         hung.retain(|_, at| now - *at <= self.tuning.failover);
         let silent: Vec<_> = heard.extract_if(.., |_, at| now - *at > self.tuning.failover).collect();
-        calls.retain(|_, (to, caller)| !caller.is_canceled() && silent.iter().all(|(peer, _)| peer != to));
+        calls.retain(|_, (to, caller, _)| !caller.is_canceled() && silent.iter().all(|(peer, _)| peer != to));
     }
 
     /// An id that no other call has.
@@ -165,7 +171,10 @@ impl Peer {
         let is_ready = traffic.heard.contains_key(&node) && !traffic.hung.contains_key(&node);
         if delivery == Delivery::Signal || is_ready {
             let id = traffic.last_id.advance();
-            traffic.calls.insert(id, (node, caller));
+            traffic.calls.insert(
+                id,
+                (node, caller, delivery == Delivery::Ordered && matches!(call, Call::Append { .. })),
+            );
             traffic.outbox.push((node, Rpc::Call { id, to: self.to, delivery, call }, delivery));
         }
         returned.map(|value| value.unwrap_or(Return::Refused))

@@ -1,7 +1,7 @@
 //! Rebuilding the log and the latest snapshot from the records on the disk.
 
 use super::journal::Record;
-use super::log::{Entries, Growth};
+use super::log::Entries;
 use super::types::{Entry, Identity, SnapshotMeta};
 use crate::limits::encoded_size;
 use crate::state::State;
@@ -15,8 +15,8 @@ pub(crate) struct Recovery {
     pub(super) entries: Entries,
     /// The last snapshot that is complete.
     pub(super) snapshot: Option<(SnapshotMeta, State)>,
-    /// A snapshot that has begun and not ended, with its size so far.
-    partial: Option<(SnapshotMeta, State, usize)>,
+    /// A snapshot that has begun and not ended.
+    partial: Option<(SnapshotMeta, State)>,
 }
 
 impl Recovery {
@@ -29,19 +29,15 @@ impl Recovery {
             Record::Entry(entry) => entries.insert(Entry::from(entry), size),
             Record::Truncate(index) => drop(entries.by_index.split_off(&index)),
             Record::Committed(id) => entries.committed = Some(id.into()),
-            Record::BeginSnapshot(meta) => self.partial = Some((meta.into(), State::default(), 0)),
+            Record::BeginSnapshot(meta) => self.partial = Some((meta.into(), State::default())),
             Record::Chunk(pieces) => {
-                if let Some((_, state, total)) = &mut self.partial {
+                if let Some((_, state)) = &mut self.partial {
                     state.extend(pieces);
-                    *total += size;
                 }
             }
             Record::EndSnapshot => {
-                if let Some((meta, state, size)) = self.partial.take() {
+                if let Some((meta, state)) = self.partial.take() {
                     meta.last_log_id.iter().for_each(|last| drop(entries.purge(*last)));
-                    entries.grown = Growth::default();
-                    entries.by_index.values().for_each(|(entry, size)| entries.grown.add(entry, *size));
-                    entries.snapshot_size = size;
                     self.snapshot = Some((meta, state));
                 }
             }
@@ -66,7 +62,7 @@ impl Recovery {
             return Err(format!("entry {missing} is missing"));
         }
         // The commit index goes with whichever batch is next, so it may have been written before its entry.
-        *committed = committed.filter(|id| by_index.get(&id.index).is_some_and(|(it, _)| it.log_id == *id));
+        *committed = committed.filter(|id| by_index.get(&id.index).is_some_and(|it| it.entry.log_id == *id));
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use openraft::LogIdOptionExt;
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
+use openraft::type_config::TypeConfigExt;
 
 use super::log::Log;
 use super::machine::Raft;
@@ -82,8 +83,14 @@ impl Server {
                     && is_plausible(request.vote, request.prev_log_id.into_iter().chain(ids.clone()))
                     && ids.take(1).all(|first| first.index == request.prev_log_id.next_index());
                 sound.then_some(())?;
+                let (log, grows) = (self.log.clone(), !request.entries.is_empty());
                 async move {
-                    Some(match raft.append_entries(request).await.ok()? {
+                    let appended = raft.append_entries(request).await.ok()?;
+                    // The leader sends only a few appends ahead of the answers.
+                    while grows && log.is_full() {
+                        Types::sleep(log.tuning.heartbeat() / 50).await;
+                    }
+                    Some(match appended {
                         Ok(_) => Return::Done,
                         Err(AppendError::Conflict { .. }) => Return::Conflict,
                         Err(AppendError::HigherVote(vote)) => Return::Vote(vote.into()),

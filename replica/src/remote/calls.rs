@@ -34,6 +34,7 @@ impl Item {
     fn needs(&self) -> Option<Member> {
         let member = match &self.call {
             Call::Submit(Command::Commit(attempt, _) | Command::Prepare(attempt, _)) => attempt.id.origin,
+            Call::Submit(Command::Add(add)) => add.attempt.id.origin,
             Call::Submit(Command::Enrol(member)) => *member,
             _ => return None,
         };

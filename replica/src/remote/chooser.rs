@@ -125,6 +125,11 @@ impl Chooser {
         self.candidates().filter(|node| asks_all || Some(*node) == self.gateway).collect()
     }
 
+    /// Whether it has a gateway that answers, and that is in touch with a leader.
+    pub(super) fn is_served(&self) -> bool {
+        self.health(self.gateway) == Health::Serving
+    }
+
     /// The node that should be the gateway, at a tick. It is `None` if no node is of any use. A gateway that
     /// serves is left for a higher-ranked one only if that `costs_nothing`.
     pub(super) fn best(&self, costs_nothing: bool) -> Option<NodeId> {

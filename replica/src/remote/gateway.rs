@@ -9,6 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use entente_core::{NodeId, Time};
 use entente_txn::Error;
@@ -161,6 +162,11 @@ impl Gateway {
         user.heard = now;
     }
 
+    /// Whether a proxy has spoken within the last `span`.
+    pub(crate) fn has_heard(&self, proxy: NodeId, span: Duration, now: Time) -> bool {
+        self.users.get(&proxy).is_some_and(|user| now - user.heard <= span)
+    }
+
     /// Handles a proxy's message, and gives the request that it makes of the store, if any.
     pub(crate) fn on_message(
         &mut self,
@@ -174,6 +180,7 @@ impl Gateway {
         match message {
             ToGateway::Call(number, call) => return self.on_call(from, number, call, consensus, cx),
             ToGateway::Ping => user.drop_old_snapshots(consensus),
+            ToGateway::ToQueue(_) => {}
             ToGateway::Cancel(number) => {
                 let (request, _) = user.watches.remove(&number)?;
                 user.accepted.get_mut(&request)?.number = None;

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use entente_core::runtime::Handle;
 use entente_core::wait::After;
 use entente_core::{Environment, Member, NodeId, Runner, Settings, Storage, Time, Transport};
-use entente_txn::Error;
+use entente_txn::{Error, TransactionId};
 use parking_lot::Mutex;
 
 use super::chooser::Chooser;
@@ -16,6 +16,8 @@ use super::serving::NO_BACKUP;
 use super::wire::Call;
 use crate::host::{PendingResponse, ReplicaHost, why_stopped};
 use crate::limits::Tuning;
+use crate::protocol::RequestId;
+use crate::queue::ToQueue;
 use crate::status::Status;
 
 pub(crate) struct Remote {
@@ -78,12 +80,23 @@ impl Remote {
     /// Makes a call, whether or not the future is polled. Its timeout counts from `since`, or else from now.
     pub(crate) fn call(&self, call: Call, since: Option<Time>, watch: Option<Weak<()>>) -> PendingResponse {
         let decides = if let Call::Submit(command) = &call { command.decides() } else { None };
+        self.request(decides, |id, now| Request::Call(id, call, since.unwrap_or(now), watch))
+    }
+
+    pub(crate) fn queue(&self, message: ToQueue) -> PendingResponse {
+        self.request(None, |id, _| Request::Queue(id, message))
+    }
+
+    fn request(
+        &self,
+        decides: Option<TransactionId>,
+        request: impl FnOnce(RequestId, Time) -> Request,
+    ) -> PendingResponse {
         match self.start() {
             Ok(runner) => runner.turn(|turn| {
-                let since = since.unwrap_or(turn.now());
                 let (host, after) = turn.host_and_after();
                 let (id, response) = host.register(decides, after);
-                turn.request(Request::Call(id, call, since, watch));
+                turn.request(request(id, turn.now()));
                 response
             }),
             Err(error) => {

@@ -8,6 +8,7 @@
 //! |---|---|---|
 //! | A commit | Nothing | It is sent again, and the record of outcomes makes it apply once |
 //! | A read | The transaction's snapshot | A new snapshot is taken, if all that was read so far is the same there |
+//! | A claim | Its place in the leader's queue | It is sent again if it still waits |
 //! | A watch | One request for the next changes | It goes on after the last revision that it was given |
 //!
 //! | File | Job |

@@ -1,6 +1,6 @@
 //! The protocol of a node with no copy: it sends its users' calls to a gateway, and to another if that fails.
 //!
-//! It has no timer and sends nothing while it has no call, watch or snapshot.
+//! It has no timer and sends nothing while it has no call, claim, watch or snapshot.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -15,6 +15,7 @@ use super::chooser::{Chooser, TICKS};
 use super::wire::{Answer, Call, FromGateway, MAX_WATCHES, PAGE, Query, ToGateway};
 use crate::limits::encoded_size;
 use crate::protocol::{Advance, Event, Message, RequestId, Response};
+use crate::queue::{Asker, Claims, Output, ToQueue};
 use crate::state::{Command, Verdict};
 use crate::status::Status;
 
@@ -23,6 +24,7 @@ const NO_STORE: &str = "this cluster has no replicated store: start its voters w
 pub(super) enum Request {
     /// Makes a call for a caller that has waited since this time. A watch's call has its end of the watch.
     Call(RequestId, Call, Time, Option<Weak<()>>),
+    Queue(RequestId, ToQueue),
     /// A transaction no longer needs the snapshot with this number.
     Release(u64),
     /// Gets in touch with a gateway, for the status.
@@ -41,6 +43,7 @@ type Cx<'a> = Context<'a, Proxy>;
 pub(super) struct Proxy {
     chooser: Chooser,
     calls: Calls,
+    claims: Claims,
     /// The settings of the last gateway, or this node's own until there has been one.
     failover: Duration,
     timeout: Duration,
@@ -81,6 +84,7 @@ impl Proxy {
         Self {
             chooser,
             calls: Calls::default(),
+            claims: Claims::default(),
             failover,
             timeout,
             snapshots: BTreeSet::new(),
@@ -112,6 +116,8 @@ impl Proxy {
             dissenting: BTreeSet::new(),
             skewed: BTreeSet::new(),
             revision: report.map_or(0, |it| it.revision),
+            size: report.map_or(0, |it| it.size),
+            quota: report.map_or(0, |it| it.quota),
         }
     }
 
@@ -142,7 +148,7 @@ impl Proxy {
         let old = mem::replace(&mut self.chooser.gateway, gateway);
         tracing::debug!(node = %cx.id(), ?old, new = ?gateway, "the replicated store is reached through another voter");
         old.into_iter().for_each(|old| cx.forget(old));
-        self.start_over();
+        self.start_over(cx.now());
         if let Some(report) = self.chooser.report() {
             self.has_found_store = true;
             self.failover = report.failover.clamp(Duration::from_millis(100), Duration::from_secs(60));
@@ -151,7 +157,8 @@ impl Proxy {
     }
 
     /// The gateway knows nothing of this proxy.
-    fn start_over(&mut self) {
+    fn start_over(&mut self, now: Time) {
+        self.claims.repeat_all(now);
         self.calls.resend_all();
         (self.released, self.received, self.backing_off) = Default::default();
     }
@@ -165,6 +172,7 @@ impl Proxy {
                 respond(id, Err(unknown.unwrap_or(Error::Invalid(NO_STORE.into()))), cx);
             }
         }
+        self.flush_claims(cx);
         let Some(gateway) = self.chooser.gateway.filter(|_| !self.backing_off) else { return };
         self.chooser.report().into_iter().for_each(|report| self.calls.register(report.turn, cx.now()));
         while let Some((number, call)) = self.calls.send_next() {
@@ -175,6 +183,21 @@ impl Proxy {
             }
             self.send_releases(cx);
             send(gateway, ToGateway::Call(number, call), cx);
+        }
+    }
+
+    fn flush_claims(&mut self, cx: &mut Cx<'_>) {
+        if self.chooser.has_no_store() {
+            self.claims.let_all_go_on();
+        }
+        for output in self.claims.take_outputs() {
+            match (output, self.chooser.gateway) {
+                (Output::Send(message), Some(gateway)) => send(gateway, ToGateway::ToQueue(message), cx),
+                (Output::Answer(Asker::User(id), turn), _) => {
+                    respond(id, turn.conflict.map_or(Ok(Response::Done), |it| Err(it.into())), cx);
+                }
+                _ => {}
+            }
         }
     }
 
@@ -250,12 +273,16 @@ impl Proxy {
                 .into_iter()
                 .for_each(|(to, it)| send(to, ToGateway::Cancel(it), cx));
         }
-        let costs_nothing = self.snapshots.is_empty() && !self.calls.awaits_answers();
+        let costs_nothing =
+            self.snapshots.is_empty() && self.claims.is_empty() && !self.calls.awaits_answers();
         self.move_to(self.chooser.best(costs_nothing), cx);
         self.expire(cx);
+        self.claims.tick(self.chooser.is_served(), self.failover, cx.now());
         self.send_releases(cx);
-        self.is_ticking =
-            mem::take(&mut self.was_used) || !self.calls.is_empty() || !self.snapshots.is_empty();
+        self.is_ticking = mem::take(&mut self.was_used)
+            || !self.calls.is_empty()
+            || !self.snapshots.is_empty()
+            || !self.claims.is_empty();
         if self.is_ticking {
             cx.set_timer(Tick, self.failover / TICKS);
             self.ping(cx);
@@ -309,6 +336,14 @@ impl Protocol for Proxy {
                 self.calls.push(Item::new(Some(id), call, since, watch));
                 self.wake(cx);
             }
+            Request::Queue(id, ToQueue::Claim(claim)) => {
+                self.claims.claim(Asker::User(id), claim, cx.now());
+                self.wake(cx);
+            }
+            Request::Queue(id, ToQueue::Leave(transaction)) => {
+                self.claims.leave(transaction);
+                respond(id, Ok(Response::Done), cx);
+            }
             Request::Release(number) => {
                 let is_kept = self.snapshots.remove(&number) && self.chooser.gateway.is_some();
                 self.released.extend(is_kept.then_some(number));
@@ -343,6 +378,9 @@ impl Protocol for Proxy {
             {
                 self.on_answer(from, number, answer, cx);
             }
+            Message::FromGateway(FromGateway::Turn(turn)) if Some(from) == self.chooser.gateway => {
+                self.claims.on_turn(turn)
+            }
             _ => {}
         }
         self.flush(cx);
@@ -355,7 +393,7 @@ impl Protocol for Proxy {
 
     fn on_peer(&mut self, peer: NodeId, _: PeerEvent, cx: &mut Cx<'_>) {
         if Some(peer) == self.chooser.gateway {
-            self.start_over();
+            self.start_over(cx.now());
         }
         // A ping to a node that had not been met was only a greeting. This one goes on the ordered link, since
         // it is dropped if it overtakes the end of the handshake.

@@ -30,6 +30,8 @@ pub(crate) struct Reader {
     /// Whether the user has been told the revision, so that no other will do in the place of a lost one.
     pub(crate) is_pinned: bool,
     fetch: Option<Fetch>,
+    /// The number of the later snapshot that it has asked for, and the answer to that.
+    later: Option<(u64, PendingResponse)>,
 }
 
 /// A read that is under way.
@@ -65,11 +67,43 @@ impl Remote {
 
 impl Reader {
     pub(crate) fn new(remote: Arc<Remote>, mode: Mode) -> Self {
-        Self { remote, mode, snapshot: None, has_read: false, is_pinned: false, fetch: None }
+        Self { remote, mode, snapshot: None, has_read: false, is_pinned: false, fetch: None, later: None }
     }
 
     pub(crate) fn cancel(&mut self) {
         self.fetch = None;
+        self.later.take().into_iter().for_each(|(snapshot, _)| self.remote.release(snapshot));
+    }
+
+    /// Moves to a snapshot with every acknowledged commit. It gives `false` if what the transaction has read has
+    /// changed there.
+    pub(crate) fn poll_catch_up(
+        &mut self,
+        cx: &mut Context<'_>,
+        reads: &mut Reads,
+    ) -> Poll<Result<bool, Error>> {
+        if self.later.is_none() && (!self.has_read || encoded_size(reads) > MAX_TRANSACTION) {
+            return Poll::Ready(Ok(!self.has_read));
+        }
+        let (later, pending) = self.later.get_or_insert_with(|| {
+            let (later, source) = (self.remote.next_snapshot(), Source::Fresh);
+            let so_far = Some(Arc::new(Footprint { reads: reads.clone(), ..Footprint::default() }));
+            let query =
+                Query { snapshot: Some(later), source, so_far, span: None, limit: 0, heeds_prepared: false };
+            (later, self.remote.call(Call::Read(query), None, None))
+        });
+        let answer = ready!(pending.poll_unpin(cx));
+        if let (Some(Ok(Response::Remote(Answer::Rows { revision, .. }))), Some(kept)) =
+            (&answer, &mut self.snapshot)
+        {
+            reads.revision = *revision;
+            std::mem::swap(kept, later);
+        }
+        self.cancel();
+        Poll::Ready(match answer.ok_or(Error::Closed)? {
+            Err(error) if !error.is_conflict() => Err(error),
+            answer => Ok(answer.is_ok()),
+        })
     }
 
     /// Polls a read of the first `limit` rows of a range. With no range it only makes sure of a snapshot. `reads`
@@ -158,6 +192,7 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
+        self.cancel();
         self.snapshot.into_iter().for_each(|snapshot| self.remote.release(snapshot));
     }
 }

@@ -9,7 +9,7 @@ use entente_txn::{Conflict, TransactionId};
 
 use super::wire::{Answer, Call, MAX_CALL, PAGE, Query};
 use crate::protocol::Advance;
-use crate::state::{Command, Data, first_in};
+use crate::state::{Add, Command, Data, first_in};
 
 /// Why a client gets no backup. It is refused at both ends.
 pub(super) const NO_BACKUP: &str = "a client may not take a backup; take it on a member of the cluster";
@@ -31,7 +31,7 @@ pub(super) fn check(from: NodeId, call: &Call, size: usize, data: &Data) -> Resu
 fn may_submit(from: NodeId, command: &Command, data: &Data) -> bool {
     let is_own = |id: &TransactionId| id.origin.id == from;
     match command {
-        Command::Commit(attempt, _) | Command::Prepare(attempt, _) => {
+        Command::Commit(attempt, _) | Command::Prepare(attempt, _) | Command::Add(Add { attempt, .. }) => {
             is_own(&attempt.id) && is_own(&attempt.age)
         }
         // Anyone may propose to abort a transaction that is decided in the log, since the first decision stands.
@@ -44,7 +44,7 @@ fn may_submit(from: NodeId, command: &Command, data: &Data) -> bool {
         Command::Recall(_) => true,
         Command::Finish(id) | Command::Release(id) => is_own(id),
         Command::Enrol(member) | Command::Register { client: member, .. } => member.id == from,
-        Command::SetVoters(_) | Command::Renumber(_) => false,
+        Command::SetVoters(_) | Command::Renumber(_) | Command::SetQuota(_) => false,
     }
 }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_TRANSACTION;
 use crate::protocol::Advance;
+use crate::queue::{ToQueue, Turn};
 use crate::state::{Command, Footprint, Standing, Verdict};
 
 /// The most reads and commits that a gateway has under way for one proxy. The proxy queues the rest.
@@ -40,6 +41,8 @@ pub(crate) enum ToGateway {
     Release(Vec<u64>),
     /// This many more bytes of answers have arrived.
     Received(usize),
+    /// For the leader's queues. It is no call, or those who wait could take all the room that the holder needs.
+    ToQueue(ToQueue),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,6 +50,7 @@ pub(crate) enum FromGateway {
     /// The answer to a ping. A node that keeps no copy has no report.
     Pong(Option<Report>),
     Answer(u64, Answer),
+    Turn(Turn),
 }
 
 /// What a voter says of itself.
@@ -60,6 +64,8 @@ pub(crate) struct Report {
     pub(crate) leader: Option<NodeId>,
     pub(crate) voters: BTreeSet<NodeId>,
     pub(crate) revision: u64,
+    pub(crate) size: u64,
+    pub(crate) quota: u64,
     /// The turn that a client names when it [registers](Command::Register).
     pub(crate) turn: u64,
     /// Its settings, which the proxy takes over.

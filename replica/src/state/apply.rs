@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use entente_txn::internal::WriteSet;
 
-use super::command::{Command, Verdict};
+use super::command::{Add, Command, Footprint, Verdict};
 use super::data::Data;
 use super::history::History;
 use super::origin::Origin;
@@ -25,6 +25,11 @@ impl State {
     /// The oldest revision that a watch can begin after.
     pub(crate) fn oldest(&self) -> u64 {
         self.data.revision.saturating_sub(self.history.revisions.len() as u64)
+    }
+
+    /// About how many bytes of memory it takes.
+    pub(crate) fn memory(&self) -> usize {
+        self.data.rows.size() as usize + self.history.size + self.data.outcomes.memory()
     }
 
     /// Keeps the rows, but begins a new history whose revisions count on from `origin`.
@@ -106,6 +111,8 @@ impl State {
             Command::Finish(id) if data.outcomes.unfinished.remove_mut(id) => {
                 data.outcomes.record(*id, Verdict::Done, data.clock);
             }
+            Command::Add(add) => return self.add(add).and_then(|sum| Err(Verdict::Sum(sum))),
+            Command::SetQuota(quota) => data.quota = Some(*quota),
             Command::Enrol(coordinator) => data.outcomes.enrol(*coordinator),
             Command::Register { client, turn } => data.outcomes.register(*client, *turn),
             Command::Release(age) => drop(data.reservations.remove_mut(age)),
@@ -119,6 +126,26 @@ impl State {
             Command::Finish(_) | Command::SetVoters(_) | Command::Renumber(_) => {}
         }
         Ok(())
+    }
+
+    /// Carries out an add, and gives its sum. One that is sent again gets the same sum.
+    fn add(&mut self, Add { attempt, key, delta, width, oldest_unanswered }: &Add) -> Result<i128, Verdict> {
+        let (data, id) = (&mut self.data, attempt.id);
+        if let Some(earlier) = data.verdict(id) {
+            return data.outcomes.sum_of(id).ok_or(earlier);
+        }
+        let added = width.add(data.rows.get(key).map(|row| &row.value), *delta);
+        let writes =
+            Arc::new(WriteSet::from([(key.clone(), added.as_ref().ok().map(|(_, row)| row.clone()))]));
+        // It has read nothing that it could reserve, so its retries don't count.
+        let mut first_try = *attempt;
+        first_try.retries = 0;
+        data.validate(first_try, &Footprint { writes: writes.clone(), ..Footprint::default() })?;
+        let (sum, _) = added.map_err(|why| data.refuse(id, Verdict::NoSum(why)))?;
+        data.outcomes.record(id, Verdict::Done, data.clock);
+        data.outcomes.keep_sum(id, sum, *oldest_unanswered);
+        self.write(&writes);
+        Ok(sum)
     }
 
     /// Makes the next revision, unless `writes` is empty.

@@ -9,6 +9,8 @@ use entente_txn::internal::{Bytes, Key, Span, WriteSet};
 use entente_txn::{Attempt, Conflict, TransactionId};
 use serde::{Deserialize, Serialize};
 
+use super::counters::Width;
+
 /// One entry of the log: the commands that one node sent to the leader in one batch.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Proposal {
@@ -41,7 +43,7 @@ pub(crate) enum Command {
     Finish(TransactionId),
     /// Says that this incarnation of a coordinator keeps its decisions here.
     Enrol(Member),
-    /// Drops the reservation of the transaction whose first attempt had this id. It won't be tried again.
+    /// Drops the reservation of the transaction that has this age. It won't be tried again.
     Release(TransactionId),
     /// Says who the voters are to be, unless a roster with a later version is known.
     SetVoters(Roster),
@@ -50,13 +52,27 @@ pub(crate) enum Command {
     Renumber(u64),
     /// Says that a client has sent no commit yet, and enrols it. `turn` is the store's, as the client last knew it.
     Register { client: Member, turn: u64 },
+    /// Adds to a counter, as a transaction of its own.
+    Add(Add),
+    /// Sets the size past which later commands may not make the data grow.
+    SetQuota(u64),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Add {
+    pub(crate) attempt: Attempt,
+    pub(crate) key: Key,
+    pub(crate) delta: i64,
+    pub(crate) width: Width,
+    /// The sums of this incarnation's adds whose ids have a lower time are no longer needed.
+    pub(crate) oldest_unanswered: u64,
 }
 
 impl Command {
     /// The transaction that it may commit or abort.
     pub(crate) fn decides(&self) -> Option<TransactionId> {
         match self {
-            Self::Commit(attempt, _) => Some(attempt.id),
+            Self::Commit(attempt, _) | Self::Add(Add { attempt, .. }) => Some(attempt.id),
             Self::Decide { id, .. } | Self::Recall(id) => Some(*id),
             _ => None,
         }
@@ -84,6 +100,15 @@ pub(crate) enum Verdict {
     /// The transaction is so old that its outcome, if it had one, is no longer known. It can't commit now, nor
     /// can any from the same incarnation whose id has a time up to this one.
     Forgotten(u64),
+    /// An add has committed, and this is the counter's new value.
+    Sum(i128),
+    /// An add has aborted, since its row holds no such counter or the sum doesn't fit. The text says which.
+    NoSum(String),
+    /// The transaction has aborted, since the data would have come to this size.
+    OverQuota {
+        size: u64,
+        quota: u64,
+    },
 }
 
 /// All that a transaction read and wrote.

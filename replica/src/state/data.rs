@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use entente_txn::internal::{Key, Span};
+use entente_txn::internal::{Key, Span, WriteSet, row_size};
 use entente_txn::{Attempt, Conflict, TransactionId};
 use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::command::{Footprint, Reads, Roster, Verdict};
 use super::origin::Origin;
 use super::outcomes::Outcomes;
-use super::rows::RowTree;
+use super::rows::Rows;
 
 /// Protects a transaction that keeps meeting conflicts: for a while, younger ones may not change what it read.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,13 +34,15 @@ pub(crate) struct Data {
     pub(crate) revision: u64,
     /// How the store was restored, or `None` if it began empty.
     pub(crate) origin: Option<Origin>,
-    pub(crate) rows: RowTree,
+    pub(crate) rows: Rows,
+    /// The size past which the rows may not grow. A log of an earlier format has none until a leader sets it.
+    pub(crate) quota: Option<u64>,
     /// The transactions that are prepared and not yet decided.
     pub(crate) prepared: RedBlackTreeMapSync<TransactionId, Arc<Footprint>>,
     pub(crate) outcomes: Outcomes,
     /// The latest roster in the log.
     pub(crate) roster: Option<Arc<Roster>>,
-    /// By the transaction's age, which is the id of its first attempt.
+    /// By the transaction's age.
     pub(super) reservations: RedBlackTreeMapSync<TransactionId, Reservation>,
     /// The state's clock, in milliseconds: the sum of the time that leaders have put into their proposals.
     pub(super) clock: u64,
@@ -88,13 +90,37 @@ impl Data {
         });
         let Some(conflict) = conflict else {
             self.reservations.remove_mut(&attempt.age);
-            return Ok(());
+            return self.check_quota(&footprint.writes).map_err(|refusal| self.refuse(attempt.id, refusal));
         };
         if let Some(length) = reservation_length(attempt.retries) {
             let until = self.clock.saturating_add(length.as_millis() as u64);
             self.reservations.insert_mut(attempt.age, Reservation { reads: footprint.reads.clone(), until });
         }
         Err(self.outcomes.record(attempt.id, Verdict::Aborted(Some(conflict)), self.clock))
+    }
+
+    /// Records that a transaction has aborted, and gives back the verdict that says why.
+    pub(super) fn refuse(&mut self, id: TransactionId, why: Verdict) -> Verdict {
+        self.outcomes.record(id, Verdict::Aborted(None), self.clock);
+        why
+    }
+
+    /// Refuses writes that make the data grow past the quota. What prepared transactions will add counts already,
+    /// since their commits can't be refused.
+    fn check_quota(&self, writes: &WriteSet) -> Result<(), Verdict> {
+        let Some(quota) = self.quota else { return Ok(()) };
+        let added =
+            |writes: &WriteSet| writes.iter().map(|(key, value)| row_size(key, value.as_ref())).sum::<u64>();
+        let growth = |writes: &WriteSet| {
+            let replaced = writes.keys().map(|key| row_size(key, self.rows.get(key).map(|row| &row.value)));
+            added(writes).saturating_sub(replaced.sum())
+        };
+        let all = || self.prepared.values().map(|it| &*it.writes).chain([writes]);
+        if self.rows.size() + all().map(added).sum::<u64>() <= quota || growth(writes) == 0 {
+            return Ok(());
+        }
+        let size = self.rows.size() + all().map(growth).sum::<u64>();
+        if size > quota { Err(Verdict::OverQuota { size, quota }) } else { Ok(()) }
     }
 
     pub(super) fn drop_ended_reservations(&mut self) {

@@ -11,13 +11,13 @@ use entente_txn::internal::WriteSet;
 pub(crate) struct History {
     pub(crate) revisions: VecDeque<Arc<WriteSet>>,
     /// An estimate of the bytes of memory that they take.
-    size: usize,
+    pub(super) size: usize,
 }
 
 /// An estimate of the bytes of memory that a revision takes.
 fn size_of(writes: &WriteSet) -> usize {
     let rows =
-        writes.iter().map(|(key, value)| 64 + key.len() + value.as_ref().map_or(0, |value| value.len()));
+        writes.iter().map(|(key, value)| 128 + key.len() + value.as_ref().map_or(0, |value| value.len()));
     640 + rows.sum::<usize>()
 }
 

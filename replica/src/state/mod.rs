@@ -9,6 +9,7 @@
 mod apply;
 mod clients;
 mod command;
+mod counters;
 mod data;
 mod history;
 mod origin;
@@ -19,8 +20,11 @@ mod rows;
 pub(crate) use self::apply::State;
 #[cfg(test)]
 pub(crate) use self::clients::REMEMBERED;
-pub(crate) use self::command::{Command, Footprint, Proposal, Reads, Roster, Verdict, first_in};
+pub(crate) use self::command::{Add, Command, Footprint, Proposal, Reads, Roster, Verdict, first_in};
+pub use self::counters::Counter;
+#[cfg(test)]
+pub(crate) use self::counters::Width;
 pub(crate) use self::data::{Data, Standing, reservation_length};
 pub(crate) use self::origin::{Origin, minute_of};
 pub(crate) use self::pieces::{Piece, chunks};
-pub(crate) use self::rows::{Row, RowTree};
+pub(crate) use self::rows::{Row, Rows};

@@ -17,6 +17,8 @@ use super::command::Verdict;
 
 /// How long an outcome is kept, in milliseconds of the state's clock.
 pub(super) const RETENTION: u64 = 600_000;
+/// The sum of an add is kept for no more than this many later ids of its incarnation, whatever that asks for.
+const MAX_SUMS: u64 = 1 << 16;
 
 /// The outcomes of 64 consecutive ids of one incarnation, a bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,6 +45,8 @@ pub(crate) struct Outcomes {
     pub(super) pages: RedBlackTreeMapSync<(Member, u64), Page>,
     pub(super) originators: RedBlackTreeMapSync<Member, Originator>,
     pub(super) clients: Clients,
+    /// The results of the adds that may be sent again, by the incarnation and the time in their ids.
+    pub(super) sums: RedBlackTreeMapSync<(Member, u64), i128>,
     /// Commits that some participant may not know of, each with its coordinator's note. They aren't forgotten.
     pub(crate) unfinished: RedBlackTreeMapSync<TransactionId, Bytes>,
 }
@@ -79,6 +83,27 @@ impl Outcomes {
         }
         self.pages.insert_mut(key, page);
         verdict
+    }
+
+    pub(crate) fn sum_of(&self, id: TransactionId) -> Option<i128> {
+        self.sums.get(&(id.origin, id.time)).copied()
+    }
+
+    /// Keeps the result of an add, and drops those of its incarnation from before the time `oldest_needed`.
+    pub(super) fn keep_sum(&mut self, id: TransactionId, sum: i128, oldest_needed: u64) {
+        self.sums.insert_mut((id.origin, id.time), sum);
+        self.drop_sums(id.origin, oldest_needed.max(id.time.saturating_sub(MAX_SUMS)));
+    }
+
+    fn drop_sums(&mut self, member: Member, before: u64) {
+        while let Some(key) = self.sums.range((member, 0)..(member, before)).next().map(|(key, _)| *key) {
+            self.sums.remove_mut(&key);
+        }
+    }
+
+    /// About how many bytes of memory they take.
+    pub(super) fn memory(&self) -> usize {
+        160 * (self.pages.size() + self.sums.size() + 3 * self.originators.size())
     }
 
     fn originator(&self, member: Member) -> Originator {
@@ -154,6 +179,7 @@ impl Outcomes {
             self.originators
                 .insert_mut(member, Originator { forgotten: was.forgotten.max(Some(last)), ..was });
             self.pages.remove_mut(&(member, number));
+            self.drop_sums(member, last.saturating_add(1));
             if !self.has_pages(member) {
                 self.take_turn(member);
             }

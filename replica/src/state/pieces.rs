@@ -36,6 +36,9 @@ pub(crate) enum Piece {
     Client(u64, Member),
     /// The floor of the clients that have been retired.
     ClientFloor(u64),
+    Quota(u64),
+    /// The result of an add, with the incarnation and the time in its id.
+    Sum(Member, u64, i128),
 }
 
 impl State {
@@ -48,6 +51,8 @@ impl State {
             roster: data.roster.clone(),
         })
         .chain(data.origin.map(Piece::Origin))
+        .chain(data.quota.map(Piece::Quota))
+        .chain(outcomes.sums.iter().map(|((member, time), sum)| Piece::Sum(*member, *time, *sum)))
         .chain(data.rows.iter().map(|(key, row)| Piece::Row(key.clone(), row.clone())))
         .chain(data.prepared.iter().map(|(id, held)| Piece::Prepared(*id, held.clone())))
         .chain(data.reservations.iter().map(|(age, it)| Piece::Reservation(*age, it.clone())))
@@ -77,6 +82,8 @@ impl Extend<Piece> for State {
                 Piece::Revision(writes) => self.history.push(writes),
                 Piece::Client(turn, client) => data.outcomes.clients.insert(turn, client),
                 Piece::ClientFloor(floor) => data.outcomes.clients.floor = Some(floor),
+                Piece::Quota(quota) => data.quota = Some(quota),
+                Piece::Sum(member, time, sum) => data.outcomes.sums.insert_mut((member, time), sum),
                 Piece::Origin(origin) => data.origin = Some(origin),
             }
         }

@@ -8,10 +8,11 @@
 //! shares all nodes, and a write copies the shared nodes on its path. So a reader keeps its revision for free.
 
 use std::cmp::Ordering;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::{fmt, iter, mem};
 
-use entente_txn::internal::{Bytes, Key, Span};
+use entente_txn::internal::{Bytes, Key, Span, row_size};
 use serde::{Deserialize, Serialize};
 
 /// A node is rotated when one of its sides weighs more than this many times the other.
@@ -37,6 +38,39 @@ pub(crate) struct Summary {
 impl Summary {
     fn around(left: Self, row: &Row, right: Self) -> Self {
         Self { count: left.count + 1 + right.count, newest: left.newest.max(row.revision).max(right.newest) }
+    }
+}
+
+/// All the rows of the store, and their size. Clones are cheap, and don't change with the original.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Rows {
+    tree: RowTree,
+    size: u64,
+}
+
+impl Rows {
+    /// What they count towards the quota, which is about the memory that they take.
+    pub(crate) fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Adds a row, or replaces the one that has its key.
+    pub(crate) fn insert(&mut self, key: Key, row: Row) {
+        self.size += row_size(&key, Some(&row.value));
+        self.size -= row_size(&key, self.tree.insert(key.clone(), row).map(|old| old.value).as_ref());
+    }
+
+    pub(crate) fn remove(&mut self, key: &Key) {
+        self.size -= row_size(key, self.tree.get(key).map(|old| &old.value));
+        self.tree.remove(key);
+    }
+}
+
+impl Deref for Rows {
+    type Target = RowTree;
+
+    fn deref(&self) -> &RowTree {
+        &self.tree
     }
 }
 
@@ -127,21 +161,25 @@ impl RowTree {
         }
     }
 
-    /// Adds a row, or replaces the one that has its key.
-    pub(crate) fn insert(&mut self, key: Key, row: Row) {
-        match self.root.as_mut().map(Arc::make_mut) {
-            None => self.root = Some(Arc::new(Node { key, row, children: Default::default() })),
+    /// Adds a row, and gives the one that it replaces.
+    fn insert(&mut self, key: Key, row: Row) -> Option<Row> {
+        let old = match self.root.as_mut().map(Arc::make_mut) {
+            None => {
+                self.root = Some(Arc::new(Node { key, row, children: Default::default() }));
+                None
+            }
             Some(node) => match key.cmp(&node.key) {
-                Ordering::Equal => node.row = row,
+                Ordering::Equal => Some(mem::replace(&mut node.row, row)),
                 Ordering::Less => node.children[LEFT].insert(key, row),
                 Ordering::Greater => node.children[RIGHT].insert(key, row),
             },
-        }
+        };
         self.rebalance();
+        old
     }
 
     /// Removes the row that has this key, if there is one.
-    pub(crate) fn remove(&mut self, key: &Key) {
+    fn remove(&mut self, key: &Key) {
         let Some(node) = self.root.as_mut().map(Arc::make_mut) else { return };
         match key.cmp(&node.key) {
             Ordering::Less => node.children[LEFT].remove(key),

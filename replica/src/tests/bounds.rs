@@ -67,7 +67,7 @@ fn a_leader_that_nobody_can_replace_takes_no_entries_while_its_disk_is_overdue()
 
 #[test]
 fn a_long_entry_is_applied_in_several_steps() {
-    let mut stepper = Stepper::new(1, 0);
+    let mut stepper = Stepper::without_compaction();
     // The first write keeps the others waiting, so that they gather into large entries.
     stepper.hung.insert(1);
     (0..40).for_each(|_| stepper.write(1));
@@ -134,4 +134,36 @@ fn many_commits_that_each_scanned_a_large_table_go_through_under_one_leader() {
     let commits: Vec<_> = transactions.into_iter().map(|txn| txn.commit_async()).collect();
     commits.into_iter().for_each(|commit| entente_core::wait::block_on(commit).unwrap());
     assert!(before.is_some() && leader() == before);
+}
+
+#[test]
+fn a_leader_keeps_the_entries_that_a_slow_follower_lacks_but_only_up_to_a_limit() {
+    let mut stepper = Stepper::new(3, 0);
+    stepper.write_for(1, 4);
+    stepper.hung.insert(2);
+    let (stuck_at, mut most_kept) = (stepper.consensus(2).metrics(|it| it.last_log_index), 0);
+    let snapshot = |stepper: &Stepper| stepper.consensus(1).metrics(|it| it.snapshot.index());
+    while stepper.consensus(1).metrics(|it| it.purged.index()) <= stuck_at {
+        most_kept = snapshot(&stepper).unwrap().saturating_sub(stuck_at.unwrap());
+        assert!(entries(&stepper, 1) < 1000);
+        stepper.write(1);
+        stepper.pass(SECOND / 100);
+    }
+    assert!(most_kept > 10, "it kept {most_kept} entries that a snapshot covered");
+}
+
+#[test]
+fn snapshots_grow_rarer_as_the_state_grows() {
+    let mut stepper = Stepper::new(1, 0);
+    let mut snapshots_in_200_writes = || {
+        let latest = |_| {
+            stepper.write(1);
+            stepper.pass(SECOND / 10);
+            stepper.consensus(1).metrics(|it| it.snapshot.index())
+        };
+        std::collections::BTreeSet::from_iter((0..200).map(latest)).len()
+    };
+    // It is the history that grows.
+    let counts = [(); 2].map(|()| snapshots_in_200_writes());
+    assert!(counts[0] >= 10 && (2..=5).contains(&counts[1]), "{counts:?}");
 }

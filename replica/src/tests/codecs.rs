@@ -15,7 +15,9 @@ use proptest::test_runner::RngSeed;
 use crate::Backup;
 use crate::internal::with_token_floor;
 use crate::raft::{Record, Recovery};
-use crate::state::{Command, Data, Footprint, Proposal, Reads, Roster, Row, State, Verdict, chunks};
+use crate::state::{
+    Add, Command, Data, Footprint, Proposal, Reads, Roster, Row, State, Verdict, Width, chunks,
+};
 
 fn encode(value: &impl serde::Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).unwrap()
@@ -51,6 +53,19 @@ fn transaction() -> impl Strategy<Value = (Attempt, Arc<Footprint>)> {
     )
 }
 
+fn add() -> impl Strategy<Value = Add> {
+    let width = proptest::sample::select(vec![Width::I32, Width::U32, Width::I64, Width::U64]);
+    (transaction(), key(), prop_oneof![-3..9_i64, any::<i64>()], width, 0..500_u64).prop_map(
+        |((attempt, _), key, delta, width, oldest_unanswered)| Add {
+            attempt,
+            key,
+            delta,
+            width,
+            oldest_unanswered,
+        },
+    )
+}
+
 fn command() -> impl Strategy<Value = Command> {
     prop_oneof![
         6 => transaction().prop_map(|(attempt, footprint)| Command::Commit(attempt, footprint)),
@@ -63,6 +78,8 @@ fn command() -> impl Strategy<Value = Command> {
         1 => (0..9_u64, btree_set(any::<u64>().prop_map(NodeId), 0..4))
             .prop_map(|(version, voters)| Command::SetVoters(Roster { version, voters })),
         1 => any::<u64>().prop_map(Command::Renumber),
+        4 => add().prop_map(Command::Add),
+        1 => (0..2000_u64).prop_map(Command::SetQuota),
     ]
 }
 
@@ -168,6 +185,7 @@ proptest! {
             restored.extend(pieces);
         }
         prop_assert_eq!(format!("{:?}", restored.history), format!("{:?}", whole.history));
+        prop_assert_eq!((restored.memory(), restored.data.quota), (whole.memory(), whole.data.quota));
         prop_assert_eq!(blind_writes(&restored), blind_writes(&whole));
         prop_assert_eq!(apply(&mut whole, &after, usize::MAX), apply(&mut restored, &after, 1));
         prop_assert_eq!(snapshot_of(&whole), snapshot_of(&restored));

@@ -11,13 +11,14 @@ use entente_core::{
     Environment, Incarnation, Member, NodeId, Runner, Settings, StartError, Storage, StorageError, Transport,
 };
 use entente_io::{FileStorage, LocalNetwork, MemoryStorage, SystemClock};
+use entente_txn::internal::Key;
 use entente_txn::{Attempt, Operations, TransactionId};
 
 use super::setup::{alone, copy_of, patient, sample};
 use crate::host::ReplicaHost;
 use crate::limits::Tuning;
 use crate::protocol::{Plan, Replication};
-use crate::state::{Command, Data, Roster, Verdict};
+use crate::state::{Add, Command, Data, Roster, Verdict, Width};
 use crate::transaction::Mode;
 use crate::{Backup, Replica, Transaction};
 
@@ -53,6 +54,8 @@ fn issue_every_command(replica: &Replica, first: u64) {
     submit(Command::Enrol(id(0).origin));
     submit(Command::Register { client: client(first), turn: 0 });
     submit(Command::Renumber(7));
+    let (attempt, key) = (Attempt::new(id(first + 6)), Key::new("counts", b"").unwrap());
+    submit(Command::Add(Add { attempt, key, delta: -3, width: Width::I64, oldest_unanswered: 0 }));
     submit(Command::SetVoters(Roster { version: first, voters: [NodeId(1)].into() }));
 }
 
@@ -61,7 +64,7 @@ fn issue_every_command(replica: &Replica, first: u64) {
 #[test]
 #[ignore = "it is for a new version of the formats"]
 fn write_the_samples() {
-    let (mut eager, storage) = (patient(), || FileStorage::open(sample("v3/data")).unwrap());
+    let (mut eager, storage) = (patient(), || FileStorage::open(sample("v4/data")).unwrap());
     eager.tuning.compact_at = 0;
     let empty = alone(patient(), MemoryStorage::new()).unwrap().backup().unwrap();
     let start_of_2030 = SystemTime::UNIX_EPOCH + Duration::from_secs(1_893_456_000);
@@ -83,6 +86,8 @@ fn the_sample_logs_open() {
     assert_eq!(check_sample("v2/data").origin.unwrap().minutes, 1461 * 24 * 60);
     let outcomes = check_sample("v3/data").outcomes;
     assert!(outcomes.turn() == 2 && [10, 20].iter().all(|number| outcomes.is_enrolled(client(*number))));
+    let data = check_sample("v4/data");
+    assert_eq!([16, 26].map(|time| data.outcomes.sum_of(id(time))), [Some(-3), Some(-6)]);
 }
 
 fn check_sample(sample: &str) -> Data {

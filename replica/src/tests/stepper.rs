@@ -24,6 +24,7 @@ pub(super) struct Stepper {
     nodes: BTreeMap<u64, (Machine<Replication>, usize)>,
     inputs: VecDeque<(u64, Input<Replication>)>,
     requests: u64,
+    is_compaction_off: bool,
     pub(super) hung: BTreeSet<u64>,
     /// A node whose messages are all lost, in both directions.
     pub(super) isolated: Option<u64>,
@@ -40,19 +41,31 @@ impl Stepper {
 
     /// Like [`new`](Self::new), but `change` is given each node's id and plan. It may have no leader.
     pub(super) fn with_plans(size: u64, seed: u64, change: impl Fn(u64, Plan) -> Plan) -> Self {
-        let mut stepper = Self::default();
+        Self::default().found(size, seed, change)
+    }
+
+    /// One voter whose log may grow freely, so that no snapshot holds its writes up.
+    pub(super) fn without_compaction() -> Self {
+        Self { is_compaction_off: true, ..Self::default() }.found(1, 0, |_, plan| plan)
+    }
+
+    fn found(mut self, size: u64, seed: u64, change: impl Fn(u64, Plan) -> Plan) -> Self {
         for id in 1..=size {
             let roster = Roster { version: 0, voters: (1..=size).map(NodeId).collect() };
-            stepper.start(id, seed + id, change(id, Plan { roster, ..Plan::default() }));
+            self.start(id, seed + id, change(id, Plan { roster, ..Plan::default() }));
         }
-        stepper.pass(2 * SECOND);
-        stepper
+        self.pass(2 * SECOND);
+        self
     }
 
     /// Starts a node with empty storage, in the place of any that has its id.
     pub(super) fn start(&mut self, id: u64, incarnation: u64, plan: Plan) {
         let me = Member { id: NodeId(id), incarnation: Incarnation(incarnation << 32) };
-        let protocol = Replication::new(plan, Tuning::default().with_small_limits());
+        let mut tuning = Tuning::default().with_small_limits();
+        if self.is_compaction_off {
+            tuning.compact_at = Tuning::default().compact_at;
+        }
+        let protocol = Replication::new(plan, tuning);
         self.nodes.insert(id, (Machine::new(me, protocol), 0));
         self.inputs.push_back((id, Input::Start));
     }

@@ -3,7 +3,8 @@
 //! The locks run as they would alone, under any algorithm. This layer notes the waits of requests that
 //! have an `Owner`, sends a probe for an owner that holds something and has waited for a moment, and ends
 //! the wait of a victim. Probes read the lock table when they arrive (`host.rs`), so detection adds nothing
-//! to the cost of holding a lock.
+//! to the cost of holding a lock. The node's transactions have the rest of the wait-for graph, and this layer
+//! carries the messages between the two.
 
 mod host;
 #[cfg(all(test, not(entente_loom)))]
@@ -21,10 +22,11 @@ use entente_deadlock::chase::{self, Probes, Verdict};
 use entente_deadlock::{Deadlock, Victim};
 use entente_mutex_algos::algorithms::AnyAlgorithm;
 use entente_mutex_algos::locks::{self, Acquire, Ticket};
+pub(crate) use entente_txn::internal::Profile;
+use entente_txn::internal::{Callers, ChaseMessage, LOCKS, Vertex, Wanted, report};
 use serde::{Deserialize, Serialize};
 
-use self::host::{LockHost, Vertex, Wanted};
-pub(crate) use self::waits::Profile;
+use self::host::LockHost;
 use self::waits::{Wait, Waits};
 
 type Locks = entente_mutex_algos::Locks<AnyAlgorithm>;
@@ -39,6 +41,7 @@ pub(crate) struct Detector {
     enabled: bool,
     probes: Probes<Vertex, Wanted>,
     waits: Waits,
+    callers: Callers,
     /// The waits that are in their grace period, with its end, soonest first. `Timer::Grace` is set unless
     /// this is empty.
     in_grace: VecDeque<(Time, Ticket)>,
@@ -49,6 +52,8 @@ pub(crate) enum Request {
     Locks(locks::Request),
     /// A request that was made through an `Owner`. Only these can be victims.
     Owned(Acquire, Box<Profile>),
+    /// A message of this node's transactions, to be carried to a node, which may be this one.
+    Carry(NodeId, Box<ChaseMessage>),
 }
 
 #[derive(Debug)]
@@ -56,12 +61,14 @@ pub(crate) enum Event {
     Locks(locks::Event),
     /// This request was aborted to break a deadlock. Its owner keeps the locks that it holds.
     Deadlock(Ticket, Deadlock),
+    /// A message for this node's transactions, from a node.
+    ForTransactions(NodeId, Box<ChaseMessage>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
     Locks(<Locks as Protocol>::Message),
-    Chase(Box<chase::Message<Vertex, Wanted>>),
+    Chase(Box<ChaseMessage>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,8 +99,14 @@ impl Detector {
             enabled,
             probes: Probes::new(victim),
             waits: Waits::default(),
+            callers: Callers::default(),
             in_grace: VecDeque::new(),
         }
+    }
+
+    /// Makes it follow owners into their transactions.
+    pub(crate) fn with_callers(self, callers: Callers) -> Self {
+        Self { callers, ..self }
     }
 
     /// Runs one step of the locks. Returns the ticket of the last request that was granted or failed in it.
@@ -103,12 +116,15 @@ impl Detector {
         cx: &mut Cx<'_>,
         step: impl FnOnce(&mut Locks, &mut Context<'_, Locks>),
     ) -> Option<Ticket> {
-        let (mut ended, mut still_waiting) = (None, Vec::new());
+        let (mut ended, mut still_waiting, mut in_transactions) = (None, Vec::new(), Vec::new());
+        let node = cx.id();
         let mut note = |event| {
             if let locks::Event::Granted(ticket, _) | locks::Event::Failed(ticket, _) = event {
                 ended = Some(ticket);
                 let owner = self.waits.remove(ticket).map(|wait| wait.owner);
                 still_waiting.extend(owner.filter(|owner| self.waits.of(*owner).next().is_some()));
+                let owner = owner.map(|owner| Vertex::Owner(node, owner));
+                in_transactions.extend(owner.filter(|owner| self.callers.has_transaction(owner)));
             }
             Some(Event::Locks(event))
         };
@@ -122,6 +138,7 @@ impl Detector {
         }
         // A grant to an owner that waits for something else can close a cycle too.
         still_waiting.into_iter().for_each(|owner| self.schedule_probe(owner, cx));
+        in_transactions.into_iter().for_each(|owner| self.tell_chase(chase::Request::Granted(owner), cx));
         ended
     }
 
@@ -131,7 +148,7 @@ impl Detector {
         cx: &mut Cx<'_>,
         step: impl FnOnce(&mut Probes<Vertex, Wanted>, &LockHost<'_>, &mut Cx<'_>) -> Vec<Verdict<Vertex, Wanted>>,
     ) {
-        let host = LockHost { node: cx.id(), locks: &self.locks, waits: &self.waits };
+        let host = LockHost { node: cx.id(), locks: &self.locks, waits: &self.waits, callers: &self.callers };
         for verdict in step(&mut self.probes, &host, cx) {
             self.abort(&verdict, cx);
         }
@@ -165,7 +182,9 @@ impl Detector {
     /// Schedules a probe for `owner` after the grace period, if it both waits and holds something.
     fn schedule_probe(&mut self, owner: u64, cx: &mut Cx<'_>) {
         let Some((ticket, _)) = self.waits.of(owner).next_back() else { return };
-        if (LockHost { node: cx.id(), locks: &self.locks, waits: &self.waits }).holds(owner) {
+        if (LockHost { node: cx.id(), locks: &self.locks, waits: &self.waits, callers: &self.callers })
+            .holds(owner)
+        {
             if self.in_grace.is_empty() {
                 cx.set_timer(Timer::Grace, GRACE);
             }
@@ -191,11 +210,11 @@ impl Detector {
 
     fn abort(&mut self, verdict: &Verdict<Vertex, Wanted>, cx: &mut Cx<'_>) {
         let ticket = Ticket(verdict.wait);
-        let Some((wait, report)) = self.waits.remove(ticket).zip(host::report(&verdict.deadlock)) else {
+        let Some((wait, cycle)) = self.waits.remove(ticket).zip(report(&verdict.deadlock)) else {
             return;
         };
-        tracing::warn!(node = %cx.id(), "{report}");
-        cx.emit(Event::Deadlock(ticket, report));
+        tracing::warn!(node = %cx.id(), "{cycle}");
+        cx.emit(Event::Deadlock(ticket, cycle));
         self.in_locks(cx, |locks, cx| locks.on_request(locks::Request::Release(wait.name, ticket), cx));
         self.schedule_probe(wait.owner, cx);
     }
@@ -212,8 +231,15 @@ impl Deref for Detector {
 impl chase::Parent<Vertex, Wanted> for Detector {
     const TICK: Timer = Timer::Chase;
 
-    fn wrap(message: chase::Message<Vertex, Wanted>) -> Message {
+    fn wrap(message: ChaseMessage) -> Message {
         Message::Chase(Box::new(message))
+    }
+
+    fn forward(to: NodeId, message: ChaseMessage, cx: &mut Cx<'_>) {
+        match to == cx.id() {
+            true => cx.emit_now(Event::ForTransactions(to, Box::new(message))),
+            false => cx.send_now(to, Self::wrap(message)),
+        }
     }
 }
 
@@ -232,6 +258,11 @@ impl Protocol for Detector {
     fn on_request(&mut self, request: Request, cx: &mut Cx<'_>) {
         match request {
             Request::Owned(acquire, profile) => self.acquire(acquire, *profile, cx),
+            Request::Carry(to, message) if to == cx.id() => self.on_message(to, Message::Chase(message), cx),
+            Request::Carry(to, message) if self.locks.is_running() => {
+                cx.send_now(to, Message::Chase(message))
+            }
+            Request::Carry(..) => {}
             Request::Locks(request) => {
                 let withdrawn = match request {
                     locks::Request::Release(_, ticket) => self.waits.remove(ticket),
@@ -250,6 +281,9 @@ impl Protocol for Detector {
     fn on_message(&mut self, from: NodeId, message: Message, cx: &mut Cx<'_>) {
         match message {
             Message::Locks(message) => _ = self.in_locks(cx, |locks, cx| locks.on_message(from, message, cx)),
+            Message::Chase(message) if message.manager() != LOCKS => {
+                cx.emit_now(Event::ForTransactions(from, message))
+            }
             Message::Chase(message) => {
                 self.chase(cx, |probes, host, cx| probes.on_message(host, from, *message, cx));
             }

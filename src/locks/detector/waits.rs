@@ -1,23 +1,16 @@
 //! The waiting requests at this node that were made through an `Owner`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
-use entente_deadlock::Standing;
 use entente_mutex_algos::locks::Ticket;
 use entente_mutex_algos::{Mode, Name};
-
-/// An owner as it was when it asked: what ranks it as a victim, and what a report calls it.
-#[derive(Clone, Debug)]
-pub(crate) struct Profile {
-    pub(crate) standing: Standing,
-    pub(crate) label: Option<Arc<str>>,
-}
+use entente_txn::internal::Profile;
 
 pub(super) struct Wait {
     pub(super) owner: u64,
     pub(super) name: Name,
     pub(super) mode: Mode,
+    /// The owner as it was when it asked.
     pub(super) profile: Profile,
 }
 

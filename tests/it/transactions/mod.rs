@@ -4,6 +4,8 @@ mod database;
 mod faults;
 mod forcing;
 mod heuristics;
+mod owners;
+mod queues;
 mod sharing;
 
 use std::sync::atomic::{AtomicU32, Ordering};

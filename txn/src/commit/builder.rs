@@ -11,7 +11,7 @@ use entente_core::{
 };
 
 use super::coordinator::Coordinator;
-use super::deadlocks::Transactions;
+use super::deadlocks::{Bridge, Transactions};
 use super::decision_log::{AnyDecisionLog, DecisionLog, DecisionLogCalls};
 use super::host::CommitHost;
 use super::outside_calls::{AnyParticipant, OutsideCalls};
@@ -21,8 +21,9 @@ use super::requester::Requester;
 use super::service::Service;
 use super::store_participant::prepared_branches;
 use super::store_worker::StoreWorker;
+use crate::ages::WallAges;
 use crate::store::branches::StoreSteps;
-use crate::{Error, Store};
+use crate::{Error, Store, Victim};
 
 /// The name of the cluster of coordinators that are started without a `Node`. Their logs hold it.
 const DEFAULT_CLUSTER: &str = "entente";
@@ -110,13 +111,14 @@ impl Builder {
         storage: Arc<dyn Storage>,
     ) -> Result<Coordinator, Error> {
         let (cluster, runtime) = (DEFAULT_CLUSTER.to_owned(), Handle::new(threads));
-        let setup = NodeSetup { id, cluster, timeout: DEFAULT_TIMEOUT, diskless: false, runtime };
+        let (timeout, victim) = (DEFAULT_TIMEOUT, Victim::default());
+        let setup = NodeSetup { id, cluster, timeout, diskless: false, victim, runtime };
         self.start_with(setup, transport, storage, |environment| environment)
     }
 
     fn start_with(
         self,
-        NodeSetup { id, cluster, timeout, diskless, runtime }: NodeSetup,
+        NodeSetup { id, cluster, timeout, diskless, victim, runtime }: NodeSetup,
         transport: Arc<dyn Transport>,
         storage: Arc<dyn Storage>,
         adjust: fn(Environment<'_>) -> Environment<'_>,
@@ -145,9 +147,15 @@ impl Builder {
             peers: if id.is_client() { Vec::new() } else { transport.peers() },
             outside: outside.names(),
         };
-        let protocol = Transactions::new(config, prepared_branches(&store), store.clone());
+        let bridge = Bridge::new(requester.clone(), runtime.clone());
+        let protocol = Transactions::new(
+            config,
+            prepared_branches(&store),
+            store.clone(),
+            (victim, bridge.callers.clone()),
+        );
         let worker = StoreWorker::new(requester.clone(), runtime.clone());
-        let host = CommitHost::new(worker.clone(), outside.clone(), decision_log.clone());
+        let host = CommitHost::new(worker.clone(), outside.clone(), decision_log.clone(), bridge.clone());
         let environment = Environment::on(runtime.clone(), id, transport, &*storage);
         let started = Runner::start(
             protocol,
@@ -172,7 +180,17 @@ impl Builder {
         let (me, time) = runner.turn(|turn| (turn.me(), turn.protocol().two_phase.first_time()));
         store.observe(time);
         worker.start(store.clone(), id);
-        Ok(Coordinator(Arc::new(Service { me, runner, store, outside, decision_log, timeout, runtime })))
+        Ok(Coordinator(Arc::new(Service {
+            ages: WallAges::for_coordinator(me),
+            me,
+            runner,
+            store,
+            outside,
+            decision_log,
+            bridge,
+            timeout,
+            runtime,
+        })))
     }
 }
 
@@ -187,6 +205,8 @@ pub struct NodeSetup {
     pub timeout: Duration,
     /// Whether the node's storage is only memory. Its store then refuses writes.
     pub diskless: bool,
+    /// Which owner of cluster locks gives way in a deadlock.
+    pub victim: Victim,
     /// The node's runtime. If either log fails, that is reported here.
     pub runtime: Handle,
 }

@@ -5,8 +5,10 @@ use std::time::Duration;
 use entente_core::NodeId;
 
 use super::coordinator::Coordinator;
+use super::deadlocks::{Bridge, OwnerHandle};
 use super::protocol::{Decision, Request};
-use crate::TransactionId;
+use super::transaction::Transaction;
+use crate::{Error, TransactionId};
 
 /// Controls the lifecycle of a [`Coordinator`], and tells it of the cluster.
 #[derive(Clone, Debug)]
@@ -33,6 +35,34 @@ impl CoordinatorControl {
     /// How long the oldest unfinished write of either log has taken, or zero if there is none.
     pub fn writing_for(&self) -> Duration {
         self.0.0.runner.writing_for().max(self.0.0.store.writing_for())
+    }
+
+    /// What the node's cluster locks need, to share a wait-for graph with its transactions.
+    pub fn bridge(&self) -> Bridge {
+        self.0.0.bridge.clone()
+    }
+
+    /// [`Coordinator::begin`], for an owner of cluster locks.
+    pub fn begin(&self, owner: &OwnerHandle) -> Transaction {
+        self.0.attempts(Some(owner.clone()))(None).by_hand()
+    }
+
+    /// [`Coordinator::transact`], for an owner of cluster locks.
+    pub fn transact<T, E: From<Error>>(
+        &self,
+        owner: &OwnerHandle,
+        body: impl FnMut(&mut Transaction) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.0.store().retries().run_blocking(self.0.attempts(Some(owner.clone())), body)
+    }
+
+    /// [`Coordinator::transact_async`], for an owner of cluster locks.
+    pub async fn transact_async<T, E: From<Error>>(
+        &self,
+        owner: &OwnerHandle,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
+    ) -> Result<T, E> {
+        self.0.store().retries().run(self.0.attempts(Some(owner.clone())), body).await
     }
 
     /// Takes note of nodes that have left the cluster for good, and so may never confirm a commit.

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use entente_core::NodeId;
 use entente_core::wait::block_on;
 
+use super::deadlocks::OwnerHandle;
 use super::heuristic::HeuristicOutcome;
 use super::message::Finding;
 use super::outcome::{Doubt, InDoubt, Outcome};
 use super::protocol::{Request, TwoPhase};
 use super::service::Service;
 use super::transaction::Transaction;
+use crate::kv::enclosing::enclosing_closures;
 use crate::store::branches::StoreSteps;
 use crate::{Attempt, Error, Store, TransactionId};
 
@@ -49,17 +51,29 @@ impl Coordinator {
 
     /// Begins a transaction. If it meets a conflict, retrying is up to you; see [`transact`](Self::transact).
     pub fn begin(&self) -> Transaction {
-        self.begin_after(None)
+        self.attempts(None)(None).by_hand()
     }
 
-    fn begin_after(&self, last: Option<Attempt>) -> Transaction {
-        let id = TransactionId { origin: self.0.me, ..self.0.store.attempt(last).id };
-        let attempt = last.map_or(Attempt::new(id), |last| last.again(id));
-        self.0.runner.request(Request::Begin(attempt));
-        Transaction::new(self.0.clone(), attempt)
+    /// What begins each attempt of a new transaction, given the last.
+    pub(super) fn attempts(&self, owner: Option<OwnerHandle>) -> impl Fn(Option<Attempt>) -> Transaction {
+        let Service { me, store, runner, bridge, ages, runtime, .. } = &*self.0;
+        let wall_age = ages.next(runtime);
+        move |last| {
+            let id = TransactionId { origin: *me, ..store.attempt(last).id };
+            let attempt = last.map_or(Attempt::new(id), |last| last.again(id));
+            runner.request(Request::Begin(attempt, owner.is_some() || store.retries().may_be_futile(last)));
+            let owner = owner.as_ref().map(|owner| bridge.callers.own(me.id, id, owner));
+            Transaction::new(self.0.clone(), attempt, wall_age, owner)
+        }
     }
 
-    /// Runs `body` in a transaction and commits it. After a conflict or a deadlock it pauses and runs `body`
+    /// The owner of a transaction whose closure is running. It waits for whatever that closure waits for.
+    fn enclosing_owner(&self) -> Option<OwnerHandle> {
+        let mut enclosing = enclosing_closures(TransactionId::ZERO).into_iter();
+        enclosing.find_map(|outer| Some(self.0.bridge.callers.owner_of(outer)?.0))
+    }
+
+    /// Runs `body` in a transaction and commits it. After a conflict, such as a deadlock among keys, it pauses and runs `body`
     /// again, at the same age. It repeats nothing else, and so never what may have committed.
     ///
     /// If `body` returns an error of its own, the transaction aborts and the error is returned. Under
@@ -68,7 +82,7 @@ impl Coordinator {
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        self.0.store.retries().run_blocking(|last| self.begin_after(last), body)
+        self.0.store.retries().run_blocking(self.attempts(self.enclosing_owner()), body)
     }
 
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
@@ -78,7 +92,7 @@ impl Coordinator {
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
-        self.0.store.retries().run(|last| self.begin_after(last), body).await
+        self.0.store.retries().run(self.attempts(self.enclosing_owner()), body).await
     }
 
     /// Asks how a transaction ended, whichever node began it. It answers within about the [timeout for silent

@@ -8,7 +8,7 @@ use entente_core::runtime::Pending;
 use entente_core::wait::{After, Answer};
 use entente_core::{Host, StorageError};
 
-use super::deadlocks::Transactions;
+use super::deadlocks::{Bridge, Transactions};
 use super::decision_log::DecisionLogCalls;
 use super::message::{Finding, Reply};
 use super::outside_calls::OutsideCalls;
@@ -32,6 +32,7 @@ pub(super) struct CommitHost {
     store: Arc<StoreWorker>,
     outside: Arc<OutsideCalls>,
     decision_log: Option<Arc<DecisionLogCalls>>,
+    bridge: Bridge,
 }
 
 impl CommitHost {
@@ -39,9 +40,21 @@ impl CommitHost {
         store: Arc<StoreWorker>,
         outside: Arc<OutsideCalls>,
         decision_log: Option<Arc<DecisionLogCalls>>,
+        bridge: Bridge,
     ) -> Self {
         let (callers, askers, operators, closers, last_request_id, stopped) = Default::default();
-        Self { callers, askers, operators, closers, last_request_id, stopped, store, outside, decision_log }
+        Self {
+            callers,
+            askers,
+            operators,
+            closers,
+            last_request_id,
+            stopped,
+            store,
+            outside,
+            decision_log,
+            bridge,
+        }
     }
 
     fn next_request_id(&mut self) -> u64 {
@@ -90,6 +103,10 @@ impl Host<Transactions> for CommitHost {
             Event::Outside(name, call) => {
                 let outside = self.outside.clone();
                 after.run(move || outside.call(name, call));
+            }
+            Event::Chase(to, message) => {
+                let bridge = self.bridge.clone();
+                after.run(move || bridge.carry(to, *message));
             }
             Event::Log(proposal) => {
                 if let Some(log) = self.decision_log.clone() {

@@ -7,7 +7,7 @@ use super::{Nesting, Outcome, Site};
 use crate::kv::bytes::Bytes;
 use crate::kv::key::Key;
 use crate::limits::{self, MAX_REMOTE_VALUE};
-use crate::{Attempt, Concurrency, Conflict, Error, KeyRange, TransactionId};
+use crate::{Attempt, Concurrency, Conflict, Deadlock, Error, KeyRange, TransactionId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Message {
@@ -57,6 +57,10 @@ pub(super) struct Work {
     /// earlier one that is still waiting.
     pub(super) call: u32,
     pub(super) concurrency: Concurrency,
+    /// Whether the transaction has used another site, where others may be waiting for it.
+    pub(super) has_other_sites: bool,
+    /// Whether others may be waiting for its caller: an owner of cluster locks, or an enclosing transaction.
+    pub(super) holds_up_caller: bool,
     pub(super) steps: Vec<Operation>,
     pub(super) then: Then,
 }
@@ -105,6 +109,8 @@ pub(super) enum Failure {
     Invalid(String),
     Unavailable(String),
     Closed,
+    Deadlock(Deadlock),
+    QuotaExceeded { size: u64, quota: u64 },
 }
 
 impl Failure {
@@ -126,6 +132,8 @@ impl Reply {
         Self::Failed(match error {
             Error::Unknown { cause, .. } => return Self::Unknown(cause),
             Error::Conflict(conflict) => Failure::Conflict(conflict),
+            Error::Deadlock(cycle) => Failure::Deadlock(cycle),
+            Error::QuotaExceeded { size, quota } => Failure::QuotaExceeded { size, quota },
             Error::TimedOut => Failure::TimedOut,
             Error::Violated { constraint, reason } => Failure::Violated { constraint, reason },
             Error::TooLarge { .. } | Error::Invalid(_) | Error::Encoding { .. } => {
@@ -147,6 +155,8 @@ impl From<Failure> for Error {
             Failure::Invalid(rule) => Self::Invalid(rule),
             Failure::Unavailable(why) => Self::Unavailable(why),
             Failure::Closed => Self::Closed,
+            Failure::Deadlock(cycle) => Self::Deadlock(cycle),
+            Failure::QuotaExceeded { size, quota } => Self::QuotaExceeded { size, quota },
         }
     }
 }

@@ -25,15 +25,15 @@
 // | protocol/ | Two-phase commit as a state machine that touches nothing |
 // | store_participant, store_worker | Carry out the protocol's jobs on this node's store |
 // | outside_calls, decision_log | Make its calls to outside participants and to the shared log |
-// | alerts, deadlocks | Join the protocol with the operator's alerts and with edge chasing |
+// | alerts, deadlocks/ | Join the protocol with the operator's alerts and with edge chasing |
 // | host, service | Run all that, and hand each event to whoever waits for it |
-// | on, transaction, coordinator, builder | What a user holds |
+// | waiting_call, on, transaction, coordinator, builder | What a user holds |
 
 mod alerts;
 pub(crate) mod builder;
 pub(crate) mod control;
 mod coordinator;
-mod deadlocks;
+pub(crate) mod deadlocks;
 pub(crate) mod decision_log;
 mod heuristic;
 mod host;
@@ -54,6 +54,7 @@ mod tasks;
 mod tests;
 mod thread_limit;
 mod transaction;
+mod waiting_call;
 
 pub use builder::Builder;
 pub use coordinator::Coordinator;

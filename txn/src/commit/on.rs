@@ -15,6 +15,7 @@ use super::message::{Failure, Operation, Reply, sendable};
 use super::participant::Nesting;
 use super::protocol::{Request, SiteWork};
 use super::service::Service;
+use super::waiting_call::WaitingCall;
 use crate::error::Polled;
 use crate::kv::key::Key;
 use crate::kv::operations::PollOperations;
@@ -105,6 +106,7 @@ impl StoreBranches {
 struct PendingCall {
     node: NodeId,
     answer: Answer<(Reply, u64)>,
+    waiting: WaitingCall,
 }
 
 /// A [`Transaction`](super::Transaction)'s part on one node's store. Reads and writes come from [`Operations`].
@@ -152,10 +154,15 @@ impl<'a> On<'a> {
                 steps.extend(read());
                 let answer = txn.service.ask(id, Request::Call { id, node, steps, timeout: txn.timeout });
                 let answer = answer.inspect_err(|error| txn.failure = Some(error.clone()))?;
-                txn.pending.insert(PendingCall { node, answer })
+                txn.pending.insert(PendingCall { node, answer, waiting: WaitingCall::default() })
             }
         };
-        let answer = ready!(Pin::new(&mut pending.answer).poll(cx));
+        let Poll::Ready(answer) = Pin::new(&mut pending.answer).poll(cx) else {
+            if txn.timeout.is_none() {
+                pending.waiting.poll(cx, &txn.service, id);
+            }
+            return Poll::Pending;
+        };
         txn.pending = None;
         let error = match answer {
             None => txn.service.why_stopped(),

@@ -7,12 +7,13 @@ use entente_core::runtime::{Handle, may_block};
 use entente_core::wait::{Answer, block_on};
 use entente_core::{Member, Runner};
 
-use super::deadlocks::Transactions;
+use super::deadlocks::{Bridge, Transactions};
 use super::decision_log::DecisionLogCalls;
 use super::host::CommitHost;
 use super::message::Reply;
 use super::outside_calls::OutsideCalls;
 use super::protocol::Request;
+use crate::ages::WallAges;
 use crate::{Error, Store, TransactionId};
 
 /// Closing waits at most this long for the transactions that are committing.
@@ -25,6 +26,8 @@ pub(super) struct Service {
     pub(super) store: Store,
     pub(super) outside: Arc<OutsideCalls>,
     pub(super) decision_log: Option<Arc<DecisionLogCalls>>,
+    pub(super) bridge: Bridge,
+    pub(super) ages: WallAges,
     /// How long a peer may be silent.
     pub(super) timeout: Duration,
     pub(super) runtime: Handle,

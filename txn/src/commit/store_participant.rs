@@ -128,7 +128,9 @@ impl StoreParticipant {
                 }
             }
             Input::Job(Job::Recall(id)) => self.recall(id, out),
-            Input::Job(Job::Victim(wait, reason)) => drop(self.store.abort_waiter(wait, reason)),
+            Input::Job(Job::Victim(wait, why)) => {
+                self.store.with(|engine| engine.abort_waiter(wait, why.into()));
+            }
             Input::Job(Job::Flush) => {
                 if let Some((.., durable)) = self.unsynced.back_mut() {
                     let waker = Arc::new(Notifier(self.notify.clone(), None)).into();
@@ -154,7 +156,8 @@ impl StoreParticipant {
         }
     }
 
-    fn take(&mut self, Work { attempt, call, steps, then, .. }: Work, out: &mut Vec<Report>) {
+    fn take(&mut self, work: Work, out: &mut Vec<Report>) {
+        let Work { attempt, call, steps, then, has_other_sites, holds_up_caller, .. } = work;
         let id = attempt.id;
         if call == 0 {
             let begun = self.store.with(|engine| engine.begin_fresh(attempt));
@@ -167,6 +170,9 @@ impl StoreParticipant {
         }
         // A branch that is gone has failed, and that report is already on its way.
         let Some(open) = self.branches.get_mut(&id) else { return };
+        if has_other_sites || holds_up_caller {
+            open.branch.note_holds_elsewhere(holds_up_caller);
+        }
         let unwanted =
             open.steps.pop_back_if(|step| matches!(step, Operation::Get { .. } | Operation::Scan(..)));
         if unwanted.is_some() && open.steps.is_empty() {

@@ -1,14 +1,16 @@
 //! A transaction across sites, as its caller holds it.
 
 use std::any::Any;
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
 
 use entente_core::NodeId;
 use entente_core::internal::measure::Stopwatch;
-use entente_core::wait::block_on;
 
+use super::deadlocks::Link;
 use super::message::Reply;
 use super::on::{On, StoreBranches};
 use super::outcome::Site;
@@ -16,7 +18,9 @@ use super::outside_calls::OutsideCalls;
 use super::participant::{Nesting, Part};
 use super::protocol::{Call, Request, SiteWork};
 use super::service::Service;
+use super::waiting_call::WaitingCall;
 use crate::error::record_commit;
+use crate::kv::enclosing::{ByHand, blocking};
 use crate::kv::retry::{Caller, Retryable};
 use crate::limits::{self, MAX_NESTING};
 use crate::store::branches::StoreSteps;
@@ -30,11 +34,27 @@ pub struct Transaction {
     parts: Vec<(String, Box<dyn Part>)>,
     /// Whether the protocol has been asked to commit it.
     committing: bool,
+    pub(crate) wall_age: TransactionId,
+    /// What ties it to its owner of cluster locks, if it has one.
+    owner: Option<Link>,
+    by_hand: Option<ByHand>,
 }
 
 impl Transaction {
-    pub(super) fn new(service: Arc<Service>, attempt: Attempt) -> Self {
-        Self { stores: StoreBranches::new(service, attempt), parts: Vec::new(), committing: false }
+    pub(super) fn new(
+        service: Arc<Service>,
+        attempt: Attempt,
+        wall_age: TransactionId,
+        owner: Option<Link>,
+    ) -> Self {
+        let stores = StoreBranches::new(service, attempt);
+        Self { stores, parts: Vec::new(), committing: false, wall_age, owner, by_hand: None }
+    }
+
+    /// Marks it as one that its user commits and retries.
+    pub(super) fn by_hand(mut self) -> Self {
+        self.by_hand = Some(ByHand::new(self.id()));
+        self
     }
 
     /// Its id, by which its [outcome](super::Coordinator::outcome) can be asked.
@@ -50,6 +70,7 @@ impl Transaction {
 
     /// Its part on the store of `node`, to read and write.
     pub fn on(&mut self, node: impl Into<NodeId>) -> On<'_> {
+        self.by_hand.iter().for_each(ByHand::touch);
         On::new(&mut self.stores, node.into())
     }
 
@@ -117,7 +138,7 @@ impl Transaction {
 
     /// Commits it everywhere or nowhere. Any error but [`Error::Unknown`] says that it has aborted.
     pub fn commit(self) -> Result<(), Error> {
-        block_on(self.commit_async())
+        blocking(self.commit_async())
     }
 
     /// [`commit`](Self::commit) as a future. The commit starts with this call, and finishes even if the
@@ -141,8 +162,17 @@ impl Transaction {
                 answer.inspect_err(|_| service.outside.abort_sealed())
             }
         };
+        let (owner, may_hang) = (self.owner.take(), self.stores.timeout.is_none());
         let outcome = async move {
-            let Some((reply, time)) = answer?.await else {
+            let (_owner, mut answer, mut waiting) = (owner, answer?, WaitingCall::default());
+            let answered = poll_fn(|cx| {
+                let polled = Pin::new(&mut answer).poll(cx);
+                if polled.is_pending() && may_hang {
+                    waiting.poll(cx, &service, id);
+                }
+                polled
+            });
+            let Some((reply, time)) = answered.await else {
                 return Err(service.why_unanswered(id));
             };
             service.store.observe(time);
@@ -167,8 +197,12 @@ impl Retryable for Transaction {
         self.stores.attempt
     }
 
-    fn has_conflict(&self) -> bool {
-        self.failure().is_some_and(|error| error.is_conflict())
+    fn other_age(&self) -> Option<TransactionId> {
+        Some(self.wall_age)
+    }
+
+    fn ended_by(&self) -> Option<Error> {
+        self.failure()
     }
 
     fn finish(self, _: Caller) -> impl Future<Output = Result<(), Error>> + Send {

@@ -2,6 +2,7 @@
 //! store: keys, write sets, the reads and writes themselves, typed tables, and retrying after a conflict.
 
 pub(crate) mod bytes;
+pub(crate) mod enclosing;
 pub(crate) mod key;
 pub(crate) mod nested;
 pub(crate) mod operations;

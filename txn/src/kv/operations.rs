@@ -3,8 +3,7 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 
-use entente_core::wait::block_on;
-
+use crate::kv::enclosing::blocking;
 use crate::{Error, KeyRange};
 
 /// Keys and values, in the order of the keys.
@@ -59,28 +58,29 @@ pub trait PollOperations {
 pub trait Operations: PollOperations {
     /// Reads a key.
     fn get(&mut self, table: &str, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>, Error> {
-        block_on(self.get_async(table, key))
+        blocking(self.get_async(table, key))
     }
 
     /// Reads a key and claims it for writing at once. Two transactions that each read a key and then
-    /// write it can't both commit; with this, the second can wait for the first instead.
+    /// write it can't both commit; with this, the second waits for the first instead. Only under
+    /// [`Optimistic`](crate::Concurrency::Optimistic) is it a plain read.
     fn get_for_update(&mut self, table: &str, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>, Error> {
-        block_on(self.get_for_update_async(table, key))
+        blocking(self.get_for_update_async(table, key))
     }
 
     /// Sets a key. A table exists when it has keys.
     fn put(&mut self, table: &str, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<(), Error> {
-        block_on(self.put_async(table, key, value))
+        blocking(self.put_async(table, key, value))
     }
 
     /// Removes a key, if it is there.
     fn delete(&mut self, table: &str, key: impl AsRef<[u8]>) -> Result<(), Error> {
-        block_on(self.delete_async(table, key))
+        blocking(self.delete_async(table, key))
     }
 
     /// Reads the rows in a range, such as `..`, `"a".."m"` or a [`KeyRange`].
     fn scan(&mut self, table: &str, range: impl Into<KeyRange>) -> Result<Rows, Error> {
-        block_on(self.scan_async(table, range))
+        blocking(self.scan_async(table, range))
     }
 
     /// [`get`](Self::get) as a future.

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use entente_core::internal::sync::thread;
 use entente_core::runtime::{Handle, may_block};
-use entente_core::wait::block_on;
 
-use crate::{Attempt, Error};
+use super::enclosing::{Running, blocking, futile_retry, is_enclosed, within};
+use crate::{Attempt, Error, TransactionId};
 
 /// The pause before a retry is at most this long.
 const LONGEST_PAUSE: Duration = Duration::from_millis(16);
@@ -29,8 +29,13 @@ pub trait Retryable: Sized {
     /// Its id and age.
     fn attempt(&self) -> Attempt;
 
-    /// Whether a conflict has ended it.
-    fn has_conflict(&self) -> bool;
+    /// Its age in a store that doesn't go by the attempt's.
+    fn other_age(&self) -> Option<TransactionId> {
+        None
+    }
+
+    /// The error that has ended it, if any.
+    fn ended_by(&self) -> Option<Error>;
 
     /// Commits it.
     fn finish(self, caller: Caller) -> impl Future<Output = Result<(), Error>> + Send;
@@ -51,6 +56,11 @@ pub struct Retries<'a> {
 }
 
 impl Retries<'_> {
+    /// Whether the attempt after `last` is one of an endless series, inside a transaction that may be in its way.
+    pub(crate) fn may_be_futile(self, last: Option<Attempt>) -> bool {
+        last.is_some() && self.limit.is_none() && is_enclosed()
+    }
+
     /// Runs `body` in a transaction and commits it, and does so again after each conflict. `begin` is given
     /// the attempt that failed, if any, and begins the next.
     pub fn run<X: Retryable, T, E: From<Error>>(
@@ -68,7 +78,7 @@ impl Retries<'_> {
         body: impl FnMut(&mut X) -> Result<T, E>,
     ) -> Result<T, E> {
         let body = RefCell::new(body);
-        block_on(self.run_as(Caller::Blocking, begin, async |txn| body.borrow_mut()(txn)))
+        blocking(self.run_as(Caller::Blocking, begin, async |txn| body.borrow_mut()(txn)))
     }
 
     async fn run_as<X: Retryable, T, E: From<Error>>(
@@ -80,20 +90,27 @@ impl Retries<'_> {
         let mut last = None;
         loop {
             let mut txn = begin(last);
-            let retries = last.insert(txn.attempt()).retries;
+            let Attempt { id, age, retries, .. } = *last.insert(txn.attempt());
+            let running = Running { id, ages: [Some(age), txn.other_age()] };
             let may_retry = self.limit.is_none_or(|limit| retries < limit);
-            match body.clone()(&mut txn).await {
+            let conflict = match within(running, body.clone()(&mut txn)).await {
                 Ok(value) => match txn.finish(caller).await {
-                    Err(Error::Conflict(_)) if may_retry => {}
+                    Err(Error::Conflict(conflict)) if may_retry => conflict,
                     committed => return Ok(committed.map(|()| value)?),
                 },
                 // The user's error type hides whether this was a conflict, so the transaction is asked.
-                Err(_) if may_retry && txn.has_conflict() => drop(txn),
-                Err(error) => {
-                    txn.give_up(caller).await?;
-                    return Err(error);
-                }
-            }
+                Err(error) => match txn.ended_by() {
+                    Some(Error::Conflict(conflict)) if may_retry => {
+                        drop(txn);
+                        conflict
+                    }
+                    _ => {
+                        txn.give_up(caller).await?;
+                        return Err(error);
+                    }
+                },
+            };
+            futile_retry(id, &conflict).map_or(Ok(()), Err)?;
             self.back_off(X::PAUSE, retries, caller).await;
         }
     }

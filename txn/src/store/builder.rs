@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use entente_core::runtime::{Handle, TaskKind, Threads};
-use entente_core::{Member, NodeId, Storage, StorageError};
+use entente_core::{Incarnation, Member, NodeId, Storage, StorageError};
 use entente_deadlock::Policy;
 
+use crate::limits::DEFAULT_QUOTA;
 use crate::store::constraint::Constraint;
 use crate::store::engine::Engine;
 use crate::store::lock::DEFAULT_ESCALATION;
@@ -43,12 +45,20 @@ pub(crate) struct Settings {
 pub struct Builder {
     settings: Settings,
     name: String,
-    origin: Member,
+    origin: Option<Member>,
     durability: Durability,
     policy: Policy,
     escalation: usize,
     slack: u64,
+    quota: u64,
     runtime: Option<Handle>,
+}
+
+/// The origin in the ids of a store that belongs to no node. It differs for each store of a process, so that a
+/// transaction on one is never taken for a transaction on another.
+fn lone_origin() -> Member {
+    static STORES: AtomicU64 = AtomicU64::new(0);
+    Member { incarnation: Incarnation(STORES.fetch_add(1, Ordering::Relaxed)), ..TransactionId::ZERO.origin }
 }
 
 impl Default for Builder {
@@ -56,11 +66,12 @@ impl Default for Builder {
         Self {
             settings: Settings::default(),
             name: "store".to_owned(),
-            origin: TransactionId::ZERO.origin,
+            origin: None,
             durability: Durability::default(),
             policy: Policy::default(),
             escalation: DEFAULT_ESCALATION,
             slack: 32 << 20,
+            quota: DEFAULT_QUOTA,
             runtime: None,
         }
     }
@@ -106,6 +117,12 @@ impl Builder {
         Self { slack: bytes, ..self }
     }
 
+    /// Refuses commits that make the data grow past this [size](Store::size); 16 GiB by default. A store that
+    /// is larger already still opens, and serves everything else.
+    pub fn quota(self, bytes: u64) -> Self {
+        Self { quota: bytes, ..self }
+    }
+
     /// The name of the store's log in its [`Storage`]; `store` by default.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
@@ -113,7 +130,7 @@ impl Builder {
 
     /// Sets the node and incarnation that go into transaction ids.
     pub(crate) fn origin(self, origin: Member) -> Self {
-        Self { origin, ..self }
+        Self { origin: Some(origin), ..self }
     }
 
     pub(crate) fn runtime(self, runtime: Handle) -> Self {
@@ -196,7 +213,14 @@ impl Builder {
                 Concurrency::Timestamp => Box::new(TimestampOrdering::after(time)),
             }
         };
-        let engine = Engine::new(concurrency, scheduler, self.origin, recovered, log)?;
+        let engine = Engine::new(
+            concurrency,
+            scheduler,
+            self.origin.unwrap_or_else(lone_origin),
+            self.quota,
+            recovered,
+            log,
+        )?;
         Ok(Store::new(engine, wal, self.settings, runtime))
     }
 }

@@ -7,6 +7,7 @@
 //! | [`engine`] | The committed rows, the waits and the order of commits, under one mutex |
 //! | [`scheduler`] | Decides who may read or write now, who waits and who aborts |
 //! | [`lock`] | The lock table behind two-phase locking |
+//! | [`load_control`] | Keeps threads from thrashing on those locks |
 //! | [`log`] | Group commit, checkpoints and recovery |
 
 pub(crate) mod branch;
@@ -14,8 +15,10 @@ pub(crate) mod branches;
 pub(crate) mod builder;
 pub(crate) mod constraint;
 mod engine;
+mod load_control;
 pub mod lock;
 pub(crate) mod log;
+mod range_map;
 pub(crate) mod scheduler;
 mod tables;
 mod timeout;
@@ -23,6 +26,7 @@ pub(crate) mod transaction;
 mod typed;
 pub(crate) mod waits;
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +39,7 @@ use self::branch::Branch;
 use self::builder::Settings;
 use self::constraint::Constraint;
 use self::engine::Engine;
+use self::load_control::LoadControl;
 use self::log::{Durable, Position, Wal};
 use crate::kv::retry::{Caller, Retries};
 use crate::{Attempt, Builder, Concurrency, Error, Transaction};
@@ -49,6 +54,7 @@ struct Inner {
     engine: Mutex<Engine>,
     wal: Option<Arc<Wal>>,
     settings: Settings,
+    load: LoadControl,
     runtime: Handle,
 }
 
@@ -59,7 +65,13 @@ impl Store {
     }
 
     pub(crate) fn new(engine: Engine, wal: Option<Arc<Wal>>, settings: Settings, runtime: Handle) -> Self {
-        Self(Arc::new(Inner { engine: Mutex::new(engine), wal, settings, runtime }))
+        Self(Arc::new(Inner {
+            engine: Mutex::new(engine),
+            wal,
+            settings,
+            load: LoadControl::default(),
+            runtime,
+        }))
     }
 
     /// The scheduler in use.
@@ -67,20 +79,32 @@ impl Store {
         self.0.settings.concurrency
     }
 
+    /// The size of the data in bytes, as the [quota](Builder::quota) counts it: for each row its table's name, its
+    /// key, its value and [a fixed overhead](crate::limits::ROW_OVERHEAD). That is about the memory that it takes.
+    pub fn size(&self) -> u64 {
+        self.with(|engine| engine.size())
+    }
+
     /// Begins a transaction. If it meets a conflict, retrying is up to you; see [`transact`](Self::transact).
     pub fn begin(&self) -> Transaction {
-        self.begin_after(None, false)
+        self.begin_after(None, false).by_hand()
     }
 
     /// Begins a transaction that refuses to write. Under timestamp ordering no conflict aborts it.
     pub fn begin_read_only(&self) -> Transaction {
-        self.begin_after(None, true)
+        self.begin_after(None, true).by_hand()
     }
 
     fn begin_after(&self, last: Option<Attempt>, read_only: bool) -> Transaction {
+        let is_enclosed = self.retries().may_be_futile(last);
         let (attempt, begun) = self.with(|engine| {
             let attempt = engine.stamp(last, false);
-            (attempt, engine.begin(attempt))
+            let begun = engine.begin(attempt);
+            if let Ok(slot) = begun {
+                read_only.then(|| engine.note_read_only(slot));
+                is_enclosed.then(|| engine.note_holds_up_caller(slot));
+            }
+            (attempt, begun)
         });
         let mut branch = Branch::new(self, attempt, begun);
         branch.read_only = read_only;
@@ -94,9 +118,22 @@ impl Store {
     /// `body` read was a consistent and durable state even then.
     pub fn transact<T, E: From<Error>>(
         &self,
-        body: impl FnMut(&mut Transaction) -> Result<T, E>,
+        mut body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        self.retries().run_blocking(|last| self.begin_after(last, false), body)
+        // Under the other schedulers a conflict costs no wake-up, or taking turns would not prevent it.
+        if self.concurrency() != Concurrency::Locking {
+            return self.retries().run_blocking(|last| self.begin_after(last, false), body);
+        }
+        let admission = Cell::new(None);
+        let begin = |last| {
+            admission.set(Some(self.0.load.admit(self.runtime())));
+            self.begin_after(last, false)
+        };
+        self.retries().run_blocking(begin, |txn| {
+            let (result, waited) = txn.run(&mut body);
+            admission.take().into_iter().for_each(|admission| admission.end(self.runtime(), waited));
+            result
+        })
     }
 
     /// [`transact`](Self::transact) with a [read-only](Self::begin_read_only) transaction.

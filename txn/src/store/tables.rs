@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::kv::bytes::Bytes;
 use crate::kv::key::Key;
+use crate::limits::ROW_OVERHEAD;
 use crate::store::log::Position;
 
 /// One key, before and after a transaction. `None` means absent.
@@ -33,9 +34,12 @@ pub(crate) struct Tables {
     largest_value: usize,
 }
 
+/// About what the lengths around a row take in a checkpoint.
+const FRAMING: u64 = 4;
+
 /// About what a row takes in a checkpoint.
 pub(crate) fn row_size(key: &Key, value: &Bytes) -> u64 {
-    (key.len() + value.len() + 4) as u64
+    (key.len() + value.len()) as u64 + FRAMING
 }
 
 impl Tables {
@@ -71,6 +75,11 @@ impl Tables {
     /// About the size of a checkpoint.
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// What the rows count towards the quota.
+    pub(crate) fn size(&self) -> u64 {
+        self.bytes + (ROW_OVERHEAD - FRAMING) * self.rows.len() as u64
     }
 
     /// No value is longer than this.

@@ -22,6 +22,10 @@ impl Timeout {
         Self { span, running: None }
     }
 
+    pub(crate) fn is_set(&self) -> bool {
+        self.span.is_some()
+    }
+
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>, runtime: &Handle) -> Poll<Error> {
         let Some(span) = self.span else { return Poll::Pending };
         Pin::new(self.running.get_or_insert_with(|| runtime.sleep(span))).poll(cx).map(|()| Error::TimedOut)

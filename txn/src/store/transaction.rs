@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use entente_core::internal::measure::Stopwatch;
 use entente_core::runtime::TaskKind;
-use entente_core::wait::block_on;
 
 use crate::error::{Polled, record_commit};
+use crate::kv::enclosing::{ByHand, NestingCheck, blocking};
 use crate::kv::operations::PollOperations;
 use crate::kv::retry::{Caller, Retryable};
 use crate::store::branch::Branch;
@@ -38,11 +38,28 @@ const COMMITS: &str = "entente_store_commit_seconds";
 pub struct Transaction {
     branch: Branch,
     timeout: Timeout,
+    nesting: NestingCheck,
+    by_hand: Option<ByHand>,
 }
 
 impl Transaction {
     pub(crate) fn new(branch: Branch, timeout: Option<Duration>) -> Self {
-        Self { branch, timeout: Timeout::new(timeout) }
+        Self { branch, timeout: Timeout::new(timeout), nesting: NestingCheck::default(), by_hand: None }
+    }
+
+    /// Marks it as one that its user commits and retries.
+    pub(super) fn by_hand(self) -> Self {
+        Self { by_hand: Some(ByHand::new(self.id())), ..self }
+    }
+
+    /// Runs `body`, and begins the commit if that succeeds. It also says whether there was a wait or a conflict.
+    #[inline]
+    pub(super) fn run<T, E>(&mut self, body: impl FnOnce(&mut Self) -> Result<T, E>) -> (Result<T, E>, bool) {
+        let result = body(self);
+        if result.is_ok() {
+            self.branch.begin_commit();
+        }
+        (result, self.branch.has_waited)
     }
 
     /// Its id.
@@ -76,7 +93,7 @@ impl Transaction {
 
     /// Checks the constraints and commits. It returns once the commit, and all that it read, is durable.
     pub fn commit(mut self) -> Result<(), Error> {
-        block_on(self.commit_as_caller())
+        blocking(self.commit_as_caller())
     }
 
     #[inline]
@@ -100,23 +117,40 @@ impl Transaction {
         self.timed(cx, |branch, cx| branch.drive_commit(cx, caller))
     }
 
-    /// Polls the branch, and aborts it if it has waited too long for other transactions. The timeout doesn't
-    /// apply once its commit is queued for the log, since that can't be called off.
+    /// Polls the branch, and aborts it if it has waited too long for other transactions, or would for ever. Neither
+    /// applies once its commit is queued for the log, since that can't be called off.
     #[inline]
     fn timed<T>(
         &mut self,
         cx: &mut Context<'_>,
         poll: impl FnOnce(&mut Branch, &mut Context<'_>) -> Polled<T>,
     ) -> Polled<T> {
+        self.by_hand.iter().for_each(ByHand::touch);
         let step = poll(&mut self.branch, cx);
         if step.is_ready() || !self.branch.is_open() {
-            self.timeout.stop();
+            self.stop_timers();
             return step;
         }
-        self.timeout.poll(cx, self.branch.store.runtime()).map(|error| {
+        self.poll_give_up(cx).map(|error| {
             self.branch.fail(error.clone());
             Err(error)
         })
+    }
+
+    /// The error with which a wait is to end. One that has a timeout can't hang, and is left to that.
+    fn poll_give_up(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let runtime = self.branch.store.runtime();
+        if self.timeout.is_set() {
+            return self.timeout.poll(cx, runtime);
+        }
+        let enclosing = self.nesting.poll(cx, runtime, self.branch.attempt().id);
+        self.branch.check_nesting(&enclosing).map_or(Poll::Pending, Poll::Ready)
+    }
+
+    #[inline]
+    fn stop_timers(&mut self) {
+        self.timeout.stop();
+        self.nesting.stop();
     }
 }
 
@@ -151,7 +185,7 @@ impl PollOperations for Transaction {
     }
 
     fn cancel(&mut self) {
-        self.timeout.stop();
+        self.stop_timers();
         self.branch.cancel();
     }
 }
@@ -163,8 +197,8 @@ impl Retryable for Transaction {
         self.branch.attempt()
     }
 
-    fn has_conflict(&self) -> bool {
-        self.branch.failure().is_some_and(Error::is_conflict)
+    fn ended_by(&self) -> Option<Error> {
+        self.branch.failure().cloned()
     }
 
     async fn finish(mut self, caller: Caller) -> Result<(), Error> {

@@ -198,6 +198,7 @@ fn commits_that_keep_coming_to_a_store_with_no_majority_take_no_threads_and_are_
     let (store, threads) = (NoMajority::default(), Arc::<AtomicUsize>::default());
     let runtime = Handle::new(Counting(Threads::default(), threads.clone()));
     let setup = NodeSetup {
+        victim: Default::default(),
         id: NodeId(1),
         cluster: "test".into(),
         timeout: Duration::from_secs(3600),

@@ -51,6 +51,11 @@ impl TwoPhase {
     pub(in crate::commit) fn strangers(&self, clients: Vec<NodeId>) -> BTreeSet<NodeId> {
         clients.into_iter().filter(|client| !self.met.contains(client)).collect()
     }
+
+    /// Whether it has met `node` since it started, and not seen it go.
+    pub(in crate::commit) fn knows(&self, node: NodeId) -> bool {
+        self.met.contains(&node)
+    }
 }
 
 #[cfg(test)]

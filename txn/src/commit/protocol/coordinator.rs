@@ -19,6 +19,14 @@ use crate::{Attempt, Conflict, TransactionId};
 /// so this also bounds the calls that wait for that log.
 const MAX_TRANSACTIONS: usize = 1 << 16;
 
+/// What an unfinished transaction is doing for its caller.
+pub(in crate::commit) enum Activity {
+    Idle,
+    /// It waits for a store to answer a read or a write.
+    Calling,
+    Committing,
+}
+
 impl Coordinated {
     pub(super) fn is_ending(&self) -> bool {
         matches!(self.stage, Stage::OnePhase(_) | Stage::Logging { .. } | Stage::Finishing(..))
@@ -33,10 +41,20 @@ impl Coordinated {
         config: &Config,
         cx: &mut Cx<'_>,
     ) {
+        let Self { attempt, holds_up_caller, .. } = *self;
         let part = self.parts.entry(node.into()).or_default();
-        let work =
-            Work { attempt: self.attempt, call: part.calls, concurrency: config.concurrency, steps, then };
-        (part.calls, part.state) = (part.calls.saturating_add(1), SiteState::Busy);
+        let call = part.calls;
+        (part.calls, part.state) = (call.saturating_add(1), SiteState::Busy);
+        let has_other_sites = self.parts.len() > 1;
+        let work = Work {
+            attempt,
+            call,
+            concurrency: config.concurrency,
+            has_other_sites,
+            holds_up_caller,
+            steps,
+            then,
+        };
         cx.send_now(node, Message::Work(work));
     }
 
@@ -58,7 +76,26 @@ impl TwoPhase {
         parts.filter(|(_, part)| part.state == SiteState::Busy).filter_map(|(site, _)| site.node()).collect()
     }
 
-    pub(super) fn begin(&mut self, attempt: Attempt, cx: &mut Cx<'_>) {
+    /// What one of this node's transactions is doing, unless it has aborted or its sites have all voted.
+    pub(in crate::commit) fn activity(&self, id: TransactionId) -> Option<(Attempt, Activity)> {
+        let txn = self.txns.get(&id)?;
+        let activity = match txn.stage {
+            Stage::Working(None) => Activity::Idle,
+            Stage::Working(Some(_)) => Activity::Calling,
+            Stage::Queued | Stage::Voting | Stage::OnePhase(_) => Activity::Committing,
+            Stage::Failed(_) | Stage::Logging { .. } | Stage::Finishing(..) => return None,
+        };
+        Some((txn.attempt, activity))
+    }
+
+    /// Aborts a transaction whose caller waits for a read or a write.
+    pub(in crate::commit) fn abort_call(&mut self, id: TransactionId, failure: Failure, cx: &mut Cx<'_>) {
+        if let Some((_, Activity::Calling)) = self.activity(id) {
+            self.abort(id, failure, cx);
+        }
+    }
+
+    pub(super) fn begin(&mut self, attempt: Attempt, holds_up_caller: bool, cx: &mut Cx<'_>) {
         let incarnation = cx.me().incarnation;
         if self.log.incarnation(incarnation).is_none() {
             let incarnation =
@@ -78,7 +115,7 @@ impl TwoPhase {
         } else {
             Stage::Working(None)
         };
-        self.txns.insert(attempt.id, Coordinated { attempt, stage, parts: BTreeMap::new() });
+        self.txns.insert(attempt.id, Coordinated { attempt, holds_up_caller, stage, parts: BTreeMap::new() });
         self.keep_ticking(cx);
     }
 

@@ -6,13 +6,15 @@ use std::time::Duration;
 use entente_core::{Member, NodeId};
 
 use super::decision::Decision;
-use crate::commit::message::{Finding, Operation, Reply, Work};
+use crate::commit::deadlocks::{ChaseMessage, Vertex};
+use crate::commit::message::{Failure, Finding, Operation, Reply, Work};
 use crate::commit::{Heuristic, Outcome, Site};
-use crate::{Attempt, Reason, TransactionId};
+use crate::{Attempt, TransactionId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(in crate::commit) enum Request {
-    Begin(Attempt),
+    /// The flag says whether it [holds up its caller](Work::holds_up_caller).
+    Begin(Attempt, bool),
     /// Has a node's store take steps. The answer is an [`Event::Answer`], unless another call comes first.
     Call {
         id: TransactionId,
@@ -58,6 +60,10 @@ pub(in crate::commit) enum Request {
     /// A call to the shared log has failed for this reason, and is being repeated. If it proposed a commit,
     /// this has the id.
     LogFailed(Option<TransactionId>, String),
+    /// For edge chasing: a message that the cluster locks have carried here from this node.
+    Chase(NodeId, Box<ChaseMessage>),
+    /// For edge chasing: this caller waits for a transaction's answer.
+    Probe(Vertex),
 }
 
 /// One site's work in a commit.
@@ -80,6 +86,8 @@ pub(in crate::commit) enum Event {
     Store(Job),
     Outside(String, Call),
     Log(Proposal),
+    /// From edge chasing: a message for the cluster locks to carry to this node.
+    Chase(NodeId, Box<ChaseMessage>),
 }
 
 /// Something for this node's store to do.
@@ -92,7 +100,7 @@ pub(in crate::commit) enum Job {
     /// Calls off a commit in one phase if it can, and says whether there was one.
     Recall(TransactionId),
     /// Aborts the transaction whose wait has this number, to end a deadlock.
-    Victim(u64, Reason),
+    Victim(u64, Failure),
     /// Syncs the decisions that have been waiting to share another write's sync.
     Flush,
     /// Forgets the older half of the receipts for commits in one phase.

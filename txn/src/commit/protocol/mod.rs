@@ -29,6 +29,7 @@ use std::collections::BTreeSet;
 use entente_core::{Member, NodeId, PeerEvent, Protocol};
 
 pub(super) use self::config::{Config, SharedLog};
+pub(super) use self::coordinator::Activity;
 pub(super) use self::decision::Decision;
 pub(super) use self::interface::{Call, Event, Job, Proposal, Report, Request, Returned, SiteWork};
 pub(super) use self::log::Record;
@@ -164,7 +165,7 @@ impl Protocol for TwoPhase {
             self.log_failure = None;
         }
         match request {
-            Request::Begin(attempt) => self.begin(attempt, cx),
+            Request::Begin(attempt, holds_up_caller) => self.begin(attempt, holds_up_caller, cx),
             Request::Call { id, node, steps, timeout } => self.call(id, node, steps, timeout, cx),
             Request::Commit { id, sites, timeout } => self.commit(id, sites, timeout, cx),
             Request::Abort(id) => self.give_up(id, cx),
@@ -185,6 +186,7 @@ impl Protocol for TwoPhase {
             Request::LogRefused(id, time) => self.on_log_refused(id, time, cx),
             Request::NoLog(why) => self.on_no_log(&why, cx),
             Request::LogFailed(id, cause) => self.on_log_failure(id, &cause, cx),
+            Request::Chase(..) | Request::Probe(_) => {}
         }
         self.leave_if_done(cx);
     }

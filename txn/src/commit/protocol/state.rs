@@ -140,6 +140,8 @@ impl TwoPhase {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Coordinated {
     pub(super) attempt: Attempt,
+    /// See [`Work`](crate::commit::message::Work).
+    pub(super) holds_up_caller: bool,
     pub(super) stage: Stage,
     pub(super) parts: BTreeMap<Site, SiteProgress>,
 }

@@ -12,7 +12,15 @@ use crate::{Attempt, Concurrency, TransactionId};
 fn a_prepare_that_its_abort_overtook_is_refused_and_takes_no_locks() {
     let (mut participant, id) = (TwoPhase::new(config(Concurrency::Locking), []), "5.1.a".parse().unwrap());
     let (steps, then, concurrency) = (Vec::new(), Then::Prepare(Vec::new()), Concurrency::Locking);
-    let prepare = Message::Work(Work { attempt: Attempt::new(id), call: 0, concurrency, steps, then });
+    let prepare = Message::Work(Work {
+        attempt: Attempt::new(id),
+        call: 0,
+        concurrency,
+        has_other_sites: true,
+        holds_up_caller: false,
+        steps,
+        then,
+    });
     let (me, mut effects) = (Member { id: NodeId(2), ..id.origin }, Vec::new());
     let met = PeerEvent::Met(id.origin.incarnation);
     participant.on_peer(NodeId(1), met, &mut Context::new(me, Time::ZERO, &mut drop));
@@ -39,7 +47,7 @@ fn a_store_keeps_what_it_read_until_an_outside_reader_has_checked_its_own() {
     };
     let reader = |site| SiteWork { site, writes: false, steps: Vec::new() };
     let sites = [NodeId(2).into(), Site::Outside(DATABASE.into())].map(reader).into();
-    assert!(!asks_the_store(Request::Begin(Attempt::new(id))));
+    assert!(!asks_the_store(Request::Begin(Attempt::new(id), false)));
     assert!(!asks_the_store(Request::Commit { id, sites, timeout: None }));
     assert!(asks_the_store(Request::Outside(DATABASE.into(), Returned::Reply(id, Reply::ReadOnly))));
 }

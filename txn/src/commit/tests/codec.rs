@@ -64,6 +64,8 @@ fn work() -> impl Strategy<Value = Work> {
         vec(number().prop_map(NodeId), 0..3).prop_map(Then::Prepare),
     ];
     (id(), id(), 0..2_u32, vec(step(), 0..3), then).prop_map(|(age, id, call, steps, then)| Work {
+        has_other_sites: call == 0,
+        holds_up_caller: age < id,
         attempt: Attempt::new(age).again(id),
         call,
         concurrency: Concurrency::Locking,

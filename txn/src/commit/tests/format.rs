@@ -40,7 +40,7 @@ fn write_log(storage: &dyn Storage, times: impl Iterator<Item = u64>, retention:
         let sites = [NodeId(2).into(), Site::Outside(DATABASE.into())];
         let sites = sites.map(|site| SiteWork { site, writes: true, steps: Vec::new() }).into();
         step(Input::Tick);
-        step(Input::Request(Request::Begin(Attempt::new(id))));
+        step(Input::Request(Request::Begin(Attempt::new(id), false)));
         step(Input::Request(Request::Commit { id, sites, timeout: None }));
         step(Input::Message(NodeId(2), Message::Reply { id, call: 0, time, reply: Reply::Prepared }));
         step(Input::Request(Request::Outside(DATABASE.into(), Returned::Reply(id, Reply::Prepared))));

@@ -11,8 +11,12 @@ use crate::{Concurrency, Store, TransactionId};
 fn the_link_to_a_client_that_is_asked_is_dropped_unless_the_client_answers() {
     let client = Member { id: NodeId::client(7), incarnation: Incarnation(2) };
     for answers in [false, true] {
-        let mut node =
-            Transactions::new(config(Concurrency::Locking), Vec::new(), Store::builder().in_memory());
+        let mut node = Transactions::new(
+            config(Concurrency::Locking),
+            Vec::new(),
+            Store::builder().in_memory(),
+            Default::default(),
+        );
         let (me, mut effects) = (Member { id: NodeId(1), incarnation: Incarnation(1) }, Vec::new());
         let mut sink = |effect| effects.push(effect);
         let cx = &mut Context::new(me, Time::ZERO, &mut sink);

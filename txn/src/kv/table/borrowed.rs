@@ -29,7 +29,8 @@ mod sealed {
     pub trait Borrowed<K>: super::AsKey<K> {}
 }
 
-pub(crate) fn bytes_of<K>(key: &(impl AsKey<K> + ?Sized)) -> Vec<u8> {
+/// The bytes under which a table stores a key.
+pub fn bytes_of<K>(key: &(impl AsKey<K> + ?Sized)) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(32);
     key.append_key(&mut bytes);
     bytes

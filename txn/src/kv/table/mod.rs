@@ -9,15 +9,14 @@ use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
 
-use entente_core::wait::block_on;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::borrowed::bytes_of;
-pub use self::borrowed::{AsKey, KeyBounds};
+pub use self::borrowed::{AsKey, KeyBounds, bytes_of};
 pub use self::key::OrderedKey;
 pub use self::rewrite::Rewrite;
 use crate::kv::bytes::Shown;
+use crate::kv::enclosing::blocking;
 use crate::{Error, KeyRange, Operations};
 
 /// A table's name with the types of its keys and values.
@@ -57,7 +56,7 @@ impl<'a, K: OrderedKey, V: Serialize + DeserializeOwned> Table<'a, K, V> {
 
     /// Reads a key.
     pub fn get(&self, txn: &mut impl Operations, key: &(impl AsKey<K> + ?Sized)) -> Result<Option<V>, Error> {
-        block_on(self.get_async(txn, key))
+        blocking(self.get_async(txn, key))
     }
 
     /// Reads a key that will be written next; see [`Operations::get_for_update`].
@@ -66,7 +65,7 @@ impl<'a, K: OrderedKey, V: Serialize + DeserializeOwned> Table<'a, K, V> {
         txn: &mut impl Operations,
         key: &(impl AsKey<K> + ?Sized),
     ) -> Result<Option<V>, Error> {
-        block_on(self.get_for_update_async(txn, key))
+        blocking(self.get_for_update_async(txn, key))
     }
 
     /// Sets a key. The value is first read back from its bytes, and one that doesn't come back as it was
@@ -77,12 +76,12 @@ impl<'a, K: OrderedKey, V: Serialize + DeserializeOwned> Table<'a, K, V> {
         key: &(impl AsKey<K> + ?Sized),
         value: &V,
     ) -> Result<(), Error> {
-        block_on(self.put_async(txn, key, value))
+        blocking(self.put_async(txn, key, value))
     }
 
     /// Removes a key, if it is there.
     pub fn delete(&self, txn: &mut impl Operations, key: &(impl AsKey<K> + ?Sized)) -> Result<(), Error> {
-        block_on(self.delete_async(txn, key))
+        blocking(self.delete_async(txn, key))
     }
 
     /// Reads the rows in a range, up to `limit` of them.
@@ -92,7 +91,7 @@ impl<'a, K: OrderedKey, V: Serialize + DeserializeOwned> Table<'a, K, V> {
         range: impl KeyBounds<K, Q>,
         limit: Option<usize>,
     ) -> Result<Vec<(K, V)>, Error> {
-        block_on(self.scan_async(txn, range, limit))
+        blocking(self.scan_async(txn, range, limit))
     }
 
     /// [`get`](Self::get) as a future.
@@ -183,6 +182,16 @@ impl<'a, K: OrderedKey, V: Serialize + DeserializeOwned> Table<'a, K, V> {
         let key = whole_key(key).map_or_else(|| format!("{:?}", Shown(key)), |key| K::describe(&key));
         Error::Encoding { table: self.name.to_owned(), reason: format!("key {key} {what}") }
     }
+}
+
+/// The row that a table stores for `value`, or why there is none.
+pub fn encode_row<V: Serialize + DeserializeOwned>(value: &V) -> Result<Vec<u8>, String> {
+    row::encode(value).map_err(|why| why.to_string())
+}
+
+/// The value in a table's row, or why there is none.
+pub fn decode_row<V: Serialize + DeserializeOwned>(row: &[u8]) -> Result<V, String> {
+    row::decode(row).map_err(|why| why.to_string())
 }
 
 fn whole_key<K: OrderedKey>(mut bytes: &[u8]) -> Option<K> {

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 use super::{Branch, BranchState};
 use crate::error::Polled;
 use crate::kv::bytes::Bytes;
-use crate::kv::key::Key;
+use crate::kv::key::{Key, Span};
 use crate::kv::operations::PollOperations;
 use crate::limits::{self, MAX_VALUE};
 use crate::store::engine::overlay;
@@ -45,6 +45,32 @@ impl Branch {
             Some(own) => Poll::Ready(Ok(own.as_deref().map(<[u8]>::to_vec))),
             None => self.poll_committed(cx, &key, claim),
         }
+    }
+
+    fn poll_pieces(&mut self, cx: &Context<'_>, mut span: Span, limit: usize) -> Polled<Rows> {
+        let mut rows = Rows::new();
+        // A scan that has to wait begins again, so a long one does its waiting first.
+        if limit > SCAN_STRIDE && span.start < span.end {
+            ready!(self.step(cx, |engine, slot, _| engine.begin_scan(slot, &span)))?;
+        }
+        while span.start < span.end && rows.len() < limit {
+            let wanted = limit - rows.len();
+            let (found, end) =
+                ready!(self.step(cx, |engine, slot, _| engine.scan(slot, &span, wanted.min(SCAN_STRIDE))))?;
+            // The branch's own writes after its first `wanted` puts would fall beyond the limit, so they
+            // aren't merged.
+            let own =
+                self.writes.set.range(&span.start..&end).map(|(key, value)| (key.clone(), value.clone()));
+            let mut puts = 0;
+            let own = own.take_while(|(_, value)| {
+                puts += usize::from(value.is_some());
+                puts <= wanted
+            });
+            let merged = overlay(found, own).into_iter().take(wanted);
+            rows.extend(merged.map(|(key, value)| (key.own().to_vec(), value.to_vec())));
+            span.start = end;
+        }
+        Poll::Ready(Ok(rows))
     }
 
     fn check_writable(&self) -> Result<(), Error> {
@@ -95,27 +121,14 @@ impl PollOperations for Branch {
     }
 
     fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Polled<Rows> {
-        self.slot()?;
-        let (mut span, limit, mut rows) =
-            (range.span(table)?, range.limit.unwrap_or(usize::MAX), Rows::new());
-        while span.start < span.end && rows.len() < limit {
-            let wanted = limit - rows.len();
-            let (found, end) =
-                ready!(self.step(cx, |engine, slot, _| engine.scan(slot, &span, wanted.min(SCAN_STRIDE))))?;
-            // The branch's own writes after its first `wanted` puts would fall beyond the limit, so they
-            // aren't merged.
-            let own =
-                self.writes.set.range(&span.start..&end).map(|(key, value)| (key.clone(), value.clone()));
-            let mut puts = 0;
-            let own = own.take_while(|(_, value)| {
-                puts += usize::from(value.is_some());
-                puts <= wanted
-            });
-            let merged = overlay(found, own).into_iter().take(wanted);
-            rows.extend(merged.map(|(key, value)| (key.own().to_vec(), value.to_vec())));
-            span.start = end;
+        let (slot, scan) = (self.slot()?, (range.span(table)?, range.limit.unwrap_or(usize::MAX)));
+        // To ask for its first piece again would cost it its place in the queue for a later one.
+        if self.waiting && self.waiting_scan.as_deref() == Some(&scan) && self.park(cx, slot) {
+            return Poll::Pending;
         }
-        Poll::Ready(Ok(rows))
+        let rows = self.poll_pieces(cx, scan.0.clone(), scan.1);
+        self.waiting_scan = rows.is_pending().then(|| Box::new(scan));
+        rows
     }
 
     fn cancel(&mut self) {

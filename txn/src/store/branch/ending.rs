@@ -1,6 +1,6 @@
 //! Committing or preparing a branch, and waiting until that is durable.
 
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use super::{Branch, BranchState, Ending, Vote};
 use crate::error::Polled;
@@ -33,8 +33,14 @@ impl Branch {
         })
     }
 
-    /// Prepares the branch if there is a `note`, and otherwise commits it.
-    fn poll_end(&mut self, cx: &mut Context<'_>, note: Option<&[u8]>, caller: Caller) -> Polled<Ending> {
+    /// Takes a commit as far as it goes without waiting. Usually that frees its locks, and leaves only the log.
+    pub(crate) fn begin_commit(&mut self) {
+        _ = self.poll_logged(&mut Context::from_waker(Waker::noop()), None);
+    }
+
+    /// Is ready once the branch is no longer open: it has failed, or its entry is queued for the log.
+    #[inline]
+    fn poll_logged(&mut self, cx: &mut Context<'_>, note: Option<&[u8]>) -> Poll<()> {
         if let BranchState::Open(slot) = self.state {
             // While its wait lasts, the constraints aren't run again: their reads would take it out of the
             // lock's queue.
@@ -48,6 +54,12 @@ impl Branch {
                 Err(error) => drop(self.fail(error)),
             }
         }
+        Poll::Ready(())
+    }
+
+    /// Prepares the branch if there is a `note`, and otherwise commits it.
+    fn poll_end(&mut self, cx: &mut Context<'_>, note: Option<&[u8]>, caller: Caller) -> Polled<Ending> {
+        ready!(self.poll_logged(cx, note));
         if let BranchState::Logged { ref mut waiter, ending } = self.state {
             self.state = match ready!(
                 self.store.wal().map_or(Poll::Ready(Ok(())), |wal| wal.poll(cx, waiter, caller))

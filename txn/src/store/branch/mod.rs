@@ -9,12 +9,13 @@ use std::task::{Context, Poll};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Polled;
+use crate::kv::key::Span;
 use crate::kv::writes::Writes;
 use crate::store::engine::Engine;
 use crate::store::lock::Resource;
 use crate::store::log::{Position, Waiter};
 use crate::store::scheduler::Slot;
-use crate::{Attempt, Error, Store};
+use crate::{Attempt, Error, Store, TransactionId};
 
 /// One store's part of a transaction that may have others. [`StoreSteps::branch`](super::branches::StoreSteps::branch) begins one.
 ///
@@ -63,6 +64,10 @@ pub struct Branch {
     pub(crate) receipt: bool,
     /// Whether the last poll ended in a wait for another transaction.
     waiting: bool,
+    /// The range and the limit of the scan that it was in then, if any.
+    waiting_scan: Option<Box<(Span, usize)>>,
+    /// Whether it has ever had to wait for another transaction.
+    pub(crate) has_waited: bool,
 }
 
 enum BranchState {
@@ -106,6 +111,8 @@ impl Branch {
             read_only: false,
             receipt: false,
             waiting: false,
+            waiting_scan: None,
+            has_waited: false,
         }
     }
 
@@ -156,7 +163,7 @@ impl Branch {
         mut step: impl FnMut(&mut Engine, Slot, &mut Writes) -> Polled<T>,
     ) -> Polled<T> {
         let slot = self.slot()?;
-        self.waiting = false;
+        (self.waiting, self.waiting_scan) = (false, None);
         loop {
             if let Err(error) = self.store.check() {
                 self.fail(error.clone());
@@ -169,6 +176,7 @@ impl Branch {
                     error
                 })
             });
+            self.has_waited |= result.is_pending();
             match &result {
                 Poll::Ready(Err(error)) if ended => {
                     let error = self.store.explain(error.clone());
@@ -186,6 +194,22 @@ impl Branch {
         let mut waker = Some(cx.waker().clone());
         self.waiting = self.store.with(|engine| engine.park(slot, &mut waker));
         self.waiting
+    }
+
+    /// Says that others may wait for its transaction outside this store.
+    pub(crate) fn note_holds_elsewhere(&self, holds_up_caller: bool) {
+        if let BranchState::Open(slot) = self.state {
+            self.store.with(|engine| {
+                engine.note_holds_elsewhere(slot);
+                holds_up_caller.then(|| engine.note_holds_up_caller(slot));
+            });
+        }
+    }
+
+    /// Aborts it if its wait leads to one of the `enclosing` transactions, and gives the error.
+    pub(crate) fn check_nesting(&self, enclosing: &[TransactionId]) -> Option<Error> {
+        let slot = self.slot().ok().filter(|_| !enclosing.is_empty())?;
+        self.store.with(|engine| engine.check_nesting(slot, enclosing))
     }
 
     pub(crate) fn release(&mut self, resource: &Resource) -> Result<(), Error> {

@@ -12,6 +12,7 @@ use std::task::{Poll, ready};
 use entente_core::Member;
 
 use super::Engine;
+use super::quota::growth_of;
 use crate::error::Polled;
 use crate::kv::writes::{Writes, check_size};
 use crate::store::log::{Checkpointer, Entry, Position, PreparedBranch, Recovered};
@@ -31,6 +32,7 @@ impl Engine {
         concurrency: Concurrency,
         scheduler: impl FnOnce(u64) -> Box<dyn Scheduler>,
         origin: Member,
+        quota: u64,
         recovered: Recovered,
         log: Option<Checkpointer>,
     ) -> Result<Self, Error> {
@@ -44,6 +46,8 @@ impl Engine {
             txns: Slots::default(),
             prepared: BTreeMap::new(),
             prepared_bytes: 0,
+            prepared_growth: 0,
+            quota,
             receipts: recovered.receipts,
             origin,
             time,
@@ -52,6 +56,9 @@ impl Engine {
             signals: Signals::default(),
             changes: Vec::new(),
             waiting: BTreeMap::new(),
+            waiters: BTreeMap::new(),
+            enclosing: Default::default(),
+            granted: Vec::new(),
             last_wait: 0,
             wakers: Vec::new(),
         };
@@ -86,6 +93,7 @@ impl Engine {
 
     fn validate(&mut self, slot: Slot, writes: &Writes) -> Polled<Position> {
         ready!(self.ask(slot, |scheduler, _| scheduler.validate(slot, &writes.set)))?;
+        self.check_quota(writes)?;
         Poll::Ready(Ok(self.cover_timestamp(slot)))
     }
 
@@ -171,6 +179,7 @@ impl Engine {
 
     fn remember(&mut self, slot: Slot, branch: PreparedBranch) {
         self.prepared_bytes += (branch.size() + PREPARE_OVERHEAD) as u64;
+        self.prepared_growth += growth_of(&branch.changes);
         self.prepared.insert(branch.attempt.id, (slot, branch));
     }
 
@@ -183,6 +192,7 @@ impl Engine {
         }
         let Some((slot, mut branch)) = self.prepared.remove(&id) else { return self.log_end() };
         self.prepared_bytes -= (branch.size() + PREPARE_OVERHEAD) as u64;
+        self.prepared_growth -= growth_of(&branch.changes);
         let position = if commit {
             self.install(&mut branch.changes, |changes| Entry::CommitPrepared(id, Cow::Borrowed(changes)))
         } else {

@@ -4,9 +4,11 @@
 //! `Pending`. Wakers are only collected, and the caller wakes them once it has released the mutex.
 
 mod commit;
+mod nesting;
+mod quota;
 mod waiting;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::task::{Poll, Waker, ready};
 
 use entente_core::Member;
@@ -30,6 +32,9 @@ pub(crate) struct Engine {
     txns: Slots<Active>,
     prepared: BTreeMap<TransactionId, (Slot, PreparedBranch)>,
     prepared_bytes: u64,
+    /// By how much the prepared branches may yet make the data grow.
+    prepared_growth: u64,
+    quota: u64,
     /// The branches that lately committed in one phase for a coordinator.
     pub(crate) receipts: RecentIds,
     origin: Member,
@@ -42,6 +47,12 @@ pub(crate) struct Engine {
     changes: Vec<Change>,
     /// The waits that are going on, by number.
     waiting: BTreeMap<u64, Slot>,
+    /// The same waits, by who waits.
+    waiters: BTreeMap<TransactionId, Slot>,
+    /// The transactions that enclose a waiting one, each with that one. They wait for it.
+    enclosing: BTreeSet<(TransactionId, Slot)>,
+    /// The branches that hold something elsewhere, and whose waits here have lately ended in a grant.
+    granted: Vec<(Slot, TransactionId)>,
     last_wait: u64,
     /// To be woken outside the mutex.
     pub(crate) wakers: Vec<Waker>,
@@ -56,8 +67,12 @@ struct Active {
     waker: Option<Waker>,
     /// The numbers of the waits that end when it prepares or ends. Some may be over already.
     waiters_behind: Vec<u64>,
+    /// The transactions that enclose it, as far as its present wait has found them.
+    enclosed_by: Vec<TransactionId>,
     /// Why it was aborted. It then holds no locks, and keeps its slot only until its owner's next call.
     ended: Option<Error>,
+    /// Whether others may wait for it outside this store: it has other branches, or an owner that holds locks.
+    holds_elsewhere: bool,
 }
 
 impl Engine {
@@ -79,7 +94,9 @@ impl Engine {
             wait: None,
             waker: None,
             waiters_behind: Vec::new(),
+            enclosed_by: Vec::new(),
             ended: None,
+            holds_elsewhere: false,
         })
     }
 
@@ -103,6 +120,10 @@ impl Engine {
     pub(crate) fn begin_fresh(&mut self, attempt: Attempt) -> Result<Slot, Error> {
         let arrived = self.time;
         self.begin(attempt).inspect(|&slot| self.scheduler.insist_on_fresh(slot, arrived))
+    }
+
+    pub(crate) fn note_read_only(&mut self, slot: Slot) {
+        self.scheduler.only_reads(slot);
     }
 
     /// Puts a request to the scheduler, and acts on the answer.
@@ -165,6 +186,11 @@ impl Engine {
         Poll::Ready(Ok((overlay(found, self.scheduler.versions(slot, &span)), span.end)))
     }
 
+    /// Says that all of `span` is about to be read, by several calls of [`scan`](Self::scan).
+    pub(crate) fn begin_scan(&mut self, slot: Slot, span: &Span) -> Polled<()> {
+        self.ask(slot, |scheduler, signals| scheduler.begin_scan(slot, span, signals))
+    }
+
     pub(crate) fn write(&mut self, slot: Slot, key: &Key) -> Polled<()> {
         self.ask(slot, |scheduler, signals| scheduler.write(slot, key, signals))
     }
@@ -184,7 +210,11 @@ impl Engine {
             self.abort(victim, conflict.into());
         }
         for at in 0..self.signals.woken.len() {
-            self.stop_waiting(self.signals.woken[at]);
+            let slot = self.signals.woken[at];
+            self.stop_waiting(slot);
+            if self.txns[slot].holds_elsewhere {
+                self.granted.push((slot, self.txns[slot].attempt.id));
+            }
         }
         self.signals.woken.clear();
     }

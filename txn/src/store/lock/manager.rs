@@ -135,7 +135,7 @@ impl Locker {
 
     /// Releases `resource` and all that is held below it. No lock can be taken after this.
     pub fn release(&mut self, resource: &Resource) {
-        self.manager.with(|state, signals| state.table.release(self.slot, &resource.0, |_| true, signals));
+        self.manager.with(|state, signals| state.table.release(self.slot, &resource.0, |_, _| true, signals));
     }
 
     /// Releases everything and starts again at the same age, so that an owner that keeps being aborted

@@ -1,9 +1,10 @@
 //! What can be locked, and how.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::Error;
-use crate::kv::key::Key;
+use crate::kv::key::{Key, Span};
 
 /// How a resource is held.
 ///
@@ -14,7 +15,7 @@ use crate::kv::key::Key;
 /// | **S** | yes | | yes | | |
 /// | **SIX** | yes | | | | |
 /// | **X** | | | | | |
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Mode {
     /// IS: some of what is below will be read.
@@ -77,6 +78,24 @@ pub(crate) enum Level {
     /// A table, named by its lowest key.
     Table(Key),
     Record(Key),
+    /// The keys of one table from the first up to, but without, the second.
+    Range(Arc<(Key, Key)>),
+}
+
+impl Level {
+    pub(super) fn range(span: &Span) -> Self {
+        Self::Range(Arc::new((span.start.clone(), span.end.clone())))
+    }
+
+    /// Its lowest key, if it is a part of a table.
+    #[inline]
+    pub(super) fn key(&self) -> Option<&Key> {
+        match self {
+            Self::Database | Self::Table(_) => None,
+            Self::Record(key) => Some(key),
+            Self::Range(range) => Some(&range.0),
+        }
+    }
 }
 
 impl Resource {
@@ -108,6 +127,7 @@ impl fmt::Display for Level {
             Self::Database => f.write_str("the database"),
             Self::Table(key) => write!(f, "table {}", key.table().escape_ascii()),
             Self::Record(key) => key.fmt(f),
+            Self::Range(range) => write!(f, "the range from {}", range.0),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! writer. So the log is the same for all three, and holds each key's versions in order.
 
 mod footprint;
+mod hot_keys;
 mod locking;
 mod optimistic;
 mod slot;
@@ -26,10 +27,10 @@ use crate::{Attempt, Conflict, Error};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Concurrency {
-    /// Two-phase locking. Conflicts wait, so little work is thrown away. A scan locks its table.
+    /// Two-phase locking. Conflicts wait, so little work is thrown away.
     #[default]
     Locking,
-    /// Optimistic control. Nobody waits for a running transaction; conflicts abort at the commit.
+    /// Optimistic control. Transactions take no locks, and conflicts abort at the commit.
     Optimistic,
     /// Multiversion timestamp ordering. Readers see old versions, and never abort.
     Timestamp,
@@ -93,10 +94,21 @@ pub(crate) trait Scheduler: Send {
     /// `time`.
     fn insist_on_fresh(&mut self, _txn: Slot, _time: u64) {}
 
+    /// Makes `txn` wait for others where it would be aborted only so that no deadlock can form.
+    fn wait_for_anyone(&mut self, _txn: Slot) {}
+
+    /// Says that `txn` will write nothing.
+    fn only_reads(&mut self, _txn: Slot) {}
+
     fn read(&mut self, txn: Slot, key: &Key, signals: &mut Signals) -> Verdict;
 
     /// Reads a range within one table, the keys that are absent too.
     fn scan(&mut self, txn: Slot, span: &Span, signals: &mut Signals) -> Verdict;
+
+    /// Says that all of a range is about to be [scanned](Self::scan), in pieces.
+    fn begin_scan(&mut self, _txn: Slot, _span: &Span, _signals: &mut Signals) -> Verdict {
+        Verdict::Go
+    }
 
     fn write(&mut self, txn: Slot, key: &Key, signals: &mut Signals) -> Verdict;
 
@@ -137,6 +149,16 @@ pub(crate) trait Scheduler: Send {
     /// The transactions that `txn` waits for, if its wait names no single one in [`Blocked::behind`].
     fn blockers(&self, _txn: Slot) -> Vec<Slot> {
         Vec::new()
+    }
+
+    /// The transaction that all those wait for who are queued for `key`, each [behind](Blocked::behind) the last.
+    fn head_of_queue(&self, _key: &Key) -> Option<Slot> {
+        None
+    }
+
+    /// Whether `txn` may be among the [`blockers`](Self::blockers) of another transaction.
+    fn is_waited_for(&self, _txn: Slot) -> bool {
+        false
     }
 
     /// How much an abort of `txn` would throw away.

@@ -8,7 +8,8 @@
 //! **Prepared branches.** Between its validation and its commit a branch reserves what it read and
 //! what it writes. There is then a moment, when the last branch has prepared, at which all of a
 //! transaction's reads hold and nobody has seen past its writes. A validation that meets a reservation
-//! waits if it is the older, and aborts if not, so validations on several stores can't deadlock.
+//! waits if it is the older, and aborts if not, so validations on several stores can't deadlock. The exception is
+//! one that [waits for anyone](Scheduler::wait_for_anyone), whose cycles are detected.
 //!
 //! A branch that only read must hold its reservations too. Otherwise let T read x on store A and write
 //! y on B, while U reads y on B and writes x on A. Both reads are validated and forgotten, both writes
@@ -52,6 +53,8 @@ struct Validation {
     /// writers could keep it waiting for ever.
     wanted: Option<Span>,
     writes: Vec<Key>,
+    /// Whether it waits for an older transaction's reservation too.
+    waits_for_anyone: bool,
 }
 
 impl Optimistic {
@@ -108,6 +111,10 @@ impl Scheduler for Optimistic {
         true
     }
 
+    fn wait_for_anyone(&mut self, txn: Slot) {
+        self.txns[txn].waits_for_anyone = true;
+    }
+
     fn read(&mut self, txn: Slot, key: &Key, _: &mut Signals) -> Verdict {
         // The prepared writer has most likely committed at other stores. Reading the old value would only
         // fail validation, so the reader waits.
@@ -140,7 +147,7 @@ impl Scheduler for Optimistic {
         }
         let Some((key, other)) = self.reservation(txn, writes) else { return Verdict::Go };
         match self.protected[&other] {
-            older if Some(older) < self.txns[txn].attempt => {
+            older if Some(older) < self.txns[txn].attempt && !self.txns[txn].waits_for_anyone => {
                 Verdict::Abort(Conflict::Reserved { key: key.to_string(), by: older.id })
             }
             _ => Verdict::behind(other, key),

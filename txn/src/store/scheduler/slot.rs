@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 /// The index of an open transaction. It is reused once that transaction has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Slot(u32);
 
 /// State for each slot. It outlives the transaction, so that the next can use its allocations.
@@ -65,6 +65,10 @@ impl<T> Slots<T> {
     pub(crate) fn remove(&mut self, slot: Slot) -> T {
         self.free.push(slot);
         self.values[slot].take().expect("the slot is in use")
+    }
+
+    pub(crate) fn get(&self, slot: Slot) -> Option<&T> {
+        self.values[slot].as_ref()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Slot, &T)> {

@@ -24,11 +24,11 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeBounds;
 
-use super::footprint::RangeMap;
 use super::{Blocked, PerSlot, Reads, Scheduler, Signals, Slot, Verdict};
 use crate::kv::bytes::Bytes;
 use crate::kv::key::{Key, Span};
 use crate::store::lock::Level;
+use crate::store::range_map::RangeMap;
 use crate::store::tables::Change;
 use crate::{Attempt, Conflict, TransactionId as Stamp};
 
@@ -44,6 +44,8 @@ pub(crate) struct TimestampOrdering {
     /// The timestamps and old versions of the keys that were used lately.
     histories: BTreeMap<Key, History>,
     scanned: RangeMap<Stamp>,
+    /// Those that wait to write each key. Each waits for the one before it, so a commit wakes only the next.
+    queued: BTreeSet<(Key, Stamp, Slot)>,
     horizon: Stamp,
     /// What can be dropped once every running transaction is later than its timestamp, roughly in that order.
     garbage: VecDeque<(Stamp, Garbage)>,
@@ -57,11 +59,13 @@ struct Stamped {
     /// It must abort rather than skip a version whose timestamp is at most this time.
     fresh_to: u64,
     writing: Vec<Key>,
+    /// The key that it waits to write.
+    queued: Option<Key>,
 }
 
 impl Default for Stamped {
     fn default() -> Self {
-        Self { stamp: Stamp::ZERO, fresh_to: 0, writing: Vec::new() }
+        Self { stamp: Stamp::ZERO, fresh_to: 0, writing: Vec::new(), queued: None }
     }
 }
 
@@ -95,6 +99,7 @@ impl TimestampOrdering {
             starving: BTreeSet::new(),
             histories: BTreeMap::new(),
             scanned: RangeMap::new(Stamp::ZERO),
+            queued: BTreeSet::new(),
             horizon: Stamp { time: time + 1, ..Stamp::ZERO },
             garbage: VecDeque::new(),
             collected: 0,
@@ -131,7 +136,21 @@ impl TimestampOrdering {
         Some(Verdict::Abort(Conflict::Late { key: key.to_string() }))
     }
 
+    /// The latest transaction before `txn` that waits to write `key`.
+    fn queued_before(&self, txn: Slot, key: &Key) -> Option<Slot> {
+        self.queued.first()?;
+        let (its_key, _, slot) = self.queued.range(..(key.clone(), self.txns[txn].stamp, txn)).next_back()?;
+        (its_key == key).then_some(*slot)
+    }
+
+    fn leave_queue(&mut self, txn: Slot) {
+        if let Some(key) = self.txns[txn].queued.take() {
+            self.queued.remove(&(key, self.txns[txn].stamp, txn));
+        }
+    }
+
     fn stop_running(&mut self, txn: Slot) {
+        self.leave_queue(txn);
         let entry = (self.txns[txn].stamp, txn);
         self.running.remove(&entry);
         self.starving.remove(&entry);
@@ -193,8 +212,10 @@ impl Scheduler for TimestampOrdering {
         if let Some(verdict) = self.give_way(stamp).or_else(|| self.too_stale(txn, key..=key)) {
             return verdict;
         }
+        let queued = self.queued_before(txn, key);
         let (history, txns) = self.history(key, stamp);
-        if let Some(writer) = history.writer.filter(|&writer| txns[writer].stamp < stamp) {
+        let writer = history.writer.filter(|&writer| txns[writer].stamp < stamp);
+        if let Some(writer) = queued.filter(|_| history.writer != Some(txn)).or(writer) {
             return Verdict::behind(writer, key);
         }
         history.read = history.read.max(stamp);
@@ -221,14 +242,20 @@ impl Scheduler for TimestampOrdering {
         if let Some(wait) = self.give_way(stamp) {
             return wait;
         }
+        self.leave_queue(txn);
+        let queued = self.queued_before(txn, key);
         let (history, txns) = self.history(key, stamp);
         let writing = history.writer.map_or(Stamp::ZERO, |writer| txns[writer].stamp);
-        match history.writer {
-            Some(writer) if writer == txn => Verdict::Go,
+        match queued.or(history.writer) {
+            _ if history.writer == Some(txn) => Verdict::Go,
             _ if stamp < history.read.max(history.written).max(scanned).max(writing) => {
                 Verdict::Abort(Conflict::Late { key: key.to_string() })
             }
-            Some(writer) => Verdict::behind(writer, key),
+            Some(ahead) => {
+                self.txns[txn].queued = Some(key.clone());
+                self.queued.insert((key.clone(), stamp, txn));
+                Verdict::behind(ahead, key)
+            }
             None => {
                 history.writer = Some(txn);
                 self.txns[txn].writing.push(key.clone());
@@ -279,6 +306,14 @@ impl Scheduler for TimestampOrdering {
         }
         state.writing.shrink_to(256);
         self.collect();
+    }
+
+    fn cancel(&mut self, txn: Slot, _: &mut Signals) {
+        self.leave_queue(txn);
+    }
+
+    fn head_of_queue(&self, key: &Key) -> Option<Slot> {
+        self.histories.get(key)?.writer
     }
 
     fn work(&self, txn: Slot) -> u64 {

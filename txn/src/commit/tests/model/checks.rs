@@ -23,7 +23,7 @@ impl Model for Commit {
         (0..3).for_each(|at| state.restart(at, 0, &self.config));
         let share = |(node, &writes)| SiteWork { site: NodeId(node).into(), writes, steps: Vec::new() };
         let sites = (1..).zip(self.writes).map(share).collect();
-        state.step(0, Input::Request(Request::Begin(Attempt::new(ID))));
+        state.step(0, Input::Request(Request::Begin(Attempt::new(ID), false)));
         state.step(0, Input::Request(Request::Commit { id: ID, sites, timeout: None }));
         vec![state]
     }

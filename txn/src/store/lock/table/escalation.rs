@@ -17,6 +17,10 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
             match level {
                 Level::Database => {}
                 Level::Table(key) => drop(tables.entry(key.clone()).or_default()),
+                Level::Range(range) => {
+                    tables.entry(range.0.table_start()).or_default()[0] +=
+                        usize::from(mode.covers(Mode::Shared));
+                }
                 Level::Record(key) => {
                     tables.entry(key.table_start()).or_default()[usize::from(mode != Mode::Shared)] += 1;
                 }
@@ -43,11 +47,8 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         held.retain(|level| {
             let mode = self.mode_of(slot, level).expect("it is held");
             let covers = |above: Level| self.mode_of(slot, &above).is_some_and(|above| above.covers(mode));
-            let covered = match level {
-                Level::Database => false,
-                Level::Table(_) => covers(Level::Database),
-                Level::Record(key) => covers(Level::Database) || covers(Level::Table(key.table_start())),
-            };
+            let covered = (*level != Level::Database && covers(Level::Database))
+                || level.key().is_some_and(|key| covers(Level::Table(key.table_start())));
             if covered {
                 self.leave(level.clone(), signals, |lock| lock.release(slot));
             }

@@ -1,18 +1,19 @@
 //! The lock table, as a state machine that never blocks. Grants and aborts come out as [`Signals`].
 
-#![expect(clippy::disallowed_types, reason = "locks are looked up by name, and never iterated")]
-
 mod escalation;
+mod range_set;
+mod ranges;
 mod victims;
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt::Display;
 use std::hash::Hash;
 
 use entente_deadlock::{Policy, Standing};
 
-use super::queue::Lock;
+use self::range_set::RangeSet;
+use super::queue::{Lock, Place};
 use super::{Level, Mode};
 use crate::Error;
 use crate::kv::key::Key;
@@ -28,13 +29,17 @@ struct Owner<N> {
     standing: Standing,
     /// Its locks in the order in which it took them, so a table comes before its records.
     held: Vec<Level>,
-    waiting: Option<(Level, Mode)>,
+    waiting: Option<(Level, Mode, Place)>,
     /// A cache that saves taking the intention locks again for each record: the table of the last record that
     /// it locked, and its mode there. It is set only while it holds nothing but intention locks on that table
     /// and on the database.
     within: Option<(Key, Mode)>,
     escalate_at: usize,
     phase: Phase,
+    /// Whether it waits where wait-die or no-wait would abort it.
+    waits_for_anyone: bool,
+    /// Whether its write has had to wait for the reader of a range.
+    was_held_up: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -58,6 +63,8 @@ impl<N> Default for Owner<N> {
             within: None,
             escalate_at: 0,
             phase: Phase::Growing,
+            waits_for_anyone: false,
+            was_held_up: false,
         }
     }
 }
@@ -69,21 +76,27 @@ enum Grant {
 
 /// `N` names an owner in reports, and orders owners that were born together.
 pub(crate) struct LockTable<N> {
-    locks: HashMap<Level, Lock, foldhash::fast::RandomState>,
+    locks: BTreeMap<Level, Box<Lock>>,
+    /// The ranges that are in `locks`.
+    ranges: RangeSet,
     owners: PerSlot<Owner<N>>,
-    spare: Vec<Lock>,
+    #[expect(clippy::vec_box, reason = "it is the boxes that are reused")]
+    spare: Vec<Box<Lock>>,
     policy: Policy,
     escalation: usize,
+    /// How many owners [wait for anyone](Self::wait_for_anyone).
+    exempt: usize,
 }
 
 impl<N: Copy + Ord + Hash + Display> LockTable<N> {
     pub(crate) fn new(policy: Policy, escalation: usize) -> Self {
-        Self { locks: HashMap::default(), owners: PerSlot::default(), spare: Vec::new(), policy, escalation }
+        let (locks, ranges, owners, spare) = Default::default();
+        Self { locks, ranges, owners, spare, policy, escalation, exempt: 0 }
     }
 
     pub(crate) fn begin(&mut self, slot: Slot, name: N, standing: Standing) {
         let owner = self.owners.reach(slot);
-        (owner.name, owner.standing) = (Some(name), standing);
+        (owner.name, owner.standing, owner.was_held_up) = (Some(name), standing, false);
         (owner.within, owner.escalate_at, owner.phase) = (None, self.escalation, Phase::Growing);
     }
 
@@ -119,13 +132,11 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         mode: Mode,
         signals: &mut Signals,
     ) -> Result<Option<Grant>, Error> {
-        let table = match (target, &self.owners[slot].within) {
-            (Level::Record(key), Some((table, held)))
-                if held.join(mode.intention()) == *held && key.is_in(table) =>
-            {
+        let table = match (target.key(), &self.owners[slot].within) {
+            (Some(key), Some((table, held))) if held.join(mode.intention()) == *held && key.is_in(table) => {
                 return Ok(None);
             }
-            (Level::Record(key), _) => Some(Level::Table(key.table_start())),
+            (Some(key), _) => Some(Level::Table(key.table_start())),
             _ => None,
         };
         self.owners[slot].within = None;
@@ -152,10 +163,11 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         if owner.phase != Phase::Growing || owner.waiting.is_some() {
             let held = self.mode_of(slot, level);
             let mode = held.map_or(want, |held| held.join(want));
+            let is_awaited = owner.waiting.as_ref().is_some_and(|it| (&it.0, it.1) == (level, mode));
             match owner.phase {
                 Phase::Aborting => return Ok(Grant::Blocked),
                 _ if held == Some(mode) => return Ok(Grant::Held(mode)),
-                Phase::Growing if owner.waiting == Some((level.clone(), mode)) => return Ok(Grant::Blocked),
+                Phase::Growing if is_awaited => return Ok(Grant::Blocked),
                 Phase::Growing => self.cancel(slot, signals),
                 Phase::Shrinking | Phase::Prepared => {
                     let rule = "two-phase locking allows no new lock after a release";
@@ -167,6 +179,9 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
     }
 
     fn request(&mut self, slot: Slot, level: &Level, want: Mode, wait: bool, signals: &mut Signals) -> Grant {
+        if let (Level::Range(range), Mode::Shared) = (level, want) {
+            self.open_range(level, range);
+        }
         let lock = self.locks.entry(level.clone()).or_insert_with(|| self.spare.pop().unwrap_or_default());
         let held = lock.mode_of(slot);
         let mode = held.map_or(want, |held| held.join(want));
@@ -175,8 +190,7 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         }
         let granted = lock.try_grant(slot, held, mode);
         if !granted && wait {
-            lock.enqueue(slot, held, mode);
-            self.owners[slot].waiting = Some((level.clone(), mode));
+            self.owners[slot].waiting = Some((level.clone(), mode, lock.enqueue(slot, held, mode)));
         } else if granted && held.is_none() {
             self.owners[slot].held.push(level.clone());
         }
@@ -198,12 +212,16 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         remove(entry.get_mut());
         entry.get_mut().serve(|slot, is_new| {
             let owner = &mut self.owners[slot];
-            let level = owner.waiting.take().map(|(level, _)| level);
+            let level = owner.waiting.take().map(|(level, ..)| level);
             owner.held.extend(level.filter(|_| is_new));
             signals.woken.push(slot);
         });
-        if entry.get().is_idle() {
-            let lock = entry.remove();
+        // Every owner locks the database, so that entry stays.
+        if entry.get().is_idle() && *entry.key() != Level::Database {
+            let (level, lock) = entry.remove_entry();
+            if let Level::Range(range) = level {
+                self.ranges.remove(&range);
+            }
             if self.spare.len() < SPARE {
                 self.spare.push(lock);
             }
@@ -211,18 +229,18 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
     }
 
     pub(crate) fn cancel(&mut self, slot: Slot, signals: &mut Signals) {
-        if let Some((level, _)) = self.owners[slot].waiting.take() {
-            self.leave(level, signals, |lock| lock.dequeue(slot));
+        if let Some((level, mode, place)) = self.owners[slot].waiting.take() {
+            self.leave(level, signals, |lock| lock.dequeue(mode, place));
         }
     }
 
-    /// Ends the owner's growing phase, and releases each lock at or below `level` for whose mode `which` is
-    /// true.
+    /// Ends the owner's growing phase, and releases each lock at or below `level` that `which` picks, given
+    /// its mode.
     pub(crate) fn release(
         &mut self,
         slot: Slot,
         level: &Level,
-        which: fn(Mode) -> bool,
+        which: impl Fn(&Level, Mode) -> bool,
         signals: &mut Signals,
     ) {
         self.cancel(slot, signals);
@@ -232,12 +250,12 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         (self.owners[slot].within, self.owners[slot].escalate_at) = (None, usize::MAX);
         let mut held = std::mem::take(&mut self.owners[slot].held);
         held.retain(|own| {
-            let within = match (level, own) {
+            let within = match (level, own.key()) {
                 (Level::Database, _) => true,
-                (Level::Table(table), Level::Record(key)) => table.table() == key.table(),
+                (Level::Table(table), Some(key)) => table.table() == key.table(),
                 _ => level == own,
             };
-            let goes = within && self.mode_of(slot, own).is_some_and(which);
+            let goes = within && self.mode_of(slot, own).is_some_and(|mode| which(own, mode));
             if goes {
                 self.leave(own.clone(), signals, |lock| lock.release(slot));
             }
@@ -248,6 +266,13 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
 
     pub(crate) fn prepare(&mut self, slot: Slot) {
         self.owners[slot].phase = Phase::Prepared;
+    }
+
+    /// Exempts an owner from wait-die and no-wait. Cycles can then form, and are detected until it ends.
+    pub(crate) fn wait_for_anyone(&mut self, slot: Slot) {
+        if matches!(self.policy, Policy::WaitDie | Policy::NoWait) {
+            self.exempt += usize::from(!std::mem::replace(&mut self.owners[slot].waits_for_anyone, true));
+        }
     }
 
     /// Stops an owner from escalating, so that it takes no more than it asks for.
@@ -261,9 +286,7 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
             self.leave(level, signals, |lock| lock.release(slot));
         }
         self.owners[slot].held.shrink_to(SPARE);
-        if self.locks.capacity() > 16 * self.locks.len().max(SPARE) {
-            self.locks.shrink_to(SPARE);
-        }
+        self.exempt -= usize::from(std::mem::take(&mut self.owners[slot].waits_for_anyone));
     }
 
     pub(crate) fn mode_of(&self, slot: Slot, level: &Level) -> Option<Mode> {
@@ -279,10 +302,29 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
     }
 
     pub(crate) fn awaited(&self, slot: Slot) -> Option<&Level> {
-        self.owners[slot].waiting.as_ref().map(|(level, _)| level)
+        self.owners[slot].waiting.as_ref().map(|(level, ..)| level)
     }
 
     pub(crate) fn wait_of(&self, slot: Slot) -> Option<(&Level, Vec<Slot>)> {
-        self.awaited(slot).map(|level| (level, self.locks[level].blockers(slot)))
+        let (level, mode, place) = self.owners[slot].waiting.as_ref()?;
+        Some((level, self.locks[level].blockers(slot, *mode, *place)))
+    }
+
+    /// Whether another owner waits for a resource that this one holds. If none does, it is on no cycle here.
+    pub(crate) fn is_waited_for(&self, slot: Slot) -> bool {
+        self.owners[slot].held.iter().any(|level| self.locks[level].waiters().any(|other| other != slot))
+    }
+
+    /// Whether a new owner that asked for `level` in `mode` would have to wait.
+    pub(crate) fn keeps_out(&self, level: &Level, mode: Mode) -> bool {
+        self.locks.get(level).is_some_and(|lock| lock.keeps_out(mode))
+    }
+
+    pub(crate) fn is_growing(&self, slot: Slot) -> bool {
+        self.owners[slot].phase == Phase::Growing
+    }
+
+    pub(crate) fn is_victim(&self, slot: Slot) -> bool {
+        self.owners[slot].phase == Phase::Aborting
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::hash::Hash;
 
-use entente_deadlock::{Abort, Policy, WaitForGraph};
+use entente_deadlock::{Abort, Policy, Victim, WaitForGraph};
 
 use super::{Level, LockTable, Phase};
 use crate::Conflict;
@@ -30,15 +30,29 @@ impl<N: Copy + Ord + Hash + Display> LockTable<N> {
         }
     }
 
+    fn named(&self, slot: Slot) -> (N, Slot) {
+        (self.owners[slot].name.expect("an owner has begun"), slot)
+    }
+
     fn victims(&self, slot: Slot) -> Vec<Abort<(N, Slot), Level>> {
-        let named = |slot: Slot| (self.owners[slot].name.expect("an owner has begun"), slot);
-        let standing = |&(_, slot): &(N, Slot)| self.standing(slot);
-        let Policy::Detect(rule) = self.policy else {
-            let Some((level, blockers)) = self.wait_of(slot) else { return Vec::new() };
-            return self.policy.prevent(&named(slot), level, blockers.into_iter().map(named), standing);
-        };
-        if !self.owners[slot].held.iter().any(|level| self.locks[level].waiters().any(|other| other != slot))
-        {
+        if let Policy::Detect(rule) = self.policy {
+            return self.detect(slot, rule);
+        }
+        let aborts = if self.owners[slot].waits_for_anyone { Vec::new() } else { self.prevent(slot) };
+        if aborts.is_empty() && self.exempt > 0 { self.detect(slot, Victim::Youngest) } else { aborts }
+    }
+
+    fn prevent(&self, slot: Slot) -> Vec<Abort<(N, Slot), Level>> {
+        let Some((level, mode, place)) = &self.owners[slot].waiting else { return Vec::new() };
+        let rivals =
+            self.locks[level].rivals(slot, *mode, *place, |other| self.owners[other].waits_for_anyone);
+        let rivals = rivals.into_iter().map(|rival| self.named(rival));
+        self.policy.prevent(&self.named(slot), level, rivals, |&(_, slot)| self.standing(slot))
+    }
+
+    fn detect(&self, slot: Slot, rule: Victim) -> Vec<Abort<(N, Slot), Level>> {
+        let (named, standing) = (|slot| self.named(slot), |&(_, slot): &(N, Slot)| self.standing(slot));
+        if !self.is_waited_for(slot) {
             return Vec::new();
         }
         // The graph is built afresh from what can be reached, so no edge in it is ever out of date.

@@ -2,30 +2,40 @@
 //!
 //! A probe for a transaction goes to its coordinator, which knows the nodes where it may be waiting. Most
 //! waits are over within one commit, so the store's waits are checked only once one has lasted a little. The
-//! short ones cost no probe.
+//! short ones cost no probe, and nor does that of a transaction which nobody can be waiting for.
 
-use std::cell::OnceCell;
-use std::collections::{BTreeMap, BTreeSet};
+mod bridge;
+mod callers;
+mod graph;
+mod host;
+
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use entente_core::{Context, Effect, NodeId, PeerEvent, Protocol};
-use entente_deadlock::chase::{self, Blocker, Probes, Waiter};
+use entente_deadlock::chase::{self, Probes, Verdict};
 use serde::{Deserialize, Serialize};
 
+pub use self::bridge::Bridge;
+pub(super) use self::callers::Link;
+pub use self::callers::{Callers, OwnerHandle};
+pub use self::graph::{ChaseMessage, LOCKS, Profile, SPARED, TRANSACTIONS, Vertex, Wanted, report};
+use self::host::{FOR_ANSWER, TransactionHost};
 use super::alerts::Alerts;
-use super::message;
+use super::message::{self, Failure};
 use super::protocol::{self, Event, Job, Record, Report, Request, TwoPhase};
-use crate::{Attempt, Reason, Store, TransactionId, Victim, Wait};
+use crate::id::END_OF_TIME;
+use crate::{Conflict, Reason, Store, TransactionId, Victim};
 
-/// The pause between checks of the store's waits. It doubles from the first to the slowest while nothing new
+/// The pause between checks of the store's waits. It doubles from the first to the slowest while no branch
 /// blocks.
 const FIRST_CHECK: Duration = Duration::from_millis(1);
-const SLOWEST_CHECK: Duration = Duration::from_millis(64);
+const SLOWEST_CHECK: Duration = Duration::from_millis(8);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum NodeMessage {
     Commit(message::Message),
-    Chase(chase::Message<Attempt, String>),
+    Chase(Box<ChaseMessage>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,10 +50,11 @@ pub(super) enum NodeTimer {
 /// The protocol that a node runs for transactions: two-phase commit and edge chasing.
 pub(super) struct Transactions {
     pub(super) two_phase: TwoPhase,
-    probes: Probes<Attempt, String>,
+    probes: Probes<Vertex, Wanted>,
     store: Store,
-    /// The waits that have been probed, with their blockers at the time.
-    probed: BTreeMap<u64, Vec<Attempt>>,
+    callers: Callers,
+    /// The number of the store's latest wait at the last check.
+    checked: u64,
     /// The pause before the next check of the waits, if one is due.
     pause: Option<Duration>,
     alerts: Alerts,
@@ -61,49 +72,15 @@ fn note_client(effect: &Effect<Transactions>, clients: &mut Vec<NodeId>) {
     }
 }
 
-/// The store's waits and the coordinator's transactions, as edge chasing sees them during one step.
-struct StoreHost<'a> {
-    two_phase: &'a TwoPhase,
-    store: &'a Store,
-    waits: OnceCell<BTreeMap<Attempt, Wait>>,
-}
-
-impl StoreHost<'_> {
-    fn all(&self) -> &BTreeMap<Attempt, Wait> {
-        self.waits.get_or_init(|| self.store.waits().into_iter().map(|wait| (wait.waiter, wait)).collect())
-    }
-}
-
-impl chase::Host for StoreHost<'_> {
-    type Owner = Attempt;
-    type Resource = String;
-
-    fn waits(&self, owner: &Attempt) -> Vec<Waiter<Attempt, String>> {
-        let waiter = |wait: &Wait| Waiter::new(wait.number, *owner, wait.resource.clone(), owner.standing());
-        self.all().get(owner).map(waiter).into_iter().collect()
-    }
-
-    /// Edge chasing tells an owner's successive holds apart by a number. A transaction releases nothing
-    /// before it ends, so that number is always 0.
-    fn blockers(&self, waiter: &Waiter<Attempt, String>, _: NodeId) -> Vec<Blocker<Attempt>> {
-        let wait = self.all().get(&waiter.owner).filter(|wait| wait.number == waiter.id);
-        wait.into_iter().flat_map(|wait| &wait.blockers).map(|owner| Blocker::new(*owner, 0)).collect()
-    }
-
-    fn home(&self, owner: &Attempt) -> Option<NodeId> {
-        Some(owner.id.origin.id)
-    }
-
-    fn whereabouts(&self, owner: &Attempt) -> Vec<NodeId> {
-        self.two_phase.whereabouts(owner.id)
-    }
-}
-
-impl chase::Parent<Attempt, String> for Transactions {
+impl chase::Parent<Vertex, Wanted> for Transactions {
     const TICK: NodeTimer = NodeTimer::Chase;
 
-    fn wrap(message: chase::Message<Attempt, String>) -> NodeMessage {
-        NodeMessage::Chase(message)
+    fn wrap(message: ChaseMessage) -> NodeMessage {
+        NodeMessage::Chase(Box::new(message))
+    }
+
+    fn forward(to: NodeId, message: ChaseMessage, cx: &mut Context<'_, Self>) {
+        cx.emit_now(Event::Chase(to, Box::new(message)));
     }
 }
 
@@ -112,15 +89,17 @@ impl Transactions {
         config: protocol::Config,
         prepared: Vec<(TransactionId, Vec<NodeId>)>,
         store: Store,
+        (victim, callers): (Victim, Callers),
     ) -> Self {
-        let probes = Probes::new(Victim::default()).period(config.timeout / 4).open();
+        let probes = Probes::new(victim).manager(TRANSACTIONS).open();
         let (patience, strangers) = (2 * config.timeout, BTreeSet::new());
         let two_phase = TwoPhase::new(config, prepared);
         Self {
             two_phase,
             probes,
             store,
-            probed: BTreeMap::new(),
+            callers,
+            checked: 0,
             pause: None,
             alerts: Alerts::new(),
             strangers,
@@ -153,43 +132,68 @@ impl Transactions {
         self.alerts.report_heuristics(&self.two_phase, cx.id());
     }
 
-    /// Takes a step of edge chasing, and has the store abort each victim that it finds.
+    /// Takes a step of edge chasing, and aborts each victim that it finds.
     fn chase(
         &mut self,
         cx: &mut Context<'_, Self>,
         step: impl FnOnce(
-            &mut Probes<Attempt, String>,
-            &StoreHost<'_>,
+            &mut Probes<Vertex, Wanted>,
+            &TransactionHost<'_>,
             &mut Context<'_, Self>,
-        ) -> Vec<chase::Verdict<Attempt, String>>,
+        ) -> Vec<Verdict<Vertex, Wanted>>,
     ) {
-        let host = StoreHost { two_phase: &self.two_phase, store: &self.store, waits: OnceCell::new() };
-        let mut clients = Vec::new();
-        let note = |effect| Some(effect).inspect(|effect| note_client(effect, &mut clients));
-        let verdicts = cx.nest(note, |cx| step(&mut self.probes, &host, cx));
-        self.watch_strangers(clients, cx);
-        for verdict in verdicts {
-            let cycle = verdict.deadlock.map(|owner| owner.to_string(), |resource| resource);
-            cx.emit_now(Event::Store(Job::Victim(verdict.wait, Reason::Deadlock(cycle))));
+        let Self { two_phase, store, callers, probes, .. } = self;
+        let (node, two_phase) = (cx.id(), &*two_phase);
+        let host = TransactionHost { node, two_phase, store, callers };
+        // On this channel a client reaches only the voters whose stores it has used. The locks carry the rest.
+        let is_out_of_reach = |to: NodeId| (node.is_client() || to.is_client()) && !two_phase.knows(to);
+        let route = |effect| match effect {
+            Effect::SendNow(to, NodeMessage::Chase(message)) if is_out_of_reach(to) => {
+                Some(Effect::EmitNow(Event::Chase(to, message)))
+            }
+            other => Some(other),
+        };
+        for verdict in cx.nest(route, |cx| step(probes, &host, cx)) {
+            self.abort(&verdict, cx);
         }
     }
 
-    /// Sends a probe for each wait on the store that is new, or that has a new blocker.
+    fn tell_chase(&mut self, request: chase::Request<Vertex>, cx: &mut Context<'_, Self>) {
+        self.chase(cx, |probes, host, cx| probes.on_request(host, request, cx));
+    }
+
+    /// Aborts a victim. If the cycle reaches it through its caller, a retry would only close the cycle again.
+    fn abort(
+        &mut self,
+        Verdict { wait, deadlock, .. }: &Verdict<Vertex, Wanted>,
+        cx: &mut Context<'_, Self>,
+    ) {
+        let Some(cycle) = report(deadlock) else { return };
+        if *wait < END_OF_TIME {
+            let failure = match deadlock.waits().last().map(|before| &before.resource) {
+                Some(Wanted::Answer { .. }) => Failure::Deadlock(cycle),
+                _ => Failure::Conflict(Conflict::Deadlock(Reason::Deadlock(cycle)).into()),
+            };
+            return cx.emit_now(Event::Store(Job::Victim(*wait, failure)));
+        }
+        tracing::warn!(node = %cx.id(), "{cycle}");
+        let id = TransactionId { time: wait ^ FOR_ANSWER, origin: cx.me() };
+        if let Some((owner, _)) = self.callers.owner_of(id) {
+            let aborts = &mut owner.profile.lock().standing.aborts;
+            *aborts = aborts.saturating_add(1);
+        }
+        self.commit(cx, |commit, cx| commit.abort_call(id, Failure::Deadlock(cycle), cx));
+    }
+
+    /// Sends a probe for each wait on the store that is new, and for each new holder that others wait for.
     fn check_waits(&mut self, cx: &mut Context<'_, Self>) {
-        let (before, mut probed) = (std::mem::take(&mut self.probed), BTreeMap::new());
-        self.chase(cx, |probes, host, cx| {
-            let mut verdicts = Vec::new();
-            for wait in host.all().values() {
-                let known = before.get(&wait.number);
-                if known.is_none_or(|known| wait.blockers.iter().any(|blocker| !known.contains(blocker))) {
-                    verdicts.extend(probes.on_request(host, chase::Request::Blocked(wait.waiter), cx));
-                }
-                probed.insert(wait.number, wait.blockers.clone());
-            }
-            verdicts
+        let (blocked, granted, has_waits) = self.store.with(|engine| {
+            (engine.waiters_since(&mut self.checked), engine.take_new_blockers(), engine.has_waits())
         });
-        self.pause = self.pause.filter(|_| !probed.is_empty()).map(|pause| SLOWEST_CHECK.min(2 * pause));
-        self.probed = probed;
+        let blocked = blocked.into_iter().map(Vertex::Transaction).map(chase::Request::Blocked);
+        let granted = granted.into_iter().map(Vertex::Transaction).map(chase::Request::Granted);
+        blocked.chain(granted).for_each(|request| self.tell_chase(request, cx));
+        self.pause = self.pause.filter(|_| has_waits).map(|pause| SLOWEST_CHECK.min(2 * pause));
         if let Some(pause) = self.pause {
             cx.set_timer(NodeTimer::CheckWaits, pause);
         }
@@ -212,10 +216,15 @@ impl Protocol for Transactions {
     }
 
     fn on_request(&mut self, request: Request, cx: &mut Context<'_, Self>) {
-        if !matches!(request, Request::Store(Report::Blocked)) {
-            self.commit(cx, |commit, cx| commit.on_request(request, cx));
-        } else if self.pause.replace(FIRST_CHECK) != Some(FIRST_CHECK) {
-            cx.set_timer(NodeTimer::CheckWaits, FIRST_CHECK);
+        match request {
+            Request::Store(Report::Blocked) => {
+                if self.pause.replace(FIRST_CHECK) != Some(FIRST_CHECK) {
+                    cx.set_timer(NodeTimer::CheckWaits, FIRST_CHECK);
+                }
+            }
+            Request::Chase(from, message) => self.on_message(from, NodeMessage::Chase(message), cx),
+            Request::Probe(caller) => self.tell_chase(chase::Request::Blocked(caller), cx),
+            request => self.commit(cx, |commit, cx| commit.on_request(request, cx)),
         }
     }
 
@@ -225,7 +234,7 @@ impl Protocol for Transactions {
                 self.commit(cx, |commit, cx| commit.on_message(from, message, cx))
             }
             NodeMessage::Chase(message) => {
-                self.chase(cx, |probes, host, cx| probes.on_message(host, from, message, cx))
+                self.chase(cx, |probes, host, cx| probes.on_message(host, from, *message, cx))
             }
         }
     }
