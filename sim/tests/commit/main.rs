@@ -7,6 +7,7 @@ mod costs;
 mod crashes;
 mod database;
 mod history;
+mod owners;
 mod random;
 mod refusals;
 mod scene;

@@ -3,10 +3,13 @@
 mod branches;
 mod clients;
 mod commits;
+mod counters;
 mod disks;
 mod leaders;
 mod members;
 mod proxies;
+mod queues;
+mod quotas;
 mod random;
 mod restores;
 mod script;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use entente::mutex_algos::Mode;
-use entente::{Error, FencingToken, Guard, Node, NodeId};
+use entente::{Error, FencingToken, Guard, Node, NodeId, Owner};
 use entente_sim::{Violation, now, rng, sleep, timeout};
 
 use super::elections;
@@ -97,13 +97,26 @@ async fn lock_two(scenario: &Scenario, node: &Node) {
     let (owner, mut names, mut held) = (node.owner(), ["left", "right"], Vec::new());
     rng().shuffle(&mut names);
     for name in names {
-        match owner.lock_async(name).await {
-            Ok(guard) => held.push(Held::of(scenario, node, Mode::EXCLUSIVE, guard)),
-            Err(Error::Deadlock(_)) => return,
-            Err(error) => return excuse(scenario, node, error),
-        }
+        let Some(guard) = lock_for(scenario, node, &owner, name).await else { return };
+        held.push(guard);
         sleep(LEASE / 20).await;
     }
+}
+
+/// Takes a lock for an owner, unless it has it already. It gives `None` if the owner must give up.
+pub(super) async fn lock_for<'a>(
+    scenario: &'a Scenario,
+    node: &Node,
+    owner: &Owner,
+    name: &str,
+) -> Option<Option<Held<'a>>> {
+    match owner.lock_async(name).await {
+        Ok(guard) => return Some(Some(Held::of(scenario, node, Mode::EXCLUSIVE, guard))),
+        Err(Error::AlreadyHeld { .. }) => return Some(None),
+        Err(Error::Deadlock(_)) => {}
+        Err(error) => excuse(scenario, node, error),
+    }
+    None
 }
 
 /// Takes a lock again and again, mostly from this node's cache, and so with tokens that no other node has seen.

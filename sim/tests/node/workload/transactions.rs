@@ -1,13 +1,14 @@
 //! Tasks that run transactions of every kind, and ask how those of others ended.
 
-use std::cell::Cell as Slot;
+use std::cell::{Cell as Slot, RefCell};
 use std::ops::Range;
 use std::time::Duration;
 
 use entente::txn::{Error, KeyRange};
-use entente::{Concurrency, Node, NodeId, Operations, Outcome, Transaction, TransactionId};
+use entente::{Concurrency, Node, NodeId, Operations, Outcome, Owner, Transaction, TransactionId};
 use entente_sim::{Rng, now, rng, sleep, timeout};
 
+use super::locks::{Held, lock_for};
 use super::{database, outcome_of};
 use crate::checks::{Cell, Kind, RECEIPTS, Site, TABLE, cell_index, cell_key, number, receipt_key};
 use crate::plan::{LEASE, Role};
@@ -27,6 +28,8 @@ pub(crate) enum Op {
     Sign(Site),
     /// Sets the transaction's timeout.
     Timeout(Duration),
+    /// Takes this lock for the transaction's owner, who keeps it through its retries.
+    Lock(&'static str),
     Abort,
 }
 
@@ -104,6 +107,7 @@ pub(super) async fn transact_at_random(scenario: &Scenario, node: &Node, role: R
             24..28 if is_coordinated => Op::Sign(Site::Database),
             28..31 if is_coordinated => Op::Timeout(rng.pick(&[LEASE / 4, 4 * LEASE])),
             31 => Op::Abort,
+            32..36 if is_coordinated => Op::Lock(rng.pick(&["left", "right"])),
             _ => Op::Read(cell),
         }
     };
@@ -117,7 +121,9 @@ pub(super) async fn transact_at_random(scenario: &Scenario, node: &Node, role: R
 /// Runs a transaction, again after each conflict, and says whether it is known to have committed.
 pub(crate) async fn transact(scenario: &Scenario, node: &Node, kind: Kind, ops: &[Op]) -> bool {
     let Some(role) = scenario.role(node.id()) else { return false };
-    let caller = Caller { scenario, node, kind, role, ops, number: Slot::new(0) };
+    let owner = ops.iter().any(|op| matches!(op, Op::Lock(_))).then(|| node.owner());
+    let (owner, held) = (owner.as_ref(), RefCell::default());
+    let caller = Caller { scenario, node, kind, role, ops, owner, held, number: Slot::new(0) };
     let result = match (kind, node.replica()) {
         (Kind::Local, _) => {
             node.store().transact_async(async |txn| caller.run_alone(txn.id(), txn).await).await
@@ -126,12 +132,14 @@ pub(crate) async fn transact(scenario: &Scenario, node: &Node, kind: Kind, ops: 
             replica.transact_async(async |txn| caller.run_alone(txn.id(), txn).await).await
         }
         (Kind::Replicated, Err(error)) => Err(error),
-        (Kind::Distributed | Kind::Mixed, _) => {
-            node.transact_async(async |txn| caller.coordinate(txn).await).await
-        }
+        (Kind::Distributed | Kind::Mixed, _) => match owner {
+            Some(owner) => owner.transact_async(async |txn| caller.coordinate(txn).await).await,
+            None => node.transact_async(async |txn| caller.coordinate(txn).await).await,
+        },
     };
     scenario.cluster.trace(format_args!("transaction {} ends: {result:?}", caller.number.get()));
     caller.tell(outcome_of(&result));
+    caller.held.take();
     if result.is_err() {
         sleep(LEASE / 100).await;
     }
@@ -158,6 +166,8 @@ struct Caller<'a> {
     kind: Kind,
     role: Role,
     ops: &'a [Op],
+    owner: Option<&'a Owner>,
+    held: RefCell<Vec<Held<'a>>>,
     /// The number of the present try, or 0.
     number: Slot<u64>,
 }
@@ -206,6 +216,11 @@ impl Caller<'_> {
                     }
                 }
                 Op::Timeout(span) => txn.set_timeout(Some(span)),
+                Op::Lock(name) => {
+                    let held =
+                        lock_for(self.scenario, self.node, self.owner.expect("it has one"), name).await;
+                    self.held.borrow_mut().extend(held.ok_or_else(changed_its_mind)?);
+                }
                 Op::Abort => return Err(changed_its_mind()),
             }
         }
@@ -235,7 +250,7 @@ impl Caller<'_> {
                 ledger.borrow_mut().scan(me, site, range.clone(), rows.collect());
             }
             Op::Sign(site) => self.sign(txn, site).await?,
-            Op::Timeout(_) => {}
+            Op::Timeout(_) | Op::Lock(_) => {}
             Op::Abort => return Err(changed_its_mind()),
         }
         // Time passes within a transaction, so that others get in between even on one node.
