@@ -64,8 +64,18 @@ impl Process {
 
     /// Its resident memory, in MiB.
     pub(crate) fn memory(&self) -> Result<f64> {
+        self.mebibytes("VmRSS:")
+    }
+
+    /// The most that [`memory`](Self::memory) has been.
+    pub(crate) fn peak_memory(&self) -> Result<f64> {
+        self.mebibytes("VmHWM:")
+    }
+
+    fn mebibytes(&self, field: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("it has no VmRSS")?;
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix(field)).context("the process has ended")?;
         Ok(kib.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
     }
 }

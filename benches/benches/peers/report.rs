@@ -58,12 +58,12 @@ impl Heat {
     fn print_targets(&self) {
         for &Target(goal, against) in &self.targets {
             let named = |name| self.scores.iter().find(|score| score.name == name);
-            let verdict = match self.ours().zip(against.map_or(self.best_peer(), named)) {
+            let outcome = match self.ours().zip(against.map_or(self.best_peer(), named)) {
                 Some((ours, theirs)) => {
                     let (ratio, shared) = (ours.over(theirs), ours.per_step >= MIN_HANDOVERS);
                     format!(
                         "{:6} {}× {}{}",
-                        if ratio >= goal && shared { "holds" } else { "MISSED" },
+                        verdict(ratio >= goal && shared),
                         digits(ratio),
                         theirs.name,
                         if shared { "" } else { ", but too few grants change owner" }
@@ -72,7 +72,7 @@ impl Heat {
                 None => "not measured".into(),
             };
             println!(
-                "{:26} {:28} {verdict}",
+                "{:26} {:28} {outcome}",
                 self.title(),
                 format!("{goal}× {}", against.unwrap_or("the best"))
             );
@@ -105,6 +105,14 @@ impl Report {
     /// Adds a result that is neither a rate nor a latency.
     pub(crate) fn note(&mut self, line: String) {
         self.notes.push(line);
+    }
+
+    /// Whether the replicated store is built. If it isn't, the report says that `workload` was left out.
+    pub(crate) fn has_replica(&mut self, workload: &str) -> bool {
+        if !cfg!(feature = "replica") {
+            self.note(format!("{workload} was left out: it needs `--features replica`"));
+        }
+        cfg!(feature = "replica")
     }
 
     /// A peer that has started, or `None` if it isn't installed.
@@ -155,6 +163,10 @@ impl Report {
         }
         tsv
     }
+}
+
+pub(crate) fn verdict(target_is_met: bool) -> &'static str {
+    if target_is_met { "holds" } else { "MISSED" }
 }
 
 /// Three significant digits, which is more than a second run will repeat.

@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -16,6 +17,7 @@ use crate::process::Process;
 use crate::systems::{Name, Question, Session, Spec, System, Verdict};
 use crate::witness::Witness;
 use crate::workloads::bank::Pairs;
+use crate::workloads::hot_key::Counting;
 
 /// What each client of a load does, over and over.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +35,27 @@ pub(crate) enum Task {
     Transfer,
     /// Writes one key.
     Put,
+    /// Writes this many bytes to the [`COMMON`] key.
+    Overwrite(usize),
+    /// Adds one to a counter.
+    Count(Counting),
 }
+
+/// What counting has cost a worker's clients.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Effort {
+    pub(crate) tries: u64,
+    pub(crate) slowest: Duration,
+}
+
+impl Effort {
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self { tries: self.tries + other.tries, slowest: self.slowest.max(other.slowest) }
+    }
+}
+
+static TRIES: AtomicU64 = AtomicU64::new(0);
+static SLOWEST_NANOS: AtomicU64 = AtomicU64::new(0);
 
 const COMMON: &str = "common";
 
@@ -51,6 +73,8 @@ pub(crate) enum Order {
     Sample(Duration),
     /// Answered with a number.
     Ask(Question),
+    /// Answered with the [`Effort`] since it was last taken.
+    TakeEffort,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -139,6 +163,10 @@ pub(crate) fn serve() -> Result<()> {
                 })?;
             }
             Order::Ask(question) => reply(&system.answer(question)?)?,
+            Order::TakeEffort => reply(&Effort {
+                tries: TRIES.swap(0, Relaxed),
+                slowest: Duration::from_nanos(SLOWEST_NANOS.swap(0, Relaxed)),
+            })?,
             order => {
                 let session = owner.take().map_or_else(|| system.owner(), Ok)?;
                 obey(order, &mut **owner.insert(session))?;
@@ -205,6 +233,16 @@ fn client(task: &Task, system: &dyn System) -> Result<Client<'static>> {
             })
         }
         Task::Put => Box::new(move || session.put(name.next(), &[7; 256]).map(|()| 1)),
+        Task::Overwrite(length) => {
+            let value = vec![7; *length];
+            Box::new(move || session.put(COMMON, &value).map(|()| 1))
+        }
+        &Task::Count(counting) => Box::new(move || {
+            let began = now();
+            TRIES.fetch_add(session.count(counting)?, Relaxed);
+            SLOWEST_NANOS.fetch_max(now() - began, Relaxed);
+            Ok(1)
+        }),
         Task::Multiplexed => bail!("multiplexed clients have no threads"),
     })
 }

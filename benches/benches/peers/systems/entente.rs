@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use entente::mutex_algos::algorithms::AnyAlgorithm;
 use entente::protocol::Transport;
-use entente::{Concurrency, Error, Guard, Node, Operations, Owner, Tcp};
+use entente::{Concurrency, Error, Guard, Node, Operations, Owner, Table, Tcp};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
@@ -20,12 +20,19 @@ use crate::process::{address, eventually, free_ports, scratch};
 use crate::relay;
 use crate::stores::{decode, key};
 use crate::workloads::bank::{ACCOUNTS, OPENING};
+use crate::workloads::hot_key::Counting;
 
 pub(crate) const NAME: &str = "Entente";
 
 /// The nodes that have the bank's accounts.
 const PLACES: [u64; 2] = [1, 2];
 const TABLE: &str = "bench";
+const COUNTERS: Table<u8, i64> = Table::new("counters");
+
+/// In a cluster of two, the node that `node` is not.
+fn other_place(node: &Node) -> u64 {
+    PLACES[usize::from(node.id() == PLACES[0].into())]
+}
 
 /// What all nodes of a cluster share.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -217,8 +224,13 @@ impl System for Running {
             })?,
             #[cfg(feature = "replica")]
             Question::Keys => node.replica()?.read(|txn| txn.scan(TABLE, ..))?.len() as i64,
-            #[cfg(not(feature = "replica"))]
-            Question::Keys => bail!("the replicated store isn't built"),
+            #[cfg(feature = "replica")]
+            Question::Size => node.replica()?.status()?.size as i64,
+            Question::Count(Counting::Remote | Counting::RemotePlain) => {
+                node.transact(|txn| COUNTERS.get(&mut txn.on(other_place(node)), &0))?.unwrap_or(0)
+            }
+            #[cfg(feature = "replica")]
+            Question::Count(_) => node.replica()?.read(|txn| COUNTERS.get(txn, &0))?.unwrap_or(0),
             _ => bail!("a node can't answer {question:?}"),
         })
     }
@@ -260,5 +272,31 @@ impl Session for Client {
     #[cfg(feature = "replica")]
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
         Ok(self.node.replica()?.transact(|txn| txn.put(TABLE, key, value))?)
+    }
+
+    fn count(&mut self, counting: Counting) -> Result<u64> {
+        let (node, mut tries) = (&self.node, 0);
+        match counting {
+            Counting::Remote | Counting::RemotePlain => node.transact(|txn| {
+                tries += 1;
+                let txn = &mut txn.on(other_place(node));
+                let count = match counting {
+                    Counting::Remote => COUNTERS.get_for_update(txn, &0)?,
+                    _ => COUNTERS.get(txn, &0)?,
+                };
+                COUNTERS.put(txn, &0, &(count.unwrap_or(0) + 1))
+            })?,
+            #[cfg(feature = "replica")]
+            Counting::Replicated => node.replica()?.transact(|txn| {
+                tries += 1;
+                let count = COUNTERS.get_for_update(txn, &0)?;
+                COUNTERS.put(txn, &0, &(count.unwrap_or(0) + 1))
+            })?,
+            #[cfg(feature = "replica")]
+            Counting::Atomic => return Ok(node.replica()?.table(COUNTERS).add(&0, 1).map(|_| 1)?),
+            #[cfg(not(feature = "replica"))]
+            _ => bail!("the replicated store isn't built"),
+        }
+        Ok(tries)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Signal;
 
 use super::crowd::Tenant;
@@ -14,8 +14,10 @@ use super::{Name, Question, Session, Spec, System, Verdict};
 use crate::deployment::{Deployment, Server};
 use crate::load::now;
 use crate::process::{Process, address, eventually, find, free_ports, scratch};
+use crate::workloads::hot_key::Counting;
 
 pub(crate) const NAME: &str = "etcd";
+const COUNTER: &[u8] = b"counter";
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A member passes a request to a dead leader and waits for seconds. A client does best to try again.
@@ -75,14 +77,42 @@ impl System for Etcd {
             Message::default().with_number(1, 3600),
             PATIENCE,
         )?;
-        Ok(Box::new(Client { channel: self.0.clone(), lease: grant.number(2)?, held: Vec::new() }))
+        Ok(Box::new(Client {
+            channel: self.0.clone(),
+            lease: grant.number(2)?,
+            held: Vec::new(),
+            seen: Seen::default(),
+        }))
     }
 
     fn answer(&self, question: Question) -> Result<i64> {
-        ensure!(matches!(question, Question::Keys), "etcd can't answer {question:?}");
-        // From the lowest key to the end, and only their count.
-        let all = Message::default().with_bytes(1, &[0]).with_bytes(2, &[0]).with_number(9, 1);
-        Ok(self.0.call("etcdserverpb.KV/Range", all, PATIENCE)?.number(4)? as i64)
+        let range = |request| self.0.call("etcdserverpb.KV/Range", request, PATIENCE);
+        match question {
+            Question::Keys => {
+                // From the lowest key to the end, and only their count.
+                let all = Message::default().with_bytes(1, &[0]).with_bytes(2, &[0]).with_number(9, 1);
+                Ok(range(all)?.number(4)? as i64)
+            }
+            Question::Count(_) => {
+                Ok(Seen::in_range(&range(Message::default().with_bytes(1, COUNTER))?)?.count)
+            }
+            _ => bail!("etcd can't answer {question:?}"),
+        }
+    }
+}
+
+/// The counter, as a client last knew it.
+#[derive(Default)]
+struct Seen {
+    count: i64,
+    revision: u64,
+}
+
+impl Seen {
+    fn in_range(answer: &Message) -> Result<Self> {
+        let row = answer.message(2)?;
+        let count = row.bytes(5)?.try_into().map_or(0, i64::from_le_bytes);
+        Ok(Self { count, revision: row.number(3)? })
     }
 }
 
@@ -90,6 +120,7 @@ struct Client {
     channel: Channel,
     lease: u64,
     held: Vec<Vec<u8>>,
+    seen: Seen,
 }
 
 impl Client {
@@ -126,6 +157,26 @@ impl Session for Client {
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
         let request = Message::default().with_bytes(1, key.as_bytes()).with_bytes(2, value);
         self.channel.call("etcdserverpb.KV/Put", request, PATIENCE).map(drop)
+    }
+
+    /// A compare-and-swap loop with one request for each try, since a swap that fails also reads the counter.
+    fn count(&mut self, _: Counting) -> Result<u64> {
+        let (key, mut tries) = (|field| Message::default().with_bytes(field, COUNTER), 0);
+        loop {
+            tries += 1;
+            let count = self.seen.count + 1;
+            let is_unchanged = key(3).with_number(2, 2).with_number(6, self.seen.revision);
+            let put = Message::default().with_message(2, key(1).with_bytes(2, &count.to_le_bytes()));
+            let read = Message::default().with_message(1, key(1));
+            let swap =
+                Message::default().with_message(1, is_unchanged).with_message(2, put).with_message(3, read);
+            let answer = self.channel.call("etcdserverpb.KV/Txn", swap, PATIENCE)?;
+            if answer.number(2)? == 1 {
+                self.seen = Seen { count, revision: answer.message(1)?.number(3)? };
+                return Ok(tries);
+            }
+            self.seen = Seen::in_range(&answer.message(3)?.message(1)?)?;
+        }
     }
 }
 

@@ -109,6 +109,10 @@ impl Message {
         self
     }
 
+    pub(super) fn with_message(self, field: u8, message: Self) -> Self {
+        self.with_bytes(field, &message.0)
+    }
+
     /// Postcard's varints are protobuf's.
     fn varint(self, number: u64) -> Self {
         Self(postcard::to_extend(&number, self.0).expect("a vector has room"))

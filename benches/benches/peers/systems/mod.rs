@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use self::crowd::Crowd;
 use crate::floor::Echo;
 use crate::load::{Plan, Tally, now};
+use crate::workloads::hot_key::Counting;
 
 /// What a worker is to be.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,6 +66,10 @@ pub(crate) enum Question {
     Money,
     /// How many keys have been put.
     Keys,
+    /// The size of the replicated store's data, in bytes.
+    Size,
+    /// How much has been added to the counter.
+    Count(Counting),
     /// Adds this many clients to a crowd.
     Connect(usize),
     /// Has each client of a crowd take a lock.
@@ -130,6 +135,11 @@ pub(crate) trait Session: Send {
 
     fn put(&mut self, _key: &str, _value: &[u8]) -> Result<()> {
         bail!("this system stores nothing")
+    }
+
+    /// Adds one to the counter, and says how many tries that took.
+    fn count(&mut self, _counting: Counting) -> Result<u64> {
+        bail!("this system has no counter")
     }
 }
 

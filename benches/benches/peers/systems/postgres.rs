@@ -1,4 +1,4 @@
-//! PostgreSQL over TCP: advisory locks, and prepared transactions across two servers.
+//! PostgreSQL over TCP: advisory locks, a row that is read for update, and prepared transactions across two servers.
 
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -15,6 +15,7 @@ use super::{Name, Question, Session, Spec, System, Verdict};
 use crate::deployment::{Deployment, Server};
 use crate::process::{Process, connect, eventually, find, free_ports, scratch};
 use crate::workloads::bank::{ACCOUNTS, OPENING};
+use crate::workloads::hot_key::Counting;
 
 pub(crate) const NAME: &str = "PostgreSQL";
 
@@ -53,6 +54,7 @@ pub(crate) fn deploy(count: usize) -> Result<Deployment> {
             "-k",
             "",
             "--max_prepared_transactions=100",
+            "--max_connections=600",
         ]);
         // SIGQUIT, unlike SIGKILL, takes the backends and the shared memory with it.
         let process =
@@ -155,7 +157,7 @@ impl System for Postgres {
                     .prepare("add", "UPDATE accounts SET balance = balance + $2::int8 WHERE id = $1::int8")?;
             }
         }
-        Ok(Box::new(Client { servers, held: Vec::new(), name: Name::new() }))
+        Ok(Box::new(Client { servers, held: Vec::new(), name: Name::new(), has_counted: false }))
     }
 
     fn answer(&self, question: Question) -> Result<i64> {
@@ -166,6 +168,7 @@ impl System for Postgres {
                  ANALYZE accounts; SELECT 0"
             ),
             Question::Money => "SELECT sum(balance) FROM accounts",
+            Question::Count(_) => &format!("SELECT balance - {OPENING} FROM accounts WHERE id = 0"),
             _ => bail!("PostgreSQL can't answer {question:?}"),
         };
         let ask = |mut server: Connection| {
@@ -180,6 +183,7 @@ struct Client {
     servers: Vec<Connection>,
     held: Vec<i64>,
     name: Name,
+    has_counted: bool,
 }
 
 impl Session for Client {
@@ -212,5 +216,20 @@ impl Session for Client {
         self.servers.iter_mut().try_for_each(|server| server.finish().map(drop))?;
         self.servers.iter_mut().try_for_each(|server| server.query(&commit))?;
         self.servers.iter_mut().try_for_each(|server| server.finish().map(drop))
+    }
+
+    /// The counter is the first account. It takes two exchanges, as ours does.
+    fn count(&mut self, _: Counting) -> Result<u64> {
+        let server = &mut self.servers[0];
+        if !std::mem::replace(&mut self.has_counted, true) {
+            server.prepare("begin", "BEGIN")?;
+            server.prepare("read", "SELECT balance FROM accounts WHERE id = 0 FOR UPDATE")?;
+            server.prepare("write", "UPDATE accounts SET balance = $1::int8 WHERE id = 0")?;
+            server.prepare("commit", "COMMIT")?;
+        }
+        server.execute("begin", &[]).execute("read", &[]).sync()?;
+        let count: i64 = server.finish()?.parse()?;
+        server.execute("write", &[count + 1]).execute("commit", &[]).sync()?;
+        server.finish().map(|_| 1)
     }
 }

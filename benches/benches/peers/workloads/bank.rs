@@ -116,8 +116,7 @@ pub(super) fn across(name: &str, pace: &Pace, report: &mut Report) -> Result<()>
 
 /// 64 threads in three processes put 256 bytes under new keys, synced on a majority of three.
 pub(super) fn replicated(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
-    if !cfg!(feature = "replica") {
-        report.note(format!("{name} was left out: it needs `--features replica`"));
+    if !report.has_replica(name) {
         return Ok(());
     }
     let mut field = vec![Cluster { replicated: true, ..Cluster::of(3) }.deploy()?];

@@ -10,7 +10,7 @@ use super::faults::kill;
 use crate::contest::Pace;
 use crate::load::{Plan, Tally, Until, now};
 use crate::process::Process;
-use crate::report::{Report, digits};
+use crate::report::{Report, digits, verdict};
 use crate::systems::entente::{self, Cluster};
 use crate::systems::{Question, Spec, etcd};
 use crate::worker::{Order, Task, Worker};
@@ -181,11 +181,11 @@ fn print(name: &str, figures: [Option<Figures>; 2], report: &mut Report) {
     report.note(format!("{name:36} {:>9} {:>9}  target", entente::NAME, etcd::NAME));
     for (label, figure, target) in ROWS {
         let [ours, theirs] = figures.each_ref().map(|it| it.as_ref().map(figure));
-        let verdict = ours.zip(target).map_or(String::new(), |(ours, most)| {
-            format!("  {most}, {}", if ours <= most { "holds" } else { "MISSED" })
-        });
+        let outcome = ours
+            .zip(target)
+            .map_or(String::new(), |(ours, most)| format!("  {most}, {}", verdict(ours <= most)));
         let show = |it: f64| if it.fract() == 0.0 { it.to_string() } else { digits(it) };
         let [ours, theirs] = [ours, theirs].map(|it| it.map(show).unwrap_or_default());
-        report.note(format!("  {label:34} {ours:>9} {theirs:>9}{verdict}"));
+        report.note(format!("  {label:34} {ours:>9} {theirs:>9}{outcome}"));
     }
 }

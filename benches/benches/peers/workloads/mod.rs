@@ -5,7 +5,9 @@ mod buffer;
 mod clients;
 mod faults;
 mod growth;
+pub(crate) mod hot_key;
 mod locks;
+mod memory;
 
 use anyhow::Result;
 
@@ -37,6 +39,9 @@ pub(crate) const ON_REQUEST: &[Workload] = &[
     ("growth-clients", growth::clients),
     ("growth-held", growth::held),
     ("growth-delay", growth::delay),
+    ("hot-key-remote", hot_key::remote),
+    ("hot-key-replicated", hot_key::replicated),
+    ("memory", memory::replicated),
     ("algorithms", locks::algorithms),
     ("crowd-100", |name, pace, report| clients::crowd(name, pace, report, 100)),
     ("crowd-1k", |name, pace, report| clients::crowd(name, pace, report, 1000)),
