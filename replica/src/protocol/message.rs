@@ -52,7 +52,7 @@ pub(crate) enum Reply {
     Verdicts(Vec<Verdict>),
     /// The reader may use its own copy once that has applied this entry.
     ReadFrom(EncodedLogId),
-    /// It did nothing, because it doesn't lead its disk is behind or its log is full.
+    /// It did nothing, because it doesn't lead, its disk is behind, or its log is full.
     Declined,
     /// It lost the lead meanwhile. The proposal may still commit.
     Deposed,

@@ -18,7 +18,6 @@ mod engine;
 mod load_control;
 pub mod lock;
 pub(crate) mod log;
-mod range_map;
 pub(crate) mod scheduler;
 mod tables;
 mod timeout;

@@ -52,7 +52,7 @@ impl Transaction {
         Self { by_hand: Some(ByHand::new(self.id())), ..self }
     }
 
-    /// Runs `body`, and begins the commit if that succeeds. It also says whether there was a wait or a conflict.
+    /// Runs `body`, and begins the commit if that succeeds. It also says whether it had to wait.
     #[inline]
     pub(super) fn run<T, E>(&mut self, body: impl FnOnce(&mut Self) -> Result<T, E>) -> (Result<T, E>, bool) {
         let result = body(self);

@@ -11,8 +11,8 @@
 //! | An owner | An owner, or the head of a queue | It waits for a lock | The locks |
 //!
 //! Aborting a transaction frees only its keys. So where a cycle runs through an owner, the victim is an owner: its
-//! wait for a lock fails, or its transaction is aborted and not retried. An owner that waits for a commit is never
-//! chosen, since the transaction may be prepared.
+//! wait for a lock fails, or its transaction is aborted and not retried. An owner that waits for a commit is
+//! passed over, since the transaction may be prepared. A cycle with no other owner costs the branch that waits at a store.
 
 use std::sync::Arc;
 

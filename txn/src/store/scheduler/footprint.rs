@@ -4,7 +4,37 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Reads;
 use crate::kv::key::{Key, Span};
-use crate::store::range_map::RangeMap;
+
+/// A map that gives every possible key a value, `base` at first. It stores only the keys at which the value
+/// changes.
+pub(super) struct RangeMap<V> {
+    base: V,
+    steps: BTreeMap<Key, V>,
+}
+
+impl<V: Copy + PartialEq> RangeMap<V> {
+    pub(super) fn new(base: V) -> Self {
+        Self { base, steps: BTreeMap::new() }
+    }
+
+    pub(super) fn get(&self, key: &Key) -> V {
+        self.steps.range(..=key).next_back().map_or(self.base, |(_, &value)| value)
+    }
+
+    pub(super) fn update(&mut self, span: &Span, change: impl Fn(V) -> V) {
+        for edge in [&span.start, &span.end] {
+            self.steps.insert(edge.clone(), self.get(edge));
+        }
+        let mut before = self.steps.range(..&span.start).next_back().map_or(self.base, |(_, &value)| value);
+        let level = self.steps.extract_if(span.start.clone()..=span.end.clone(), |key, value| {
+            if *key < span.end {
+                *value = change(*value);
+            }
+            std::mem::replace(&mut before, *value) == *value
+        });
+        level.for_each(drop);
+    }
+}
 
 /// What a transaction has read.
 pub(super) struct Footprint {
@@ -32,12 +62,12 @@ impl Footprint {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.keys.len() + self.spans.edges().len()
+        self.keys.len() + self.spans.steps.len()
     }
 
     /// The ranges that were read. The map's keys are their starts and their ends in turn.
     fn spans(&self) -> impl Iterator<Item = (&Key, &Key)> {
-        let mut edges = self.spans.edges();
+        let mut edges = self.spans.steps.keys();
         std::iter::from_fn(move || Some((edges.next()?, edges.next()?)))
     }
 

@@ -24,11 +24,11 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeBounds;
 
+use super::footprint::RangeMap;
 use super::{Blocked, PerSlot, Reads, Scheduler, Signals, Slot, Verdict};
 use crate::kv::bytes::Bytes;
 use crate::kv::key::{Key, Span};
 use crate::store::lock::Level;
-use crate::store::range_map::RangeMap;
 use crate::store::tables::Change;
 use crate::{Attempt, Conflict, TransactionId as Stamp};
 
