@@ -6,14 +6,14 @@ use std::error::Error;
 use std::thread;
 use std::time::Duration;
 
-use entente::{LocalCluster, Node, Table, Transaction, block_on};
+use entente::{LocalCluster, Node, Table, Transaction, block_on, txn};
 
 const BALANCES: Table<String, i64> = Table::new("balances");
 const ACCOUNTS: [(u64, &str); 2] = [(2, "ann"), (3, "bob")];
 
-type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+type Result<T = (), E = Box<dyn Error>> = std::result::Result<T, E>;
 
-fn pay_bob(txn: &mut Transaction, amount: i64) -> Result {
+fn pay_bob(txn: &mut Transaction, amount: i64) -> Result<(), txn::Error> {
     for ((node, name), change) in ACCOUNTS.into_iter().zip([-amount, amount]) {
         let balance = BALANCES.get_for_update(&mut txn.on(node), name)?.unwrap_or(100);
         BALANCES.put(&mut txn.on(node), name, &(balance + change))?;
@@ -23,7 +23,7 @@ fn pay_bob(txn: &mut Transaction, amount: i64) -> Result {
 
 fn show_balances(node: &Node, expected: [i64; 2]) -> Result {
     let balances: Vec<_> = node.transact(|txn| {
-        ACCOUNTS.iter().map(|&(node, name)| Ok(BALANCES.get(&mut txn.on(node), name)?)).collect::<Result<_>>()
+        ACCOUNTS.iter().map(|&(node, name)| BALANCES.get(&mut txn.on(node), name)).collect()
     })?;
     assert_eq!(balances, expected.map(Some));
     println!("   Ann has {} and Bob has {}.\n", expected[0], expected[1]);

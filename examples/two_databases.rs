@@ -10,6 +10,7 @@
 use std::process::ExitCode;
 
 use entente::io::FileStorage;
+use entente::txn::Error;
 use entente::txn::commit::postgres::Postgres;
 use entente::txn::commit::postgres::driver::{Client, NoTls};
 use entente::txn::commit::{Coordinator, Fault};
@@ -42,7 +43,7 @@ fn run() -> Result<(), Fault> {
             balances.push(row.get::<_, i64>(0));
         }
         if balances.iter().any(|balance| *balance < 0) {
-            return Err(Fault::from("that would overdraw an account, so neither database was changed"));
+            return Err(Error::other("that would overdraw an account, so neither database was changed"));
         }
         Ok(balances)
     })?;

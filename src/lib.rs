@@ -24,6 +24,7 @@ mod data;
 mod error;
 mod locks;
 mod node;
+mod recipes;
 
 pub use entente_core::wait::block_on;
 pub use entente_core::{Clock, FencingToken, NodeId, Storage, Transport, View};
@@ -34,7 +35,7 @@ pub use entente_io::Tls;
 #[cfg(feature = "replica")]
 pub use entente_replica::{self as replica, Backup, Replica};
 pub use entente_txn::commit::{Outcome, Transaction};
-pub use entente_txn::{Concurrency, Operations, Table, TransactionId};
+pub use entente_txn::{Concurrency, Fence, Operations, Table, TransactionId};
 pub use {
     entente_core as protocol, entente_deadlock as deadlock, entente_election as election, entente_io as io,
     entente_mutex_algos as mutex_algos, entente_txn as txn,
@@ -43,17 +44,26 @@ pub use {
 pub use self::cluster::members::Members;
 pub use self::error::Error;
 pub use self::locks::acquire::{Acquiring, LockRequest, Progress};
-pub use self::locks::elections::{Election, Observer, Term};
-pub use self::locks::grant::Lost;
+pub use self::locks::campaign::Term;
+pub use self::locks::elections::{Election, Observer};
+pub use self::locks::grant::{Lost, Wanted};
 pub use self::locks::guard::{Guard, Leadership};
+pub use self::locks::holder::{Holder, TopicObserver};
 pub use self::locks::leader::Leader;
 pub use self::locks::lock_all::LockAllRequest;
 pub use self::locks::owner::Owner;
 pub use self::locks::semaphore::Semaphore;
+pub use self::locks::topic::Topic;
 pub use self::node::Node;
 pub use self::node::builder::Builder;
 pub use self::node::local_cluster::LocalCluster;
 pub use self::node::status::{Claim, Status};
+pub use self::recipes::group::{Group, Membership};
+#[cfg(feature = "replica")]
+pub use self::recipes::mirror::{Mirror, Snapshot};
+#[cfg(feature = "replica")]
+pub use self::recipes::periodic::{MissedTicks, Periodic, Tick};
+pub use self::recipes::shards::{Shard, Shards};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/distributed-transactions.md")]
@@ -90,6 +100,10 @@ struct GettingStarted;
 #[cfg(all(doctest, feature = "replica"))]
 #[doc = include_str!("../docs/replication.md")]
 struct Replication;
+
+#[cfg(all(doctest, feature = "replica"))]
+#[doc = include_str!("../docs/recipes.md")]
+struct Recipes;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/custom-io.md")]

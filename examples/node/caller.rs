@@ -6,6 +6,7 @@ use std::time::Duration;
 use entente::{Error, Guard, Node, Owner, block_on};
 use futures_util::future::{BoxFuture, Either, Shared, select};
 
+use crate::recipes::Recipes;
 use crate::transactions::Session;
 
 /// Each command with its arguments.
@@ -20,6 +21,11 @@ const USAGE: &[&str] = &[
     "commit",
     "abort",
     "outcome ID",
+    "enter GROUP VALUE",
+    "leave GROUP",
+    "group GROUP",
+    "shards NAME COUNT",
+    "owned NAME",
     "members",
     "add ID",
     "remove ID",
@@ -32,18 +38,20 @@ const USAGE: &[&str] = &[
 /// Ready once the input has ended.
 pub(crate) type Closed = Shared<BoxFuture<'static, ()>>;
 
-pub(crate) struct Caller {
+pub(crate) struct Caller<'a> {
     node: Node,
+    recipes: &'a Recipes,
     owner: Owner,
     guards: HashMap<String, Guard>,
     session: Session,
     closed: Closed,
 }
 
-impl Caller {
-    pub(crate) fn new(node: &Node, closed: Closed) -> Self {
+impl<'a> Caller<'a> {
+    pub(crate) fn new(node: &Node, recipes: &'a Recipes, closed: Closed) -> Self {
         Self {
             node: node.clone(),
+            recipes,
             owner: node.owner(),
             guards: HashMap::new(),
             session: Session::default(),
@@ -58,6 +66,9 @@ impl Caller {
         let not_held = |name| format!("this caller doesn't hold `{name}`");
         let arguments: Vec<&str> = words.collect();
         if let Some(reply) = crate::membership::run(&self.node, &verb, &arguments)? {
+            return Ok(reply);
+        }
+        if let Some(reply) = self.recipes.run(&self.node, &verb, &arguments)? {
             return Ok(reply);
         }
         if let Some(reply) = self.session.run(&self.node, &self.owner, &verb, &arguments)? {

@@ -10,6 +10,7 @@ use entente::Node;
 use futures_util::FutureExt;
 
 use crate::caller::Caller;
+use crate::recipes::Recipes;
 
 const MAX_LINE: u64 = 1 << 20;
 const MAX_CALLERS: usize = 2048;
@@ -39,6 +40,7 @@ fn read_line(input: &mut impl BufRead) -> Option<(String, Option<&'static str>)>
 pub(crate) fn serve(node: &Node, mut input: impl BufRead) {
     let (open, closed) = futures_channel::oneshot::channel::<()>();
     let closed = closed.map(drop).boxed().shared();
+    let recipes = &Recipes::default();
     thread::scope(|scope| {
         let (mut callers, mut threads) = (HashMap::new(), Vec::new());
         while let Some((line, fault)) = read_line(&mut input) {
@@ -55,7 +57,7 @@ pub(crate) fn serve(node: &Node, mut input: impl BufRead) {
                 let (queue, commands) = mpsc::channel::<Result<String, &str>>();
                 let (prefix, closed) = (prefix.clone(), closed.clone());
                 threads.push(scope.spawn(move || {
-                    let mut caller = Caller::new(node, closed);
+                    let mut caller = Caller::new(node, recipes, closed);
                     for command in commands {
                         let reply = command.map_err(String::from).and_then(|command| caller.run(&command));
                         say(&format!("{prefix}{}", reply.unwrap_or_else(|why| format!("error {why}"))));

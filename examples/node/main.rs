@@ -18,6 +18,7 @@ mod caller;
 mod flags;
 mod input;
 mod membership;
+mod recipes;
 mod transactions;
 
 use std::io::IsTerminal;

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -10,6 +11,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// The name of a lock: any text of 1 to [`MAX_LEN`](Self::MAX_LEN) bytes, compared exactly.
 ///
 /// Names are ordered by a hash of their text, which is quick and the same on every node.
+///
+/// A name may be one key of a [topic](Self::in_topic). What the holders of a topic's keys announce is listed and
+/// observed together.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Name {
     hash: u64,
@@ -44,6 +48,9 @@ pub enum NameError {
     /// It is empty.
     #[error("a name can't be empty")]
     Empty,
+    /// The key of a topic is missing, is too long, or has a slash.
+    #[error("a name in a topic ends in `/` and a key, which can't contain `/` or have more than {max} bytes", max = Name::MAX_KEY)]
+    Key,
     /// It has this many bytes.
     #[error("a name of {0} bytes is too long: the limit is {max}", max = Name::MAX_LEN)]
     TooLong(usize),
@@ -53,23 +60,76 @@ impl Name {
     /// The most bytes that a name may have.
     pub const MAX_LEN: usize = 1024;
 
+    /// The most bytes that a key of a [topic](Self::in_topic) may have, besides the topic's own.
+    pub const MAX_KEY: usize = 64;
+    /// In this space and the higher ones, a name is a topic, a slash and a key.
+    pub const FIRST_TOPIC_SPACE: u8 = 128;
+
     /// A name in space 0.
     pub fn new(text: &str) -> Result<Self, NameError> {
         Self::in_space(0, text)
     }
 
-    /// A name in one of 256 namespaces. The same text in two spaces makes two different names.
+    /// A name in one of 256 namespaces. The same text in two spaces makes two different names. The upper half of
+    /// the spaces is for [topics](Self::in_topic).
     #[inline]
     pub fn in_space(space: u8, text: &str) -> Result<Self, NameError> {
-        match text.len() {
+        // A key is left out of the hash, so that the names of one topic sort together.
+        let hashed = match space < Self::FIRST_TOPIC_SPACE {
+            true => text,
+            false => {
+                text.rsplit_once('/').filter(|(_, key)| key.len() <= Self::MAX_KEY).ok_or(NameError::Key)?.0
+            }
+        };
+        match hashed.len() {
             0 => Err(NameError::Empty),
             length if length > Self::MAX_LEN => Err(NameError::TooLong(length)),
             // FNV-1a. Nodes choose a name's home by it, so it is part of the wire format.
             _ => {
                 let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-                Ok(Self { hash: text.bytes().fold(0xcbf2_9ce4_8422_2325, mix), text: Text::new(space, text) })
+                Ok(Self {
+                    hash: hashed.bytes().fold(0xcbf2_9ce4_8422_2325, mix),
+                    text: Text::new(space, text),
+                })
             }
         }
+    }
+
+    /// One key of a topic, in a space from [`FIRST_TOPIC_SPACE`](Self::FIRST_TOPIC_SPACE) on. With the empty key it
+    /// stands for the whole topic.
+    pub fn in_topic(space: u8, topic: &str, key: &str) -> Result<Self, NameError> {
+        if key.contains('/') { Err(NameError::Key) } else { Self::in_space(space, &format!("{topic}/{key}")) }
+    }
+
+    /// Its topic and its key, if it is in a topic.
+    pub fn topic_and_key(&self) -> Option<(&str, &str)> {
+        self.as_str().rsplit_once('/').filter(|_| self.is_in_topic())
+    }
+
+    /// Whether it is a key of a topic, or a whole one.
+    pub fn is_in_topic(&self) -> bool {
+        self.space() >= Self::FIRST_TOPIC_SPACE
+    }
+
+    /// The name that is observed in order to hear of this one: that of its whole topic, or else itself.
+    pub fn observed_as(&self) -> Self {
+        match self.topic_and_key() {
+            Some((topic, _)) => {
+                Self { hash: self.hash, text: Text::new(self.space(), &self.as_str()[..=topic.len()]) }
+            }
+            None => self.clone(),
+        }
+    }
+
+    /// The entries of `map` whose names are in the same topic as this one.
+    pub(crate) fn topic_in<'a, V>(
+        &'a self,
+        map: &'a BTreeMap<Self, V>,
+    ) -> impl Iterator<Item = (&'a Self, &'a V)> {
+        let topic = |name: &'a Self| name.topic_and_key().map(|(topic, _)| (name.space(), topic));
+        let alike =
+            map.range(Self { hash: self.hash, ..Self::least() }..).take_while(|it| it.0.hash == self.hash);
+        alike.filter(move |(name, _)| name.is_in_topic() && topic(name) == topic(self))
     }
 
     /// A value that sorts before every name, for use as the start of a range.
@@ -165,5 +225,26 @@ mod tests {
             let same = names.iter().filter(|it| Name::in_space(it.0, &it.1).unwrap().cmp(&name).is_eq());
             assert_eq!(same.count(), 1);
         }
+    }
+
+    #[test]
+    fn a_topic_has_its_own_keys_and_no_others() {
+        let name = |space, topic, key| Name::in_topic(space, topic, key).unwrap();
+        let long = "k".repeat(Name::MAX_KEY);
+        let ours = [name(128, "a/b", "1"), name(128, "a/b", &long)];
+        let others =
+            [name(129, "a/b", "1"), name(128, "a", "b"), name(128, "a/b/1", "2"), Name::new("a/b").unwrap()];
+        let all = BTreeMap::from_iter(ours.iter().chain(&others).map(|name| (name.clone(), ())));
+        let topic = name(128, "a/b", "");
+        assert!(topic.topic_in(&all).map(|(name, ())| name).eq(&ours));
+        assert!(
+            ours.iter().all(|it| it.observed_as() == topic)
+                && others.iter().all(|it| it.observed_as() != topic)
+        );
+
+        assert_eq!(Name::in_topic(128, "a", "b/c"), Err(NameError::Key));
+        assert_eq!(Name::in_topic(128, "a", &(long.clone() + "k")), Err(NameError::Key));
+        assert_eq!(Name::in_topic(128, "", "k"), Err(NameError::Empty));
+        assert!(Name::in_topic(128, &"t".repeat(Name::MAX_LEN), &long).is_ok());
     }
 }

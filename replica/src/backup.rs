@@ -19,7 +19,8 @@ use crate::limits::MAX_TRANSACTION;
 use crate::state::{Data, Row, Rows, chunks};
 
 const MAGIC: &[u8; 8] = b"ENTEBACK";
-const VERSION: u32 = 1;
+/// Version 2 has rows for the deadlines of keys that expire. A backup with none is written as version 1.
+const VERSION: u32 = 2;
 /// The size in bytes at which a frame of rows is full.
 const CHUNK: usize = 256 << 10;
 const MAX_FRAME: usize = 2 * MAX_TRANSACTION;
@@ -94,7 +95,7 @@ impl Backup {
 
     fn encode(&self, out: &mut dyn Write) -> io::Result<u32> {
         out.write_all(MAGIC)?;
-        out.write_all(&VERSION.to_le_bytes())?;
+        out.write_all(&if self.rows.has_expiries() { VERSION } else { 1 }.to_le_bytes())?;
         let rows = self.rows.iter().map(|(key, row)| (key.clone(), row.value.clone()));
         let end = Frame::End { revision: self.revision, token_floor: self.token_floor };
         let mut sum = Hasher::new();
@@ -114,7 +115,7 @@ impl Backup {
             return Err(source.damaged("it doesn't begin as a backup does"));
         }
         match source.number()? {
-            VERSION => {}
+            1..=VERSION => {}
             0 => return Err(source.damaged("there is no version 0")),
             found => return Err(StorageError::NewerFormat { what: name.into(), found, supported: VERSION }),
         }

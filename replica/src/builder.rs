@@ -17,7 +17,7 @@ use crate::state::Roster;
 
 const LOG: &str = "replica";
 /// The version of the records and messages. Peers must have the same, and the log may have an earlier one.
-const FORMAT: u32 = 4;
+const FORMAT: u32 = 5;
 
 /// What the nodes of a cluster must agree on to use its store.
 pub(crate) fn settings(cluster: &str) -> Settings {

@@ -2,7 +2,8 @@
 //!
 //! A [`Replica`] holds ordered byte keys in named tables, with the transactions of
 //! [`entente_txn`]: serializable, blocking or async, nested, typed. Reads are linearizable, or stale on
-//! request. A [`Watch`] follows a range of keys, and a [`Backup`] is the whole store in one file.
+//! request. Keys can [expire](Transaction::expire). A [`Watch`] follows a range of keys, and a [`Backup`] is the whole
+//! store in one file.
 //!
 //! ```
 //! use entente_io::{LocalNetwork, MemoryStorage, SystemClock};
@@ -32,6 +33,7 @@ mod backup;
 mod builder;
 mod counter;
 mod executor;
+mod expiring;
 mod garbage;
 mod host;
 mod instance;
@@ -55,7 +57,7 @@ mod watch;
 
 pub use backup::Backup;
 pub use builder::Builder;
-pub use limits::{DEFAULT_QUOTA, MAX_TRANSACTION};
+pub use limits::{DEFAULT_QUOTA, MAX_TIME_TO_LIVE, MAX_TRANSACTION};
 pub use replica::Replica;
 pub use state::Counter;
 pub use status::Status;

@@ -13,6 +13,9 @@ pub const MAX_TRANSACTION: usize = 4 << 20;
 /// The [quota](crate::Builder::quota) of a store unless another is set: 4 GiB.
 pub const DEFAULT_QUOTA: u64 = 4 << 30;
 
+/// The longest time that a key can be [given to live](crate::Transaction::expire): 100 years.
+pub const MAX_TIME_TO_LIVE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
 /// The pause between two slices of long work. It ends the present step, so that heartbeats and requests are
 /// handled before the work goes on.
 pub(crate) const SLICE_PAUSE: Duration = Duration::from_micros(20);

@@ -58,7 +58,7 @@ impl Part for Branch {
     }
 
     fn has_writes(&self) -> bool {
-        !self.0.writes.set.is_empty()
+        self.0.has_writes()
     }
 
     fn nest(&mut self, step: Nesting) -> Result<(), Error> {

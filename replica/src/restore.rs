@@ -59,17 +59,22 @@ impl Restore {
         ))
     }
 
-    /// The state that the store begins with, if it is founded when the replica has run for `elapsed`.
-    pub(crate) fn state(&self, elapsed: Duration, random: u64) -> State {
+    /// Where the store's revisions begin, if it is founded when the replica has run for `elapsed`.
+    pub(crate) fn origin(&self, elapsed: Duration, random: u64) -> Origin {
         let last = self.backup.revision();
         // A store that was restored in format 1 used the same revisions as its original. Its backups are
         // known by a token floor that holds the margin twice.
         let is_ambiguous =
             minute_of(last) == 0 && FencingToken::epoch_above(self.backup.token_floor()) > 2 * EPOCH_MARGIN;
         let origin = Origin::draw(last, minute_at(self.time(elapsed)), random);
+        Origin { backup: (!is_ambiguous).then_some(last), ..origin }
+    }
+
+    /// The state that the store then begins with.
+    pub(crate) fn state(&self, elapsed: Duration, random: u64) -> State {
         let mut state = State::default();
-        state.data.rows = self.backup.rows.clone();
-        state.begin_at(Origin { backup: (!is_ambiguous).then_some(last), ..origin });
+        state.data.restore_rows(self.backup.rows.clone());
+        state.begin_at(self.origin(elapsed, random));
         state
     }
 }

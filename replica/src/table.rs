@@ -1,14 +1,19 @@
 //! Watches, swaps and rewrites with the types of a [`Table`].
 
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
 use entente_core::wait::block_on;
 use entente_txn::internal::Rewrite;
 use entente_txn::{AsKey, Error, KeyBounds, OrderedKey, Table};
+use futures_util::Stream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::replica::Replica;
+use crate::state::keeping_expiries;
 use crate::watch::{Change, Watch, WatchError};
 
 /// A [`Table`] of the replicated store, for the calls that need no transaction. See [`Replica::table`].
@@ -17,7 +22,7 @@ pub struct ReplicatedTable<'a, K, V> {
     pub(crate) table: Table<'a, K, V>,
 }
 
-/// A [`Watch`] that gives keys and values with the types of their [`Table`].
+/// A [`Watch`] that gives keys and values with the types of their [`Table`]. It is a [`Stream`] too.
 pub struct TableWatch<'a, K, V> {
     watch: Watch,
     table: Table<'a, K, V>,
@@ -26,8 +31,8 @@ pub struct TableWatch<'a, K, V> {
 }
 
 impl Replica {
-    /// The typed forms of [`watch`](Self::watch) and [`compare_and_set`](Self::compare_and_set), and the
-    /// atomic [`add`](ReplicatedTable::add).
+    /// The typed forms of [`watch`](Self::watch) and [`compare_and_set`](Self::compare_and_set), the
+    /// atomic [`add`](ReplicatedTable::add), and [keys that expire](ReplicatedTable::put_expiring).
     pub fn table<'a, K, V>(&self, table: Table<'a, K, V>) -> ReplicatedTable<'a, K, V> {
         ReplicatedTable { replica: self.clone(), table }
     }
@@ -45,7 +50,17 @@ impl Replica {
         &self,
         table: Table<'_, K, V>,
     ) -> Result<u64, Error> {
-        Rewrite::run(|progress| self.transact_async(async move |txn| progress.step(table, txn).await)).await
+        let step = |progress: Rewrite| {
+            self.transact_async(async move |txn| {
+                let progress = progress.step(table, txn).await?;
+                if txn.has_writes() {
+                    let (key, value) = keeping_expiries();
+                    txn.write(key, value)?;
+                }
+                Ok(progress)
+            })
+        };
+        Rewrite::run(step).await
     }
 }
 
@@ -106,12 +121,27 @@ impl<K: OrderedKey, V: Serialize + DeserializeOwned> TableWatch<'_, K, V> {
 
     /// [`wait`](Self::wait) as a future. Dropping it loses no change.
     pub async fn wait_async(&mut self) -> Result<Change<K, V>, WatchError> {
+        poll_fn(|cx| self.poll(cx)).await
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Change<K, V>, WatchError>> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        let Change { revision, writes } = self.watch.wait_async().await?;
-        match self.table.decode_writes(&writes) {
+        let Change { revision, writes } = ready!(self.watch.poll(cx))?;
+        Poll::Ready(match self.table.decode_writes(&writes) {
             Ok(writes) => Ok(Change { revision, writes }),
             Err(cause) => Err(self.failure.insert(WatchError::Unreadable { revision, cause }).clone()),
+        })
+    }
+}
+
+impl<K: OrderedKey, V: Serialize + DeserializeOwned> Stream for TableWatch<'_, K, V> {
+    type Item = Result<Change<K, V>, WatchError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.watch.has_failed {
+            return Poll::Ready(None);
         }
+        self.poll(cx).map(|item| Some(item.inspect_err(|_| self.watch.has_failed = true)))
     }
 }
 

@@ -6,12 +6,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, mem};
 
+use entente_core::FencingToken;
 use entente_core::internal::measure::Stopwatch;
 use entente_core::wait::block_on;
 use entente_txn::internal::{
-    Bytes, Caller, Key, PollOperations, Retryable, Span, Writes, nested, record_commit, span_of,
+    Bytes, Caller, Key, PollOperations, Retryable, Span, Writes, fence_key, nested, pass_fence,
+    record_commit, span_of,
 };
-use entente_txn::{Attempt, Conflict, Error, KeyRange, Nested, Operations, Rows, TransactionId};
+use entente_txn::{Attempt, Conflict, Error, FENCES, KeyRange, Nested, Operations, Rows, TransactionId};
 use futures_util::FutureExt;
 
 use crate::host::PendingResponse;
@@ -67,6 +69,11 @@ pub struct Transaction {
     is_behind: bool,
     /// Whether it must stay at its revision: the user has been told it, or what it has read has changed since.
     is_pinned: bool,
+    /// Whether it is reading the row of a fence.
+    is_fencing: bool,
+    /// The row of a fence whose token is stored already. It is written if nothing else is, so that the commit is
+    /// validated. Otherwise it isn't, so that one holder's transactions don't conflict over it.
+    fence: Option<(Key, Bytes)>,
 }
 
 pub(crate) fn check_size(size: usize) -> Result<(), Error> {
@@ -111,6 +118,8 @@ impl Transaction {
             turns: None,
             is_behind: false,
             is_pinned: false,
+            is_fencing: false,
+            fence: None,
         }
     }
 
@@ -164,7 +173,7 @@ impl Transaction {
     /// future is dropped.
     pub fn commit_async(mut self) -> impl Future<Output = Result<(), Error>> + Send + 'static {
         let stopwatch = Stopwatch::start();
-        let (attempt, writes) = (self.attempt, !self.writes.set.is_empty());
+        let (attempt, writes) = (self.attempt, self.has_writes());
         let sent = if writes {
             self.seal().map(|footprint| Some(self.instance.submit(Command::Commit(attempt, footprint))))
         } else {
@@ -186,10 +195,34 @@ impl Transaction {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    pub(crate) fn has_writes(&self) -> bool {
+        !self.writes.set.is_empty() || self.fence.is_some()
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<(), Error> {
+        self.check()?;
+        match self.mode {
+            Mode::ReadOnly | Mode::Stale => Err(Error::Invalid("a read-only transaction can't write".into())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Sets a key, unless that makes the transaction too large.
+    #[inline]
+    pub(crate) fn write(&mut self, key: Key, value: Option<Bytes>) -> Result<(), Error> {
+        let size = |value: &Option<Bytes>| key.len() + value.as_deref().map_or(0, <[u8]>::len);
+        check_size(self.writes.size - self.writes.set.get(&key).map_or(0, size) + size(&value))?;
+        self.writes.write(key, value);
+        Ok(())
+    }
+
     /// Takes out all that it read and wrote.
     pub(crate) fn seal(&mut self) -> Result<Arc<Footprint>, Error> {
         self.check()?;
         self.reader = None;
+        if let Some((key, row)) = self.fence.take().filter(|_| self.writes.set.is_empty()) {
+            self.writes.write(key, Some(row));
+        }
         let footprint =
             Footprint { reads: mem::take(&mut self.reads), writes: mem::take(&mut self.writes).set.into() };
         if !footprint.writes.is_empty() {
@@ -373,15 +406,30 @@ impl PollOperations for Transaction {
         key: &[u8],
         value: Option<&[u8]>,
     ) -> Polled<()> {
-        self.check()?;
-        if matches!(self.mode, Mode::ReadOnly | Mode::Stale) {
-            return Poll::Ready(Err(Error::Invalid("a read-only transaction can't write".into())));
+        self.check_writable()?;
+        Poll::Ready(self.write(Key::new(table, key)?, value.map(Bytes::from)))
+    }
+
+    /// It reads the store's highest token at once, since a read holds no lock. If a higher one commits after that,
+    /// the commit meets a conflict, and the retry is refused here.
+    fn poll_fence(&mut self, cx: &mut Context<'_>, name: &str, token: FencingToken) -> Polled<()> {
+        self.check_writable()?;
+        let key = fence_key(name)?;
+        self.is_fencing = true;
+        let stored = ready!(self.poll_get(cx, FENCES.name(), key.own()))?;
+        self.is_fencing = false;
+        let row = pass_fence(name, token, stored.as_deref())?;
+        match stored.as_deref() == Some(&row) {
+            true => self.fence = Some((key, row)),
+            false => self.writes.write_in_root(key, Some(row)),
         }
-        let (key, length) = (Key::new(table, key)?, |value: Option<&[u8]>| value.map_or(0, <[u8]>::len));
-        let replaced = self.writes.set.get(&key).map_or(0, |old| key.len() + length(old.as_deref()));
-        check_size(self.writes.size - replaced + key.len() + length(value))?;
-        self.writes.write(key, value.map(Bytes::from));
         Poll::Ready(Ok(()))
+    }
+
+    fn end_with(&mut self, error: Error) {
+        if self.failure.is_none() {
+            self.fail(error);
+        }
     }
 
     fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Polled<Rows> {
@@ -397,6 +445,11 @@ impl PollOperations for Transaction {
     }
 
     fn cancel(&mut self) {
+        if self.is_fencing {
+            self.end_with(Error::Invalid(
+                "a call of `fence` was given up, so the transaction can't commit".into(),
+            ));
+        }
         self.pending = None;
         self.turns.take_if(|turns| turns.is_waiting());
         self.reader.iter_mut().for_each(|reader| reader.cancel());

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use entente_core::wait::block_on;
 use entente_txn::Error;
 use entente_txn::internal::{Span, WriteSet};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, Stream};
 
 use crate::host::PendingResponse;
 use crate::instance::Instance;
@@ -20,6 +21,8 @@ use crate::protocol::{Advance, Cursor, Request, Response};
 /// It reads this node's copy, so it waits while the node is cut off and then catches up. On a node with no copy it
 /// reads a voter's, and goes on at another if that one fails. To resume on
 /// another node, or after a restart, begin a new watch after the last revision that you handled.
+///
+/// It is also a [`Stream`], which ends after an error.
 pub struct Watch {
     instance: Arc<Instance>,
     /// It stands after the last revision that was fetched.
@@ -28,6 +31,8 @@ pub struct Watch {
     pending: Option<PendingResponse>,
     /// A watch that was refused stays so, even if the store reaches its revision later.
     refusal: Option<WatchError>,
+    /// Whether it has given an error as a stream.
+    pub(crate) has_failed: bool,
     /// The protocol drops a request for changes once this is gone.
     _alive: Arc<()>,
 }
@@ -88,7 +93,15 @@ impl Watch {
         let alive = Arc::default();
         let cursor = Cursor { after, span, watch: Arc::downgrade(&alive), told: None };
         let pending = Some(instance.request(Request::Changes(cursor.clone())));
-        Self { instance, cursor, fetched: VecDeque::new(), pending, refusal: None, _alive: alive }
+        Self {
+            instance,
+            cursor,
+            fetched: VecDeque::new(),
+            pending,
+            refusal: None,
+            has_failed: false,
+            _alive: alive,
+        }
     }
 
     /// Blocks until there is another change.
@@ -101,7 +114,7 @@ impl Watch {
         poll_fn(|cx| self.poll(cx)).await
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Change, WatchError>> {
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Change, WatchError>> {
         loop {
             self.refusal.clone().map_or(Ok(()), Err)?;
             if let Some((revision, writes)) = self.fetched.pop_front() {
@@ -125,6 +138,17 @@ impl Watch {
                 _ => unreachable!("a watch is answered with changes"),
             }
         }
+    }
+}
+
+impl Stream for Watch {
+    type Item = Result<Change, WatchError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.has_failed {
+            return Poll::Ready(None);
+        }
+        self.poll(cx).map(|item| Some(item.inspect_err(|_| self.has_failed = true)))
     }
 }
 

@@ -46,6 +46,13 @@ impl From<entente_txn::Error> for Violation {
     }
 }
 
+#[cfg(feature = "replica")]
+impl From<entente::replica::WatchError> for Violation {
+    fn from(error: entente::replica::WatchError) -> Self {
+        Self(error.to_string())
+    }
+}
+
 #[cfg(feature = "cluster")]
 impl From<entente::Error> for Violation {
     fn from(error: entente::Error) -> Self {

@@ -52,11 +52,16 @@ impl Node {
     /// assert_eq!(ann.as_deref(), Some(&b"90"[..]));
     /// # Ok::<(), entente::Error>(())
     /// ```
-    pub fn transact<T, E: From<Error>>(
+    pub fn transact<T>(&self, body: impl FnMut(&mut Transaction) -> Result<T, Error>) -> Result<T, Error> {
+        self.try_transact(body)
+    }
+
+    /// [`transact`](Self::transact) for a `body` with an error type of your own.
+    pub fn try_transact<T, E: From<Error>>(
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        self.coordinator().transact(body)
+        self.coordinator().try_transact(body)
     }
 
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
@@ -67,7 +72,7 @@ impl Node {
     /// use entente::{Error, Node, Operations};
     ///
     /// async fn greet(node: &Node, name: &str) -> Result<(), Error> {
-    ///     node.transact_async(async |txn| Ok(txn.on(1).put_async("guests", name, "hello").await?)).await
+    ///     Ok(node.transact_async(async |txn| txn.on(1).put_async("guests", name, "hello").await).await?)
     /// }
     /// # fn spawn<T>(task: impl Future<Output = T> + Send + 'static) -> T { entente::block_on(task) }
     /// # let cluster = Node::local_cluster(1)?;
@@ -75,11 +80,19 @@ impl Node {
     /// spawn(async move { greet(&node, "ann").await })?;
     /// # Ok::<(), Error>(())
     /// ```
-    pub async fn transact_async<T, E: From<Error>>(
+    pub async fn transact_async<T>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, Error> + Clone,
+    ) -> Result<T, Error> {
+        self.try_transact_async(body).await
+    }
+
+    /// [`try_transact`](Self::try_transact) as a future, like [`transact_async`](Self::transact_async).
+    pub async fn try_transact_async<T, E: From<Error>>(
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
-        self.coordinator().transact_async(body).await
+        self.coordinator().try_transact_async(body).await
     }
 
     /// Begins a transaction that you commit, and retry, yourself.
@@ -124,23 +137,36 @@ impl Owner {
     /// job.transact(|txn| {
     ///     let last = txn.on(2).get_for_update("numbers", "invoice")?;
     ///     let _printer = job.lock("printer")?;
-    ///     Ok::<_, Error>(txn.on(2).put("numbers", "invoice", last.map_or("1", |_| "2"))?)
+    ///     txn.on(2).put("numbers", "invoice", last.map_or("1", |_| "2"))
     /// })?;
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn transact<T, E: From<Error>>(
+    pub fn transact<T>(&self, body: impl FnMut(&mut Transaction) -> Result<T, Error>) -> Result<T, Error> {
+        self.try_transact(body)
+    }
+
+    /// [`transact`](Self::transact) for a `body` with an error type of your own.
+    pub fn try_transact<T, E: From<Error>>(
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
-        self.node.parts().commit().transact(&self.handle(), body)
+        self.node.parts().commit().try_transact(&self.handle(), body)
     }
 
     /// [`transact`](Self::transact) as a future, like [`Node::transact_async`].
-    pub async fn transact_async<T, E: From<Error>>(
+    pub async fn transact_async<T>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, Error> + Clone,
+    ) -> Result<T, Error> {
+        self.try_transact_async(body).await
+    }
+
+    /// [`try_transact`](Self::try_transact) as a future, like [`transact_async`](Self::transact_async).
+    pub async fn try_transact_async<T, E: From<Error>>(
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {
-        self.node.parts().commit().transact_async(&self.handle(), body).await
+        self.node.parts().commit().try_transact_async(&self.handle(), body).await
     }
 
     /// Like [`Node::begin`], for this owner.

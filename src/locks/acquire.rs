@@ -10,7 +10,7 @@ use entente_core::internal::measure::Stopwatch;
 use entente_core::wait::{Answer, block_on};
 use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::locks::{ALGORITHM_SETTING, Acquire, Failure, Request, Ticket};
-use entente_mutex_algos::{Mode, Name};
+use entente_mutex_algos::{Mode, Name, NameError};
 use parking_lot::Mutex;
 
 use super::detector::{self, Profile};
@@ -87,7 +87,12 @@ pub struct LockRequest {
 impl LockRequest {
     #[inline]
     pub(crate) fn new(node: &Node, space: Space, name: &str) -> Self {
-        let acquire = Name::in_space(space as u8, name).map(|name| Acquire::new(name, Ticket(0)));
+        Self::of(node, Name::in_space(space as u8, name))
+    }
+
+    #[inline]
+    pub(super) fn of(node: &Node, name: Result<Name, NameError>) -> Self {
+        let acquire = name.map(|name| Acquire::new(name, Ticket(0)));
         Self { node: node.clone(), acquire: acquire.map_err(Error::from), profile: None }
     }
 

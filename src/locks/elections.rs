@@ -2,27 +2,31 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::ops::Deref;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use entente_core::runtime::may_block;
 use entente_core::wait::{Watch, Watcher, block_on};
 use entente_core::{NodeId, Turn};
 use entente_mutex_algos::Name;
+use futures_util::Stream;
 
-use super::acquire::LockRequest;
+use super::campaign::{Term, campaign};
 use super::grant::Grant;
-use super::guard::{Guard, Leadership};
+use super::guard::Leadership;
 use super::host::KnownLeader;
 use super::leader::Leader;
 use super::space::Space;
 use super::subscription::Subscription;
+use super::topic::Topic;
 use crate::error::Error;
 use crate::node::Node;
 use crate::node::host::{NodeHost, Stack};
 
-/// A post that one of those who campaign for it holds at a time. The first to get its lock wins.
+/// A post that one of those who campaign for it holds at a time. Among those with the highest
+/// [priority](Self::priority), the first to get its lock wins.
 ///
 /// ```
 /// # let cluster = entente::Node::local_cluster(2)?;
@@ -38,15 +42,16 @@ use crate::node::host::{NodeHost, Stack};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Election {
-    node: Node,
-    name: String,
+    pub(super) node: Node,
+    pub(super) name: String,
+    pub(super) priority: u8,
 }
 
 /// Leaders.
 impl Node {
     /// The election called `name`. It has nothing to do with the lock of that name.
     pub fn election(&self, name: &str) -> Election {
-        Election { node: self.clone(), name: name.into() }
+        Election { node: self.clone(), name: name.into(), priority: 0 }
     }
 
     /// The cluster's leader, as far as this node knows. It is this node only while its
@@ -97,34 +102,30 @@ impl Node {
 
 impl Election {
     /// The most bytes that a campaign's value may have.
-    pub const MAX_VALUE: usize = 4096;
+    pub const MAX_VALUE: usize = Topic::MAX_VALUE;
 
-    fn request(&self, value: &str) -> LockRequest {
-        let request = LockRequest::new(&self.node, Space::Election, &self.name);
-        if value.len() > Self::MAX_VALUE {
-            return request.refuse(format!(
-                "a value of {} bytes is too long: the limit is {}",
-                value.len(),
-                Self::MAX_VALUE
-            ));
-        }
-        request.with(|it| it.announce = Some(value.into()))
+    /// Gives the campaigns that are made through this handle a priority, which is 0 unless set.
+    ///
+    /// A vacancy goes to the highest that is waiting, across failovers too. A leader is never deposed for a higher
+    /// one, but it can [learn](Term::is_outranked) that one waits.
+    #[must_use]
+    pub fn priority(self, priority: u8) -> Self {
+        Self { priority, ..self }
     }
 
     /// Blocks until this campaign has won. Observers are then shown `value`, such as an address.
     pub fn campaign(&self, value: &str) -> Result<Term, Error> {
-        self.request(value).wait().map(Term)
+        block_on(self.campaign_async(value))
     }
 
     /// Like [`campaign`](Self::campaign), but gives up after `timeout`.
     pub fn campaign_timeout(&self, value: &str, timeout: Duration) -> Result<Term, Error> {
-        self.request(value).timeout(timeout).wait().map(Term)
+        block_on(self.campaign_timeout_async(value, timeout))
     }
 
     /// [`campaign`](Self::campaign) as a future. Dropping it withdraws.
     pub fn campaign_async(&self, value: &str) -> impl Future<Output = Result<Term, Error>> + Send + use<> {
-        let request = self.request(value);
-        async move { request.await.map(Term) }
+        campaign(self.clone(), value.into(), None)
     }
 
     /// [`campaign_timeout`](Self::campaign_timeout) as a future.
@@ -133,8 +134,7 @@ impl Election {
         value: &str,
         timeout: Duration,
     ) -> impl Future<Output = Result<Term, Error>> + Send + use<> {
-        let request = self.request(value).timeout(timeout);
-        async move { request.await.map(Term) }
+        campaign(self.clone(), value.into(), Some(timeout))
     }
 
     /// Who holds the post, as far as this node has heard.
@@ -153,7 +153,7 @@ impl Election {
 
     /// [`leader`](Self::leader) as a future.
     pub async fn leader_async(&self) -> Result<Option<Leader>, Error> {
-        let mut subscription = Subscription::new(&self.node, self.lock_name()?);
+        let mut subscription = self.subscribe()?;
         if let Some(subscription) = &mut subscription {
             let answered = poll_fn(|cx| subscription.poll_answered(cx));
             let answered = self.node.runtime().timeout(3 * self.node.lease(), answered).await;
@@ -165,12 +165,17 @@ impl Election {
     /// Follows who holds the post.
     pub fn observe(&self) -> Result<Observer, Error> {
         let name = self.lock_name()?;
-        let subscription = Subscription::new(&self.node, name.clone());
+        let subscription = self.subscribe()?;
         let watch = self.node.runner().turn(|turn| {
             let current = known_leader(turn, &name);
-            turn.host().locks.observe(&name, current)
+            turn.host().locks.elections.get_or_insert(&name, current)
         });
         Ok(Observer::new(watch, subscription))
+    }
+
+    fn subscribe(&self) -> Result<Option<Subscription>, Error> {
+        let name = self.lock_name()?;
+        Ok(self.node.is_client().then(|| Subscription::new(&self.node, name)))
     }
 
     fn lock_name(&self) -> Result<Name, Error> {
@@ -188,35 +193,20 @@ fn known_leader(turn: &mut Turn<'_, Stack, NodeHost>, name: &Name) -> KnownLeade
     Ok(turn.protocol().service().announcement(name).cloned().map(Leader::of_election))
 }
 
-/// A won [`Election`]. It is a [`Guard`], and dropping it resigns.
-#[derive(Debug)]
-#[must_use = "dropping a term resigns"]
-pub struct Term(Guard);
-
-impl Term {
-    /// Hands the post to the next who campaigns, as dropping does.
-    pub fn resign(self) {}
-}
-
-impl Deref for Term {
-    type Target = Guard;
-
-    fn deref(&self) -> &Guard {
-        &self.0
-    }
-}
-
 /// Follows who holds a post. It keeps no history: one that falls behind skips to the present.
+///
+/// It is also a [`Stream`], which ends after an error.
 pub struct Observer {
     leader: Watcher<KnownLeader>,
     seen: Option<Leader>,
     /// It is dropped after `leader`, so that no watch outlives the news for it.
     subscription: Option<Subscription>,
+    has_failed: bool,
 }
 
 impl Observer {
     fn new(leader: Arc<Watch<KnownLeader>>, subscription: Option<Subscription>) -> Self {
-        Self { leader: Watcher::new(leader), seen: None, subscription }
+        Self { leader: Watcher::new(leader), seen: None, subscription, has_failed: false }
     }
 
     /// Blocks until the holder differs from the one that this last returned, and returns it. The
@@ -227,13 +217,27 @@ impl Observer {
 
     /// [`changed`](Self::changed) as a future. Dropping it loses nothing.
     pub async fn changed_async(&mut self) -> Result<Option<Leader>, Error> {
+        poll_fn(|cx| self.poll_changed(cx)).await
+    }
+
+    fn poll_changed(&mut self, cx: &mut Context<'_>) -> Poll<KnownLeader> {
         if let Some(subscription) = &mut self.subscription {
-            poll_fn(|cx| subscription.poll_answered(cx)).await?;
+            ready!(subscription.poll_answered(cx))?;
         }
         let is_news = |leader: &&KnownLeader| leader.as_ref().ok() != Some(&self.seen);
-        self.seen =
-            poll_fn(|cx| self.leader.poll(cx, |leader| Some(leader).filter(is_news).cloned())).await?;
-        Ok(self.seen.clone())
+        self.seen = ready!(self.leader.poll(cx, |leader| Some(leader).filter(is_news).cloned()))?;
+        Poll::Ready(Ok(self.seen.clone()))
+    }
+}
+
+impl Stream for Observer {
+    type Item = Result<Option<Leader>, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.has_failed {
+            return Poll::Ready(None);
+        }
+        self.poll_changed(cx).map(|item| Some(item.inspect_err(|_| self.has_failed = true)))
     }
 }
 

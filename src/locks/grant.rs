@@ -60,6 +60,20 @@ impl Grant {
         }
     }
 
+    /// Ends it while its guard lives on.
+    pub(super) fn end(&self) {
+        self.seen_lost.store(true, Ordering::SeqCst);
+        self.ended.get_or_init(|| Arc::new(Watch::new(false))).set(true, &mut After::new());
+    }
+
+    /// Its token as the fence called `name`, unless it is lost.
+    pub(super) fn fence(&self, name: String) -> Result<(String, FencingToken), entente_txn::Error> {
+        match self.remaining().is_zero() {
+            true => Err(entente_txn::Error::Fenced { name, token: self.token }),
+            false => Ok((name, self.token)),
+        }
+    }
+
     pub(super) fn lost(&self) -> Lost {
         let own = self.ended.get_or_init(|| Arc::new(Watch::new(false)));
         if self.remaining().is_zero() {
@@ -76,7 +90,7 @@ impl Grant {
             self.seen_lost.store(true, Ordering::Relaxed);
             self.announce_end();
         }
-        if self.seen_lost.load(Ordering::Relaxed) { Duration::ZERO } else { remaining }
+        if self.seen_lost.load(Ordering::SeqCst) { Duration::ZERO } else { remaining }
     }
 }
 
@@ -104,5 +118,32 @@ impl Future for Lost {
 impl fmt::Debug for Lost {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Lost").finish_non_exhaustive()
+    }
+}
+
+/// A future that is ready once another waits for a [`Guard`](crate::Guard)'s lock, or the guard is no longer held.
+#[derive(Debug)]
+#[must_use = "a future does nothing unless it is awaited"]
+pub struct Wanted(Watcher<bool>, Lost);
+
+impl Wanted {
+    pub(super) fn new(is_wanted: Arc<Watch<bool>>, lost: Lost) -> Self {
+        Self(Watcher::new(is_wanted), lost)
+    }
+
+    /// Blocks until then.
+    pub fn wait(self) {
+        block_on(self);
+    }
+}
+
+impl Future for Wanted {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        match self.0.poll(cx, |is_wanted| is_wanted.then_some(())) {
+            Poll::Pending => Pin::new(&mut self.1).poll(cx),
+            wanted => wanted,
+        }
     }
 }

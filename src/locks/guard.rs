@@ -1,18 +1,24 @@
 //! Guards: the proof that a lock or the leadership is held, for as long as it is.
 
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use entente_core::FencingToken;
 use entente_core::internal::measure::Stopwatch;
 use entente_core::runtime::may_block;
-use entente_election::views::Request as ViewRequest;
+use entente_core::wait::Watch;
 use entente_mutex_algos::Name;
 use entente_mutex_algos::locks::{Request, Ticket};
+use entente_txn::Fence;
 
-use super::detector;
-use super::grant::{Grant, Lost};
+use super::acquire::refusal;
+use super::grant::{Grant, Lost, Wanted};
+use super::host::Refusal;
+use super::space::Space;
+use crate::error::Error;
 use crate::node::Node;
+use crate::node::host::ask_locks;
 
 /// The methods that every kind of guard has.
 macro_rules! guard_methods {
@@ -67,22 +73,102 @@ pub struct Guard {
     /// Taken only by `drop`.
     hold: Option<(Node, Name, Ticket)>,
     held: Stopwatch,
+    /// Whether another waits. It is set when the holder first asks.
+    wanted: OnceLock<Arc<Watch<bool>>>,
 }
 
 impl Guard {
     pub(crate) fn new(grant: Grant, node: Node, name: Name, ticket: Ticket) -> Self {
-        Self { grant, hold: Some((node, name, ticket)), held: Stopwatch::start() }
+        Self { grant, hold: Some((node, name, ticket)), held: Stopwatch::start(), wanted: OnceLock::new() }
     }
 
     guard_methods!();
 
     /// The lock's name.
     pub fn name(&self) -> &str {
-        self.hold.as_ref().map_or("", |(_, name, _)| name.as_str())
+        self.hold().1.as_str()
+    }
+
+    /// Whether another waits for the lock, here or on any node. It is false again if they all give up.
+    ///
+    /// The cluster tells only the holders that have asked. So the first call finds only this node's waiters, and the
+    /// rest are known a round trip later. Another node's try-lock counts for as long as it takes.
+    pub fn is_wanted(&self) -> bool {
+        self.is_valid() && self.watch_waiters().get()
+    }
+
+    /// A future that is ready once it [is wanted](Self::is_wanted) or is no longer held: either way it is time to
+    /// finish. It doesn't borrow the guard.
+    ///
+    /// ```
+    /// # let cluster = entente::Node::local_cluster(2)?;
+    /// let (guard, other) = (cluster[0].lock("index")?, cluster[1].clone());
+    /// let waiter = std::thread::spawn(move || other.lock("index").map(drop));
+    /// guard.wanted().wait();
+    /// guard.release();
+    /// waiter.join().unwrap()?;
+    /// # Ok::<(), entente::Error>(())
+    /// ```
+    pub fn wanted(&self) -> Wanted {
+        Wanted::new(self.watch_waiters().clone(), self.lost())
+    }
+
+    fn watch_waiters(&self) -> &Arc<Watch<bool>> {
+        if let Some(watch) = self.wanted.get() {
+            return watch;
+        }
+        // Not within `get_or_init`, since a turn ends by waking callers, who may ask this same guard.
+        let (node, name, _) = self.hold();
+        let watch = node.runner().turn(|turn| {
+            let watch = turn.host().locks.wanted.get_or_insert(name, false);
+            ask_locks(turn, Request::WatchWaiters(name.clone()));
+            watch
+        });
+        self.wanted.get_or_init(|| watch)
     }
 
     /// Releases the lock, as dropping does.
     pub fn release(self) {}
+
+    /// Releases the lock while others may still have a reference to the guard, as through an `Arc`. To them it is
+    /// lost, before anyone else can have the lock.
+    pub fn end(&self) {
+        self.grant.end();
+        let (node, name, ticket) = self.hold().clone();
+        node.release(name, ticket);
+    }
+
+    pub(super) fn hold(&self) -> &(Node, Name, Ticket) {
+        self.hold.as_ref().expect("it is taken only by `drop`")
+    }
+
+    /// Shows `value` to observers for as long as this is held.
+    pub(super) fn announce(&self, value: &str) -> Result<(), Error> {
+        let (node, name, ticket) = self.hold();
+        node.runner().turn(|turn| {
+            turn.host().locks.at_once = None;
+            ask_locks(turn, Request::Announce(name.clone(), *ticket, value.into()));
+            let Some(Err(Refusal::Failed(failure))) = turn.host().locks.at_once.take() else { return Ok(()) };
+            refusal(turn.protocol(), name.to_string(), failure).map_or(Ok(()), Err)
+        })
+    }
+}
+
+impl Fence for Guard {
+    fn name_and_token(&self) -> Result<(String, FencingToken), entente_txn::Error> {
+        let (node, name, _) = self.hold();
+        let is_shared = node.runner().turn(|turn| {
+            turn.protocol().service().claims_on(name).next().is_some_and(|holder| !holder.mode.is_exclusive())
+        });
+        let fence = self.grant.fence(format!("{}/{name}", Space::describe(name)))?;
+        if is_shared {
+            let name = name.as_str().escape_debug();
+            let why =
+                format!("`{name}` is held beside others, whose tokens may be higher, so it can't be a fence");
+            return Err(entente_txn::Error::Invalid(why));
+        }
+        Ok(fence)
+    }
 }
 
 impl Drop for Guard {
@@ -105,8 +191,7 @@ impl Node {
             turn.expect_more();
             let (host, after) = turn.host_and_after();
             host.locks.waiting.cancel(&ticket, after);
-            let release = Request::Release(name.clone(), ticket);
-            turn.request(ViewRequest::Service(detector::Request::Locks(release)));
+            ask_locks(turn, Request::Release(name.clone(), ticket));
             let (now, passed_on) = (turn.now(), turn.has_packets());
             turn.host().locks.yielding.after_release(now, name, passed_on)
         });
@@ -145,6 +230,12 @@ impl Leadership {
     }
 
     guard_methods!();
+}
+
+impl Fence for Leadership {
+    fn name_and_token(&self) -> Result<(String, FencingToken), entente_txn::Error> {
+        self.grant.fence("leader".into())
+    }
 }
 
 impl fmt::Debug for Leadership {

@@ -1,7 +1,6 @@
 //! Turns the events of locks, leases and leaders into guards, and wakes those who wait for them.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use entente_core::internal::measure;
 use entente_core::runtime::{Handle, Pending};
@@ -9,12 +8,12 @@ use entente_core::wait::{After, Watch};
 use entente_core::{FencingToken, NodeId, Time};
 use entente_deadlock::Deadlock;
 use entente_election::views;
-use entente_mutex_algos::Name;
 use entente_mutex_algos::locks::{self, Failure, Ticket};
 
 use super::detector::Event;
 use super::grant::{Grant, Lease};
 use super::leader::Leader;
+use super::watches::Watches;
 use super::yielding::YieldPolicy;
 use crate::error::Error;
 
@@ -38,15 +37,19 @@ pub(crate) struct LockHost {
     lease: Option<Arc<Lease>>,
     tickets: u64,
     pub(super) waiting: Pending<Ticket, Outcome>,
-    /// At a client: the observations that the coordinator is yet to answer.
-    pub(super) observing: Pending<Ticket, Result<(), Failure>>,
+    /// The observations and round trips that are yet to be answered.
+    pub(super) observing: Pending<Ticket, Result<usize, Failure>>,
     /// The outcome of the request that is being made, if it needs no waiting.
     pub(super) at_once: Option<Outcome>,
     pub(super) yielding: YieldPolicy,
     pub(super) leader: Arc<Watch<KnownLeader>>,
     pub(super) leadership: Arc<Watch<OwnLeadership>>,
     /// The named elections that are observed.
-    elections: BTreeMap<Name, Weak<Watch<KnownLeader>>>,
+    pub(super) elections: Watches<KnownLeader>,
+    /// For each topic that is observed, a count of its changes. The node's stopping is one.
+    pub(super) topics: Watches<u64>,
+    /// Whether anybody waits, for each name whose holder has asked.
+    pub(super) wanted: Watches<bool>,
 }
 
 impl LockHost {
@@ -62,25 +65,15 @@ impl LockHost {
             yielding: YieldPolicy::default(),
             leader: Arc::new(Watch::new(Ok(None))),
             leadership: Arc::new(Watch::new(Ok(None))),
-            elections: BTreeMap::new(),
+            elections: Watches::new(),
+            topics: Watches::new(),
+            wanted: Watches::new(),
         }
     }
 
     pub(super) fn new_ticket(&mut self) -> Ticket {
         self.tickets += 1;
         Ticket(self.tickets)
-    }
-
-    /// The watch on a named election. If there is none yet, it begins with `current`.
-    pub(super) fn observe(&mut self, name: &Name, current: KnownLeader) -> Arc<Watch<KnownLeader>> {
-        self.elections.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            if self.elections.len().is_power_of_two() {
-                self.elections.retain(|_, watch| watch.strong_count() > 0);
-            }
-            let watch = Arc::new(Watch::new(current));
-            self.elections.insert(name.clone(), Arc::downgrade(&watch));
-            watch
-        })
     }
 
     /// The cluster's leader, as far as this node knows.
@@ -100,8 +93,15 @@ impl LockHost {
                 (ticket, Ok(Grant::new(token, lease)))
             }
             Event::Locks(locks::Event::Observed(ticket)) => {
-                self.observing.answer(&ticket, Ok(()), after);
+                self.observing.answer(&ticket, Ok(0), after);
                 return;
+            }
+            Event::Locks(locks::Event::Synced(ticket, place)) => {
+                self.observing.answer(&ticket, Ok(place), after);
+                return;
+            }
+            Event::Locks(locks::Event::Wanted(name, is_wanted)) => {
+                return self.wanted.get(&name).iter().for_each(|watch| watch.set(is_wanted, after));
             }
             Event::Locks(locks::Event::Failed(ticket, failure)) if self.observing.contains(&ticket) => {
                 self.observing.answer(&ticket, Err(failure), after);
@@ -110,8 +110,10 @@ impl LockHost {
             Event::Locks(locks::Event::Failed(ticket, failure)) => (ticket, Err(Refusal::Failed(failure))),
             Event::Deadlock(ticket, cycle) => (ticket, Err(Refusal::Deadlock(cycle))),
             Event::Locks(locks::Event::Announced(name, announcement)) => {
-                if let Some(watch) = self.elections.get(&name).and_then(Weak::upgrade) {
+                if let Some(watch) = self.elections.get(&name) {
                     watch.set(Ok(announcement.map(Leader::of_election)), after);
+                } else if let Some(changes) = self.topics.get(&name.observed_as()) {
+                    changes.update(after, |changes| *changes += 1);
                 }
                 return;
             }
@@ -161,9 +163,10 @@ impl LockHost {
     pub(crate) fn close(&mut self, why: &Error, after: &mut After) {
         self.end_lease(after);
         self.set_leadership(Err(why.clone()), after);
-        for watch in self.elections.values().filter_map(Weak::upgrade).chain([self.leader.clone()]) {
+        for watch in self.elections.all().chain([self.leader.clone()]) {
             watch.set(Err(why.clone()), after);
         }
+        self.topics.all().for_each(|changes| changes.update(after, |changes| *changes += 1));
         self.waiting.cancel_all(after);
         self.observing.cancel_all(after);
     }

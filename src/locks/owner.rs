@@ -43,7 +43,7 @@ pub struct Owner {
 impl Node {
     /// A new owner, for a piece of work that takes several locks.
     pub fn owner(&self) -> Owner {
-        Owner::new(self.clone(), self.0.owners.fetch_add(1, Ordering::Relaxed))
+        Owner::new(self.clone(), self.parts().owners.fetch_add(1, Ordering::Relaxed))
     }
 }
 

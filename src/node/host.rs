@@ -6,9 +6,10 @@ use std::time::Duration;
 use entente_core::internal::measure;
 use entente_core::runtime::Handle;
 use entente_core::wait::{After, Watch};
-use entente_core::{Host, NodeId, StorageError};
+use entente_core::{Host, NodeId, StorageError, Turn};
 use entente_election::AnyElection;
-use entente_election::views::{Event, Views};
+use entente_election::views::{Event, Request, Views};
+use entente_mutex_algos::locks;
 use entente_txn::internal::Bridge;
 
 use crate::cluster::host::ClusterHost;
@@ -18,6 +19,12 @@ use crate::locks::host::LockHost;
 
 /// The protocol that a node runs for its members, its leader and its locks.
 pub(crate) type Stack = Views<AnyElection, Detector>;
+
+/// Hands a request to the node's locks.
+#[inline]
+pub(crate) fn ask_locks(turn: &mut Turn<'_, Stack, NodeHost>, request: locks::Request) {
+    turn.request(Request::Service(detector::Request::Locks(request)));
+}
 
 pub(crate) struct NodeHost {
     pub(super) id: NodeId,

@@ -12,7 +12,6 @@ mod supervisor;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use entente_core::runtime::{Handle, may_block};
@@ -30,19 +29,22 @@ use crate::error::Error;
 /// the last clone blocks while it does, so async code should call [`shutdown_async`](Self::shutdown_async).
 /// It also [stops](Self::stopped) by itself if any part of it fails.
 #[derive(Clone)]
-pub struct Node(pub(crate) Arc<Inner>);
+pub struct Node(Arc<Inner>);
 
 /// What the user's handles share. No task holds it, so it is dropped with the last of them.
-pub(crate) struct Inner {
+struct Inner {
     parts: Arc<Parts>,
-    pub(crate) owners: AtomicU64,
+    /// Whether dropping it stops the node. A [weak clone](Node::weak_clone) has one of its own that doesn't.
+    stops: bool,
     /// Whether dropping it waits until the node has stopped.
     waits: bool,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.parts.begin_stop(Error::ShutDown);
+        if self.stops {
+            self.parts.begin_stop(Error::ShutDown);
+        }
         if self.waits && may_block() {
             block_on(self.parts.stopped.until(Option::clone));
         }
@@ -51,7 +53,7 @@ impl Drop for Inner {
 
 impl Node {
     pub(crate) fn new(parts: Arc<Parts>) -> Self {
-        Self(Arc::new(Inner { parts, owners: AtomicU64::new(1), waits: true }))
+        Self(Arc::new(Inner { parts, stops: true, waits: true }))
     }
 
     /// Its id.
@@ -69,8 +71,19 @@ impl Node {
         self.parts().lease.get()
     }
 
+    /// Its clock, timers and tasks. Code that takes these from here also runs in the simulator.
+    pub fn runtime(&self) -> &Handle {
+        &self.parts().runtime
+    }
+
+    /// A handle for a background task. Neither it, nor its clones and guards, keep the node running.
+    #[must_use]
+    pub fn weak_clone(&self) -> Self {
+        Self(Arc::new(Inner { parts: self.0.parts.clone(), stops: false, waits: false }))
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.0.parts, &other.0.parts)
     }
 
     #[inline]
@@ -83,13 +96,9 @@ impl Node {
         &self.parts().views
     }
 
-    pub(crate) fn runtime(&self) -> &Handle {
-        &self.parts().runtime
-    }
-
-    /// Drops this handle. If it is the last, the node stops in the background.
+    /// Drops this handle as a guard does: if it is the last, the node stops in the background.
     #[inline]
-    pub(crate) fn drop_without_waiting(self) {
+    pub fn drop_without_waiting(self) {
         if let Some(mut last) = Arc::into_inner(self.0) {
             last.waits = false;
         }

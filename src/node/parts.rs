@@ -1,6 +1,7 @@
 //! The parts of a running node.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use entente_core::internal::Multiplexer;
@@ -32,6 +33,8 @@ pub(crate) struct Parts {
     pub(crate) views: Runner<Stack, NodeHost>,
     pub(crate) coordinator: Coordinator,
     pub(crate) replica: Option<ReplicaPart>,
+    /// The id of the next [`Owner`](crate::Owner).
+    pub(crate) owners: AtomicU64,
     /// Kept open, and so locked, until the node has stopped.
     pub(super) storage: Mutex<Option<Arc<dyn Storage>>>,
     pub(super) membership: Arc<Watch<Membership>>,

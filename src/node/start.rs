@@ -247,6 +247,7 @@ impl Builder {
         });
 
         let parts = Arc::new(Parts {
+            owners: 1.into(),
             id,
             lease,
             runtime: runtime.clone(),

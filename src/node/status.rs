@@ -62,7 +62,7 @@ pub struct Status {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Claim {
-    /// `lock`, `semaphore` or `election`.
+    /// `lock`, `semaphore`, `election`, `candidate` (a campaign with a priority) or `topic` (a place in a group).
     pub kind: &'static str,
     /// Its name.
     pub name: String,

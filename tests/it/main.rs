@@ -17,6 +17,7 @@ mod operating;
 mod processes;
 mod prompt;
 mod real_faults;
+mod recipes;
 #[cfg(feature = "replica")]
 mod released;
 #[cfg(feature = "replica")]

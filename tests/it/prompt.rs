@@ -75,3 +75,33 @@ fn transactions_span_processes_and_their_mistakes_are_explained() {
         read() == ["ok", "ok 1", "ok 2", "none", "committed"]
     });
 }
+
+#[test]
+fn groups_and_shards_span_processes_and_their_mistakes_are_explained() {
+    let cluster = Processes::start(2, &["--lease-ms", "2000"]);
+    assert_eq!([cluster[1].ask("enter web b"), cluster[2].ask("@x ENTER web c")], ["ok", "@x ok"]);
+    assert_eq!([cluster[2].ask("enter web a"), cluster[1].ask("group web")], ["ok", "ok a b"]);
+    assert_eq!(
+        [cluster[1].ask("leave web"), cluster[2].ask("group web"), cluster[2].ask("group none")],
+        ["ok", "ok a", "ok"]
+    );
+
+    assert_eq!(["shards part 3", "shards part 3"].map(|line| cluster[1].ask(line)), ["ok"; 2]);
+    crate::support::until("it has them all", || cluster[1].ask("owned part").split(' ').count() == 4);
+    assert!(cluster[1].ask("owned part").starts_with("ok 0:"));
+    assert_eq!(cluster[2].ask("shards part 4"), "ok");
+    crate::support::until("it is told", || {
+        cluster[2].ask("owned part").contains("3 shards on node 1, and 4 here")
+    });
+    for (line, why) in [
+        ("leave web", "not in `web`"),
+        ("owned other", "no part in `other`"),
+        ("shards other 0", "from 1 to 8192"),
+        ("shards other many", "not a number"),
+        ("shards part 4", "has 3 shards"),
+        ("enter web", "enter GROUP VALUE"),
+    ] {
+        let reply = cluster[1].ask(line);
+        assert!(reply.starts_with("error ") && reply.contains(why), "{line}: {reply}");
+    }
+}

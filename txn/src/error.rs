@@ -1,13 +1,15 @@
 //! Why a call failed.
 
+use std::sync::Arc;
 use std::task::Poll;
 
-use entente_core::StorageError;
 use entente_core::internal::measure::Stopwatch;
+use entente_core::{FencingToken, StorageError};
 use entente_deadlock::{Deadlock, Reason};
 use serde::{Deserialize, Serialize};
 
 use crate::TransactionId;
+use crate::commit::Fault;
 
 /// The result of polling an operation that may have to wait.
 pub(crate) type Polled<T> = Poll<Result<T, Error>>;
@@ -38,6 +40,15 @@ pub enum Error {
         constraint: String,
         /// What the constraint said.
         reason: String,
+    },
+    /// It was made [conditional on a guard](crate::Operations::fence) whose holder has been deposed. A retry with that
+    /// guard fails too.
+    #[error("the transaction is refused: token {token} no longer holds `{}`", .name.escape_debug())]
+    Fenced {
+        /// The guard's kind and name, such as `lock/report`.
+        name: String,
+        /// The guard's token.
+        token: FencingToken,
     },
     /// Something is past its [limit](crate::limits).
     #[error("{what} is {size}, and the limit is {limit}")]
@@ -89,12 +100,20 @@ pub enum Error {
     /// The store was closed.
     #[error("the store is closed")]
     Closed,
+    /// The body of a transaction has returned an error of another kind: see [`other`](Self::other).
+    #[error(transparent)]
+    Other(Arc<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {
     /// Whether running the transaction again may succeed.
     pub fn is_conflict(&self) -> bool {
         matches!(self, Self::Conflict(_))
+    }
+
+    /// Wraps any error or text, for the body of a transaction to abort with.
+    pub fn other(error: impl Into<Fault>) -> Self {
+        Self::Other(error.into().into())
     }
 
     pub(crate) fn invalid(rule: &str) -> Self {
@@ -122,6 +141,21 @@ pub fn record_commit<T>(
 impl From<Conflict> for Error {
     fn from(conflict: Conflict) -> Self {
         Self::Conflict(Box::new(conflict))
+    }
+}
+
+/// Lets the body of a transaction use `?` on a boxed error.
+impl From<Fault> for Error {
+    fn from(error: Fault) -> Self {
+        error.downcast().map_or_else(Self::other, |ours| *ours)
+    }
+}
+
+/// Lets the body of a transaction use `?` on its statements.
+#[cfg(feature = "postgres")]
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        Self::other(error)
     }
 }
 

@@ -21,6 +21,7 @@ pub use crate::commit::decision_log::DecisionLog;
 pub use crate::error::record_commit;
 pub use crate::kv::bytes::Bytes;
 pub use crate::kv::enclosing::{blocking, enclosing_closures};
+pub use crate::kv::fence::{fence_key, pass_fence};
 pub use crate::kv::key::{Key, Span};
 pub use crate::kv::operations::PollOperations;
 pub use crate::kv::retry::{Caller, Retries, Retryable};

@@ -39,6 +39,7 @@ mod store;
 pub use entente_deadlock::{Deadlock, Policy, Reason, Victim};
 pub use error::{Conflict, Error};
 pub use id::{Attempt, TransactionId};
+pub use kv::fence::{FENCES, Fence};
 pub use kv::nested::Nested;
 pub use kv::operations::{Operations, Rows};
 pub use kv::range::KeyRange;

@@ -52,7 +52,7 @@ pub enum TaskKind {
 ///
 /// Its methods and its wakers may be called under a lock, so none of them may poll a task before it returns.
 pub trait Runtime: Clock {
-    /// The date. Only a restore reads it; leases rest on the [`Clock`].
+    /// The date. It names ticks and orders restores, but leases rest on the [`Clock`].
     fn wall_clock(&self) -> SystemTime;
 
     /// A number that no other node, and no other start of this one, is likely to draw.

@@ -32,6 +32,11 @@ impl<T> Watch<T> {
         self.0.lock().value.clone()
     }
 
+    /// What `look` makes of the value.
+    pub fn read<R>(&self, look: impl FnOnce(&T) -> R) -> R {
+        look(&self.0.lock().value)
+    }
+
     /// Replaces the value, and has every watcher woken.
     pub fn set(&self, value: T, after: &mut After) {
         self.update(after, |old| *old = value);

@@ -100,6 +100,10 @@ macro_rules! any_of {
                 match self { $(Self::$Type(it) => it.ahead(name),)+ }
             }
 
+            fn has_waiters(&self, name: &Name) -> bool {
+                match self { $(Self::$Type(it) => it.has_waiters(name),)+ }
+            }
+
             fn request(&mut self, ask: Ask, step: &mut Step<'_, AnyMessage>) {
                 match self { $(Self::$Type(it) => step.nest(AnyMessage::$Type, |step| it.request(ask, step)),)+ }
             }

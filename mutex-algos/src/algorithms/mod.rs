@@ -50,7 +50,8 @@ pub trait Algorithm {
 
     /// Whether the view's leader, as the *coordinator*, keeps all of its state, and nodes talk to nobody
     /// else. It then outlasts changes of view and can serve clients. In place of [`restore`](Self::restore)
-    /// it must implement [`amend`](Self::amend), [`claims`](Self::claims) and [`ahead`](Self::ahead).
+    /// it must implement [`amend`](Self::amend), [`claims`](Self::claims), [`ahead`](Self::ahead) and
+    /// [`has_waiters`](Self::has_waiters).
     fn is_coordinated(&self) -> bool {
         false
     }
@@ -74,6 +75,11 @@ pub trait Algorithm {
     /// At a coordinator: the nodes that hold `name` and the one whose turn is next, each once.
     fn ahead(&self, _name: &Name) -> Vec<NodeId> {
         Vec::new()
+    }
+
+    /// At a coordinator: whether any node waits for `name`.
+    fn has_waiters(&self, _name: &Name) -> bool {
+        false
     }
 
     /// Asks to enter. It is answered by [`Step::enter`], now or later.

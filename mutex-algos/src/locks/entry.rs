@@ -94,6 +94,21 @@ impl Entry {
         load
     }
 
+    /// Whether a ticket of this node waits, other than one that would fit beside the tickets that hold the name.
+    pub(super) fn is_waited_for(&self) -> bool {
+        match self.holders.front() {
+            _ if self.waiters.is_empty() => false,
+            None => true,
+            // There may be thousands of readers, and they need no adding up.
+            Some(Holder { mode: Mode::SHARED, .. }) => self
+                .waiters
+                .iter()
+                .take(WAITERS_COUNTED)
+                .any(|it| it.mode != Mode::SHARED && it.query.is_none()),
+            Some(_) => !self.load(Ticket(u64::MAX)).fits(),
+        }
+    }
+
     /// Clears all that concerns the algorithm, because that has forgotten this node. Holders and waiters stay.
     pub(super) fn detach(&mut self) {
         (self.asked, self.spare, self.wanted, self.passed_over, self.in_cache_queue) =

@@ -122,11 +122,20 @@ pub enum Request {
     Acquire(Acquire),
     /// Cancels the ticket's wait or ends its hold. If it neither waits nor holds, nothing happens.
     Release(Name, Ticket),
+    /// Sets what the ticket announces, if it holds its name exclusively. A client that has no room for the text
+    /// gets [`Event::Failed`], and still holds the name.
+    Announce(Name, Ticket, Arc<str>),
     /// At a client, which hears only of the names that it observes: follow what the holder of this one
-    /// announces. It is answered by [`Event::Observed`] or [`Event::Failed`].
+    /// announces, or all the holders if it is a [topic](Name::in_topic). It is answered by [`Event::Observed`] or
+    /// [`Event::Failed`].
     Observe(Name, Ticket),
-    /// Ends the ticket's observation.
+    /// Asks for a round trip to whoever keeps announcements. Then all that this node has announced is known there,
+    /// and a member knows all that was known there. It is answered by [`Event::Synced`] or [`Event::Failed`].
+    Sync(Name, Ticket),
+    /// Ends the ticket's observation, or calls off its round trip.
     Unobserve(Name, Ticket),
+    /// Asks for [`Event::Wanted`], now and after each change, for as long as this node holds the name.
+    WatchWaiters(Name),
 }
 
 /// What [`Locks`](super::Locks) tells its user.
@@ -141,6 +150,11 @@ pub enum Event {
     Announced(Name, Option<Announcement>),
     /// The coordinator has answered this ticket's observation, so what is known of its name is up to date.
     Observed(Ticket),
+    /// The ticket's round trip is over. If its name is announced in a topic, the number is how many that had
+    /// once it had come.
+    Synced(Ticket, usize),
+    /// Whether anybody waits for a name whose waiters are watched.
+    Wanted(Name, bool),
 }
 
 /// Why a wait ended without a grant.
@@ -219,6 +233,21 @@ pub enum Message<M> {
     Subscribed(Name, Ticket, Option<Announcement>),
     /// To the coordinator: stop telling me of this name.
     Unsubscribe(Name),
+    /// Comes before `Subscribed` if the name is a topic: some of what is announced in it.
+    Holders(Vec<(Name, Announcement)>),
+    /// Answer once you have handled all that I sent before.
+    Sync(Name, Ticket),
+    /// The answer to `Sync`. A coordinator adds how many holders the name's topic had once that had come.
+    Synced(Ticket, usize),
+    /// I hold this name: tell me whether anybody waits for it, now and from now on. The number comes back in each
+    /// answer.
+    WatchWaiters(Name, u64),
+    /// The answer to `WatchWaiters`: whether anybody waits at the sender or, if that is the coordinator, anywhere.
+    Waiters(Name, u64, bool),
+    /// Stop telling me who waits for this name.
+    UnwatchWaiters(Name),
+    /// The answer to `Subscribe` for a topic that the client is being told of already.
+    StillSubscribed(Name, Ticket),
 }
 
 /// One round of a ticket's asking whether its name is in use.

@@ -2,20 +2,23 @@
 //!
 //! The algorithm sees a node that asks for a name, enters and leaves. This layer queues the node's
 //! own waiters behind that one request (`table.rs`), stamps each grant with a fencing token (`tokens.rs`),
-//! handles try-locks and timeouts (`try_lock.rs`), shares what holders announce (`announcements.rs`), and
-//! rebuilds the algorithm's state after a fault (`recovery.rs`). A [`Ticket`] identifies one caller's wait
-//! and the hold that follows it.
+//! handles try-locks and timeouts (`try_lock.rs`), shares what holders announce (`announcements.rs` and
+//! `sync.rs`), tells them of waiters (`contention.rs`), and rebuilds the algorithm's state after a fault
+//! (`recovery.rs`). A [`Ticket`] identifies one caller's wait and the hold that follows it.
 //!
 //! Under a [coordinated](Algorithm::is_coordinated) algorithm the leader also keeps track of what each
 //! member and each client holds (`coordinator/`), so that it can free the names of one and go on serving
 //! the rest.
 
 mod announcements;
+mod arrivals;
+mod contention;
 mod coordinator;
 mod entry;
 mod idle;
 mod interface;
 mod recovery;
+mod sync;
 mod table;
 mod tokens;
 mod try_lock;
@@ -26,6 +29,7 @@ use std::collections::BTreeMap;
 use entente_core::{Context, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, View};
 
 use self::announcements::{Announcements, Observed, Retracted};
+use self::contention::Contention;
 use self::coordinator::Coordinator;
 use self::entry::Entry;
 pub use self::interface::{
@@ -34,6 +38,7 @@ pub use self::interface::{
 };
 use self::interface::{CACHE_SETTING, MAX_CLIENT_CACHE};
 use self::recovery::Recovery;
+use self::sync::Syncs;
 use self::table::Table;
 use crate::{Algorithm, Name};
 
@@ -67,6 +72,8 @@ pub struct Locks<A: Algorithm> {
     announcements: Announcements,
     retracted: Retracted,
     observed: Observed,
+    syncs: Syncs,
+    contention: Contention,
     recovery: Recovery<A::Message>,
     /// At the leader, under a coordinated algorithm.
     coordinator: Option<Coordinator>,
@@ -86,6 +93,8 @@ impl<A: Algorithm> Locks<A> {
             announcements: Announcements::default(),
             retracted: Retracted::default(),
             observed: Observed::new(),
+            syncs: Syncs::new(),
+            contention: Contention::default(),
             recovery: Recovery::default(),
             coordinator: None,
             bare: None,
@@ -148,9 +157,18 @@ impl<A: Algorithm> Locks<A> {
         self.announcements.get(name)
     }
 
+    /// What the holders of a [topic](Name::in_topic)'s keys announce, as far as this node has heard.
+    pub fn announcements<'a>(
+        &'a self,
+        topic: &'a Name,
+    ) -> impl Iterator<Item = (&'a Name, &'a Announcement)> {
+        self.announcements.in_topic(topic)
+    }
+
     /// Runs `work` on the entry of `name`. The entry is created if need be, and removed if it ends up idle.
     #[inline]
     fn with_entry(&mut self, name: &Name, work: impl FnOnce(&mut Table<A>, &mut Entry)) {
+        self.contention.touch(name);
         if let Some(entry) = self.entries.get_mut(name) {
             work(&mut self.table, entry);
             if entry.is_idle() {
@@ -162,6 +180,14 @@ impl<A: Algorithm> Locks<A> {
             if !entry.is_idle() {
                 self.entries.insert(name.clone(), entry);
             }
+        }
+    }
+
+    #[inline]
+    fn finish_step(&mut self, cx: &mut Cx<'_, A>) {
+        self.trim_cache(cx);
+        if self.contention.is_touched() {
+            self.tell_of_waiters(cx);
         }
     }
 
@@ -188,7 +214,8 @@ impl<A: Algorithm> Locks<A> {
         for (name, ticket) in waits {
             self.with_entry(&name, |table, entry| table.fail(&name, ticket, why, entry, cx));
         }
-        self.observed.values().flatten().for_each(|ticket| cx.emit(Event::Failed(*ticket, why)));
+        let tickets = self.observed.values().flatten().chain(self.syncs.keys());
+        tickets.for_each(|ticket| cx.emit(Event::Failed(*ticket, why)));
     }
 
     /// Handles a message while this node is running.
@@ -205,6 +232,9 @@ impl<A: Algorithm> Locks<A> {
             Message::InUse(query, load) => self.on_in_use(query, load, cx),
             Message::Announce(name, announcement) if self.retracted.covers(&name, announcement.token) => {}
             Message::Announce(name, announcement) if self.follows(&name, cx) => {
+                if !self.table.coordinated {
+                    self.table.observe_token(announcement.token);
+                }
                 self.announcements.announce(name, announcement, cx);
             }
             Message::Retract(name, token) => {
@@ -213,10 +243,25 @@ impl<A: Algorithm> Locks<A> {
                 }
                 self.announcements.retract(name, token, cx);
             }
-            Message::Subscribed(name, ticket, current) => self.on_subscribed(name, ticket, current, cx),
+            Message::Subscribed(name, ticket, current) => {
+                self.on_subscribed(&name, current, cx);
+                self.on_observed(&name, ticket, cx);
+            }
+            Message::StillSubscribed(name, ticket) => self.on_observed(&name, ticket, cx),
+            Message::Holders(some) if cx.id().is_client() => self.recovery.announcements.extend(some),
+            Message::Synced(ticket, place) => self.on_synced(from, ticket, place, cx),
+            Message::Waiters(name, round, any) => self.contention.on_waiters(from, name, round, any),
+            // The coordinator answers the rest, if there is one.
+            _ if self.table.coordinated => {}
+            Message::Sync(_, ticket) => cx.send(from, Message::Synced(ticket, 0)),
+            Message::WatchWaiters(name, round) => {
+                self.contention.watchers.insert(name.clone(), from, round);
+                self.contention.touch(&name);
+            }
+            Message::UnwatchWaiters(name) => self.contention.watchers.remove(&name, from),
             _ => {}
         }
-        self.trim_cache(cx);
+        self.finish_step(cx);
     }
 
     /// Under a coordinator, a node takes from others only the answers to its queries.
@@ -266,10 +311,13 @@ impl<A: Algorithm> Protocol for Locks<A> {
             Request::Release(name, ticket) => {
                 self.with_entry(&name, |table, entry| table.release(&name, ticket, entry, cx));
             }
+            Request::Announce(name, ticket, text) => self.set_announcement(name, ticket, text, cx),
             Request::Observe(name, ticket) => self.observe(name, ticket, cx),
+            Request::Sync(name, ticket) => self.sync(name, ticket, cx),
             Request::Unobserve(name, ticket) => self.unobserve(name, ticket, cx),
+            Request::WatchWaiters(name) => self.watch_waiters(name, cx),
         }
-        self.trim_cache(cx);
+        self.finish_step(cx);
     }
 
     fn on_message(&mut self, from: NodeId, message: Self::Message, cx: &mut Context<'_, Self>) {
@@ -289,7 +337,7 @@ impl<A: Algorithm> Protocol for Locks<A> {
             Timer::Recover => self.recover_slice(cx),
             Timer::Purge => self.coordinator.iter_mut().for_each(|it| it.purge_slice(&mut self.table, cx)),
         }
-        self.trim_cache(cx);
+        self.finish_step(cx);
     }
 
     /// Messages between a node and its coordinator were lost, so the node reports again.
@@ -326,7 +374,8 @@ impl<A: Algorithm> Service for Locks<A> {
             entry.holders.drain(..).for_each(|holder| self.table.end_hold(name, &holder));
             !entry.is_idle()
         });
-        self.announcements.replace(Announcements::default(), cx);
+        self.announcements.lapse(cx);
+        self.contention.lapse();
     }
 
     #[inline]

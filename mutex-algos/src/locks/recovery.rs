@@ -16,6 +16,7 @@ use std::time::Duration;
 use entente_core::NodeId;
 
 use super::announcements::Announcements;
+use super::contention::Watchers;
 use super::entry::Entry;
 use super::{Announcement, Cx, Held, Locks, Message, Ticket, Timer};
 use crate::{Algorithm, Name};
@@ -35,7 +36,8 @@ pub(super) struct Recovery<M> {
     reports: u64,
     /// Among peers: the members whose reports are not complete yet.
     awaited: BTreeSet<NodeId>,
-    announcements: Announcements,
+    /// The parts that have come of a longer list of announcements.
+    pub(super) announcements: Announcements,
     /// Among peers: messages that will be handled once every report is in.
     deferred: Vec<(NodeId, Message<M>)>,
     /// Once it runs again: the first name whose waiters are yet to be asked for.
@@ -78,6 +80,7 @@ impl<A: Algorithm> Locks<A> {
     pub(super) fn report(&mut self, cx: &mut Cx<'_, A>) {
         self.table.stop();
         self.recovery.abandon();
+        self.contention.watchers = Watchers::default();
         self.table.unreported = Some(Name::least());
         if self.table.coordinated {
             self.recovery.reports += 1;
@@ -90,13 +93,14 @@ impl<A: Algorithm> Locks<A> {
 
     /// Reports the next slice of names or, once this node runs again, asks for their waiters.
     pub(super) fn recover_slice(&mut self, cx: &mut Cx<'_, A>) {
-        let (Self { entries, table, recovery, .. }, mut holds) = (self, Vec::new());
+        let (Self { entries, table, recovery, contention, .. }, mut holds) = (self, Vec::new());
         let cursor = if table.running { &mut recovery.unasked } else { &mut table.unreported };
         let Some(first) = cursor.take().filter(|_| table.view.is_some()) else { return };
         let (mut rest, mut idle) = (entries.range_mut(first..), Vec::new());
         for (name, entry) in rest.by_ref().take(SLICE) {
             if table.running {
                 table.advance(name, entry, cx);
+                contention.ask(name, table, cx);
             } else {
                 entry.detach();
                 // This node ignores its coordinator for now, and so may miss that the name is wanted.
@@ -141,7 +145,7 @@ impl<A: Algorithm> Locks<A> {
                         let unused = &mut Entry::default();
                         table.call(&name, unused, cx, |algorithm, step| algorithm.restore(from, mode, step));
                     }
-                    recovery.announcements.0.extend(announcement.map(|announcement| (name, announcement)));
+                    recovery.announcements.extend(announcement.map(|announcement| (name, announcement)));
                 }
             }
             Message::Reported => drop(recovery.awaited.remove(&from)),
@@ -157,7 +161,7 @@ impl<A: Algorithm> Locks<A> {
         let is_current = |report| report == self.recovery.reports && self.table.unreported.is_none();
         match message {
             Message::Announcements(report, some) if is_current(report) => {
-                self.recovery.announcements.0.extend(some);
+                self.recovery.announcements.extend(some);
             }
             Message::Ready(report) if is_current(report) => self.run_again(cx),
             _ => {}
@@ -171,6 +175,10 @@ impl<A: Algorithm> Locks<A> {
         } else {
             self.announcements.replace(std::mem::take(&mut self.recovery.announcements), cx);
         }
+        std::mem::take(&mut self.table.announced_in_recovery)
+            .iter()
+            .for_each(|it| self.announce_again(it, cx));
+        self.sync_again(cx);
         for (name, mode) in std::mem::take(&mut self.table.released_in_recovery) {
             self.with_entry(&name, |table, entry| {
                 entry.wanted = table.coordinated && mode.is_exclusive();
@@ -179,7 +187,7 @@ impl<A: Algorithm> Locks<A> {
         }
         self.recovery.unasked = Some(Name::least());
         self.recover_slice(cx);
-        self.trim_cache(cx);
+        self.finish_step(cx);
         for (from, message) in std::mem::take(&mut self.recovery.deferred) {
             self.handle(from, message, cx);
         }

@@ -1,6 +1,6 @@
 //! Turns a node's many tickets for a name into one request at a time to the algorithm, and grants them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use entente_core::{LamportClock, NodeId, View};
 
@@ -35,6 +35,8 @@ pub(super) struct Table<A> {
     /// Holds that this node reported in the present view and released before recovery ended. The algorithm
     /// is told of those releases once it runs.
     pub(super) released_in_recovery: Vec<(Name, Mode)>,
+    /// The names whose announcements have changed since this node's report began. They are sent once it runs.
+    pub(super) announced_in_recovery: BTreeSet<Name>,
     /// Names that have been cached, oldest first. Some may have been used or given up since.
     pub(super) cached: VecDeque<Name>,
     pub(super) idle: IdleNames,
@@ -56,6 +58,7 @@ impl<A: Algorithm> Table<A> {
             usage: Usage::default(),
             unreported: None,
             released_in_recovery: Vec::new(),
+            announced_in_recovery: BTreeSet::new(),
             cached: VecDeque::new(),
             idle: IdleNames::default(),
             owned: BTreeMap::new(),
@@ -66,6 +69,7 @@ impl<A: Algorithm> Table<A> {
     pub(super) fn stop(&mut self) {
         self.running = false;
         self.released_in_recovery.clear();
+        self.announced_in_recovery.clear();
         self.usage.forget_withdrawals();
         self.cached.clear();
         self.idle = IdleNames::default();
@@ -76,6 +80,14 @@ impl<A: Algorithm> Table<A> {
         if let Some(view) = &self.view {
             cx.send(view.leader(), message);
         }
+    }
+
+    /// The nodes that between them know every wait and every announcement: the coordinator, or all the members.
+    pub(super) fn keepers(&self) -> impl Iterator<Item = NodeId> {
+        self.view.iter().flat_map(|view| {
+            let members = (!self.coordinated).then(|| view.ids());
+            self.coordinated.then(|| view.leader()).into_iter().chain(members.into_iter().flatten())
+        })
     }
 
     #[inline]
@@ -194,7 +206,8 @@ impl<A: Algorithm> Table<A> {
             let next =
                 entry.waiters.front().map(|waiter| Ask { mode: waiter.mode, priority: waiter.priority });
             if entry.spare {
-                let caching = self.config.cache > 0;
+                // The key of a topic is fetched each time, so that its token shows when its holder came.
+                let caching = self.config.cache > 0 && !name.is_in_topic();
                 if caching && next.is_none() && !entry.wanted {
                     if !std::mem::replace(&mut entry.in_cache_queue, true) {
                         self.cached.push_back(name.clone());

@@ -40,6 +40,16 @@ impl<A: Algorithm> Table<A> {
         }
     }
 
+    /// Takes note of the token in an announcement. Whoever announces later then has a higher one, for any name, so
+    /// tokens put the holders of a topic in the order in which they came.
+    pub(super) fn observe_token(&mut self, token: FencingToken) {
+        if self.coordinated {
+            self.observe_as_coordinator(token.get());
+        } else if self.view.as_ref().is_some_and(|view| view.epoch() == token.epoch()) {
+            self.clock.observe(token.get() & FencingToken::MAX_TIME);
+        }
+    }
+
     /// The token for a grant, unless this node may make none now.
     #[inline]
     pub(super) fn next_token(&mut self) -> Option<FencingToken> {

@@ -39,6 +39,16 @@ impl Usage {
         (self.tickets, self.bytes) = (self.tickets - 1, self.bytes - size(name, announcement));
     }
 
+    /// Counts a ticket's new announcement in place of its old one, unless a client has no room for it.
+    pub(super) fn replace(&mut self, node: NodeId, old: Option<&str>, new: &str) -> bool {
+        let bytes = self.bytes - old.map_or(0, str::len) + new.len();
+        let fits = !node.is_client() || bytes <= self.bytes || bytes + self.withdrawn.1 <= MAX_CLIENT_BYTES;
+        if fits {
+            self.bytes = bytes;
+        }
+        fits
+    }
+
     pub(super) fn begin_withdrawal(&mut self, name: &Name) {
         self.withdrawn = (self.withdrawn.0 + 1, self.withdrawn.1 + name.len());
     }

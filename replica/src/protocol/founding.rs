@@ -102,9 +102,9 @@ impl Founding {
                 || peers.get(voter).is_some_and(|it| !self.dissents(voter, &it.0) && !self.is_skewed(it))
         };
         let (ready, elapsed) = (voters.iter().filter(|voter| agrees(**voter)).count(), now - self.started);
-        let restored = || restore.as_ref().map(|restore| restore.state(elapsed, self.random));
         if ready == voters.len() && self.restore_minutes.is_none() {
-            self.restore_minutes = restored().and_then(|state| Some(state.data.origin?.minutes));
+            self.restore_minutes =
+                restore.as_ref().map(|restore| restore.origin(elapsed, self.random).minutes);
         }
 
         let as_first_voter = ready == voters.len() && voters.first() == Some(&me.node);
@@ -120,7 +120,8 @@ impl Founding {
         let identity = |&node: &NodeId| {
             if node == me.node { me } else { peers.identity_as_voter(node).unwrap_or(node.0.into()) }
         };
-        consensus.found(voters.iter().map(identity).collect(), restored());
+        let restored = restore.as_ref().map(|restore| restore.state(elapsed, self.random));
+        consensus.found(voters.iter().map(identity).collect(), restored);
         self.is_founded = true;
     }
 }

@@ -56,7 +56,7 @@ impl Running {
         Self {
             consensus,
             client: Client::new(tuning),
-            leader: Leader::default(),
+            leader: Leader::new(random),
             queueing: Queueing::default(),
             peers: Peers::new(tuning.failover),
             founding: Founding::new(plan, random, now),
@@ -80,6 +80,10 @@ impl Running {
             if self.resign_if_demoted(cx.now()) {
                 self.consensus.run(cx.now())?;
             }
+        }
+        if self.leader.has_more_to_expire(&self.consensus) {
+            self.leader.expire_keys(&self.consensus, cx.now());
+            self.consensus.run(cx.now())?;
         }
         self.client.flush(&self.consensus, cx);
         self.queueing.flush(&self.consensus, cx);
@@ -216,6 +220,7 @@ impl Running {
         }
         if self.consensus.term_as_leader().is_some() {
             self.resign_if_demoted(now);
+            self.leader.expire_keys(&self.consensus, now);
             self.reconfiguration.advance(&self.consensus, &self.peers, now);
         } else {
             self.reconfiguration.last_as_follower = now;

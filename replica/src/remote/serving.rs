@@ -44,7 +44,11 @@ fn may_submit(from: NodeId, command: &Command, data: &Data) -> bool {
         Command::Recall(_) => true,
         Command::Finish(id) | Command::Release(id) => is_own(id),
         Command::Enrol(member) | Command::Register { client: member, .. } => member.id == from,
-        Command::SetVoters(_) | Command::Renumber(_) | Command::SetQuota(_) => false,
+        Command::SetVoters(_)
+        | Command::Renumber(_)
+        | Command::SetQuota(_)
+        | Command::Reading(_)
+        | Command::Expire(_) => false,
     }
 }
 

@@ -65,6 +65,7 @@ impl State {
                 own * (1 + (prepared.size() + reservations.size()) / 16)
             }
             Command::Decide { id, .. } => prepared.get(id).map_or(0, |it| it.writes.len()),
+            Command::Expire(limit) => *limit as usize * (4 + (prepared.size() + reservations.size()) / 16),
             _ => 0,
         }
     }
@@ -84,7 +85,7 @@ impl State {
                 earlier.map_or(Ok(()), Err)?;
                 data.validate(*attempt, footprint)?;
                 data.outcomes.record(attempt.id, Verdict::Done, data.clock);
-                self.write(&footprint.writes);
+                self.write(&footprint.writes, false);
             }
             Command::Prepare(attempt, footprint) => {
                 data.verdict(attempt.id).map_or(Ok(()), Err)?;
@@ -102,7 +103,7 @@ impl State {
                 }
                 data.outcomes.record(*id, Verdict::Done, data.clock);
                 note.iter().for_each(|note| data.outcomes.unfinished.insert_mut(*id, note.clone()));
-                prepared.iter().for_each(|prepared| self.write(&prepared.writes));
+                prepared.iter().for_each(|prepared| self.write(&prepared.writes, false));
             }
             Command::Recall(id) => {
                 data.verdict(*id).map_or(Ok(()), Err)?;
@@ -113,6 +114,11 @@ impl State {
             }
             Command::Add(add) => return self.add(add).and_then(|sum| Err(Verdict::Sum(sum))),
             Command::SetQuota(quota) => data.quota = Some(*quota),
+            Command::Reading(reading) => data.on_reading(*reading),
+            Command::Expire(limit) => {
+                let deletions = Arc::new(data.expired(*limit as usize));
+                self.write(&deletions, false);
+            }
             Command::Enrol(coordinator) => data.outcomes.enrol(*coordinator),
             Command::Register { client, turn } => data.outcomes.register(*client, *turn),
             Command::Release(age) => drop(data.reservations.remove_mut(age)),
@@ -144,23 +150,25 @@ impl State {
         let (sum, _) = added.map_err(|why| data.refuse(id, Verdict::NoSum(why)))?;
         data.outcomes.record(id, Verdict::Done, data.clock);
         data.outcomes.keep_sum(id, sum, *oldest_unanswered);
-        self.write(&writes);
+        self.write(&writes, true);
         Ok(sum)
     }
 
-    /// Makes the next revision, unless `writes` is empty.
-    fn write(&mut self, writes: &Arc<WriteSet>) {
+    /// Makes the next revision, unless `writes` changes no row of a table. A key that it sets loses its deadline,
+    /// unless it `keeps` those.
+    fn write(&mut self, writes: &Arc<WriteSet>, keeps: bool) {
+        let writes = self.data.apply_expiries(writes, keeps);
         if writes.is_empty() {
             return;
         }
         let Data { revision, rows, .. } = &mut self.data;
         *revision += 1;
-        for (key, value) in &**writes {
+        for (key, value) in &*writes {
             match value {
                 Some(value) => rows.insert(key.clone(), Row { revision: *revision, value: value.clone() }),
                 None => rows.remove(key),
             }
         }
-        self.history.push(writes.clone());
+        self.history.push(writes);
     }
 }

@@ -10,6 +10,7 @@ use entente_txn::{Attempt, Conflict, TransactionId};
 use serde::{Deserialize, Serialize};
 
 use super::counters::Width;
+use super::expiry::Reading;
 
 /// One entry of the log: the commands that one node sent to the leader in one batch.
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,6 +57,10 @@ pub(crate) enum Command {
     Add(Add),
     /// Sets the size past which later commands may not make the data grow.
     SetQuota(u64),
+    /// Moves the expiry clock on.
+    Reading(Reading),
+    /// Deletes up to this many keys whose time is up, as one revision.
+    Expire(u32),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -136,6 +141,11 @@ pub(crate) fn first_in<'a>(writes: &'a WriteSet, span: &Span) -> Option<&'a Key>
 }
 
 impl Reads {
+    /// Whether `key` was read, or lies in a range that was.
+    pub(crate) fn has(&self, key: &Key) -> bool {
+        self.keys.contains_key(key) || self.spans.iter().any(|(span, _)| span.contains(key))
+    }
+
     /// A key of `writes` that was read, or that lies in a range that was.
     pub(crate) fn overwritten_by<'a>(&self, writes: &'a WriteSet) -> Option<&'a Key> {
         let key = writes.keys().find(|key| self.keys.contains_key(key));

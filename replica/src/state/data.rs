@@ -9,6 +9,7 @@ use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 
 use super::command::{Footprint, Reads, Roster, Verdict};
+use super::expiry::Expiries;
 use super::origin::Origin;
 use super::outcomes::Outcomes;
 use super::rows::Rows;
@@ -35,6 +36,7 @@ pub(crate) struct Data {
     /// How the store was restored, or `None` if it began empty.
     pub(crate) origin: Option<Origin>,
     pub(crate) rows: Rows,
+    pub(super) expiries: Expiries,
     /// The size past which the rows may not grow. A log of an earlier format has none until a leader sets it.
     pub(crate) quota: Option<u64>,
     /// The transactions that are prepared and not yet decided.
@@ -121,6 +123,12 @@ impl Data {
         }
         let size = self.rows.size() + all().map(growth).sum::<u64>();
         if size > quota { Err(Verdict::OverQuota { size, quota }) } else { Ok(()) }
+    }
+
+    /// Whether a prepared transaction has read or written `key`, or a starving one has reserved it.
+    pub(super) fn is_needed(&self, key: &Key) -> bool {
+        self.prepared.values().any(|it| it.writes.contains_key(key) || it.reads.has(key))
+            || self.reservations.values().any(|it| it.until > self.clock && it.reads.has(key))
     }
 
     pub(super) fn drop_ended_reservations(&mut self) {

@@ -11,6 +11,7 @@ mod clients;
 mod command;
 mod counters;
 mod data;
+mod expiry;
 mod history;
 mod origin;
 mod outcomes;
@@ -25,6 +26,7 @@ pub use self::counters::Counter;
 #[cfg(test)]
 pub(crate) use self::counters::Width;
 pub(crate) use self::data::{Data, Standing, reservation_length};
+pub(crate) use self::expiry::{Reading, expiry_of, is_of_expiry, keeping_expiries};
 pub(crate) use self::origin::{Origin, minute_of};
 pub(crate) use self::pieces::{Piece, chunks};
 pub(crate) use self::rows::{Row, Rows};

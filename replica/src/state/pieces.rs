@@ -73,7 +73,10 @@ impl Extend<Piece> for State {
                 Piece::Head { revision, clock, roster } => {
                     (data.revision, data.clock, data.roster) = (revision, clock, roster);
                 }
-                Piece::Row(key, row) => data.rows.insert(key, row),
+                Piece::Row(key, row) => {
+                    data.expiries.load(&key, &row);
+                    data.rows.insert(key, row);
+                }
                 Piece::Prepared(id, held) => data.prepared.insert_mut(id, held),
                 Piece::Reservation(age, it) => data.reservations.insert_mut(age, it),
                 Piece::Page(member, number, page) => data.outcomes.pages.insert_mut((member, number), page),

@@ -16,7 +16,8 @@ use crate::Backup;
 use crate::internal::with_token_floor;
 use crate::raft::{Record, Recovery};
 use crate::state::{
-    Add, Command, Data, Footprint, Proposal, Reads, Roster, Row, State, Verdict, Width, chunks,
+    Add, Command, Data, Footprint, Proposal, Reading, Reads, Roster, Row, State, Verdict, Width, chunks,
+    expiry_of,
 };
 
 fn encode(value: &impl serde::Serialize) -> Vec<u8> {
@@ -46,7 +47,13 @@ fn transaction() -> impl Strategy<Value = (Attempt, Arc<Footprint>)> {
     let span = (key(), key()).prop_map(|(a, b)| a.clone().min(b.clone())..a.max(b));
     let reads = (0..10_u64, btree_map(key(), any::<bool>(), 0..2), vec((span, 0..2_u64), 0..2))
         .prop_map(|(revision, keys, spans)| Reads { revision, keys, spans });
-    let writes = btree_map(key(), option::weighted(0.8, bytes()), 0..4);
+    let writes = btree_map(key(), (option::weighted(0.8, bytes()), option::weighted(0.3, 1..300_u64)), 0..4);
+    let writes = writes.prop_map(|writes| {
+        let expiries = writes.iter().filter_map(|(key, (_, millis))| Some(expiry_of(key, (*millis)?)));
+        BTreeMap::from_iter(
+            writes.iter().map(|(key, (value, _))| (key.clone(), value.clone())).chain(expiries),
+        )
+    });
     (
         attempt,
         (reads, writes).prop_map(|(reads, writes)| Arc::new(Footprint { reads, writes: writes.into() })),
@@ -80,14 +87,19 @@ fn command() -> impl Strategy<Value = Command> {
         1 => any::<u64>().prop_map(Command::Renumber),
         4 => add().prop_map(Command::Add),
         1 => (0..2000_u64).prop_map(Command::SetQuota),
+        2 => (0..3_u32).prop_map(Command::Expire),
     ]
 }
 
 /// Some come so late that earlier outcomes are forgotten.
 fn proposals() -> impl Strategy<Value = Vec<Proposal>> {
     let elapsed = prop_oneof![4 => 0..200_u64, 1 => 0..700_000_u64];
-    let proposal = (elapsed, vec(command().prop_map(Arc::new), 1..4));
-    vec(proposal.prop_map(|(elapsed, commands)| Proposal { elapsed, commands }), 0..16)
+    let reading =
+        (0..2_u64, 0..1000_u64).prop_map(|(term, millis)| Command::Reading(Reading { term, run: 0, millis }));
+    let proposal = (elapsed, reading, vec(command(), 1..4)).prop_map(|(elapsed, reading, commands)| {
+        Proposal { elapsed, commands: [reading].into_iter().chain(commands).map(Arc::new).collect() }
+    });
+    vec(proposal, 0..16)
 }
 
 /// Applies proposals as a node would that sweeps `slice` pages in each step.

@@ -22,6 +22,8 @@ use crate::state::{Add, Command, Data, Roster, Verdict, Width};
 use crate::transaction::Mode;
 use crate::{Backup, Replica, Transaction};
 
+const HOUR: Duration = Duration::from_secs(3600);
+
 fn id(time: u64) -> TransactionId {
     TransactionId { time, origin: Member { id: NodeId(2), incarnation: Incarnation(0xAB) } }
 }
@@ -56,6 +58,11 @@ fn issue_every_command(replica: &Replica, first: u64) {
     submit(Command::Renumber(7));
     let (attempt, key) = (Attempt::new(id(first + 6)), Key::new("counts", b"").unwrap());
     submit(Command::Add(Add { attempt, key, delta: -3, width: Width::I64, oldest_unanswered: 0 }));
+    let expiring = replica.transact(|txn| {
+        txn.put("expiring", first.to_string(), "v")?;
+        txn.expire("expiring", first.to_string(), HOUR)
+    });
+    assert!(expiring.unwrap() && submit(Command::Expire(1)) == Verdict::Done);
     submit(Command::SetVoters(Roster { version: first, voters: [NodeId(1)].into() }));
 }
 
@@ -64,7 +71,7 @@ fn issue_every_command(replica: &Replica, first: u64) {
 #[test]
 #[ignore = "it is for a new version of the formats"]
 fn write_the_samples() {
-    let (mut eager, storage) = (patient(), || FileStorage::open(sample("v4/data")).unwrap());
+    let (mut eager, storage) = (patient(), || FileStorage::open(sample("v5/data")).unwrap());
     eager.tuning.compact_at = 0;
     let empty = alone(patient(), MemoryStorage::new()).unwrap().backup().unwrap();
     let start_of_2030 = SystemTime::UNIX_EPOCH + Duration::from_secs(1_893_456_000);
@@ -72,7 +79,9 @@ fn write_the_samples() {
     let replica = alone(eager, storage()).unwrap();
     std::thread::sleep(Duration::from_secs(2));
     replica.close();
-    issue_every_command(&alone(patient(), storage()).unwrap(), 20);
+    let replica = alone(patient(), storage()).unwrap();
+    issue_every_command(&replica, 20);
+    replica.backup().unwrap().save(sample("v5/backup")).unwrap();
 }
 
 fn committed_rows() -> Vec<(Vec<u8>, Vec<u8>)> {
@@ -88,6 +97,21 @@ fn the_sample_logs_open() {
     assert!(outcomes.turn() == 2 && [10, 20].iter().all(|number| outcomes.is_enrolled(client(*number))));
     let data = check_sample("v4/data");
     assert_eq!([16, 26].map(|time| data.outcomes.sum_of(id(time))), [Some(-3), Some(-6)]);
+    assert_deadlines(&check_sample("v5/data"));
+}
+
+/// Two keys are to expire in about an hour.
+fn assert_deadlines(data: &Data) {
+    assert!(data.next_expiry().is_some_and(|(left, _)| (HOUR / 2..2 * HOUR).contains(&left)));
+    let deadlines = Key::marked(0xFE, None).next()..Key::everything().end;
+    assert_eq!(data.rows.summarize(&deadlines).count, 2);
+}
+
+#[test]
+fn the_sample_backup_with_deadlines_opens() {
+    let mut data = Data::default();
+    data.restore_rows(Backup::open(sample("v5/backup")).unwrap().rows);
+    assert_deadlines(&data);
 }
 
 fn check_sample(sample: &str) -> Data {

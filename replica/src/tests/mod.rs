@@ -4,6 +4,7 @@ mod api;
 mod bounds;
 mod branches;
 mod codecs;
+mod expiry;
 mod formats;
 mod gateway;
 mod members;

@@ -95,3 +95,28 @@ fn an_observer_that_was_refused_keeps_no_session_open_and_no_old_news() {
         Ok(())
     });
 }
+
+#[test]
+fn a_leader_whose_session_was_full_when_it_first_asked_learns_that_it_is_outranked() {
+    cluster(1).clients(1).check(1, async |cluster| {
+        let client = client(&cluster).await;
+        let (asking, waiting) =
+            (client.election("a").campaign_async("").await?, client.election("b").campaign_async("").await?);
+        let mut observers = Vec::new();
+        for (name, count) in [("n".repeat(1024), MAX_CLIENT_BYTES / 1024), ("n".into(), 1024)] {
+            observers.extend((0..count).map(|_| client.election(&name).observe().unwrap()));
+        }
+        let mut outranked = pin!(waiting.outranked_async());
+        let _rivals = ["a", "b"]
+            .map(|name| cluster.spawn_outside(cluster.node(1).election(name).priority(1).campaign_async("")));
+        demand!(!asking.is_outranked() && timeout(LEASE, &mut outranked).await.is_err(), "there was room");
+        demand!(!asking.is_outranked(), "there was room");
+
+        drop(observers);
+        _ = asking.is_outranked();
+        timeout(2 * LEASE, outranked).await?;
+        sleep(LEASE).await;
+        demand!(asking.is_outranked() && waiting.is_valid(), "it never learned");
+        Ok(())
+    });
+}

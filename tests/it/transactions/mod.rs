@@ -173,7 +173,7 @@ fn a_users_error_or_a_constraint_on_one_node_aborts_on_all() {
     let cluster =
         cluster(|it| it.store(|store| store.constraint("is closed", "closed", |_| Err("no entry".into()))));
     let attempt = |table, end: fn() -> Result<(), Mine>| {
-        cluster[0].transact(|txn| {
+        cluster[0].try_transact(|txn| {
             txn.on(2).put("t", "k", "v").and_then(|()| txn.on(3).put(table, "k", "v"))?;
             end()
         })

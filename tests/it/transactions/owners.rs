@@ -35,7 +35,7 @@ fn deadlock_of(outcome: Result<(), Error>) -> Option<Deadlock> {
 fn cross([keyed, locked]: [&Owner; 2], [before_lock, before_key]: [&(dyn Fn() + Sync); 2]) -> Deadlock {
     let (both_hold, tries) = (Barrier::new(2), [(); 2].map(|()| AtomicU32::new(0)));
     let key_then_lock = || {
-        keyed.transact(|txn| {
+        keyed.try_transact(|txn| {
             txn.on(PLACE).put("t", "key", "keyed")?;
             // A write stays with its coordinator until the next read.
             txn.on(PLACE).get("t", "other")?;
@@ -50,7 +50,7 @@ fn cross([keyed, locked]: [&Owner; 2], [before_lock, before_key]: [&(dyn Fn() + 
         let _guard = locked.lock("lock")?;
         both_hold.wait();
         before_key();
-        locked.transact(|txn| {
+        locked.try_transact(|txn| {
             tries[1].fetch_add(1, SeqCst);
             Ok(txn.on(PLACE).get_for_update("t", "key").map(drop)?)
         })
@@ -139,7 +139,7 @@ fn under_a_policy_that_never_waits_a_retry_does_not_spin_while_it_keeps_the_lock
         holder.on(PLACE).get_for_update("t", "key").unwrap();
         let ends = thread::scope(|scope| {
             let key_then_lock = scope.spawn(|| (keyed.lock("lock").map(drop), drop(holder)).0);
-            let lock_then_key = locked.transact(|txn| {
+            let lock_then_key = locked.try_transact(|txn| {
                 tries.fetch_add(1, SeqCst);
                 Ok(txn.on(PLACE).get_for_update("t", "key").map(drop)?)
             });
@@ -165,10 +165,10 @@ fn an_owner_that_waits_for_a_lock_with_a_key_that_the_holder_does_not_want_is_no
         });
         held.recv().unwrap();
         // A bystander queues behind the key, while the lock's holder works elsewhere.
-        scope.spawn(|| cluster[1].transact(|txn| txn.on(PLACE).get_for_update("t", "key")).unwrap());
+        scope.spawn(|| cluster[1].try_transact(|txn| txn.on(PLACE).get_for_update("t", "key")).unwrap());
         waits_for_the_lock(&cluster[0]);
         waits_for_the_key(&cluster);
-        (0..50).for_each(|_| locked.transact(|txn| txn.on(PLACE).put("t", "other", "")).unwrap());
+        (0..50).for_each(|_| locked.try_transact(|txn| txn.on(PLACE).put("t", "other", "")).unwrap());
         drop(guard);
     });
 }
@@ -184,9 +184,9 @@ fn a_distributed_transaction_inside_another_gets_an_error_where_it_would_hang() 
         let inner_reads = |txn: &mut entente::Transaction| txn.on(place).get("t", "key").map(drop);
         let inner_writes = |txn: &mut entente::Transaction| txn.on(place).put("t", "key", "inner");
         for inner in [&inner_reads as &dyn Fn(&mut _) -> _, &inner_writes] {
-            let outcome = cluster[0].transact(|outer| {
+            let outcome = cluster[0].try_transact(|outer| {
                 outer.on(place).get_for_update("t", "key")?;
-                Ok(node.transact(inner)?)
+                Ok(node.try_transact(inner)?)
             });
             let report = deadlock_of(outcome).unwrap().to_string();
             assert!(report.contains("a transaction that was begun inside it"), "{report}");
@@ -202,8 +202,8 @@ fn a_transaction_inside_that_of_an_owner_has_that_owner_too() {
     holder.on(PLACE).get_for_update("t", "key").unwrap();
     thread::scope(|scope| {
         scope.spawn(|| (keyed.lock("lock").map(drop), drop(holder)));
-        let inner = || cluster[1].transact(|txn| txn.on(PLACE).get("t", "key").map(drop));
-        assert_eq!(deadlock_of(locked.transact(|_| Ok(inner()?))).unwrap().victim(), "locked");
+        let inner = || cluster[1].try_transact(|txn| txn.on(PLACE).get("t", "key").map(drop));
+        assert_eq!(deadlock_of(locked.try_transact(|_| Ok(inner()?))).unwrap().victim(), "locked");
         drop(guard);
     });
 }

@@ -47,8 +47,8 @@ impl CoordinatorControl {
         self.0.attempts(Some(owner.clone()))(None).by_hand()
     }
 
-    /// [`Coordinator::transact`], for an owner of cluster locks.
-    pub fn transact<T, E: From<Error>>(
+    /// [`Coordinator::try_transact`], for an owner of cluster locks.
+    pub fn try_transact<T, E: From<Error>>(
         &self,
         owner: &OwnerHandle,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
@@ -56,8 +56,8 @@ impl CoordinatorControl {
         self.0.store().retries().run_blocking(self.0.attempts(Some(owner.clone())), body)
     }
 
-    /// [`Coordinator::transact_async`], for an owner of cluster locks.
-    pub async fn transact_async<T, E: From<Error>>(
+    /// [`Coordinator::try_transact_async`], for an owner of cluster locks.
+    pub async fn try_transact_async<T, E: From<Error>>(
         &self,
         owner: &OwnerHandle,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,

@@ -76,9 +76,14 @@ impl Coordinator {
     /// Runs `body` in a transaction and commits it. After a conflict, such as a deadlock among keys, it pauses and runs `body`
     /// again, at the same age. It repeats nothing else, and so never what may have committed.
     ///
-    /// If `body` returns an error of its own, the transaction aborts and the error is returned. Under
+    /// If `body` returns an error, the transaction aborts and the error is returned. Under
     /// optimistic control, reads at different nodes are known to agree only once they have committed.
-    pub fn transact<T, E: From<Error>>(
+    pub fn transact<T>(&self, body: impl FnMut(&mut Transaction) -> Result<T, Error>) -> Result<T, Error> {
+        self.try_transact(body)
+    }
+
+    /// [`transact`](Self::transact) for a `body` with an error type of your own.
+    pub fn try_transact<T, E: From<Error>>(
         &self,
         body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
@@ -88,7 +93,15 @@ impl Coordinator {
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
     ///
     /// Each try runs a clone of `body`, so it may borrow, but not mutably. That lets the future be `Send`.
-    pub async fn transact_async<T, E: From<Error>>(
+    pub async fn transact_async<T>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, Error> + Clone,
+    ) -> Result<T, Error> {
+        self.try_transact_async(body).await
+    }
+
+    /// [`try_transact`](Self::try_transact) as a future, like [`transact_async`](Self::transact_async).
+    pub async fn try_transact_async<T, E: From<Error>>(
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {

@@ -1,6 +1,6 @@
 //! What coordinators and participants say to each other. The order of variants and fields is the wire format.
 
-use entente_core::NodeId;
+use entente_core::{FencingToken, NodeId};
 use serde::{Deserialize, Serialize};
 
 use super::{Nesting, Outcome, Site};
@@ -71,6 +71,7 @@ pub(super) enum Operation {
     Write(Key, Option<Bytes>),
     Scan(String, Box<KeyRange>),
     Nest(Nesting),
+    Fence(String, FencingToken),
 }
 
 /// What a branch does after its steps.
@@ -111,6 +112,7 @@ pub(super) enum Failure {
     Closed,
     Deadlock(Deadlock),
     QuotaExceeded { size: u64, quota: u64 },
+    Fenced { name: String, token: FencingToken },
 }
 
 impl Failure {
@@ -134,9 +136,10 @@ impl Reply {
             Error::Conflict(conflict) => Failure::Conflict(conflict),
             Error::Deadlock(cycle) => Failure::Deadlock(cycle),
             Error::QuotaExceeded { size, quota } => Failure::QuotaExceeded { size, quota },
+            Error::Fenced { name, token } => Failure::Fenced { name, token },
             Error::TimedOut => Failure::TimedOut,
             Error::Violated { constraint, reason } => Failure::Violated { constraint, reason },
-            Error::TooLarge { .. } | Error::Invalid(_) | Error::Encoding { .. } => {
+            Error::TooLarge { .. } | Error::Invalid(_) | Error::Encoding { .. } | Error::Other(_) => {
                 Failure::Invalid(error.to_string())
             }
             Error::Unavailable(_) | Error::Storage(_) | Error::Closed => {
@@ -157,6 +160,7 @@ impl From<Failure> for Error {
             Failure::Closed => Self::Closed,
             Failure::Deadlock(cycle) => Self::Deadlock(cycle),
             Failure::QuotaExceeded { size, quota } => Self::QuotaExceeded { size, quota },
+            Failure::Fenced { name, token } => Self::Fenced { name, token },
         }
     }
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use entente_core::NodeId;
 use entente_core::wait::Answer;
+use entente_core::{FencingToken, NodeId};
 
 use super::message::{Failure, Operation, Reply, sendable};
 use super::participant::Nesting;
@@ -17,6 +17,7 @@ use super::protocol::{Request, SiteWork};
 use super::service::Service;
 use super::waiting_call::WaitingCall;
 use crate::error::Polled;
+use crate::kv::fence::fence_key;
 use crate::kv::key::Key;
 use crate::kv::operations::PollOperations;
 use crate::store::branches::StoreSteps;
@@ -251,6 +252,19 @@ impl PollOperations for On<'_> {
                 _ => return Poll::Ready(Ok(rows)),
             }
         }
+    }
+
+    /// It counts as a write that no nested transaction undoes, since the store may have to raise its token.
+    fn poll_fence(&mut self, _: &mut Context<'_>, name: &str, token: FencingToken) -> Polled<()> {
+        self.txn.check()?;
+        let (size, branch) = (fence_key(name)?.len(), &mut self.txn.branches[self.at]);
+        branch.wrote = Some(0);
+        branch.push(Operation::Fence(name.into(), token), size);
+        Poll::Ready(Ok(()))
+    }
+
+    fn end_with(&mut self, error: Error) {
+        self.txn.failure.get_or_insert(error);
     }
 
     fn cancel(&mut self) {

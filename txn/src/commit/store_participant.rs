@@ -277,6 +277,7 @@ fn poll_step(branch: &mut Branch, cx: &mut Context<'_>, step: &Operation) -> Pol
         Operation::Write(key, value) => {
             ready!(branch.poll_write(cx, table(key)?, key.own(), value.as_deref()))
         }
+        Operation::Fence(name, token) => ready!(branch.poll_fence(cx, name, *token)),
         Operation::Nest(Nesting::Begin) => branch.begin_nested(),
         Operation::Nest(Nesting::Commit) => branch.commit_nested(),
         Operation::Nest(Nesting::Abort) => branch.abort_nested(),

@@ -42,6 +42,22 @@ impl Key {
         Self(Bytes::join([]))..Self(Bytes::join([&[0xFF]]))
     }
 
+    /// A key that is in no table: `mark`, which must be a byte that UTF-8 never uses, and then `key` if there is one.
+    pub fn marked(mark: u8, key: Option<&Self>) -> Self {
+        Self(Bytes::join([&[mark], key.map_or(&[], |key| &key.0)]))
+    }
+
+    /// Whether it was [marked](Self::marked) with `mark`.
+    #[inline]
+    pub fn has_mark(&self, mark: u8) -> bool {
+        self.0.first() == Some(&mark)
+    }
+
+    /// The key that was [marked](Self::marked), if there was one.
+    pub fn unmarked(&self) -> Option<Self> {
+        self.0.get(1..).filter(|key| !key.is_empty()).map(|key| Self(key.into()))
+    }
+
     #[inline]
     fn split(&self) -> (&[u8], &[u8]) {
         match self.0.iter().position(|&byte| byte == 0) {

@@ -3,8 +3,10 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 
+use entente_core::FencingToken;
+
 use crate::kv::enclosing::blocking;
-use crate::{Error, KeyRange};
+use crate::{Error, Fence, KeyRange};
 
 /// Keys and values, in the order of the keys.
 pub type Rows = Vec<(Vec<u8>, Vec<u8>)>;
@@ -33,6 +35,17 @@ pub trait PollOperations {
     /// Polls a read of a range.
     fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange)
     -> Poll<Result<Rows, Error>>;
+
+    /// Polls making the commit conditional on a token for a name.
+    fn poll_fence(
+        &mut self,
+        cx: &mut Context<'_>,
+        name: &str,
+        token: FencingToken,
+    ) -> Poll<Result<(), Error>>;
+
+    /// Ends the transaction with `error`, unless it has ended already.
+    fn end_with(&mut self, error: Error);
 
     /// Gives up the operation that is pending, if any.
     fn cancel(&mut self);
@@ -83,6 +96,15 @@ pub trait Operations: PollOperations {
         blocking(self.scan_async(table, range))
     }
 
+    /// Makes the commit conditional on `guard`. It is refused with [`Error::Fenced`] if the guard is lost now, or if
+    /// a transaction under a higher token of the same name has committed on this store by then.
+    ///
+    /// It holds for the whole transaction, even if it is called in a nested one that aborts. The guard must be
+    /// exclusive, and the transaction one that may write. Any error from it ends the transaction.
+    fn fence(&mut self, guard: &impl Fence) -> Result<(), Error> {
+        blocking(self.fence_async(guard))
+    }
+
     /// [`get`](Self::get) as a future.
     fn get_async(
         &mut self,
@@ -128,6 +150,19 @@ pub trait Operations: PollOperations {
     ) -> impl Future<Output = Result<Rows, Error>> {
         let range = range.into();
         run(self, move |txn, cx| txn.poll_scan(cx, table, &range))
+    }
+
+    /// [`fence`](Self::fence) as a future.
+    fn fence_async(&mut self, guard: &impl Fence) -> impl Future<Output = Result<(), Error>> {
+        let fence = guard.name_and_token();
+        run(self, move |txn, cx| {
+            let fenced = match &fence {
+                Ok((name, token)) => txn.poll_fence(cx, name, *token),
+                Err(error) => Poll::Ready(Err(error.clone())),
+            };
+            // Otherwise a caller that overlooks the error would commit with no fence.
+            fenced.map(|fenced| fenced.inspect_err(|error| txn.end_with(error.clone())))
+        })
     }
 }
 

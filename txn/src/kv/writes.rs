@@ -44,6 +44,12 @@ impl Writes {
         }
     }
 
+    /// Sets a key, whatever becomes of the nested transactions that are open.
+    pub fn write_in_root(&mut self, key: Key, value: Option<Bytes>) {
+        self.children.iter_mut().for_each(|child| drop(child.remove(&key)));
+        self.replace(&key, Some(value));
+    }
+
     fn replace(&mut self, key: &Key, write: Option<Option<Bytes>>) -> Option<Option<Bytes>> {
         self.size += write.as_ref().map_or(0, |value| size_of(key, value));
         let before = match write {

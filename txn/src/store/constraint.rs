@@ -2,6 +2,8 @@
 
 use std::task::{Context, Poll, Waker};
 
+use entente_core::FencingToken;
+
 use crate::error::Polled;
 use crate::kv::key::{Key, Span};
 use crate::kv::operations::PollOperations;
@@ -77,6 +79,14 @@ impl PollOperations for Check<'_> {
 
     fn poll_scan(&mut self, _: &mut Context<'_>, table: &str, range: &KeyRange) -> Polled<Rows> {
         Poll::Ready(self.at_once(|branch, cx| branch.poll_scan(cx, table, range)))
+    }
+
+    fn poll_fence(&mut self, _: &mut Context<'_>, _: &str, _: FencingToken) -> Polled<()> {
+        Poll::Ready(Err(Error::invalid("a constraint can't set a fence")))
+    }
+
+    fn end_with(&mut self, error: Error) {
+        self.branch.end_with(error);
     }
 
     fn cancel(&mut self) {}

@@ -113,9 +113,14 @@ impl Store {
     /// Runs `body` in a transaction and commits it. After a conflict it pauses and runs `body` again,
     /// at the same age, so that a long transaction finishes among short ones.
     ///
-    /// If `body` returns an error of its own, the transaction aborts and the error is returned. What
+    /// If `body` returns an error, the transaction aborts and the error is returned. What
     /// `body` read was a consistent and durable state even then.
-    pub fn transact<T, E: From<Error>>(
+    pub fn transact<T>(&self, body: impl FnMut(&mut Transaction) -> Result<T, Error>) -> Result<T, Error> {
+        self.try_transact(body)
+    }
+
+    /// [`transact`](Self::transact) for a `body` with an error type of your own.
+    pub fn try_transact<T, E: From<Error>>(
         &self,
         mut body: impl FnMut(&mut Transaction) -> Result<T, E>,
     ) -> Result<T, E> {
@@ -146,7 +151,15 @@ impl Store {
     /// [`transact`](Self::transact) as a future. Dropping it aborts, unless the commit has begun.
     ///
     /// Each try runs a clone of `body`, so it may borrow, but not mutably. That lets the future be `Send`.
-    pub async fn transact_async<T, E: From<Error>>(
+    pub async fn transact_async<T>(
+        &self,
+        body: impl AsyncFnOnce(&mut Transaction) -> Result<T, Error> + Clone,
+    ) -> Result<T, Error> {
+        self.try_transact_async(body).await
+    }
+
+    /// [`try_transact`](Self::try_transact) as a future, like [`transact_async`](Self::transact_async).
+    pub async fn try_transact_async<T, E: From<Error>>(
         &self,
         body: impl AsyncFnOnce(&mut Transaction) -> Result<T, E> + Clone,
     ) -> Result<T, E> {

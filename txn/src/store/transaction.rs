@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use entente_core::FencingToken;
 use entente_core::internal::measure::Stopwatch;
 use entente_core::runtime::TaskKind;
 
@@ -182,6 +183,14 @@ impl PollOperations for Transaction {
 
     fn poll_scan(&mut self, cx: &mut Context<'_>, table: &str, range: &KeyRange) -> Polled<Rows> {
         self.timed(cx, |branch, cx| branch.poll_scan(cx, table, range))
+    }
+
+    fn poll_fence(&mut self, cx: &mut Context<'_>, name: &str, token: FencingToken) -> Polled<()> {
+        self.timed(cx, |branch, cx| branch.poll_fence(cx, name, token))
+    }
+
+    fn end_with(&mut self, error: Error) {
+        self.branch.end_with(error);
     }
 
     fn cancel(&mut self) {

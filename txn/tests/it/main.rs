@@ -8,6 +8,7 @@ mod calls;
 mod coordinator;
 mod crashes;
 mod enclosing;
+mod fences;
 mod format;
 mod histories;
 mod hot_keys;

@@ -100,7 +100,7 @@ fn a_transaction_that_keeps_losing_is_given_way_to() {
 #[test]
 fn the_users_error_aborts_without_a_retry_and_retries_can_be_limited() {
     let (store, mut tries) = (builder(Concurrency::Optimistic).retry_limit(2).in_memory(), 0);
-    let own = store.transact(|txn| -> Result<(), Box<dyn std::error::Error>> {
+    let own = store.try_transact(|txn| -> Result<(), Box<dyn std::error::Error>> {
         txn.put("t", "x", "1")?;
         Err("no funds".into())
     });

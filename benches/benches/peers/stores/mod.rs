@@ -45,7 +45,7 @@ impl Ours {
 
 impl Bank for Ours {
     fn transfer(&self, from: u32, to: u32) -> Result<()> {
-        self.0.transact(|txn| {
+        self.0.try_transact(|txn| {
             let debited = decode(txn.get_for_update("accounts", key(from))?)? - 1;
             let credited = decode(txn.get_for_update("accounts", key(to))?)? + 1;
             txn.put("accounts", key(from), debited.to_le_bytes())?;

@@ -178,6 +178,10 @@ impl Algorithm for Centralized {
         nodes.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
+    fn has_waiters(&self, name: &Name) -> bool {
+        self.locks.get(name).is_some_and(|lock| !lock.queue.is_empty())
+    }
+
     fn request(&mut self, ask: Ask, step: &mut Step<'_, Message>) {
         let request = Message::Request(ask.mode, ask.priority, step.tick().time);
         step.send(step.view().leader(), request);

@@ -114,6 +114,10 @@ impl Account {
         Some(name)
     }
 
+    pub(super) fn has(&self, name: &Name) -> bool {
+        self.names.contains_key(name)
+    }
+
     pub(super) fn has_names(&self) -> bool {
         !self.names.is_empty()
     }

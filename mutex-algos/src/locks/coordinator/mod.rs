@@ -16,10 +16,11 @@ use entente_core::{NodeId, SessionEvent, View};
 
 use self::account::{Account, Stage};
 use self::subscriptions::Subscriptions;
+use super::contention::Watchers;
 use super::recovery::{SLICE, SLICE_PAUSE};
 use super::table::Table;
 use super::{Cx, Held, MAX_CLIENT_TICKETS, Message, Timer};
-use crate::{Algorithm, Name};
+use crate::{Algorithm, Mode, Name};
 
 /// How many of a node's names are freed at once, in the step that finds them stale. Thousands of nodes may go
 /// in one step, so it is less than a slice.
@@ -35,6 +36,8 @@ pub(super) struct Coordinator {
     /// The nodes with stale names that are being freed.
     purging: BTreeSet<NodeId>,
     subscriptions: Subscriptions,
+    /// Each is a node that has the name in its account.
+    watchers: Watchers,
 }
 
 impl Coordinator {
@@ -45,6 +48,7 @@ impl Coordinator {
             knows_sessions: false,
             purging: BTreeSet::new(),
             subscriptions: Subscriptions::default(),
+            watchers: Watchers::default(),
         }
     }
 
@@ -72,12 +76,14 @@ impl Coordinator {
                 table.observe_as_coordinator(time);
                 table.clock.tick();
                 table.step(&name, Message::Answer, cx, |it, step| it.on_message(from, message, step));
+                self.watchers.tell(&name, || table.algorithm.has_waiters(&name), cx);
                 let claims = table.algorithm.claims(from, &name);
                 if claims > 0 {
                     account.set(name, claims);
                 } else {
                     // A node retracts before it releases, but nothing else would if it failed to.
                     self.subscriptions.unpublish_of(from, &name, cx);
+                    self.watchers.remove(&name, from);
                     account.remove(&name);
                 }
             }
@@ -97,6 +103,7 @@ impl Coordinator {
             (Message::Publish(name, it), Stage::Ready)
                 if it.node == from && account.note_announcement(&name, &it.text) =>
             {
+                table.observe_token(it.token);
                 self.subscriptions.publish(&name, it, cx);
             }
             (Message::Unpublish(name, token), _) => {
@@ -113,6 +120,14 @@ impl Coordinator {
                 account.unsubscribe(&name);
                 self.subscriptions.unsubscribe(from, &name);
             }
+            (Message::Sync(name, ticket), Stage::Ready) => {
+                cx.send(from, Message::Synced(ticket, self.subscriptions.place(&name)));
+            }
+            (Message::WatchWaiters(name, round), Stage::Ready) if account.has(&name) => {
+                self.watchers.insert(name.clone(), from, round);
+                self.watchers.tell(&name, || table.algorithm.has_waiters(&name), cx);
+            }
+            (Message::UnwatchWaiters(name), _) => self.watchers.remove(&name, from),
             (other, _) => return Some(other),
         }
         if from.is_client()
@@ -142,8 +157,7 @@ impl Coordinator {
             if !(account.take_stale(&name) || is_inherited) {
                 continue;
             }
-            table.clock.tick();
-            table.step(&name, Message::Answer, cx, |algorithm, step| algorithm.amend(from, &modes, step));
+            amend(from, &name, &modes, &mut self.watchers, table, cx);
             account.set(name.clone(), modes.len().max(1));
             match announcement.filter(|it| it.node == from && account.note_announcement(&name, &it.text)) {
                 Some(announcement) => self.subscriptions.publish(&name, announcement, cx),
@@ -236,7 +250,7 @@ impl Coordinator {
         let most = if table.is_exhausted() { 0 } else { most };
         for name in std::iter::from_fn(|| account.pop_stale()).take(most) {
             self.subscriptions.unpublish_of(node, &name, cx);
-            free(node, &name, table, cx);
+            amend(node, &name, &[], &mut self.watchers, table, cx);
         }
         if account.has_stale() {
             if self.purging.insert(node) {
@@ -279,8 +293,17 @@ impl Coordinator {
     }
 }
 
-/// Ends a node's holds of a name and its wait for it, and grants the name to the next.
-fn free<A: Algorithm>(node: NodeId, name: &Name, table: &mut Table<A>, cx: &mut Cx<'_, A>) {
+/// Leaves a node with just these holds of a name and no wait for it, and grants the name to the next if it can.
+fn amend<A: Algorithm>(
+    node: NodeId,
+    name: &Name,
+    holds: &[(Mode, u32)],
+    watchers: &mut Watchers,
+    table: &mut Table<A>,
+    cx: &mut Cx<'_, A>,
+) {
     table.clock.tick();
-    table.step(name, Message::Answer, cx, |algorithm, step| algorithm.amend(node, &[], step));
+    table.step(name, Message::Answer, cx, |algorithm, step| algorithm.amend(node, holds, step));
+    watchers.remove(name, node);
+    watchers.tell(name, || table.algorithm.has_waiters(name), cx);
 }

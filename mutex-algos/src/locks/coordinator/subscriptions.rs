@@ -1,16 +1,17 @@
-//! Passing announcements on: to every member, and to the clients that have subscribed to their name.
+//! Passing announcements on: to every member, and to the clients that have subscribed to their name or topic.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use entente_core::{FencingToken, NodeId};
 
+use crate::locks::announcements::Announcements;
 use crate::locks::recovery::SLICE;
 use crate::locks::{Announcement, Cx, Message, Ticket};
 use crate::{Algorithm, Name};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Subscriptions {
-    announced: BTreeMap<Name, Announcement>,
+    announced: Announcements,
     members: BTreeSet<NodeId>,
     clients: BTreeSet<(Name, NodeId)>,
 }
@@ -19,10 +20,7 @@ impl Subscriptions {
     /// Tells a member all that is announced, and from now on each change.
     pub(super) fn add_member<A: Algorithm>(&mut self, member: NodeId, report: u64, cx: &mut Cx<'_, A>) {
         self.members.insert(member);
-        let mut all = self.announced.iter().map(|(name, it)| (name.clone(), it.clone())).peekable();
-        while all.peek().is_some() {
-            cx.send(member, Message::Announcements(report, all.by_ref().take(SLICE).collect()));
-        }
+        slices(self.announced.iter()).for_each(|some| cx.send(member, Message::Announcements(report, some)));
     }
 
     pub(super) fn subscribe<A: Algorithm>(
@@ -32,8 +30,16 @@ impl Subscriptions {
         ticket: Ticket,
         cx: &mut Cx<'_, A>,
     ) {
+        if !self.clients.insert((name.clone(), client)) && name.is_in_topic() {
+            return cx.send(client, Message::StillSubscribed(name, ticket));
+        }
+        slices(self.announced.in_topic(&name)).for_each(|some| cx.send(client, Message::Holders(some)));
         cx.send(client, Message::Subscribed(name.clone(), ticket, self.announced.get(&name).cloned()));
-        self.clients.insert((name, client));
+    }
+
+    /// How many holders its topic had once `name` had come.
+    pub(super) fn place(&self, name: &Name) -> usize {
+        self.announced.arrivals.place(name)
     }
 
     pub(super) fn unsubscribe(&mut self, client: NodeId, name: &Name) {
@@ -47,7 +53,7 @@ impl Subscriptions {
     }
 
     pub(super) fn publish<A: Algorithm>(&mut self, name: &Name, new: Announcement, cx: &mut Cx<'_, A>) {
-        if self.announced.get(name).is_none_or(|old| old.token < new.token) {
+        if self.announced.get(name).is_none_or(|old| new.replaces(old)) {
             // A member notes its own announcements, so an echo could bring back one that it has retracted.
             let others = self.audience(name).filter(|to| *to != new.node || to.is_client());
             others.for_each(|to| cx.send(to, Message::Announce(name.clone(), new.clone())));
@@ -62,9 +68,8 @@ impl Subscriptions {
         token: FencingToken,
         cx: &mut Cx<'_, A>,
     ) -> bool {
-        let stands = self.announced.get(name).is_some_and(|it| it.token == token);
+        let stands = self.announced.remove(name, token);
         if stands {
-            self.announced.remove(name);
             self.audience(name).for_each(|to| cx.send(to, Message::Retract(name.clone(), token)));
         }
         stands
@@ -78,7 +83,16 @@ impl Subscriptions {
     }
 
     fn audience(&self, name: &Name) -> impl Iterator<Item = NodeId> {
-        let clients = self.clients.range((name.clone(), NodeId(0))..=(name.clone(), NodeId(u64::MAX)));
+        let observed = name.observed_as();
+        let clients = self.clients.range((observed.clone(), NodeId(0))..=(observed, NodeId(u64::MAX)));
         self.members.iter().copied().chain(clients.map(|it| it.1))
     }
+}
+
+/// Cuts a list of announcements into parts that each fit a message.
+fn slices<'a>(
+    all: impl Iterator<Item = (&'a Name, &'a Announcement)>,
+) -> impl Iterator<Item = Vec<(Name, Announcement)>> {
+    let mut all = all.map(|(name, it)| (name.clone(), it.clone())).peekable();
+    std::iter::from_fn(move || all.peek().is_some().then(|| all.by_ref().take(SLICE).collect()))
 }

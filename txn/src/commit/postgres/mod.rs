@@ -56,7 +56,7 @@ const IDLE: usize = 16;
 /// coordinator.transact(|txn| {
 ///     orders.on(txn)?.execute("INSERT INTO orders (item) VALUES ($1)", &[&"lamp"])?;
 ///     stock.on(txn)?.execute("UPDATE stock SET count = count - 1 WHERE item = $1", &[&"lamp"])?;
-///     Ok::<_, Fault>(())
+///     Ok(())
 /// })?;
 /// # Ok::<(), Fault>(())
 /// ```

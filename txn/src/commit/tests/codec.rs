@@ -1,6 +1,6 @@
 //! Messages and notes: what is encoded decodes to the same, and no bytes make the protocol panic.
 
-use entente_core::{Context, Effect, Incarnation, Member, NodeId, Protocol, Time};
+use entente_core::{Context, Effect, FencingToken, Incarnation, Member, NodeId, Protocol, Time};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -55,6 +55,8 @@ fn step() -> impl Strategy<Value = Operation> {
         (text(), (bytes(), option::of(bytes()), any::<Option<usize>>()).prop_map(range))
             .prop_map(|(table, range)| Operation::Scan(table, range.into())),
         select(&[Nesting::Begin, Nesting::Commit, Nesting::Abort][..]).prop_map(Operation::Nest),
+        (text(), 0..9_u64)
+            .prop_map(|(name, time)| Operation::Fence(name, FencingToken::new(1, time).unwrap())),
     ]
 }
 

@@ -2,14 +2,17 @@
 
 use std::task::{Context, Poll, ready};
 
+use entente_core::FencingToken;
+
 use super::{Branch, BranchState};
 use crate::error::Polled;
 use crate::kv::bytes::Bytes;
+use crate::kv::fence::{fence_key, pass_fence};
 use crate::kv::key::{Key, Span};
 use crate::kv::operations::PollOperations;
 use crate::limits::{self, MAX_VALUE};
 use crate::store::engine::overlay;
-use crate::{Concurrency, Error, KeyRange, Operations, Rows};
+use crate::{Concurrency, Error, FENCES, KeyRange, Operations, Rows};
 
 /// A scan reads at most this many rows each time that it takes the engine's mutex.
 const SCAN_STRIDE: usize = 512;
@@ -73,6 +76,26 @@ impl Branch {
         Poll::Ready(Ok(rows))
     }
 
+    /// Checks each fence against the store's highest token, and raises that.
+    ///
+    /// An equal token is written all the same where a read would not keep a higher one out: under timestamp ordering,
+    /// which reads old versions, and in a branch that `prepares` with no other write, which would hold nothing.
+    #[inline]
+    pub(super) fn poll_fences(&mut self, cx: &mut Context<'_>, prepares: bool) -> Polled<()> {
+        while let Some((name, token)) = self.fences.last().cloned() {
+            let must_write =
+                self.store.concurrency() == Concurrency::Timestamp || (prepares && !self.has_writes());
+            let key = fence_key(&name)?;
+            let stored = ready!(self.poll_read(cx, FENCES.name(), key.own(), must_write))?;
+            let row = pass_fence(&name, token, stored.as_deref())?;
+            if must_write || stored.as_deref() != Some(&row) {
+                ready!(self.poll_write(cx, FENCES.name(), key.own(), Some(&row)))?;
+            }
+            self.fences.pop();
+        }
+        Poll::Ready(Ok(()))
+    }
+
     fn check_writable(&self) -> Result<(), Error> {
         match self.store.settings().diskless {
             _ if self.read_only => Err(Error::invalid("a read-only transaction can't write")),
@@ -129,6 +152,16 @@ impl PollOperations for Branch {
         let rows = self.poll_pieces(cx, scan.0.clone(), scan.1);
         self.waiting_scan = rows.is_pending().then(|| Box::new(scan));
         rows
+    }
+
+    fn poll_fence(&mut self, _: &mut Context<'_>, name: &str, token: FencingToken) -> Polled<()> {
+        self.slot().and_then(|_| self.check_writable())?;
+        self.fences.push((name.into(), token));
+        Poll::Ready(Ok(()))
+    }
+
+    fn end_with(&mut self, error: Error) {
+        self.fail(error);
     }
 
     fn cancel(&mut self) {

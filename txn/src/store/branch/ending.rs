@@ -25,8 +25,7 @@ impl Branch {
     /// Checks the constraints, validates, and logs the branch together with `note`, which
     /// [`Store::prepared`](crate::Store::prepared) gives back. It is ready once that is durable.
     pub fn poll_prepare(&mut self, cx: &mut Context<'_>, note: &[u8]) -> Poll<Result<Vote, Error>> {
-        let must_prepare = self.has_writes() || self.store.concurrency() == Concurrency::Optimistic;
-        Poll::Ready(match ready!(self.poll_end(cx, must_prepare.then_some(note), Caller::Async))? {
+        Poll::Ready(match ready!(self.poll_end(cx, Some(note), Caller::Async))? {
             Ending::Prepared => Ok(Vote::Prepared),
             Ending::Read => Ok(Vote::ReadOnly),
             Ending::Written => Err(Error::invalid("it has already committed")),
@@ -47,17 +46,17 @@ impl Branch {
             if self.waiting && self.park(cx, slot) {
                 return Poll::Pending;
             }
-            let written = if self.has_writes() { Ending::Written } else { Ending::Read };
-            let ending = note.map_or(written, |_| Ending::Prepared);
             match ready!(self.poll_log(cx, note)) {
-                Ok(position) => self.state = BranchState::Logged { waiter: Waiter::new(position), ending },
+                Ok((position, ending)) => {
+                    self.state = BranchState::Logged { waiter: Waiter::new(position), ending }
+                }
                 Err(error) => drop(self.fail(error)),
             }
         }
         Poll::Ready(())
     }
 
-    /// Prepares the branch if there is a `note`, and otherwise commits it.
+    /// Prepares the branch if there is a `note` and it has anything to hold, and otherwise commits it.
     fn poll_end(&mut self, cx: &mut Context<'_>, note: Option<&[u8]>, caller: Caller) -> Polled<Ending> {
         ready!(self.poll_logged(cx, note));
         if let BranchState::Logged { ref mut waiter, ending } = self.state {
@@ -80,15 +79,18 @@ impl Branch {
         }
     }
 
-    fn poll_log(&mut self, cx: &mut Context<'_>, note: Option<&[u8]>) -> Polled<Position> {
+    fn poll_log(&mut self, cx: &mut Context<'_>, note: Option<&[u8]>) -> Polled<(Position, Ending)> {
         if self.writes.depth() > 0 {
             return Poll::Ready(Err(Error::invalid("a nested transaction is still open")));
         }
         ready!(constraint::poll_all(self, cx))?;
-        let receipt = self.receipt;
+        ready!(self.poll_fences(cx, note.is_some()))?;
+        let note = note.filter(|_| self.has_writes() || self.store.concurrency() == Concurrency::Optimistic);
+        let (receipt, committed) =
+            (self.receipt, if self.has_writes() { Ending::Written } else { Ending::Read });
         self.step(cx, |engine, slot, writes| match note {
-            Some(note) => engine.prepare(slot, writes, note),
-            None => engine.commit(slot, writes, receipt),
+            Some(note) => engine.prepare(slot, writes, note).map_ok(|position| (position, Ending::Prepared)),
+            None => engine.commit(slot, writes, receipt).map_ok(|position| (position, committed)),
         })
     }
 

@@ -6,6 +6,7 @@ mod ending;
 use std::fmt;
 use std::task::{Context, Poll};
 
+use entente_core::FencingToken;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Polled;
@@ -58,6 +59,9 @@ pub struct Branch {
     attempt: Attempt,
     state: BranchState,
     pub(crate) writes: Writes,
+    /// The names and tokens that are yet to be checked. That is left until it commits or prepares, so that a holder
+    /// that pauses meanwhile has no lock on their rows.
+    fences: Vec<(String, FencingToken)>,
     pub(crate) read_only: bool,
     /// Whether a commit in one phase leaves a receipt: its id is logged, so that its coordinator can ask
     /// later.
@@ -108,6 +112,7 @@ impl Branch {
             attempt,
             state,
             writes: Writes::default(),
+            fences: Vec::new(),
             read_only: false,
             receipt: false,
             waiting: false,

@@ -159,7 +159,7 @@ fn a_server_killed_at_any_step_conserves_the_money_and_leaves_nothing_prepared()
                 killed.send(()).unwrap();
             }
         });
-        let committed = coordinator.transact(|txn| transfer(&databases, txn));
+        let committed = coordinator.try_transact(|txn| transfer(&databases, txn));
         assert_eq!(committed.is_ok(), last > victim, "server {victim} when {}: {committed:?}", STEPS[last]);
         is_dead.recv().unwrap();
         servers.control("restart", victim, None);

@@ -17,11 +17,11 @@ const SHOW: &str = "SELECT concat_ws(' | ', current_setting('statement_timeout')
                     current_setting('work_mem'), current_user, nullif(current_setting('app.user_id', true), ''))";
 
 fn run(coordinator: &Coordinator, database: &Postgres, sql: &str) {
-    coordinator.transact(|txn| Ok::<_, Fault>(database.on(txn)?.batch_execute(sql)?)).unwrap();
+    coordinator.try_transact(|txn| Ok::<_, Fault>(database.on(txn)?.batch_execute(sql)?)).unwrap();
 }
 
 fn show(coordinator: &Coordinator, database: &Postgres, sql: &str) -> String {
-    coordinator.transact(|txn| Ok::<_, Fault>(value(database.on(txn)?, sql))).unwrap()
+    coordinator.try_transact(|txn| Ok::<_, Fault>(value(database.on(txn)?, sql))).unwrap()
 }
 
 fn connect_with(settings: &str) -> Result<Client, Fault> {

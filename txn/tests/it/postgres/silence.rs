@@ -40,7 +40,7 @@ fn hasty(database: &impl Database) -> Coordinator {
 
 fn transact(coordinator: &Coordinator, database: &impl Database, sql: &'static str) -> Result<(), String> {
     let (coordinator, database) = (coordinator.clone(), database.clone());
-    returns(move || coordinator.transact(|txn| database.run(txn, sql)).map_err(|error| error.to_string()))
+    returns(move || coordinator.try_transact(|txn| database.run(txn, sql)).map_err(|error| error.to_string()))
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn two_databases_and_a_store_commit_together_or_not_at_all() {
     let (databases, mut done) = (databases(), 0);
     let coordinator = coordinator(&databases);
     let mut once_more = || {
-        coordinator.transact(|txn| {
+        coordinator.try_transact(|txn| {
             txn.on(0).put("log", [done], "moved")?;
             transfer(&databases, txn)
         })?;
@@ -79,7 +79,7 @@ fn nothing_is_prepared_under_a_role_that_recovery_would_not_have() {
     let databases = databases();
     let coordinator = coordinator(&databases);
     let transfer_and = |sql| {
-        coordinator.transact(|txn| {
+        coordinator.try_transact(|txn| {
             transfer(&databases, txn)?;
             Ok::<_, Fault>(databases[1].on(txn)?.batch_execute(sql)?)
         })
@@ -116,7 +116,7 @@ fn a_serialization_failure_at_prepare_is_retried() {
     let Some(_servers) = Servers::get() else { return };
     let (databases, mut rival, mut tries) = (databases(), connect(0), 0);
     let skew = "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; INSERT INTO mark SELECT count(*) FROM mark";
-    let committed = coordinator(&databases).transact(|txn| {
+    let committed = coordinator(&databases).try_transact(|txn| {
         tries += 1;
         databases[0].on(txn)?.batch_execute(skew)?;
         if tries == 1 {
@@ -133,12 +133,13 @@ fn a_server_without_prepared_transactions_is_named_with_the_setting() {
     servers.control("restart", 1, Some("max_prepared_transactions=0"));
     let databases = databases();
     let coordinator = coordinator(&databases);
-    let refusal = coordinator.transact(|txn| transfer(&databases, txn)).map_err(|error| error.to_string());
+    let refusal =
+        coordinator.try_transact(|txn| transfer(&databases, txn)).map_err(|error| error.to_string());
     servers.control("restart", 1, None);
     let says = |it: &String| it.contains("south") && it.contains("max_prepared_transactions");
     assert!(refusal.as_ref().is_err_and(says), "{refusal:?}");
     // Its idle connections have died with the server.
-    coordinator.transact(|txn| transfer(&databases, txn)).unwrap();
+    coordinator.try_transact(|txn| transfer(&databases, txn)).unwrap();
     servers.until_nothing_is_prepared();
     assert_eq!(servers.money(), [90, 110]);
 }
@@ -201,7 +202,7 @@ fn it_works_inside_a_tokio_service() {
         let (coordinator, [north, south]) = (coordinator.clone(), databases.clone());
         runtime.spawn(async move {
             coordinator
-                .transact_async(async move |txn| {
+                .try_transact_async(async move |txn| {
                     north.on(txn).await?.batch_execute(MOVES[0]).await?;
                     south.on(txn).await?.batch_execute(MOVES[1]).await?;
                     if goes_through { Ok(()) } else { Err(Fault::from("on second thoughts")) }
