@@ -60,6 +60,8 @@ pub(crate) struct Settings {
     tiny_sizes: bool,
     /// Whether coordinators forget outcomes within seconds.
     pub(crate) forgetful: bool,
+    /// Whether the replicated store keeps only a few revisions for watches.
+    pub(crate) short_history: bool,
 }
 
 /// What a node is in its cluster.
@@ -204,6 +206,7 @@ impl Settings {
             lock_cache: rng.pick(&[0, 1024]),
             tiny_sizes: rng.chance(0.7),
             forgetful: rng.chance(0.2),
+            short_history: false,
         }
     }
 
@@ -225,6 +228,9 @@ impl Settings {
         }
         if self.forgetful {
             builder = builder.coordinator(|coordinator| coordinator.remember_outcomes(2 * LEASE));
+        }
+        if role.has_copy && self.short_history {
+            builder = builder.replica(|store| store.history(4096));
         }
         match role.has_copy {
             true if self.tiny_sizes => builder.replica(entente::replica::internal::with_small_limits),

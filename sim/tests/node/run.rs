@@ -61,7 +61,7 @@ async fn one_after_another(cluster: Cluster, plans: Vec<Plan>) -> Result<Summary
 }
 
 /// Founds the cluster, puts it through its faults, and demands that it recovers. It may take a backup on the way.
-async fn live(
+pub(crate) async fn live(
     scenario: &Rc<Scenario>,
     earlier: Remains,
     takes_backup: bool,

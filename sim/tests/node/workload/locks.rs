@@ -16,7 +16,7 @@ use crate::scenario::Scenario;
 const CACHED: [&str; 3] = ["cached 1", "cached 2", "cached 3"];
 
 /// A guard that the checker knows of, until this is dropped.
-pub(super) struct Held<'a> {
+pub(crate) struct Held<'a> {
     scenario: &'a Scenario,
     node: NodeId,
     number: u64,
@@ -25,7 +25,7 @@ pub(super) struct Held<'a> {
 }
 
 impl<'a> Held<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         scenario: &'a Scenario,
         node: &Node,
         (name, mode, token): (&str, Mode, FencingToken),
@@ -160,12 +160,12 @@ pub(crate) async fn lock_every_name(scenario: &Scenario, node: &Node) {
     }
 }
 
-pub(super) fn is_served(scenario: &Scenario, node: &Node) -> bool {
+pub(crate) fn is_served(scenario: &Scenario, node: &Node) -> bool {
     !node.is_client() || scenario.plan.settings.is_centralized()
 }
 
 /// Fails the run unless a wait may end with this error.
-pub(super) fn excuse(scenario: &Scenario, node: &Node, error: Error) {
+pub(crate) fn excuse(scenario: &Scenario, node: &Node, error: Error) {
     match error {
         Error::Busy { .. } | Error::Timeout { .. } if is_served(scenario, node) => {}
         Error::Unsupported { .. } if !is_served(scenario, node) => {}

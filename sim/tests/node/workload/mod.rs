@@ -15,21 +15,26 @@ use entente_sim::{rng, sleep};
 
 pub(crate) use self::database::Database;
 pub(crate) use self::elections::POST;
-pub(crate) use self::locks::{lock_every_name, lock_once};
+pub(crate) use self::locks::{Held, excuse, is_served, lock_every_name, lock_once};
 pub(crate) use self::transactions::{Op, ask, kinds, transact, update};
 use crate::clients::IDLE_SPELL;
 use crate::plan::{LEASE, Role};
 use crate::scenario::Scenario;
 
-/// Starts a node's tasks, and then checks that it stops only for a good reason.
+/// Starts a node's tasks, and [attends](attend) to it.
 pub(crate) async fn serve(scenario: Rc<Scenario>, node: Node, role: Role) {
+    for work in choose_work(&scenario, &node) {
+        let shared = scenario.clone();
+        scenario.cluster.spawn(node.id(), async move |node| work.run(&shared, &node, role).await);
+    }
+    attend(&scenario, &node).await;
+}
+
+/// Takes note of a node that has started, and checks that it stops only for a good reason.
+pub(crate) async fn attend(scenario: &Scenario, node: &Node) {
     let id = node.id();
     if node.is_client() {
         scenario.clients.borrow_mut().insert(id);
-    }
-    for work in choose_work(&scenario, &node) {
-        let shared = scenario.clone();
-        scenario.cluster.spawn(id, async move |node| work.run(&shared, &node, role).await);
     }
     match node.stopped().await {
         Error::Storage(error) if error.to_string().contains("no storage space") => {}
@@ -93,7 +98,7 @@ impl Work {
 }
 
 /// Waits between two pieces of work. They come in bursts, so that requests cross on the way.
-async fn think() {
+pub(crate) async fn think() {
     let mut rng = rng();
     let longest = Duration::from_millis(rng.pick(&[2, 20, 2000]));
     sleep(rng.span(Duration::ZERO..=longest)).await;
