@@ -2,8 +2,8 @@
 //!
 //! `cargo bench --bench peers [-- [--short] [FILTER...]]`
 //!
-//! A filter picks the workloads whose names contain it. `growth`, `hot-key`, `memory`, `algorithms` and `crowd`
-//! run only when they are asked for. `docs/performance.md` gives the method and the figures.
+//! A filter picks the workloads whose names contain it. `growth`, `hot-key`, `memory`, `algorithms`, `crowd`,
+//! `shards` and `expiry` run only when they are asked for. `docs/performance.md` gives the method and the figures.
 
 mod chart;
 mod contest;

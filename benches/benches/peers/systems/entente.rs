@@ -121,15 +121,16 @@ impl Running {
     }
 }
 
-/// The port of a worker that is a member.
-pub(crate) fn port(spec: &Spec) -> Option<u16> {
-    if let Spec::Entente(member) = spec { Some(member.port) } else { None }
+/// The ports of the workers that are members.
+pub(crate) fn ports_of(deployment: &Deployment) -> Vec<u16> {
+    let port = |spec: &Spec| if let Spec::Entente(member) = spec { Some(member.port) } else { None };
+    deployment.workers.borrow().iter().filter_map(|worker| port(&worker.spec)).collect()
 }
 
 /// A client of a crowd.
-pub(super) struct Holder {
+pub(crate) struct Holder {
     guard: Option<Guard>,
-    node: Node,
+    pub(crate) node: Node,
     tcp: Arc<Tcp>,
 }
 
@@ -210,7 +211,7 @@ impl System for Running {
                 node.shutdown();
                 began as i64
             }
-            Question::OpenAccounts => node.transact(|txn| {
+            Question::OpenAccounts => node.try_transact(|txn| {
                 for (place, account) in
                     PLACES.into_iter().flat_map(|place| (0..ACCOUNTS).map(move |n| (place, n)))
                 {
@@ -218,7 +219,7 @@ impl System for Running {
                 }
                 anyhow::Ok(0)
             })?,
-            Question::Money => node.transact(|txn| {
+            Question::Money => node.try_transact(|txn| {
                 let rows = [txn.on(PLACES[0]).scan(TABLE, ..)?, txn.on(PLACES[1]).scan(TABLE, ..)?];
                 rows.into_iter().flatten().map(|(_, value)| decode(Some(value))).sum::<Result<i64>>()
             })?,
@@ -260,7 +261,7 @@ impl Session for Client {
     }
 
     fn transfer(&mut self, accounts: [u32; 2], amount: i64) -> Result<()> {
-        self.node.transact(|txn| {
+        self.node.try_transact(|txn| {
             for ((place, account), change) in PLACES.into_iter().zip(accounts).zip([-amount, amount]) {
                 let balance = decode(txn.on(place).get_for_update(TABLE, key(account))?)?;
                 txn.on(place).put(TABLE, key(account), (balance + change).to_le_bytes())?;

@@ -18,6 +18,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use self::crowd::Crowd;
+pub(crate) use self::crowd::Tenant;
 use crate::floor::Echo;
 use crate::load::{Plan, Tally, now};
 use crate::workloads::hot_key::Counting;

@@ -46,17 +46,19 @@ struct Figures {
     failover: Duration,
 }
 
-pub(super) fn crowd(name: &str, pace: &Pace, report: &mut Report, clients: usize) -> Result<()> {
-    // Children inherit the limit.
+/// Raises the limit on open files, which children inherit, so that one process can have this many clients.
+pub(super) fn allow_descriptors(name: &str, clients: usize) -> Result<()> {
     let (hard, needed) = (getrlimit(Resource::Nofile).maximum, DESCRIPTORS * clients as u64);
     ensure!(hard.is_none_or(|hard| hard >= needed), "{name} needs {needed} descriptors: raise `ulimit -Hn`");
-    setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard })?)
+}
 
+pub(super) fn crowd(name: &str, pace: &Pace, report: &mut Report, clients: usize) -> Result<()> {
+    allow_descriptors(name, clients)?;
     let (mut ours, mut theirs) = (None, None);
     if pace.wants(entente::NAME) {
         let deployment = Cluster::of(3).deploy()?;
-        let mut voters = deployment.workers.borrow_mut();
-        let ports = Vec::from_iter(voters.iter().filter_map(|voter| entente::port(&voter.spec)));
+        let (ports, mut voters) = (entente::ports_of(&deployment), deployment.workers.borrow_mut());
         let client = Spec::EntenteClient(ports.clone());
         let servers = voters.iter_mut().map(|voter| &mut voter.process).collect();
         let stage =
@@ -87,8 +89,7 @@ pub(super) fn flood(name: &str, pace: &Pace, report: &mut Report) -> Result<()> 
         return Ok(());
     }
     let (deployment, span) = (Cluster::of(3).deploy()?, Duration::from_secs(pace.rounds as u64));
-    let ports = deployment.workers.borrow().iter().filter_map(|voter| entente::port(&voter.spec)).collect();
-    let client = Spec::EntenteClient(ports);
+    let client = Spec::EntenteClient(entente::ports_of(&deployment));
     let (mut bystander, mut flooder) = (Worker::start(client.clone())?, Worker::start(client)?);
     bystander.call::<Duration>(&Order::Sample(span / 4))?;
     let quiet: Duration = bystander.call(&Order::Sample(span))?;

@@ -3,11 +3,14 @@
 pub(crate) mod bank;
 mod buffer;
 mod clients;
+#[cfg(feature = "replica")]
+mod expiry;
 mod faults;
 mod growth;
 pub(crate) mod hot_key;
 mod locks;
 mod memory;
+mod shards;
 
 use anyhow::Result;
 
@@ -46,4 +49,7 @@ pub(crate) const ON_REQUEST: &[Workload] = &[
     ("crowd-100", |name, pace, report| clients::crowd(name, pace, report, 100)),
     ("crowd-1k", |name, pace, report| clients::crowd(name, pace, report, 1000)),
     ("crowd-flood", clients::flood),
+    ("shards", shards::shards),
+    #[cfg(feature = "replica")]
+    ("expiry", expiry::million),
 ];
