@@ -13,6 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use entente_core::runtime::{Handle, Runtime, Task, TaskKind, TimerId, simulated};
 use entente_core::{Clock, Inbox, NodeId, Time, Transport, TransportError};
+use entente_deadlock::Victim;
 use entente_fuzz::store::SCHEDULERS;
 use entente_fuzz::{NODES, Script};
 use entente_io::MemoryStorage;
@@ -116,7 +117,8 @@ impl Cluster {
         let builder =
             builder.store(|store| store.concurrency(self.concurrency).timeout(Duration::from_secs(5)));
         let (timeout, runtime) = (Duration::from_secs(1), Handle::new(system.clone()));
-        let setup = NodeSetup { id, cluster: "fuzz".into(), timeout, diskless: false, runtime };
+        let (cluster, victim) = ("fuzz".into(), Victim::default());
+        let setup = NodeSetup { id, cluster, timeout, diskless: false, victim, runtime };
         let started = start_coordinator(builder, setup, system, Arc::new(self.storages[at].clone()));
         self.nodes[at] = Some(started.expect("a node can read what it wrote"));
     }
