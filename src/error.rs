@@ -130,12 +130,14 @@ pub enum Error {
     /// A setting or an argument can't be used, for the reason given.
     #[error("{0}")]
     Invalid(String),
-    /// A change of the cluster's members was refused, or wasn't confirmed.
+    /// A change of the cluster's members or settings was refused, or wasn't confirmed.
     #[error(transparent)]
     Change(#[from] Declined),
-    /// The node has been removed from its cluster. To come back it must join under a new id.
+    /// The node has been removed from its cluster. To come back it needs empty storage, and a new id or to be
+    /// [readmitted](crate::Node::readmit).
     #[error(
-        "this node has been removed from the cluster; to come back, join with a new id and data directory"
+        "this node has been removed from the cluster; to come back, join with an empty data directory, \
+         under a new id or after `readmit`"
     )]
     Removed,
     /// A transaction failed.
@@ -155,7 +157,8 @@ pub enum Error {
     /// A part of the node has failed, by a panic for one, and so the whole node has stopped.
     #[error("a part of the node has failed: {0}")]
     Failed(String),
-    /// The node is running but can't do all of its work, for the reason given. See [`readiness`](crate::Node::readiness).
+    /// The node is running but can't do all of its work, for the reason given. See
+    /// [`readiness`](crate::Node::readiness).
     #[error("{0}")]
     NotReady(String),
     /// The storage could not be opened, or has failed and so stopped the node.

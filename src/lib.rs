@@ -42,6 +42,10 @@ pub use {
 };
 
 pub use self::cluster::members::Members;
+pub use self::cluster::overview::{ClusterStatus, CopyStatus, MemberStatus};
+pub use self::cluster::settings::{ClusterSettings, SettingsChange};
+#[cfg(feature = "replica")]
+pub use self::data::directory::{Recovery, StoredNode};
 pub use self::error::Error;
 pub use self::locks::acquire::{Acquiring, LockRequest, Progress};
 pub use self::locks::campaign::Term;
@@ -49,6 +53,8 @@ pub use self::locks::elections::{Election, Observer};
 pub use self::locks::grant::{Lost, Wanted};
 pub use self::locks::guard::{Guard, Leadership};
 pub use self::locks::holder::{Holder, TopicObserver};
+pub use self::locks::inspection::{Claimant, LockCursor, LockPage, LockState};
+pub use self::locks::kind::{LockKind, LockName};
 pub use self::locks::leader::Leader;
 pub use self::locks::lock_all::LockAllRequest;
 pub use self::locks::owner::Owner;

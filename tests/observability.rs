@@ -3,7 +3,7 @@
 
 #![cfg(not(entente_loom))]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::sync::Arc;
 use std::thread;
@@ -23,6 +23,8 @@ mod support;
 
 /// Each series by its name and its label's value. A histogram is kept as its count.
 static SERIES: Mutex<BTreeMap<String, f64>> = Mutex::new(BTreeMap::new());
+/// The names that have a unit and a description.
+static DESCRIBED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
 struct Series(String);
 
@@ -58,15 +60,27 @@ impl HistogramFn for Series {
 }
 
 fn series(key: &Key) -> Arc<Series> {
-    Arc::new(Series(key.labels().fold(key.name().to_owned(), |name, label| name + " " + label.value())))
+    let name = key.labels().fold(key.name().to_owned(), |name, label| name + " " + label.value());
+    SERIES.lock().entry(name.clone()).or_default();
+    Arc::new(Series(name))
 }
 
 struct Tally;
 
 impl Recorder for Tally {
-    fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-    fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-    fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+    fn describe_counter(&self, name: KeyName, unit: Option<Unit>, description: SharedString) {
+        assert_eq!(unit, Some(if name.as_str().ends_with("_seconds") { Unit::Seconds } else { Unit::Count }));
+        assert!(!description.is_empty());
+        DESCRIBED.lock().insert(name.as_str().into());
+    }
+
+    fn describe_gauge(&self, name: KeyName, unit: Option<Unit>, description: SharedString) {
+        self.describe_counter(name, unit, description);
+    }
+
+    fn describe_histogram(&self, name: KeyName, unit: Option<Unit>, description: SharedString) {
+        self.describe_counter(name, unit, description);
+    }
 
     fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
         Counter::from_arc(series(key))
@@ -90,6 +104,28 @@ type Log<'a> = &'a dyn Fn(&[&str]) -> usize;
 
 /// A name that tries to pass for a line of the log.
 const FORGED: &str = "a\nERROR forged\u{1b}[0m";
+
+/// It returns the series.
+fn a_node_that_never_joins_has_every_series_at_zero() -> Vec<String> {
+    let _node =
+        Node::builder(9).transport(LocalNetwork::new([1_u64, 9]).transport(9)).join().start().unwrap();
+    let series = SERIES.lock().clone();
+    assert_eq!(series.get("entente_leased"), Some(&0.0));
+    assert!(series.keys().all(|it| DESCRIBED.lock().contains(it.split(' ').next().unwrap())));
+    series.into_keys().collect()
+}
+
+fn sessions_and_revocations_are_counted(cluster: &mut LocalCluster, log: Log<'_>) {
+    let client = cluster.client().unwrap();
+    let _guard = client.lock("stuck").unwrap();
+    assert_eq!(value("sessions_opened_total"), 1.0);
+    until("the session is counted", || value("sessions") == 1.0);
+    cluster[1].revoke("stuck").unwrap();
+    assert_eq!((value("revocations_total"), log(&["WARN", "revoked", "stuck"])), (1.0, 1));
+    client.shutdown();
+    until("the session is closed", || value("sessions") == 0.0);
+    assert_eq!(value("sessions_expired_total"), 0.0);
+}
 
 fn waits_are_timed_by_outcome(cluster: &LocalCluster) {
     let guard = cluster[0].lock(FORGED).unwrap();
@@ -194,8 +230,9 @@ fn what_happens_shows_in_metrics_and_logs() {
         text.lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
     };
 
+    let from_the_start = a_node_that_never_joins_has_every_series_at_zero();
     let patience = Duration::from_secs(3);
-    let cluster =
+    let mut cluster =
         Node::local_cluster_with(3, move |node| node.lease(patience).coordinator(|it| it.patience(patience)))
             .unwrap();
     together(cluster.iter());
@@ -203,11 +240,13 @@ fn what_happens_shows_in_metrics_and_logs() {
     a_deadlock_is_logged_on_one_line(&cluster, log);
     a_lapse_and_the_next_view_show(&cluster, log);
     commits_are_timed_and_doubts_are_reported(&cluster, log);
+    sessions_and_revocations_are_counted(&mut cluster, log);
     strangers_are_counted_but_fill_neither_log_nor_status(cluster.network(), &cluster[1], log);
     drop(cluster);
     connections_and_syncs_are_counted();
     until("the gauges are back at zero", || value("leased") == 0.0 && value("leading") == 0.0);
 
+    assert!(SERIES.lock().keys().eq(&from_the_start), "a series is missing at the start");
     let manual = include_str!("../docs/observability.md");
     for word in SERIES.lock().keys().flat_map(|series| series.split(' ')) {
         assert!(manual.contains(&format!("`{word}`")), "the manual lacks {word}");

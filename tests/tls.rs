@@ -150,5 +150,11 @@ fn the_commands_in_the_manual_make_certificates_that_work() {
 
     let tls = Tls::from_files(file("ca.crt"), file("client.crt"), file("client.key")).unwrap();
     let client = Node::client(Tcp::connect([ports.0[0].1.1]).tls(tls)).cluster_name("test").start().unwrap();
-    assert!(client.lock_timeout("ledger", TIMEOUT).unwrap().is_valid());
+    let guard = client.lock_timeout("ledger", TIMEOUT).unwrap();
+    assert!(client.revoke("ledger").is_err() && guard.is_valid());
+
+    let tls = Tls::from_files(file("ca.crt"), file("operator.crt"), file("operator.key")).unwrap();
+    let operator =
+        Node::operator(Tcp::connect([ports.0[0].1.1]).tls(tls)).cluster_name("test").start().unwrap();
+    assert!(operator.revoke("ledger").is_ok() && !guard.is_valid());
 }

@@ -13,14 +13,32 @@ pub struct NodeId(pub u64);
 impl NodeId {
     /// The top 16 bits of every client's id. No member may have an id that begins so.
     const CLIENT_PREFIX: u64 = 0xC11E;
+    /// The next bit, which is set in an operator's id.
+    const OPERATOR: u64 = 1 << 47;
 
     /// Stands for a member whose id isn't known yet, such as whoever is at an address that a client was given.
     /// No member can have it, since it has the form of a client's id.
-    pub const UNKNOWN: Self = Self::client(u64::MAX);
+    pub const UNKNOWN: Self = Self(Self::CLIENT_PREFIX << 48 | u64::MAX >> 16);
 
-    /// The id of a client, made from the low 48 bits of a random number.
+    /// The id of a client, made from the low 47 bits of a random number.
     pub const fn client(random: u64) -> Self {
-        Self(Self::CLIENT_PREFIX << 48 | random << 16 >> 16)
+        Self(Self::CLIENT_PREFIX << 48 | random & (Self::OPERATOR - 1))
+    }
+
+    /// The id of an operator: a client that may change the cluster, revoke locks and take backups.
+    pub const fn operator(random: u64) -> Self {
+        Self(Self::client(random >> 18).0 | Self::OPERATOR)
+    }
+
+    /// Whether it is an [operator's](Self::operator). A transport that checks who its peers are must allow such an id
+    /// only to those who are operators.
+    pub const fn is_operator(self) -> bool {
+        self.is_client() && self.0 & Self::OPERATOR != 0 && self.0 != Self::UNKNOWN.0
+    }
+
+    /// Whether it is a member's or an operator's, and so may change the cluster, revoke locks and take backups.
+    pub const fn may_operate(self) -> bool {
+        !self.is_client() || self.is_operator()
     }
 
     /// Whether it is a client's: a process with no vote, port or disk, which draws a new id at each start.

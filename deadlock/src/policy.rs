@@ -60,8 +60,12 @@ impl Standing {
 /// Nobody is chosen for ever, whatever the rule. An owner that has been aborted
 /// [`SPARED_AFTER`](Self::SPARED_AFTER) times is chosen only if all on the cycle have been, and then the
 /// youngest is. So the oldest of them always gets through.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[allow(
+    unpredictable_function_pointer_comparisons,
+    reason = "two rules of the user's own may count as different"
+)]
 pub enum Victim {
     /// The one that began last.
     #[default]

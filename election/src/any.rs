@@ -89,6 +89,10 @@ macro_rules! any_of {
             fn name(&self) -> &'static str {
                 match self { $(Self::$Type(it) => it.name(),)+ }
             }
+
+            fn named(name: &str) -> Option<Self> {
+                name.parse().ok()
+            }
         }
     };
 }

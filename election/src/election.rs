@@ -11,6 +11,12 @@ use serde::{Deserialize, Serialize};
 pub trait Election: Protocol<Request = Call, Event = Elected, Record = Never> {
     /// The algorithm's name, as users type it.
     fn name(&self) -> &'static str;
+
+    /// A new election with the algorithm of that name, if this type can hold it. Views use it to follow their
+    /// cluster's settings.
+    fn named(_name: &str) -> Option<Self> {
+        None
+    }
 }
 
 /// A request to an [`Election`].

@@ -26,14 +26,23 @@ const USAGE: &[&str] = &[
     "group GROUP",
     "shards NAME COUNT",
     "owned NAME",
+    "holder NAME",
+    "revoke NAME",
+    "lease MS",
     "members",
     "add ID",
     "remove ID",
+    "readmit ID",
     "replace OLD NEW",
     "address ID HOST:PORT",
     "status",
     "help",
 ];
+
+pub(crate) fn milliseconds(word: &str) -> Result<Duration, String> {
+    let refusal = |_| format!("`{}` is not a whole number of milliseconds", word.escape_debug());
+    word.parse().map(Duration::from_millis).map_err(refusal)
+}
 
 /// Ready once the input has ended.
 pub(crate) type Closed = Shared<BoxFuture<'static, ()>>;
@@ -48,11 +57,11 @@ pub(crate) struct Caller<'a> {
 }
 
 impl<'a> Caller<'a> {
-    pub(crate) fn new(node: &Node, recipes: &'a Recipes, closed: Closed) -> Self {
+    pub(crate) fn new(node: &Node, name: &str, recipes: &'a Recipes, closed: Closed) -> Self {
         Self {
             node: node.clone(),
             recipes,
-            owner: node.owner(),
+            owner: if name.is_empty() { node.owner() } else { node.owner().named(name) },
             guards: HashMap::new(),
             session: Session::default(),
             closed,
@@ -65,7 +74,7 @@ impl<'a> Caller<'a> {
         let verb = words.next().ok_or("a command must follow the caller's name")?.to_lowercase();
         let not_held = |name| format!("this caller doesn't hold `{name}`");
         let arguments: Vec<&str> = words.collect();
-        if let Some(reply) = crate::membership::run(&self.node, &verb, &arguments)? {
+        if let Some(reply) = crate::operating::run(&self.node, &verb, &arguments)? {
             return Ok(reply);
         }
         if let Some(reply) = self.recipes.run(&self.node, &verb, &arguments)? {
@@ -76,12 +85,7 @@ impl<'a> Caller<'a> {
         }
         match (verb.as_str(), &arguments[..]) {
             ("lock", [name]) => self.lock(name, None),
-            ("lock", [name, millis]) => {
-                let millis = millis
-                    .parse()
-                    .map_err(|_| format!("`{millis}` is not a whole number of milliseconds"))?;
-                self.lock(name, Some(Duration::from_millis(millis)))
-            }
+            ("lock", [name, millis]) => self.lock(name, Some(milliseconds(millis)?)),
             ("check", [name]) => {
                 let guard = self.guards.get(*name).ok_or_else(|| not_held(name))?;
                 Ok(if guard.is_valid() { "held" } else { "lost" }.into())

@@ -15,6 +15,9 @@ pub(crate) struct Flags {
     /// Be a client of the peers, with no id, port or directory. It takes the cluster's settings
     #[arg(long, requires = "peer", conflicts_with_all = ["id", "listen", "data", "join", "bootstrap", "advertise"])]
     client: bool,
+    /// With --client: be an operator, who may also change the cluster and revoke locks
+    #[arg(long, requires = "client")]
+    operator: bool,
     /// This node's id
     #[arg(long, required_unless_present = "client")]
     id: Option<u64>,
@@ -90,7 +93,8 @@ impl Flags {
         let tcp = self.advertise.iter().fold(tcp, Tcp::advertise);
         let tcp = if self.allow_plaintext { tcp.allow_plaintext() } else { tcp };
         let Some((id, data)) = self.id.zip(self.data) else {
-            return Node::client(tcp).cluster_name(&self.cluster).start();
+            let role = if self.operator { Node::operator } else { Node::client };
+            return role(tcp).cluster_name(&self.cluster).start();
         };
         let builder = Node::builder(id);
         #[cfg(feature = "replica")]

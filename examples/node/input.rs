@@ -57,7 +57,7 @@ pub(crate) fn serve(node: &Node, mut input: impl BufRead) {
                 let (queue, commands) = mpsc::channel::<Result<String, &str>>();
                 let (prefix, closed) = (prefix.clone(), closed.clone());
                 threads.push(scope.spawn(move || {
-                    let mut caller = Caller::new(node, recipes, closed);
+                    let mut caller = Caller::new(node, prefix.trim(), recipes, closed);
                     for command in commands {
                         let reply = command.map_err(String::from).and_then(|command| caller.run(&command));
                         say(&format!("{prefix}{}", reply.unwrap_or_else(|why| format!("error {why}"))));

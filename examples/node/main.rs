@@ -17,7 +17,7 @@
 mod caller;
 mod flags;
 mod input;
-mod membership;
+mod operating;
 mod recipes;
 mod transactions;
 

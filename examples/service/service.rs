@@ -4,9 +4,11 @@
 //! |---|---|
 //! | `ID` | `1` |
 //! | `COPIES` | `127.0.0.1:7001,127.0.0.1:7002,127.0.0.1:7003`, the same for all, in order of id |
+//! | `LISTEN` | `0.0.0.0:7001` in a pod. If it isn't set, the copy listens on loopback. |
 //! | `DATA_DIR` | `state-1` |
 //! | `DATABASE` | `host=127.0.0.1 user=me dbname=shop` |
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use entente::{Election, FencingToken, Node, Tcp};
@@ -51,8 +53,13 @@ fn start() -> Fallible<Node> {
     let (id, copies) = (setting("ID")?.parse::<u64>()?, setting("COPIES")?);
     let (own, peers): (Vec<_>, Vec<_>) = (1..).zip(copies.split(',')).partition(|(copy, _)| *copy == id);
     let (_, address) = own.first().ok_or("COPIES has no address for this ID")?;
+    // A copy never listens on its own name, which may not resolve until it is ready. It only tells others of it.
+    let port = address.rsplit(':').next().unwrap_or_default();
+    let loopback =
+        address.parse::<SocketAddr>().map_or_else(|_| format!("127.0.0.1:{port}"), |it| it.to_string());
     // Across machines, add `.tls(..)`.
-    let tcp = peers.into_iter().fold(Tcp::listen(address), |tcp, (peer, address)| tcp.peer(peer, address));
+    let tcp = Tcp::listen(setting("LISTEN").unwrap_or(loopback)).advertise(address);
+    let tcp = peers.into_iter().fold(tcp, |tcp, (peer, address)| tcp.peer(peer, address));
     Ok(Node::builder(id).tcp(tcp).data_dir(setting("DATA_DIR")?).start()?)
 }
 

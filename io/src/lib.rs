@@ -15,6 +15,7 @@ mod frames;
 mod local;
 mod memory;
 mod panics;
+mod process;
 mod rules;
 mod tcp;
 
@@ -24,6 +25,7 @@ pub use file::FileStorage;
 pub use file::simulated::SimulatedDisk;
 pub use local::{LocalNetwork, LocalTransport};
 pub use memory::MemoryStorage;
+pub use process::process_name;
 pub use tcp::Tcp;
 #[cfg(feature = "tls")]
 pub use tcp::tls::Tls;

@@ -1,5 +1,7 @@
 //! What Entente's other crates need and users don't. It may change in any release.
 
+use std::ops::Bound;
+
 use entente_core::NodeId;
 
 use crate::Name;
@@ -10,6 +12,14 @@ use crate::locks::Config;
 /// `node` waits behind it. The deadlock detector of `entente` follows this edge.
 pub fn request_ahead_of<'a>(coordinator: &'a Centralized, node: NodeId, name: &Name) -> Option<&'a Waiting> {
     coordinator.ahead_of(node, name)
+}
+
+/// At the coordinator: each name from `from` on, with the nodes that hold or cache it (`true`) and that wait for it.
+pub fn claimants<'a>(
+    coordinator: &'a Centralized,
+    from: Bound<&Name>,
+) -> impl Iterator<Item = (&'a Name, impl Iterator<Item = (NodeId, bool)>)> {
+    coordinator.claimants(from)
 }
 
 /// Makes the locks ask for a new epoch once the Lamport time reaches `time`. They usually do so only just

@@ -52,16 +52,27 @@ impl Backup {
         self.revision
     }
 
+    /// How many rows it has. The deadline of a key that expires counts as one too.
+    pub fn rows(&self) -> u64 {
+        self.rows.count()
+    }
+
     /// What the fencing tokens of a cluster that is restored from it will be above.
     pub fn token_floor(&self) -> u64 {
         self.token_floor
     }
 
-    /// Writes it to a file and syncs that. A file that was there is replaced whole or not at all.
+    /// Writes it to a file and syncs that. A file that was there is replaced whole or not at all. A device
+    /// or a pipe is refused: use [`write_to`](Self::write_to) for those.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), StorageError> {
         let path = path.as_ref();
         let save = || -> io::Result<()> {
-            let directory = std::path::absolute(path)?.with_file_name("");
+            if path.metadata().is_ok_and(|found| !found.is_file()) {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            // A link stays, and its target is replaced.
+            let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+            let directory = path.with_file_name("");
             let mut file = tempfile::NamedTempFile::new_in(&directory)?;
             self.encode(&mut BufWriter::new(&mut file))?;
             file.as_file().sync_all()?;

@@ -15,13 +15,14 @@ use crate::replica::Replica;
 use crate::restore::Restore;
 use crate::state::Roster;
 
-const LOG: &str = "replica";
+pub(crate) const LOG: &str = "replica";
 /// The version of the records and messages. Peers must have the same, and the log may have an earlier one.
-const FORMAT: u32 = 5;
+pub(crate) const FORMAT: u32 = 5;
+pub(crate) const FORMAT_SETTING: &str = "replica format";
 
 /// What the nodes of a cluster must agree on to use its store.
 pub(crate) fn settings(cluster: &str) -> Settings {
-    Settings::new(cluster).with("replica format", FORMAT)
+    Settings::new(cluster).with(FORMAT_SETTING, FORMAT)
 }
 
 /// The settings of a [`Replica`].
@@ -58,12 +59,13 @@ impl Builder {
     /// minute. Make it the same on every node, and more than ten round trips between them.
     pub fn failover(mut self, span: Duration) -> Self {
         self.tuning.failover = span.clamp(Duration::from_millis(100), Duration::from_secs(60));
+        self.tuning.is_failover_set = true;
         self
     }
 
     /// How long a read or a commit waits for a majority: five seconds unless set.
     pub fn timeout(mut self, span: Duration) -> Self {
-        self.tuning.timeout = span;
+        (self.tuning.timeout, self.tuning.is_timeout_set) = (span, true);
         self
     }
 

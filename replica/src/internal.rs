@@ -20,6 +20,7 @@ use crate::instance::Instance;
 use crate::participant::Attached;
 pub use crate::protocol::Progress;
 use crate::protocol::{Plan, Request};
+pub use crate::raft::StoredCopy;
 use crate::remote::Remote;
 use crate::replica::Replica;
 pub use crate::restore::EPOCH_MARGIN;
@@ -35,6 +36,8 @@ pub struct NodeSetup {
     pub cluster: String,
     /// The version of the roster, and its voters. A node that is yet to join knows of none.
     pub voters: (u64, BTreeSet<NodeId>),
+    /// The cluster's lease, from which the failover time and the timeout are taken unless the user has set them.
+    pub lease: Duration,
     /// Whether the storage is only in memory. Such a node never gets a vote.
     pub diskless: bool,
     /// Whether the node's fencing tokens are those of a cluster that was once restored.
@@ -45,12 +48,13 @@ pub struct NodeSetup {
 
 /// Starts the replica of a node. It founds no store until [`ReplicaControl::allow_founding`] is called.
 pub fn start(
-    builder: Builder,
+    mut builder: Builder,
     setup: NodeSetup,
     transport: impl Transport,
     storage: Arc<dyn Storage>,
 ) -> Result<Replica, StartError> {
-    let NodeSetup { id, cluster, voters: (version, voters), diskless, was_restored, runtime } = setup;
+    let NodeSetup { id, cluster, voters: (version, voters), lease, diskless, was_restored, runtime } = setup;
+    builder.tuning = builder.tuning.for_lease(lease);
     let (roster, peers) = (Roster { version, voters }, transport.peers().into_iter().collect());
     let plan = Plan { roster, peers, was_restored, diskless, awaits_permission: true, ..Plan::default() };
     let environment = Environment::on(runtime.clone(), id, transport, &storage).own_thread();
@@ -68,14 +72,14 @@ pub fn without_copy(
     transport: impl Transport,
     memory: impl Storage,
 ) -> Replica {
-    let NodeSetup { id, cluster, voters: (version, voters), runtime, .. } = setup;
+    let NodeSetup { id, cluster, voters: (version, voters), lease, runtime, .. } = setup;
     let me = Member { id, incarnation: Incarnation(runtime.random()) };
     let remote = Remote::new(
         me,
         runtime.clone(),
         (Arc::new(transport), Arc::new(memory)),
         settings(&cluster),
-        builder.tuning,
+        builder.tuning.for_lease(lease),
     );
     remote.set_voters(version, voters);
     Replica { instance: Arc::new(Instance::without_copy(me, runtime, remote)), branches: Arc::default() }
@@ -86,6 +90,14 @@ pub fn without_copy(
 pub fn with_small_limits(mut builder: Builder) -> Builder {
     builder.tuning = builder.tuning.with_small_limits();
     builder
+}
+
+/// [`Replica::backup_async`], which tells `progress` how many rows have come from a voter so far.
+pub async fn backup_with_progress(
+    replica: &Replica,
+    progress: &(dyn Fn(u64) + Sync),
+) -> Result<Backup, entente_txn::Error> {
+    replica.backup_with_progress(progress).await
 }
 
 /// Sets what the fencing tokens of a cluster that is restored from `backup` will be above.
@@ -122,6 +134,13 @@ impl ReplicaControl {
         match self.replica.instance.remote() {
             Some(remote) => remote.set_voters(version, voters),
             None => drop(self.replica.instance.request(Request::SetVoters(Roster { version, voters }))),
+        }
+    }
+
+    /// Follows the cluster's lease. A node with no copy follows its gateway instead.
+    pub fn set_lease(&self, lease: Duration) {
+        if self.replica.has_copy() {
+            drop(self.replica.instance.request(Request::SetLease(lease)));
         }
     }
 

@@ -58,6 +58,7 @@ mod watch;
 pub use backup::Backup;
 pub use builder::Builder;
 pub use limits::{DEFAULT_QUOTA, MAX_TIME_TO_LIVE, MAX_TRANSACTION};
+pub use raft::StoredCopySummary;
 pub use replica::Replica;
 pub use state::Counter;
 pub use status::Status;

@@ -32,6 +32,9 @@ pub(crate) struct Tuning {
     pub(crate) failover: Duration,
     /// How long a call waits for a majority.
     pub(crate) timeout: Duration,
+    /// Whether the user has set each of those two. If not, a node takes it from its cluster's lease.
+    pub(crate) is_failover_set: bool,
+    pub(crate) is_timeout_set: bool,
     /// The bytes of memory for the past revisions that watches read.
     pub(crate) history: usize,
     /// The size past which the data may not grow, while this node leads.
@@ -54,6 +57,8 @@ impl Default for Tuning {
         Self {
             failover: Duration::from_secs(1),
             timeout: Duration::from_secs(5),
+            is_failover_set: false,
+            is_timeout_set: false,
             history: 32 << 20,
             quota: DEFAULT_QUOTA,
             chunk: 256 << 10,
@@ -69,6 +74,17 @@ impl Tuning {
     /// The same with tiny sizes, so that a short test takes many snapshots, each of many chunks.
     pub(crate) fn with_small_limits(self) -> Self {
         Self { chunk: 300, compact_at: 1500, spare_entries: 2, max_writing: 2048, slice: 8, ..self }
+    }
+
+    /// The same in a cluster with this lease.
+    pub(crate) fn for_lease(self, lease: Duration) -> Self {
+        let failover = lease.clamp(Duration::from_millis(250), Duration::from_secs(4));
+        let timeout = Duration::from_secs(5).max(4 * failover);
+        Self {
+            failover: if self.is_failover_set { self.failover } else { failover },
+            timeout: if self.is_timeout_set { self.timeout } else { timeout },
+            ..self
+        }
     }
 
     /// The most memory that the [spare entries](Self::spare_entries) may take.

@@ -190,17 +190,24 @@ impl Replica {
     }
 
     /// Takes a backup with every commit that has been acknowledged. Others go on committing meanwhile.
-    /// A client may not take one.
+    /// A client may not take one, unless it is an operator.
     pub fn backup(&self) -> Result<Backup, Error> {
         block_on(self.backup_async())
     }
 
     /// [`backup`](Self::backup) as a future.
     pub async fn backup_async(&self) -> Result<Backup, Error> {
+        self.backup_with_progress(&|_| {}).await
+    }
+
+    pub(crate) async fn backup_with_progress(
+        &self,
+        progress: &(dyn Fn(u64) + Sync),
+    ) -> Result<Backup, Error> {
         let Some(remote) = self.instance.remote() else { return self.instance.fresh().await.map(Backup::of) };
         remote.check_right_to_back_up()?;
         let retries = Retries { limit: Some(BACKUP_RETRIES), ..self.retries() };
-        let read = async |txn: &mut Transaction| txn.everything().await;
+        let read = async |txn: &mut Transaction| txn.everything(progress).await;
         retries.run(|last| self.begin_after(last, Mode::Backup), read).await.map(Backup::of)
     }
 

@@ -149,8 +149,14 @@ impl Transaction {
     }
 
     /// The revision and every row, read through a voter.
-    pub(crate) async fn everything(&mut self) -> Result<Data, Error> {
-        let (rows, mut data) = (Cancelling(self).fetch(Some(&Key::everything())).await?, Data::default());
+    pub(crate) async fn everything(&mut self, progress: &(dyn Fn(u64) + Sync)) -> Result<Data, Error> {
+        let (reading, span, mut data) = (Cancelling(self), Key::everything(), Data::default());
+        let rows = poll_fn(|cx| {
+            progress(reading.0.reader.as_ref().map_or(0, |reader| reader.fetched() as u64));
+            reading.0.poll_remote(cx, Some(&span), usize::MAX)
+        });
+        let rows = rows.await?;
+        drop(reading);
         data.revision = self.reads.revision;
         rows.into_iter().for_each(|(key, value)| data.rows.insert(key, Row { revision: 0, value }));
         Ok(data)

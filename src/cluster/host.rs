@@ -6,7 +6,7 @@ use entente_core::internal::Multiplexer;
 use entente_core::runtime::Pending;
 use entente_core::wait::{After, Watch};
 use entente_core::{Incarnation, Transport};
-use entente_election::views::{ClusterId, Declined, Event, Roster};
+use entente_election::views::{ClusterId, ClusterSettings, Declined, Event, Roster};
 
 /// What the node's other parts need to know of the cluster.
 #[derive(Clone, Default, PartialEq)]
@@ -14,6 +14,8 @@ pub(crate) struct Membership {
     /// The cluster that this node's storage belongs to. Until there is one, the roster may be another's.
     pub(crate) cluster: Option<ClusterId>,
     pub(crate) roster: Option<Roster>,
+    /// A client has none until it has reached its cluster.
+    pub(crate) settings: Option<Arc<ClusterSettings>>,
 }
 
 pub(crate) struct ClusterHost {
@@ -39,6 +41,7 @@ impl ClusterHost {
         match event {
             Event::Identified(id) => self.membership.update(after, |it| it.cluster = Some(id)),
             Event::Roster(roster) => self.membership.update(after, |it| it.roster = Some(*roster)),
+            Event::Settings(settings) => self.membership.update(after, |it| it.settings = Some(settings)),
             Event::Admitted(peer) => {
                 self.multiplexer.admit(self.incarnation, peer);
                 let multiplexer = self.multiplexer.clone();

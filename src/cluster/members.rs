@@ -14,7 +14,7 @@ use crate::node::Node;
 pub struct Members {
     /// The nodes that have a vote, running or not. During a change, the old and the new together.
     pub voters: Vec<NodeId>,
-    /// The nodes without a vote that are in the present view.
+    /// The nodes without a vote that are in the present view. A client learns of them from [`Node::cluster_status`].
     pub non_voters: Vec<NodeId>,
     /// The nodes that have been removed.
     pub removed: Vec<NodeId>,
@@ -24,7 +24,8 @@ pub struct Members {
 
 /// # Changing the members
 ///
-/// Any node can ask for a change, and the cluster makes one at a time while it goes on serving. Holders
+/// Any member or [operator](Node::operator) can ask for a change, and the cluster makes one at a time while it goes on
+/// serving. Holders
 /// keep their locks, unless their own node is removed. A new node first [joins](crate::Builder::join).
 ///
 /// Each call returns once its change can't be taken back and the replicated store, if the cluster has one, has
@@ -62,7 +63,7 @@ impl Node {
         block_on(self.add_voter_async(id))
     }
 
-    /// Removes a node, running or not. Its guards end, and its id is refused from then on.
+    /// Removes a node, running or not. Its guards end, and its id is refused until it is [readmitted](Self::readmit).
     ///
     /// A node with no vote needn't be removed: it can simply stop.
     pub fn remove_node(&self, id: impl Into<NodeId>) -> Result<(), Error> {
@@ -74,7 +75,14 @@ impl Node {
         block_on(self.replace_voter_async(old, new))
     }
 
-    /// Has every node look for a voter at `address`, from now on and whatever it was set up with.
+    /// Lets a node with an id that was removed [join](crate::Builder::join) again, with empty storage. The storage that
+    /// it had stays refused.
+    pub fn readmit(&self, id: impl Into<NodeId>) -> Result<(), Error> {
+        block_on(self.readmit_async(id))
+    }
+
+    /// Has every node look for a voter at `address`. A node that doesn't find it there also tries the address that it
+    /// was set up with, so a stale one does no harm.
     pub fn set_address(&self, id: impl Into<NodeId>, address: &str) -> Result<(), Error> {
         block_on(self.set_address_async(id, address))
     }
@@ -98,13 +106,27 @@ impl Node {
         self.change(Change::new().remove(old).promote(new)).await
     }
 
+    /// [`readmit`](Self::readmit) as a future.
+    pub async fn readmit_async(&self, id: impl Into<NodeId>) -> Result<(), Error> {
+        self.change(Change::new().readmit(id)).await
+    }
+
     /// [`set_address`](Self::set_address) as a future.
     pub async fn set_address_async(&self, id: impl Into<NodeId>, address: &str) -> Result<(), Error> {
         self.parts().multiplexer.channel(0).check_address(address)?;
         self.change(Change::new().address(id, address)).await
     }
 
-    async fn change(&self, change: Change) -> Result<(), Error> {
+    /// Fails unless this node is a member or an operator.
+    pub(crate) fn check_right_to(&self, action: &str) -> Result<(), Error> {
+        let refusal = || Error::Invalid(format!("only a member or an operator may {action}"));
+        self.id().may_operate().then_some(()).ok_or_else(refusal)
+    }
+
+    pub(super) async fn change(&self, change: Change) -> Result<(), Error> {
+        if self.id().is_operator() {
+            self.await_leader().await?;
+        }
         let answer = self.runner().turn(|turn| {
             let (host, after) = turn.host_and_after();
             host.stopped.clone().map_or(Ok(()), Err)?;

@@ -71,6 +71,8 @@ impl<'a> Relay<'a> {
 
     pub(crate) fn on_roster(&self, _: &Roster) {}
 
+    pub(crate) fn on_lease(&self, _: Duration) {}
+
     pub(crate) fn poll_progress<R>(&mut self, _: &Context<'_>) -> Poll<Vec<Request<R>>> {
         match *self.0 {}
     }

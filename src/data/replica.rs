@@ -21,6 +21,16 @@ use crate::error::Error;
 /// restore that changes its view once a minute; the second allows for clocks that differ and failed proposals.
 const EPOCHS_PER_MINUTE: u64 = 2;
 
+/// A floor for tokens that are to outrank those of a cluster that is in this epoch, and may go on without it.
+pub(super) fn floor_above(epoch: u64) -> u64 {
+    FencingToken::new(epoch.saturating_add(EPOCH_MARGIN), 0).map_or(u64::MAX, FencingToken::get)
+}
+
+/// That floor for a cluster that is founded from the same data so many minutes after the data's own store began.
+pub(super) fn raised_by_the_clock(floor: u64, minutes: u64) -> u64 {
+    floor.saturating_add(minutes.saturating_mul(EPOCHS_PER_MINUTE * (FencingToken::MAX_TIME + 1)))
+}
+
 type Configure = Box<dyn FnOnce(entente_replica::Builder) -> entente_replica::Builder + Send>;
 
 /// What the builder has been told.
@@ -63,12 +73,12 @@ impl ReplicaSettings {
         let restore_floor = self.restores().then(|| self.token_floor(token_floor)).transpose()?;
         // Only a restore, or a floor that the user set, takes the epoch this high.
         let was_restored = epoch >= EPOCH_MARGIN && FencingToken::epoch_above(token_floor) < EPOCH_MARGIN;
-        let failover = lease.clamp(Duration::from_millis(250), Duration::from_secs(4));
-        let builder = Replica::builder().failover(failover).timeout(Duration::from_secs(5).max(4 * failover));
         let has_copy = !self.steps.is_empty();
-        let builder =
-            self.steps.into_iter().fold(builder.bootstrap(bootstrap), |builder, step| step(builder));
-        let setup = NodeSetup { id, cluster, voters: (0, founders), diskless, was_restored, runtime };
+        let builder = self
+            .steps
+            .into_iter()
+            .fold(Replica::builder().bootstrap(bootstrap), |builder, step| step(builder));
+        let setup = NodeSetup { id, cluster, voters: (0, founders), lease, diskless, was_restored, runtime };
         let replica = match has_copy {
             true => internal::start(builder, setup, transport, storage)?,
             false => internal::without_copy(builder, setup, transport, MemoryStorage::new()),
@@ -153,6 +163,10 @@ impl<'a> Relay<'a> {
         self.part.control.allow_founding();
     }
 
+    pub(crate) fn on_lease(&self, lease: Duration) {
+        self.part.control.set_lease(lease);
+    }
+
     /// Ready with what the views must be told, when the store's progress has changed.
     pub(crate) fn poll_progress<R>(&mut self, cx: &Context<'_>) -> Poll<Vec<Request<R>>> {
         if !self.part.replica.has_copy() {
@@ -165,8 +179,7 @@ impl<'a> Relay<'a> {
         if let (Some(floor), Some(minutes), false) =
             (self.part.restore_floor, now.restore_minutes, was_agreed)
         {
-            let rise = minutes.saturating_mul(EPOCHS_PER_MINUTE * (FencingToken::MAX_TIME + 1));
-            requests.push(Request::TokenFloor(floor.saturating_add(rise)));
+            requests.push(Request::TokenFloor(raised_by_the_clock(floor, minutes)));
         } else if let Some(floor) = self.part.restore_floor.filter(|_| now.has_data) {
             // The store exists, so the backup is ignored.
             requests.push(Request::TokenFloor(floor));

@@ -1,18 +1,15 @@
 //! The replicated store, as the user sets it up and reaches it.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use entente_core::FencingToken;
 use entente_core::wait::block_on;
-use entente_replica::internal::{EPOCH_MARGIN, with_token_floor};
+use entente_replica::internal::{backup_with_progress, with_token_floor};
 use entente_replica::{Backup, Replica};
 
+use super::replica::floor_above;
 use crate::error::Error;
 use crate::node::Node;
 use crate::node::builder::Builder;
-
-/// The lock whose token shows a backup how far the tokens have come.
-const BACKUP_LOCK: &str = "\0backup";
 
 /// Settings for the replicated store.
 impl Builder {
@@ -81,7 +78,7 @@ impl Node {
     }
 
     /// Takes a backup of the replicated store, with a floor for the tokens of a cluster that is
-    /// [restored](Builder::restore) from it. Nodes' own stores aren't in it. A client may not take one.
+    /// [restored](Builder::restore) from it. Nodes' own stores aren't in it. Only members and operators may take one.
     ///
     /// The floor is a million views above the present one, so the restored cluster's tokens also outrank
     /// those that this one grants after the backup.
@@ -91,10 +88,13 @@ impl Node {
 
     /// [`backup`](Self::backup) as a future.
     pub async fn backup_async(&self) -> Result<Backup, Error> {
-        let backup = self.replica()?.backup_async().await?;
-        let timeout = Duration::from_secs(10).max(10 * self.lease());
-        let epoch = self.lock_timeout_async(BACKUP_LOCK, timeout).await?.token().epoch();
-        let floor = FencingToken::new(epoch + EPOCH_MARGIN, 0).map_or(u64::MAX, FencingToken::get);
-        Ok(with_token_floor(backup, floor))
+        self.backup_with_progress(|_| {}).await
+    }
+
+    /// Like [`backup_async`](Self::backup_async). A node with no copy must fetch the rows from a voter, and tells
+    /// `progress` now and then how many it has.
+    pub async fn backup_with_progress(&self, progress: impl Fn(u64) + Sync) -> Result<Backup, Error> {
+        let backup = backup_with_progress(self.replica()?, &progress).await?;
+        Ok(with_token_floor(backup, floor_above(self.leaders_epoch().await?)))
     }
 }

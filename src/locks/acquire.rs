@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::detector::{self, Profile};
 use super::guard::Guard;
 use super::host::{Outcome, Refusal};
-use super::space::Space;
+use super::kind::LockKind;
 use crate::error::Error;
 use crate::node::Node;
 use crate::node::host::Stack;
@@ -63,7 +63,7 @@ impl Node {
     /// A request for a lock, to give options to: shared, a priority, a timeout, an owner.
     #[inline]
     pub fn request(&self, name: &str) -> LockRequest {
-        LockRequest::new(self, Space::Lock, name)
+        LockRequest::new(self, LockKind::Lock, name)
     }
 }
 
@@ -86,8 +86,8 @@ pub struct LockRequest {
 
 impl LockRequest {
     #[inline]
-    pub(crate) fn new(node: &Node, space: Space, name: &str) -> Self {
-        Self::of(node, Name::in_space(space as u8, name))
+    pub(crate) fn new(node: &Node, kind: LockKind, name: &str) -> Self {
+        Self::of(node, Name::in_space(kind as u8, name))
     }
 
     #[inline]
@@ -112,7 +112,7 @@ impl LockRequest {
     /// for a semaphore's permits.
     pub fn shared(self) -> Self {
         self.with(|it| {
-            if it.name.space() == Space::Lock as u8 {
+            if it.name.space() == LockKind::Lock as u8 {
                 it.mode = Mode::SHARED;
             }
         })
@@ -132,7 +132,7 @@ impl LockRequest {
     /// Finding that out takes a round trip, and a working cluster: unless a
     /// [`timeout`](Self::timeout) is set, it waits up to three leases for one.
     pub fn unless_busy(self) -> Self {
-        let timeout = 3 * self.node.lease();
+        let timeout = 3 * self.node.longest_lease();
         self.with(|it| (it.unless_busy, it.timeout) = (true, it.timeout.or(Some(timeout))))
     }
 
@@ -269,7 +269,7 @@ pub(super) fn refusal(stack: &Stack, name: String, failure: Failure) -> Option<E
         Failure::SessionFull => Error::SessionFull { name },
         Failure::TooManyClients => Error::TooManyClients,
         Failure::Unsupported => {
-            Error::Unsupported { algorithm: stack.settings().get(ALGORITHM_SETTING)?.into() }
+            Error::Unsupported { algorithm: stack.settings().named().get(ALGORITHM_SETTING)?.into() }
         }
         _ => return None,
     })

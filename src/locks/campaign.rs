@@ -17,7 +17,7 @@ use super::acquire::LockRequest;
 use super::elections::Election;
 use super::guard::Guard;
 use super::holder::{Holder, TopicObserver};
-use super::space::Space;
+use super::kind::LockKind;
 use super::topic::{Topic, check_value, within};
 use crate::error::Error;
 use crate::node::Node;
@@ -106,7 +106,7 @@ pub(super) async fn campaign(
     timeout: Option<Duration>,
 ) -> Result<Term, Error> {
     let Election { node, name, priority } = election;
-    let candidates = Topic::new(&node.weak_clone(), Space::Candidate, &name);
+    let candidates = Topic::new(&node.weak_clone(), LockKind::Candidate, &name);
     let deadline = timeout.map(|timeout| node.runtime().now() + timeout);
     let campaign = Campaign { node: Some(node), name, priority, deadline, candidates };
     check_value(&value)?;
@@ -139,7 +139,7 @@ impl Campaign {
     async fn win(&self, value: &str) -> Result<Term, Error> {
         let Self { name, priority, candidates, .. } = self;
         loop {
-            let request = LockRequest::new(self.node(), Space::Election, name);
+            let request = LockRequest::new(self.node(), LockKind::Election, name);
             let guard = request.with(|it| it.timeout = self.time_left()).await?;
             let mut rivals = candidates.observe()?;
             if outranks(&rivals.changed_async().await?, *priority) {

@@ -14,11 +14,10 @@ use entente_mutex_algos::Name;
 use futures_util::Stream;
 
 use super::campaign::{Term, campaign};
-use super::grant::Grant;
 use super::guard::Leadership;
 use super::host::KnownLeader;
+use super::kind::LockKind;
 use super::leader::Leader;
-use super::space::Space;
 use super::subscription::Subscription;
 use super::topic::Topic;
 use crate::error::Error;
@@ -72,7 +71,7 @@ impl Node {
     /// This node's guard as the cluster's leader, if it has a valid one.
     pub fn leadership(&self) -> Option<Leadership> {
         let (token, lease) = self.runner().turn(|turn| turn.host().locks.leadership.get()).ok()??;
-        Some(Leadership::new(Grant::new(token, lease))).filter(Leadership::is_valid)
+        Some(Leadership::new(token, lease)).filter(Leadership::is_valid)
     }
 
     /// Blocks until this node is the cluster's leader. A client never is, and gets an error.
@@ -95,7 +94,7 @@ impl Node {
                 ));
             }
             let (token, lease) = elected.await?;
-            Ok(Leadership::new(Grant::new(token, lease)))
+            Ok(Leadership::new(token, lease))
         }
     }
 }
@@ -179,7 +178,7 @@ impl Election {
     }
 
     fn lock_name(&self) -> Result<Name, Error> {
-        Ok(Name::in_space(Space::Election as u8, &self.name)?)
+        Ok(Name::in_space(LockKind::Election as u8, &self.name)?)
     }
 
     fn heard_leader(&self) -> KnownLeader {

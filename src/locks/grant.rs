@@ -1,5 +1,6 @@
 //! What a guard stands on: a token and a lease.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
@@ -10,17 +11,35 @@ use entente_core::internal::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use entente_core::runtime::Handle;
 use entente_core::wait::{After, Watch, Watcher, block_on};
 use entente_core::{FencingToken, Time};
+use entente_mutex_algos::locks::Ticket;
 
 /// One unbroken stretch of a node's lease. Once it has ended it is never extended.
 pub(crate) struct Lease {
     clock: Handle,
     until: AtomicU64,
-    ended: Arc<Watch<bool>>,
+    ended: Arc<Watch<Ended>>,
+    /// Whether any hold is in `ended`, so that checking a guard takes no mutex while none is.
+    has_revoked: AtomicBool,
+}
+
+/// Which of the holds under a lease are over.
+#[derive(Default)]
+struct Ended {
+    all: bool,
+    /// Those that were revoked, until their guards are dropped.
+    revoked: BTreeSet<Ticket>,
+}
+
+impl Ended {
+    fn covers(&self, ticket: Ticket) -> bool {
+        self.all || self.revoked.contains(&ticket)
+    }
 }
 
 impl Lease {
     pub(crate) fn new(clock: Handle, until: Time) -> Arc<Self> {
-        Arc::new(Self { clock, until: AtomicU64::new(until.as_nanos()), ended: Arc::new(Watch::new(false)) })
+        let (until, ended) = (AtomicU64::new(until.as_nanos()), Arc::new(Watch::new(Ended::default())));
+        Arc::new(Self { clock, until, ended, has_revoked: AtomicBool::new(false) })
     }
 
     pub(crate) fn until(&self) -> Time {
@@ -33,7 +52,27 @@ impl Lease {
 
     pub(crate) fn end(&self, after: &mut After) {
         self.until.store(0, Ordering::Release);
-        self.ended.set(true, after);
+        self.ended.update(after, |ended| ended.all = true);
+    }
+
+    /// Ends one hold, while the others go on.
+    pub(crate) fn revoke(&self, ticket: Ticket, after: &mut After) {
+        self.has_revoked.store(true, Ordering::SeqCst);
+        self.ended.update(after, |ended| ended.revoked.insert(ticket));
+    }
+
+    /// Forgets that a hold was revoked, if it was, since its guard is gone or knows by itself that it has ended.
+    #[inline]
+    pub(crate) fn forget(&self, ticket: Ticket, after: &mut After) {
+        if self.is_revoked(ticket) {
+            let any = self.ended.update(after, |it| it.revoked.remove(&ticket) && !it.revoked.is_empty());
+            self.has_revoked.store(any, Ordering::SeqCst);
+        }
+    }
+
+    #[inline]
+    fn is_revoked(&self, ticket: Ticket) -> bool {
+        self.has_revoked.load(Ordering::SeqCst) && self.ended.read(|ended| ended.revoked.contains(&ticket))
     }
 }
 
@@ -41,6 +80,7 @@ impl Lease {
 pub(crate) struct Grant {
     pub(super) token: FencingToken,
     lease: Arc<Lease>,
+    ticket: Ticket,
     /// Keeps a guard invalid once a check has found it so, since a renewal may be stored just after that check.
     seen_lost: AtomicBool,
     /// Is set when this guard ends while the lease goes on. The first call of `lost` makes it, since most
@@ -49,8 +89,8 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
-    pub(crate) fn new(token: FencingToken, lease: Arc<Lease>) -> Self {
-        Self { token, lease, seen_lost: AtomicBool::new(false), ended: OnceLock::new() }
+    pub(crate) fn new(token: FencingToken, lease: Arc<Lease>, ticket: Ticket) -> Self {
+        Self { token, lease, ticket, seen_lost: AtomicBool::new(false), ended: OnceLock::new() }
     }
 
     #[inline]
@@ -79,14 +119,18 @@ impl Grant {
         if self.remaining().is_zero() {
             self.announce_end();
         }
-        Lost([own, &self.lease.ended].map(|ended| Watcher::new(ended.clone())))
+        Lost {
+            own: Watcher::new(own.clone()),
+            lease: Watcher::new(self.lease.ended.clone()),
+            ticket: self.ticket,
+        }
     }
 
     pub(super) fn remaining(&self) -> Duration {
         // The clock is read last, so a pause in between can only shorten the answer.
         let until = self.lease.until();
         let remaining = until - self.lease.clock.now();
-        if remaining.is_zero() {
+        if remaining.is_zero() || self.lease.is_revoked(self.ticket) {
             self.seen_lost.store(true, Ordering::Relaxed);
             self.announce_end();
         }
@@ -97,7 +141,11 @@ impl Grant {
 /// A future that is ready once a [`Guard`](crate::Guard) has been lost or released, or a
 /// [`Leadership`](crate::Leadership) has ended.
 #[must_use = "a future does nothing unless it is awaited"]
-pub struct Lost([Watcher<bool>; 2]);
+pub struct Lost {
+    own: Watcher<bool>,
+    lease: Watcher<Ended>,
+    ticket: Ticket,
+}
 
 impl Lost {
     /// Blocks until then.
@@ -110,8 +158,11 @@ impl Future for Lost {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let over = self.0.iter().any(|ended| ended.poll(cx, |ended| ended.then_some(())).is_ready());
-        if over { Poll::Ready(()) } else { Poll::Pending }
+        // A revoked hold is forgotten only after its guard's own end is set, so that is looked at last.
+        match self.lease.poll(cx, |ended| ended.covers(self.ticket).then_some(())) {
+            Poll::Pending => self.own.poll(cx, |ended| ended.then_some(())),
+            over => over,
+        }
     }
 }
 

@@ -13,9 +13,9 @@ use entente_mutex_algos::locks::{Request, Ticket};
 use entente_txn::Fence;
 
 use super::acquire::refusal;
-use super::grant::{Grant, Lost, Wanted};
+use super::grant::{Grant, Lease, Lost, Wanted};
 use super::host::Refusal;
-use super::space::Space;
+use super::kind::LockKind;
 use crate::error::Error;
 use crate::node::Node;
 use crate::node::host::ask_locks;
@@ -54,7 +54,7 @@ macro_rules! guard_methods {
 /// A held lock. Dropping it releases the lock, and doesn't block.
 ///
 /// It is lost if its node is cut off from the majority, or paused, for most of a lease, or is shut
-/// down. It keeps its node running.
+/// down, or if it is [revoked](Node::revoke). It keeps its node running.
 ///
 /// ```
 /// # let cluster = entente::Node::local_cluster(3)?;
@@ -160,7 +160,7 @@ impl Fence for Guard {
         let is_shared = node.runner().turn(|turn| {
             turn.protocol().service().claims_on(name).next().is_some_and(|holder| !holder.mode.is_exclusive())
         });
-        let fence = self.grant.fence(format!("{}/{name}", Space::describe(name)))?;
+        let fence = self.grant.fence(format!("{}/{name}", LockKind::describe(name)))?;
         if is_shared {
             let name = name.as_str().escape_debug();
             let why =
@@ -190,7 +190,7 @@ impl Node {
         let yields = self.runner().turn(|turn| {
             turn.expect_more();
             let (host, after) = turn.host_and_after();
-            host.locks.waiting.cancel(&ticket, after);
+            host.locks.forget(ticket, after);
             ask_locks(turn, Request::Release(name.clone(), ticket));
             let (now, passed_on) = (turn.now(), turn.has_packets());
             turn.host().locks.yielding.after_release(now, name, passed_on)
@@ -225,8 +225,9 @@ pub struct Leadership {
 }
 
 impl Leadership {
-    pub(crate) fn new(grant: Grant) -> Self {
-        Self { grant }
+    pub(crate) fn new(token: FencingToken, lease: Arc<Lease>) -> Self {
+        // No lock has this ticket, and nothing under the leader's own lease is revoked.
+        Self { grant: Grant::new(token, lease, Ticket(0)) }
     }
 
     guard_methods!();

@@ -42,7 +42,7 @@ pub(crate) struct LockHost {
     /// The outcome of the request that is being made, if it needs no waiting.
     pub(super) at_once: Option<Outcome>,
     pub(super) yielding: YieldPolicy,
-    pub(super) leader: Arc<Watch<KnownLeader>>,
+    pub(crate) leader: Arc<Watch<KnownLeader>>,
     pub(super) leadership: Arc<Watch<OwnLeadership>>,
     /// The named elections that are observed.
     pub(super) elections: Watches<KnownLeader>,
@@ -81,6 +81,13 @@ impl LockHost {
         Some(self.leader.get().ok()??.node())
     }
 
+    /// Drops what is kept for a ticket whose caller is done with it.
+    #[inline]
+    pub(super) fn forget(&mut self, ticket: Ticket, after: &mut After) {
+        self.waiting.cancel(&ticket, after);
+        self.lease.iter().for_each(|lease| lease.forget(ticket, after));
+    }
+
     pub(crate) fn has_lease(&self) -> bool {
         self.lease.is_some()
     }
@@ -90,7 +97,11 @@ impl LockHost {
         let (ticket, outcome) = match event {
             Event::Locks(locks::Event::Granted(ticket, token)) => {
                 let lease = self.lease.clone().expect("locks are granted only under a lease");
-                (ticket, Ok(Grant::new(token, lease)))
+                (ticket, Ok(Grant::new(token, lease, ticket)))
+            }
+            Event::Locks(locks::Event::Revoked(ticket)) => {
+                measure::count("entente_revocations_total");
+                return self.lease.iter().for_each(|lease| lease.revoke(ticket, after));
             }
             Event::Locks(locks::Event::Observed(ticket)) => {
                 self.observing.answer(&ticket, Ok(0), after);

@@ -4,7 +4,7 @@ use entente_mutex_algos::Mode;
 
 use super::acquire::{Acquiring, LockRequest};
 use super::guard::Guard;
-use super::space::Space;
+use super::kind::LockKind;
 use crate::error::Error;
 use crate::node::Node;
 
@@ -37,7 +37,7 @@ impl Semaphore {
     /// A request for `permits`, to give options to.
     pub fn request(&self, permits: u32) -> LockRequest {
         let Self { node, name, limit } = self;
-        let request = LockRequest::new(node, Space::Semaphore, name);
+        let request = LockRequest::new(node, LockKind::Semaphore, name);
         match Mode::permits(permits, *limit) {
             Some(mode) => request.with(|it| it.mode = mode),
             None => request.refuse(format!("can't take {permits} permits of `{name}`, which has {limit}")),

@@ -9,7 +9,7 @@ use entente_mutex_algos::Name;
 use super::acquire::LockRequest;
 use super::guard::Guard;
 use super::holder::{Holder, TopicObserver};
-use super::space::Space;
+use super::kind::LockKind;
 use super::subscription::Subscription;
 use crate::error::Error;
 use crate::node::Node;
@@ -32,7 +32,7 @@ const ROUND_TRIP: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub struct Topic {
     node: Node,
-    space: Space,
+    kind: LockKind,
     name: String,
     timeout: Option<Duration>,
 }
@@ -40,7 +40,7 @@ pub struct Topic {
 impl Node {
     /// The topic called `name`. It has nothing to do with the lock of that name.
     pub fn topic(&self, name: &str) -> Topic {
-        Topic::new(self, Space::Topic, name)
+        Topic::new(self, LockKind::Topic, name)
     }
 }
 
@@ -60,8 +60,8 @@ impl Topic {
     /// The most keys of one topic that may be held at once. The last place may go to several who ask for it together.
     pub const MAX_HOLDERS: usize = 4096;
 
-    pub(super) fn new(node: &Node, space: Space, name: &str) -> Self {
-        Self { node: node.clone(), space, name: name.into(), timeout: None }
+    pub(super) fn new(node: &Node, kind: LockKind, name: &str) -> Self {
+        Self { node: node.clone(), kind, name: name.into(), timeout: None }
     }
 
     /// Its name.
@@ -86,7 +86,7 @@ impl Topic {
     /// [`hold`](Self::hold) as a future.
     pub async fn hold_async(&self, key: &str, value: &str) -> Result<Guard, Error> {
         check_value(value)?;
-        let name = Name::in_topic(self.space as u8, &self.name, key)?;
+        let name = Name::in_topic(self.kind as u8, &self.name, key)?;
         let hold = async {
             loop {
                 let request = LockRequest::of(&self.node, Ok(name.clone()));
@@ -146,7 +146,7 @@ impl Topic {
     }
 
     fn whole(&self) -> Result<Name, Error> {
-        Ok(Name::in_topic(self.space as u8, &self.name, "")?)
+        Ok(Name::in_topic(self.kind as u8, &self.name, "")?)
     }
 
     fn patience(&self) -> Duration {

@@ -21,8 +21,10 @@ use crate::data::replica::ReplicaSettings;
 /// A node needs somewhere to keep its state: [`data_dir`](Self::data_dir) or
 /// [`storage`](Self::storage). With no transport it is a cluster of one.
 ///
-/// The cluster's name, founding voters, lease, algorithms, pre-emption, deadlock victim and whether locks
-/// are cached must be the same on every node and at every start. A difference is refused, by name.
+/// The cluster's name and its founding voters must be the same on every node and at every start. A difference is
+/// refused, by name. The lease, the algorithms, pre-emption, the deadlock victim and whether locks are cached are what
+/// a new cluster begins with. After that they are [the cluster's](crate::ClusterSettings): a node that starts with
+/// others takes the cluster's, and warns.
 ///
 /// ```no_run
 /// use entente::{Node, Tcp};
@@ -48,6 +50,7 @@ pub struct Builder {
     pub(super) bootstrap: bool,
     pub(super) joins: bool,
     pub(super) is_client: bool,
+    pub(super) process: Option<String>,
     pub(super) max_clients: usize,
     pub(super) token_floor: u64,
     pub(super) locks: locks::Config,
@@ -85,6 +88,12 @@ impl Node {
     pub fn client(transport: impl Transport) -> Builder {
         Builder { is_client: true, ..Builder::new(NodeId::client(0)).transport(transport) }
     }
+
+    /// Begins to set up an operator: a [client](Self::client) that may also change the cluster's members and settings,
+    /// revoke locks and take backups. Under TLS it needs a certificate for `operator.entente`.
+    pub fn operator(transport: impl Transport) -> Builder {
+        Builder { id: NodeId::operator(0), ..Self::client(transport) }
+    }
 }
 
 impl Builder {
@@ -103,6 +112,7 @@ impl Builder {
             bootstrap: false,
             joins: false,
             is_client: false,
+            process: None,
             max_clients: views::MAX_CLIENTS,
             token_floor: 0,
             locks: locks::Config::default(),
@@ -152,6 +162,12 @@ impl Builder {
     /// Names the cluster, in at most 128 bytes, so that its nodes refuse those of another.
     pub fn cluster_name(self, name: &str) -> Self {
         Self { cluster: name.into(), ..self }
+    }
+
+    /// Says what this process is called wherever its locks are [listed](Node::list_locks), in place of
+    /// `program[pid]@host`. The first 128 bytes are kept.
+    pub fn process_name(self, name: &str) -> Self {
+        Self { process: Some(name.into()), ..self }
     }
 
     /// How long a silent node keeps its locks: one second unless set, and from 20 ms to an hour.

@@ -1,7 +1,6 @@
 //! Where the events of channel 0 go.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use entente_core::internal::measure;
 use entente_core::runtime::Handle;
@@ -12,6 +11,7 @@ use entente_election::views::{Event, Request, Views};
 use entente_mutex_algos::locks;
 use entente_txn::internal::Bridge;
 
+use crate::cluster::calls::CallHost;
 use crate::cluster::host::ClusterHost;
 use crate::error::Error;
 use crate::locks::detector::{self, Detector};
@@ -31,7 +31,7 @@ pub(crate) struct NodeHost {
     pub(crate) locks: LockHost,
     pub(crate) cluster: ClusterHost,
     pub(super) transactions: Bridge,
-    pub(super) lease: Arc<Watch<Duration>>,
+    pub(crate) calls: CallHost,
     /// Why the node has stopped serving.
     pub(crate) stopped: Option<Error>,
     /// The same, for the supervisor to await.
@@ -45,6 +45,7 @@ impl NodeHost {
         if self.stopped.is_none() {
             self.locks.close(&why, after);
             self.cluster.close(after);
+            self.calls.close(after);
             self.stopping.set(Some(why.clone()), after);
             self.stopped = Some(why);
         }
@@ -64,7 +65,7 @@ impl Host<Stack> for NodeHost {
             Event::Leased(until) => self.locks.extend_lease(until),
             Event::Lapsed => self.locks.end_lease(after),
             Event::Leader(leader) => self.locks.on_leader(leader, after),
-            Event::LeaseIs(lease) => self.lease.set(lease, after),
+            Event::Received(from, packet) => self.calls.on_packet(from, packet, after),
             Event::Started(_) => measure::count("entente_views_total"),
             Event::Removed => self.close(Error::Removed, after),
             Event::NeedsStorage => {
@@ -74,6 +75,10 @@ impl Host<Stack> for NodeHost {
             Event::Outlived => {
                 let why =
                     format!("node {} belongs to a cluster that has been founded again; restart it", self.id);
+                self.close(Error::Invalid(why), after);
+            }
+            Event::Unfit(why) => {
+                let why = format!("node {} can't run with its cluster's settings: {why}", self.id);
                 self.close(Error::Invalid(why), after);
             }
             other => self.cluster.on_event(other, after),

@@ -36,7 +36,7 @@ impl Node {
     /// | [`Storage`](Error::Storage) | A write to any of its logs failed, as on a full disk |
     /// | [`Failed`](Error::Failed) | It panicked, or its replicated store can't go on |
     /// | [`Removed`](Error::Removed) | It was removed from the cluster |
-    /// | [`Invalid`](Error::Invalid) | It has no storage, and its id is a voter's or its cluster has been founded again |
+    /// | [`Invalid`](Error::Invalid) | It has no storage, and its id is a voter's or its cluster has been founded again; or it lacks an algorithm or a rule that its cluster uses |
     ///
     /// ```
     /// let cluster = entente::Node::local_cluster(3)?;

@@ -69,6 +69,7 @@ impl LocalCluster {
         let others = self.nodes.iter().map(Node::id).filter(|other| *other != id && !other.is_client());
         (self.configure)(match at < self.founders {
             true => builder.transport(self.network.transport(id)),
+            false if id.is_operator() => Node::operator(self.network.client().with_peers(others)),
             false if id.is_client() => Node::client(self.network.client().with_peers(others)),
             false => builder.transport(self.network.transport(id).with_peers(others)).join(),
         })
@@ -87,6 +88,11 @@ impl LocalCluster {
     /// Starts a [client](Node::client), which draws its own id.
     pub fn client(&mut self) -> Result<Node, Error> {
         self.add(NodeId::client(0)).cloned()
+    }
+
+    /// Starts an [operator](Node::operator).
+    pub fn operator(&mut self) -> Result<Node, Error> {
+        self.add(NodeId::operator(0)).cloned()
     }
 
     fn add(&mut self, id: NodeId) -> Result<&Node, Error> {

@@ -6,7 +6,7 @@ mod lifecycle;
 pub(crate) mod local_cluster;
 pub(crate) mod parts;
 mod readiness;
-mod start;
+pub(crate) mod start;
 pub(crate) mod status;
 mod supervisor;
 
@@ -17,6 +17,7 @@ use std::time::Duration;
 use entente_core::runtime::{Handle, may_block};
 use entente_core::wait::block_on;
 use entente_core::{NodeId, Runner};
+use entente_election::views::ClusterSettings;
 
 use self::host::{NodeHost, Stack};
 use self::parts::Parts;
@@ -61,14 +62,19 @@ impl Node {
         self.parts().id
     }
 
-    /// Whether it is a [client](Self::client).
+    /// Whether it is a [client](Self::client), as an [operator](Self::operator) is too.
     pub fn is_client(&self) -> bool {
         self.id().is_client()
     }
 
     /// The cluster's lease. A client gives the default until it has reached its cluster.
     pub fn lease(&self) -> Duration {
-        self.parts().lease.get()
+        self.parts().lease(ClusterSettings::lease)
+    }
+
+    /// The longest lease that may be running, which is what a wait for a silent node must allow for.
+    pub(crate) fn longest_lease(&self) -> Duration {
+        self.parts().lease(ClusterSettings::longest_lease)
     }
 
     /// Its clock, timers and tasks. Code that takes these from here also runs in the simulator.
@@ -79,7 +85,11 @@ impl Node {
     /// A handle for a background task. Neither it, nor its clones and guards, keep the node running.
     #[must_use]
     pub fn weak_clone(&self) -> Self {
-        Self(Arc::new(Inner { parts: self.0.parts.clone(), stops: false, waits: false }))
+        Self::weak(self.0.parts.clone())
+    }
+
+    pub(crate) fn weak(parts: Arc<Parts>) -> Self {
+        Self(Arc::new(Inner { parts, stops: false, waits: false }))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -8,7 +8,7 @@ use entente_core::internal::Multiplexer;
 use entente_core::runtime::Handle;
 use entente_core::wait::Watch;
 use entente_core::{NodeId, Runner, Storage, Time};
-use entente_election::views::Request;
+use entente_election::views::{ClusterSettings, Config, Request};
 use entente_txn::commit::Coordinator;
 use entente_txn::internal::CoordinatorControl;
 use parking_lot::Mutex;
@@ -26,8 +26,10 @@ pub(super) const REPLICA_CHANNEL: u8 = 2;
 /// What the user's handles and the supervisor share.
 pub(crate) struct Parts {
     pub(crate) id: NodeId,
-    /// A client learns it from its cluster.
-    pub(super) lease: Arc<Watch<Duration>>,
+    /// What this process is called where its locks are listed.
+    pub(crate) process: String,
+    /// Where the transport says that it can be reached.
+    pub(crate) address: Option<String>,
     pub(crate) runtime: Handle,
     pub(crate) multiplexer: Multiplexer,
     pub(crate) views: Runner<Stack, NodeHost>,
@@ -49,6 +51,11 @@ pub(crate) struct Parts {
 impl Parts {
     pub(crate) fn commit(&self) -> CoordinatorControl {
         CoordinatorControl::of(&self.coordinator)
+    }
+
+    /// One of the lengths in the cluster's settings, or the default lease until those are known.
+    pub(super) fn lease(&self, length: fn(&ClusterSettings) -> Duration) -> Duration {
+        self.membership.read(|it| it.settings.as_deref().map_or(Config::DEFAULT_LEASE, length))
     }
 
     /// Ends every guard and wait, tells the other nodes, and leaves the rest to the supervisor.

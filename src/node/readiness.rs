@@ -32,7 +32,7 @@ impl Node {
             if turn.protocol().serving().is_some() {
                 *last_in_view = Some(turn.now());
             }
-            let timeout = LEAST_TIMEOUT.max(5 * self.lease());
+            let timeout = LEAST_TIMEOUT.max(5 * self.longest_lease());
             last_in_view.is_some_and(|at| turn.now() < at + timeout) && turn.host().locks.has_lease()
         });
         self.why_stopped().map_or(Ok(()), Err)?;
@@ -48,7 +48,7 @@ impl Node {
 
     pub(super) fn disk_readiness(&self) -> Result<(), Error> {
         let (id, taken) = (self.id(), self.parts().writing_for());
-        match taken > LEAST_TIMEOUT.max(2 * self.lease()) {
+        match taken > LEAST_TIMEOUT.max(2 * self.longest_lease()) {
             true => {
                 Err(Error::NotReady(format!("a write to the disk of node {id} has taken {taken:.1?} so far")))
             }

@@ -1,19 +1,17 @@
 //! Checking a builder's settings, and starting the node's parts.
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use entente_core::internal::{Driver, Multiplexer};
+use entente_core::internal::{Driver, Multiplexer, measure};
 use entente_core::runtime::TaskKind;
 use entente_core::wait::Watch;
 use entente_core::{
     Environment, FencingToken, Incarnation, MIN_PACKET, Member, NodeId, Runner, Settings, StartError,
     Storage, Transport,
 };
-use entente_election::Election;
-use entente_election::views::{self, MAX_VOTERS, Views};
+use entente_election::views::{self, Declined, LEASES, MAX_VOTERS, Views};
 use entente_io::{FileStorage, LocalNetwork, MemoryStorage};
 use entente_mutex_algos::locks::ALGORITHM_SETTING;
 use entente_mutex_algos::{Algorithm, Locks};
@@ -24,22 +22,36 @@ use super::host::{NodeHost, Stack};
 use super::parts::{COMMIT_CHANNEL, Parts, REPLICA_CHANNEL, VIEWS_CHANNEL};
 use super::status::list;
 use super::{Node, supervisor};
+use crate::cluster::calls::CallHost;
 use crate::cluster::host::ClusterHost;
 use crate::data::setup::ReplicaSetup;
 use crate::error::Error;
 use crate::locks::detector::{self, Detector};
 use crate::locks::host::LockHost;
 
-const LEASES: RangeInclusive<Duration> = Duration::from_millis(20)..=Duration::from_secs(3600);
 const MAX_CLUSTER_NAME: usize = 128;
+const MAX_PROCESS_NAME: usize = 128;
 /// Half of the tokens' range, so that the other half is left for epochs to come.
-const MAX_TOKEN_FLOOR: u64 = 1 << 62;
-const VIEWS_LOG: &str = "views";
+pub(crate) const MAX_TOKEN_FLOOR: u64 = 1 << 62;
+pub(crate) const VIEWS_LOG: &str = "views";
+/// An empty log that exists only while a backup is being put into the storage.
+pub(crate) const RESTORING_LOG: &str = "restoring";
 
 /// How long a silent node holds up a transaction. Very short leases are for quick failover, which is no
 /// reason to abort at every hiccup.
-fn commit_timeout(lease: Duration) -> Duration {
+pub(super) fn commit_timeout(lease: Duration) -> Duration {
     (2 * lease).clamp(Duration::from_millis(500), Duration::from_secs(8))
+}
+
+pub(crate) fn check_cluster_name(name: &str) -> Result<(), String> {
+    let refusal = || format!("the cluster name must have from 1 to {MAX_CLUSTER_NAME} bytes");
+    (1..=MAX_CLUSTER_NAME).contains(&name.len()).then_some(()).ok_or_else(refusal)
+}
+
+pub(crate) fn check_member_id(id: NodeId) -> Result<(), String> {
+    let (first, last) = (NodeId::client(0), NodeId::UNKNOWN);
+    let refusal = || format!("id {id} is reserved: ids from {first} to {last} are for clients");
+    (!id.is_client()).then_some(()).ok_or_else(refusal)
 }
 
 impl Builder {
@@ -50,6 +62,7 @@ impl Builder {
         if self.is_client {
             self.become_client()?;
         }
+        measure::register_all();
         let id = self.id;
         let transport =
             self.transport.take().unwrap_or_else(|| Arc::new(LocalNetwork::new([id]).transport(id)));
@@ -73,9 +86,11 @@ impl Builder {
         let config = (config.diskless(diskless).lease(self.lease).rank(self.rank).preempt(self.preempt))
             .bootstrap(self.bootstrap)
             .max_clients(self.max_clients)
+            .settings(self.service_settings())
             .token_floor(token_floor)
             .await_token_floor(self.replica.restores() && !self.joins);
-        let epoch = self.check_storage(&config, &voters, &*storage)?;
+        let epoch;
+        (epoch, self.lease) = self.check_storage(&config, &voters, &*storage)?;
 
         let multiplexer = Multiplexer::start(transport, id, &self.cluster)?;
         let setup = ReplicaSetup {
@@ -99,7 +114,8 @@ impl Builder {
                 "a client keeps no data: leave out `data_dir`, `storage` and `replicated`, or `join` instead";
             return Err(Error::Invalid(why.into()));
         }
-        (self.id, self.joins) = (NodeId::client(self.runtime.random()), true);
+        let draw = if self.id.is_operator() { NodeId::operator } else { NodeId::client };
+        (self.id, self.joins) = (draw(self.runtime.random()), true);
         self.algorithm = Default::default();
         Ok(())
     }
@@ -108,11 +124,9 @@ impl Builder {
     fn check(&self, transport: &dyn Transport, token_floor: u64) -> Result<BTreeSet<NodeId>, String> {
         let Self { id, lease, .. } = self;
         if !LEASES.contains(lease) {
-            return Err(format!("a lease of {lease:?} is out of range: it may be from 20 ms to an hour"));
+            return Err(Declined::Lease(*lease).to_string());
         }
-        if !(1..=MAX_CLUSTER_NAME).contains(&self.cluster.len()) {
-            return Err(format!("the cluster name must have from 1 to {MAX_CLUSTER_NAME} bytes"));
-        }
+        check_cluster_name(&self.cluster)?;
         if token_floor > MAX_TOKEN_FLOOR {
             let epochs = FencingToken::MAX_EPOCH.saturating_sub(FencingToken::epoch_above(token_floor));
             return Err(format!(
@@ -127,13 +141,7 @@ impl Builder {
             let whose = if twice == *id { "this node and for a peer" } else { "two peers" };
             return Err(format!("id {twice} is used twice: for {whose}"));
         }
-        if let Some(id) = voters.iter().find(|it| it.is_client() && (*it != id || !self.is_client)) {
-            return Err(format!(
-                "id {id} is reserved: ids from {} to {} are for clients",
-                NodeId::client(0),
-                NodeId::client(!0)
-            ));
-        }
+        voters.iter().filter(|it| *it != id || !self.is_client).try_for_each(|it| check_member_id(*it))?;
         if self.max_clients > views::MAX_CLIENTS {
             return Err(format!(
                 "{} clients are too many: the limit is {}",
@@ -153,26 +161,30 @@ impl Builder {
         Ok(voters)
     }
 
-    /// Makes sure that the storage is this node's before anything is written to it, and gives its epoch.
+    /// Makes sure that the storage is this node's before anything is written to it, and gives its epoch and lease.
     fn check_storage(
         &self,
         config: &views::Config,
         voters: &BTreeSet<NodeId>,
         storage: &dyn Storage,
-    ) -> Result<u64, Error> {
+    ) -> Result<(u64, Duration), Error> {
+        if storage.list()?.iter().any(|log| log == RESTORING_LOG) {
+            return Err(Error::Invalid("a restore into this storage was cut short; run it again".into()));
+        }
         let (me, stack) = (
             Member { id: self.id, incarnation: Incarnation(0) },
             self.stack(config.clone(), Callers::default()),
         );
-        let (driver, _log) = Driver::open(me, stack, self.settings(config), MIN_PACKET, storage, VIEWS_LOG)?;
+        let (driver, _log) =
+            Driver::open(me, stack, Settings::new(&self.cluster), MIN_PACKET, storage, VIEWS_LOG)?;
         let stored = driver.protocol();
         if let Some(other) = stored.other_voters() {
             let (name, stored, given) = ("set of voters".into(), list(&other), list(voters));
             return Err(StartError::SettingChanged { name, stored, given }.into());
-        } else if stored.roster().removed().contains(&self.id) {
+        } else if stored.is_initialized() && stored.is_removed(self.id) {
             return Err(Error::Removed);
         }
-        Ok(stored.epoch())
+        Ok((stored.epoch(), stored.settings().lease()))
     }
 
     fn stack(&self, config: views::Config, callers: Callers) -> Stack {
@@ -181,16 +193,10 @@ impl Builder {
         Views::new(config, self.election.clone(), detector)
     }
 
-    /// What every node of the cluster must agree on. A client is told all but the name.
-    fn settings(&self, config: &views::Config) -> Settings {
-        if self.is_client {
-            return Settings::new(&self.cluster);
-        }
-        let settings = Settings::new(&self.cluster)
-            .with(ALGORITHM_SETTING, self.algorithm.name())
-            .with(detector::VICTIM_SETTING, detector::describe(self.victim))
-            .with("election algorithm", self.election.name());
-        self.locks.describe(config.describe(settings))
+    /// The settings of the locks, with which this node would found a cluster.
+    fn service_settings(&self) -> Settings {
+        let settings = Settings::empty().with(ALGORITHM_SETTING, self.algorithm.name());
+        self.locks.describe(settings.with(detector::VICTIM_SETTING, detector::describe(self.victim)))
     }
 
     /// The views start last, since they need to know what the replicated store holds. Until they do, no peer
@@ -221,8 +227,8 @@ impl Builder {
         let config = channel.address().iter().fold(config, |config, address| config.address(address));
         let dialled = channel.peers().into_iter().filter_map(|peer| Some((peer, channel.address_of(peer)?)));
         let config = dialled.fold(config, |config, (peer, address)| config.contact_address(peer, &address));
-        let settings = self.settings(&config);
-        let (incarnation, lease) = (Incarnation(runtime.random()), Arc::new(Watch::new(lease)));
+        let address = channel.address();
+        let incarnation = Incarnation(runtime.random());
         let (membership, stopping) = (Arc::new(Watch::new(Default::default())), Arc::new(Watch::new(None)));
         let bridge = CoordinatorControl::of(&coordinator).bridge();
         let host = NodeHost {
@@ -230,15 +236,14 @@ impl Builder {
             locks: LockHost::new(id, runtime.clone()),
             cluster: ClusterHost::new(multiplexer.clone(), incarnation, membership.clone()),
             transactions: bridge.clone(),
-            lease: lease.clone(),
+            calls: CallHost::new(incarnation.0),
             stopped: None,
             stopping: stopping.clone(),
             runtime: runtime.clone(),
         };
         let environment = Environment::on(runtime.clone(), id, channel, &*storage).incarnation(incarnation);
-        let environment = environment.log(VIEWS_LOG).settings(settings.clone());
-        let views =
-            Runner::start(self.stack(config.settings(settings), bridge.callers.clone()), host, environment)?;
+        let environment = environment.log(VIEWS_LOG).settings(Settings::new(&self.cluster));
+        let views = Runner::start(self.stack(config, bridge.callers.clone()), host, environment)?;
         let carrier = views.downgrade();
         bridge.connect(move |to, message| {
             carrier.turn(|turn| {
@@ -246,10 +251,13 @@ impl Builder {
             });
         });
 
+        let mut process = self.process.unwrap_or_else(entente_io::process_name);
+        process.truncate(process.floor_char_boundary(MAX_PROCESS_NAME));
         let parts = Arc::new(Parts {
             owners: 1.into(),
             id,
-            lease,
+            process,
+            address,
             runtime: runtime.clone(),
             multiplexer,
             views,
@@ -261,12 +269,15 @@ impl Builder {
             stopping,
             stopped: Arc::new(Watch::new(None)),
         });
+        parts.views.turn(|turn| turn.host().calls.node = Arc::downgrade(&parts));
         let dedicated = |name: &str| TaskKind::Dedicated(name.into());
         let no_thread = |error: std::io::Error| StartError::Thread(error.to_string());
         runtime.spawn(dedicated("entente-node"), supervisor::supervise(parts.clone())).map_err(no_thread)?;
         // From here on, dropping the node stops it.
         let node = Node::new(parts.clone());
-        runtime.spawn(dedicated("entente-relay"), supervisor::relay(parts)).map_err(no_thread)?;
+        runtime
+            .spawn(dedicated("entente-relay"), supervisor::relay(parts, self.victim))
+            .map_err(no_thread)?;
         Ok(node)
     }
 }

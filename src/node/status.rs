@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::Node;
 use super::parts::Parts;
 use crate::error::Error;
-use crate::locks::space::Space;
+use crate::locks::kind::LockKind;
 
 /// The most holders, and the most waiters, that a status lists.
 const MAX_LISTED: usize = 1000;
@@ -38,7 +38,7 @@ pub struct Status {
     pub missing: Vec<NodeId>,
     /// For itself and each node that it hears, the nodes that that one hears.
     pub hears: BTreeMap<NodeId, Vec<NodeId>>,
-    /// The peers that it can't work with for a known reason, such as other settings. A client has what
+    /// The peers that it can't work with for a known reason, such as storage of another cluster. A client has what
     /// is wrong at the addresses that it was given under [`NodeId::UNKNOWN`].
     pub refused: BTreeMap<NodeId, String>,
     /// At a voter, how many clients' sessions it backs. At a client, 1 while it has a session.
@@ -202,12 +202,11 @@ impl Node {
 
     /// What this node knows of its cluster and its locks.
     pub fn status(&self) -> Status {
-        let cluster = Cluster::of(self.parts());
         let [holders, waiters] = self.runner().turn(|turn| {
             [true, false].map(|held| {
                 let claims = turn.protocol().service().claims().filter(|it| it.token.is_some() == held);
                 let described = claims.take(MAX_LISTED).map(|it| Claim {
-                    kind: Space::describe(it.name),
+                    kind: LockKind::describe(it.name),
                     name: it.name.to_string(),
                     exclusive: it.mode.is_exclusive(),
                     owner: it.owner,
@@ -216,7 +215,13 @@ impl Node {
                 described.collect()
             })
         });
+        Status { holders, waiters, ..self.status_without_claims() }
+    }
+
+    pub(crate) fn status_without_claims(&self) -> Status {
+        let cluster = Cluster::of(self.parts());
         let (mut summary, Cluster { id, views, refused, leader, .. }) = (cluster.summary(), cluster);
+        summary.extend(views.overridden.iter().map(|differences| format!("; {differences}")));
         if let Err(Error::NotReady(why)) = self.disk_readiness() {
             summary += &format!("; {why}");
         }
@@ -254,8 +259,8 @@ impl Node {
             hears,
             refused,
             sessions,
-            holders,
-            waiters,
+            holders: Vec::new(),
+            waiters: Vec::new(),
             in_doubt,
             heuristic_outcomes,
             #[cfg(feature = "replica")]

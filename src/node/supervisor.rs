@@ -7,15 +7,19 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use entente_core::internal::measure::Share;
 use entente_core::runtime::Failure;
 use entente_core::wait::{After, Watcher};
-use entente_election::views::Request;
+use entente_deadlock::Victim;
+use entente_election::views::{ClusterSettings, Request};
 
 use super::parts::Parts;
+use super::start::commit_timeout;
 use super::status::refusals;
 use crate::cluster::host::Membership;
 use crate::data::replica::Relay;
 use crate::error::Error;
+use crate::locks::detector::victim_in;
 
 /// How long a node that has failed waits for its logs to close. The disk may be the cause, and never answer.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -100,11 +104,12 @@ enum News<R> {
 }
 
 /// Passes on what each part needs to know of the others: at once when that changes, and twice a lease.
-pub(super) async fn relay(parts: Arc<Parts>) {
+pub(super) async fn relay(parts: Arc<Parts>, own_victim: Victim) {
     let (membership, stopping) =
         (Watcher::new(parts.membership.clone()), Watcher::new(parts.stopping.clone()));
     let mut replica = parts.replica.as_ref().map(Relay::new);
     let (mut known, mut tick) = (Membership::default(), parts.runtime.sleep(Duration::ZERO));
+    let mut sessions = Share::of("entente_sessions");
     loop {
         let news = poll_fn(|cx| {
             if stopping.poll(cx, |why| why.is_some().then_some(())).is_ready() {
@@ -120,6 +125,12 @@ pub(super) async fn relay(parts: Arc<Parts>) {
         match news.await {
             News::Stopping => return,
             News::Membership(new) => {
+                if let Some(settings) = new.settings.as_ref().filter(|_| new.settings != known.settings) {
+                    let victim = victim_in(settings.named()).unwrap_or(own_victim);
+                    parts.commit().configure(commit_timeout(settings.lease()), victim);
+                    replica.iter().for_each(|replica| replica.on_lease(settings.lease()));
+                    tick = parts.runtime.sleep(Duration::ZERO);
+                }
                 known = new;
                 if let (Some(_), Some(roster)) = (known.cluster, &known.roster) {
                     parts.commit().write_off(roster.removed().iter().copied());
@@ -130,14 +141,15 @@ pub(super) async fn relay(parts: Arc<Parts>) {
                 parts.views.turn(|turn| requests.into_iter().for_each(|request| turn.request(request)));
             }
             News::Tick => {
-                tick = parts.runtime.sleep(parts.lease.get() / 2);
+                let period = parts.lease(ClusterSettings::lease) / 2;
+                tick = parts.runtime.sleep(period);
                 if !parts.id.is_client() {
-                    check_health(&parts);
+                    check_health(&parts, &mut sessions);
                 }
                 if let Some(replica) = replica.as_mut().filter(|it| it.is_running()) {
                     parts
                         .runtime
-                        .timeout(parts.lease.get() / 2, replica.on_tick(&parts.coordinator, refusals(&parts)))
+                        .timeout(period, replica.on_tick(&parts.coordinator, refusals(&parts)))
                         .await;
                 }
             }
@@ -145,13 +157,14 @@ pub(super) async fn relay(parts: Arc<Parts>) {
     }
 }
 
-/// Notes whether the node is in a view, for its readiness, and tells the views if a write is slow.
-fn check_health(parts: &Parts) {
-    let is_slow = parts.writing_for() > parts.lease.get();
+/// Notes whether the node is in a view, for its readiness, counts its sessions, and tells the views if a write is slow.
+fn check_health(parts: &Parts, sessions: &mut Share) {
+    let is_slow = parts.writing_for() > parts.lease(ClusterSettings::lease);
     parts.views.turn(|turn| {
         if turn.protocol().serving().is_some() {
             *parts.last_in_view.lock() = Some(turn.now());
         }
+        sessions.set(turn.protocol().open_sessions().try_into().unwrap_or(i32::MAX));
         if is_slow {
             turn.request(Request::ProbeDisk);
         }

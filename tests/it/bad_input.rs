@@ -85,21 +85,29 @@ fn an_id_that_is_missing_from_the_cluster() {
 }
 
 #[test]
-fn a_peer_with_other_settings() {
+fn founders_with_other_settings_agree_on_one_set_and_the_overruled_says_so() {
     type Differ = fn(Builder) -> Builder;
-    let differences: [(Differ, &str); 6] = [
-        (|it| it.mutex(RicartAgrawala::new().keep_permissions()), "ricart-agrawala with kept permissions"),
-        (|it| it.election(Ring::new()), "the election algorithm is `"),
-        (|it| it.lock_cache(0), "the lock cache is `"),
-        (|it| it.lease(Duration::from_secs(2)), "the lease is `"),
-        (|it| it.preempt(true), "the pre-emption is `"),
-        (|it| it.cluster_name("staging"), "staging"),
+    let differences: [(Differ, &str); 5] = [
+        (|it| it.mutex(RicartAgrawala::new()), "the cluster's mutex algorithm is `"),
+        (|it| it.election(Ring::new()), "the cluster's election algorithm is `"),
+        (|it| it.lock_cache(0), "the cluster's lock cache is `"),
+        (|it| it.lease(Duration::from_secs(2)), "the cluster's lease is `2s`, in place of this node's `1s`"),
+        (|it| it.preempt(true), "the cluster's pre-emption is `"),
     ];
-    for (differ, because) in differences {
+    for (differ, words) in differences {
         let addresses = addresses(2);
         let nodes = [over_tcp(1, &addresses), differ(over_tcp(2, &addresses))].map(|it| it.start().unwrap());
-        nodes.iter().for_each(|node| stuck(node, because));
+        nodes.iter().for_each(|node| node.lock_timeout("a", PATIENCE).unwrap().release());
+        assert_eq!(nodes[0].settings(), nodes[1].settings());
+        assert_eq!(nodes.iter().filter(|node| node.status().summary.contains(words)).count(), 1, "{words}");
     }
+}
+
+#[test]
+fn a_peer_of_another_cluster() {
+    let addresses = addresses(2);
+    let builders = [over_tcp(1, &addresses), over_tcp(2, &addresses).cluster_name("staging")];
+    builders.map(|it| it.start().unwrap()).iter().for_each(|node| stuck(node, "staging"));
 }
 
 #[test]
@@ -128,13 +136,12 @@ fn used_once(data: &Path) {
 }
 
 #[test]
-fn a_data_directory_of_another_node_or_with_other_settings() {
+fn a_data_directory_of_another_node_or_cluster() {
     let data = tempfile::tempdir().unwrap();
     used_once(data.path());
     let builder = |id: u64| Node::builder(id).data_dir(data.path());
     refused(builder(2).start(), "node 1");
     refused(builder(1).cluster_name("staging").start(), "staging");
-    refused(builder(1).lease(Duration::from_secs(2)).start(), "lease");
     refused(builder(1).tcp(Tcp::listen(free_address()).peer(2, "127.0.0.1:1")).start(), "set of voters");
     assert!(builder(1).start().is_ok(), "a refusal did harm");
 }

@@ -81,13 +81,17 @@ fn a_long_label_is_cut_between_characters() {
 }
 
 #[test]
-fn nodes_with_different_rules_refuse_each_other_by_name() {
+fn nodes_that_were_given_different_rules_all_follow_one() {
     let rule = |id: u64| if id == 1 { Victim::Youngest } else { Victim::LeastWork };
     let cluster = cluster_with(move |it| {
         let id = it.id().0;
         it.deadlock_victim(rule(id))
     });
-    until("the setting is named", || cluster[0].status().summary.contains("deadlock victim"));
+    until("the setting is named", || {
+        cluster.iter().any(|it| it.status().summary.contains("deadlock victim"))
+    });
+    cross([&cluster[0].owner(), &cluster[1].owner()]);
+    assert!(cluster.iter().all(|node| node.settings() == cluster[0].settings()));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The procedures that the manual gives to operators.
+//! Operating through the library alone. The command's own tests follow the manual's procedures.
 
 use std::path::Path;
 use std::time::Duration;
@@ -31,7 +31,7 @@ fn a_cluster_whose_majority_was_wiped_goes_on_above_the_token_floor() {
 }
 
 #[test]
-fn stored_settings_can_be_changed_with_the_stores_kept() {
+fn voters_that_have_lost_only_their_views_logs_found_a_cluster_with_the_stores_kept() {
     let (data, addresses) = (tempfile::tempdir().unwrap(), [(); 3].map(|()| free_address()));
     let nodes = start(data.path(), &addresses, |it| it);
     nodes[0].transact(|txn| (1..=2).try_for_each(|id| txn.on(id).put("kept", "key", "value"))).unwrap();
@@ -47,4 +47,23 @@ fn stored_settings_can_be_changed_with_the_stores_kept() {
     let nodes = start(data.path(), &addresses, |it| it.lease(Duration::from_secs(2)).token_floor(seen.get()));
     assert!(nodes[0].lock("ledger").unwrap().token() > seen);
     assert_eq!(nodes[0].transact(|txn| txn.on(2).get("kept", "key")).unwrap().unwrap(), b"value");
+}
+
+#[cfg(feature = "postgres")]
+#[test]
+fn the_example_service_starts_while_its_own_name_does_not_resolve() {
+    use std::io::{BufRead, BufReader};
+    use std::process::Stdio;
+
+    let (data, port) = (tempfile::tempdir().unwrap(), free_address().replace("127.0.0.1", ""));
+    let mut command = crate::processes::example("service");
+    // The name is too long for DNS, so it fails with no query sent.
+    command.arg("copy").env("ID", "1").env("COPIES", format!("{}.app{port}", "x".repeat(64)));
+    command.env("DATA_DIR", data.path()).env("DATABASE", format!("host={}", data.path().display()));
+    let mut copy = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let first = BufReader::new(copy.stderr.take().unwrap()).lines().next();
+    copy.kill().and_then(|()| copy.wait()).unwrap();
+    // It has won the job, and gives it up only since there is no database.
+    let first = first.unwrap().unwrap();
+    assert!(first.starts_with("resigning: "), "{first}");
 }

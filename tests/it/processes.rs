@@ -13,11 +13,15 @@ use crate::support::{PATIENCE, eventually, free_address};
 
 /// The `node` example, with no arguments yet.
 pub(crate) fn node_command() -> Command {
+    example("node")
+}
+
+pub(crate) fn example(name: &str) -> Command {
     let mut path = std::env::current_exe().unwrap();
     path.pop();
     path.set_file_name("examples");
-    path.push(format!("node{}", std::env::consts::EXE_SUFFIX));
-    assert!(path.exists(), "build the example first: cargo build --example node");
+    path.push(format!("{name}{}", std::env::consts::EXE_SUFFIX));
+    assert!(path.exists(), "build the example first: cargo build --example {name}");
     Command::new(path)
 }
 

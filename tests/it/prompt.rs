@@ -55,6 +55,27 @@ fn a_node_that_cannot_start_says_why() {
 }
 
 #[test]
+fn a_lock_is_found_and_revoked_the_lease_is_set_and_an_id_is_readmitted() {
+    let cluster = Processes::start(2, &["--lease-ms", "3000"]);
+    assert_eq!(cluster[2].ask("holder a"), "free");
+    let token = cluster[1].ask("@import lock a").rsplit(' ').next().unwrap().to_owned();
+    let holder = cluster[2].ask("holder a");
+    assert!(
+        holder.starts_with(&format!("held {token} `@import` in ")) && holder.ends_with("(node 1)"),
+        "{holder}"
+    );
+    assert_eq!(["revoke a", "holder a", "lease 4000"].map(|line| cluster[2].ask(line)), ["ok", "free", "ok"]);
+    assert_eq!(cluster[1].ask("@import check a"), "@import lost");
+    assert!(cluster[1].ask("status").contains("the cluster's lease is `4s`"));
+    assert!(cluster[1].ask("lease 1").contains("from 20 ms to an hour"));
+
+    assert_eq!(cluster[1].ask("remove 2"), "ok");
+    assert!(cluster[1].ask("add 2").contains("readmit it"));
+    assert_eq!(cluster[1].ask("readmit 2"), "ok");
+    assert!(!cluster[1].ask("add 2").contains("readmit it"));
+}
+
+#[test]
 fn transactions_span_processes_and_their_mistakes_are_explained() {
     let cluster = Processes::start(2, &["--concurrency", "Optimistic"]);
     for (line, why) in

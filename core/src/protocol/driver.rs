@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::journal::{Batch, Journal, encode};
+use super::journal::{Batch, Journal, StoredJournal, encode};
 use super::link::{Delivery, Link, Packets};
 use crate::{
     Input, Log, Machine, Member, NodeId, Output, PeerEvent, Protocol, Settings, Storage, StorageError, Time,
@@ -88,7 +88,10 @@ impl<P: Protocol> Driver<P> {
         name: &str,
     ) -> Result<(Self, Box<dyn Log>), StartError> {
         let mut journal = Journal::new(me.id, settings.clone());
-        let (log, records) = journal.open(storage, name)?;
+        let stored = StoredJournal::open(storage, name)?;
+        journal.resume(&stored)?;
+        stored.written_by().into_iter().for_each(|(_, settings)| protocol.recover_settings(settings));
+        let StoredJournal { records, log, .. } = stored;
         records.into_iter().for_each(|record| protocol.recover(record));
         let inner = Inner { machine: Machine::new(me, protocol), journal, scratch: Vec::new() };
         Ok((Self { link: Link::new(me, settings, max_packet), inner }, log))

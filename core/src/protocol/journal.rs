@@ -3,7 +3,7 @@
 //! Each record of the log is a batch: the format version (one byte), then in postcard its [`Opening`]
 //! and any number of the protocol's records.
 
-use std::mem;
+use std::{fmt, mem};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -54,6 +54,83 @@ impl Batch {
     }
 }
 
+/// A protocol's log as it lies in a storage, with no protocol running on it.
+pub struct StoredJournal<R> {
+    base: Option<Base>,
+    /// The records that stand, oldest first.
+    pub records: Vec<R>,
+    /// The index that the next batch will get.
+    index: u64,
+    pub(crate) log: Box<dyn Log>,
+}
+
+impl<R: Serialize + DeserializeOwned> StoredJournal<R> {
+    /// Opens the log called `name`, and reads it.
+    pub fn open(storage: &dyn Storage, name: &str) -> Result<Self, StorageError> {
+        let (mut base, mut records, mut next) = (None::<Base>, Vec::new(), 0);
+        let log = storage.open(name, &mut |index, bytes| {
+            let unreadable = |reason: String| StorageError::Unreadable { log: name.into(), index, reason };
+            let (&version, bytes) = bytes.split_first().ok_or_else(|| unreadable("it is empty".into()))?;
+            if version > VERSION {
+                let (what, found) = (format!("log `{name}`"), version.into());
+                return Err(StorageError::NewerFormat { what, found, supported: VERSION.into() });
+            }
+            let undecodable = |error: postcard::Error| unreadable(error.to_string());
+            let (opening, mut rest) = postcard::take_from_bytes(bytes).map_err(undecodable)?;
+            match opening {
+                Opening::Plain => {}
+                Opening::Replacing(new_base) => (base, records) = (Some(new_base), Vec::new()),
+                Opening::Restating(new_base) => base = Some(new_base),
+            }
+            next = index + 1;
+            while !rest.is_empty() {
+                let (record, after) = postcard::take_from_bytes(rest).map_err(undecodable)?;
+                if after.len() == rest.len() {
+                    return Err(unreadable("it has bytes left over".into()));
+                }
+                records.push(record);
+                rest = after;
+            }
+            Ok(())
+        })?;
+        if base.is_none() && !records.is_empty() {
+            let reason = "its beginning is missing".into();
+            return Err(StorageError::Unreadable { log: name.into(), index: 0, reason });
+        }
+        Ok(Self { base, records, index: next, log })
+    }
+
+    /// The node that wrote it and the settings that it had, unless nothing was ever written.
+    pub fn written_by(&self) -> Option<(NodeId, &Settings)> {
+        self.base.as_ref().map(|base| (base.owner, &base.settings))
+    }
+
+    /// Appends records as that node's, and syncs them. Each goes in a batch of its own, so a crash may keep only the
+    /// first few: several must form a [`Checkpoint`]. Once all are durable, the earlier records are dropped.
+    pub fn supersede(
+        &mut self,
+        owner: NodeId,
+        settings: Settings,
+        records: impl IntoIterator<Item = R>,
+    ) -> Result<(), StorageError> {
+        let (base, first) = (Base { owner, settings }, self.index);
+        for record in records {
+            let mut batch = vec![VERSION];
+            encode(&if self.index == first { Opening::Restating(&base) } else { Opening::Plain }, &mut batch);
+            encode(&record, &mut batch);
+            self.index = self.log.append(&batch)? + 1;
+        }
+        self.log.sync()?;
+        self.log.trim(first)
+    }
+}
+
+impl<R> fmt::Debug for StoredJournal<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoredJournal").field("base", &self.base).finish_non_exhaustive()
+    }
+}
+
 /// Gathers records into the next batch.
 #[derive(Debug)]
 pub(crate) struct Journal {
@@ -70,45 +147,15 @@ impl Journal {
         Self { base: Base { owner, settings }, next: Batch::default(), index: 0, begun: None }
     }
 
-    /// Opens the log and reads the records that stand.
-    pub(crate) fn open<R: DeserializeOwned>(
-        &mut self,
-        storage: &dyn Storage,
-        name: &str,
-    ) -> Result<(Box<dyn Log>, Vec<R>), StartError> {
-        let (mut base, mut records) = (None::<Base>, Vec::new());
-        let log = storage.open(name, &mut |index, bytes| {
-            let unreadable = |reason: String| StorageError::Unreadable { log: name.into(), index, reason };
-            let (&version, bytes) = bytes.split_first().ok_or_else(|| unreadable("it is empty".into()))?;
-            if version > VERSION {
-                let (what, found) = (format!("log `{name}`"), version.into());
-                return Err(StorageError::NewerFormat { what, found, supported: VERSION.into() });
+    /// Goes on with a log that has been read, if it is this node's and was written under its settings.
+    pub(crate) fn resume<R>(&mut self, stored: &StoredJournal<R>) -> Result<(), StartError> {
+        self.index = stored.index;
+        match &stored.base {
+            Some(Base { owner, .. }) if *owner != self.base.owner => {
+                return Err(StartError::OtherNode { stored: *owner, given: self.base.owner });
             }
-            let undecodable = |error: postcard::Error| unreadable(error.to_string());
-            let (opening, mut rest) = postcard::take_from_bytes(bytes).map_err(undecodable)?;
-            match opening {
-                Opening::Plain => {}
-                Opening::Replacing(new_base) => (base, records) = (Some(new_base), Vec::new()),
-                Opening::Restating(new_base) => base = Some(new_base),
-            }
-            self.index = index + 1;
-            while !rest.is_empty() {
-                let (record, after) = postcard::take_from_bytes(rest).map_err(undecodable)?;
-                if after.len() == rest.len() {
-                    return Err(unreadable("it has bytes left over".into()));
-                }
-                records.push(record);
-                rest = after;
-            }
-            Ok(())
-        })?;
-        match base {
-            Some(Base { owner, .. }) if owner != self.base.owner => {
-                return Err(StartError::OtherNode { stored: owner, given: self.base.owner });
-            }
-            // Until something is recorded nothing rests on the settings, so a slip can be corrected.
-            _ if records.is_empty() => self.replace(0),
-            Some(Base { mut settings, .. }) => {
+            Some(Base { settings, .. }) if !stored.records.is_empty() => {
+                let mut settings = settings.clone();
                 if settings.upgrade(&self.base.settings) {
                     self.next.bytes.push(VERSION);
                     encode(&Opening::Restating(&self.base), &mut self.next.bytes);
@@ -118,12 +165,10 @@ impl Journal {
                     return Err(StartError::SettingChanged { name, stored, given });
                 }
             }
-            None => {
-                let reason = "its beginning is missing".into();
-                return Err(StorageError::Unreadable { log: name.into(), index: 0, reason }.into());
-            }
+            // Until something is recorded nothing rests on the settings, so a slip can be corrected.
+            _ => self.replace(0),
         }
-        Ok((log, records))
+        Ok(())
     }
 
     /// Starts the next batch afresh, as one that replaces all before it.

@@ -60,6 +60,9 @@ pub trait Protocol: Sized {
     /// Is shown each record that earlier incarnations persisted, oldest first, before it starts.
     fn recover(&mut self, _record: Self::Record) {}
 
+    /// Is shown the settings that those records were written under, before the first of them.
+    fn recover_settings(&mut self, _settings: &crate::Settings) {}
+
     /// Says whether a record is one end of a [`Checkpoint`].
     fn checkpoint(_record: &Self::Record) -> Option<Checkpoint> {
         None

@@ -55,8 +55,21 @@ pub trait Service: Protocol<Record = Never> {
         true
     }
 
-    /// At a client: these are the cluster's settings. It is told before it first runs.
+    /// These are the cluster's settings, which may be the same as before.
+    ///
+    /// A member is told only while it is suspended, and every member runs in a view under the same settings. A client
+    /// is told at any time, and always before its leader first says anything to it under them.
     fn configure(&mut self, _settings: &Settings, _cx: &mut Context<'_, Self>) {}
+
+    /// Whether it would be [coordinated](Self::is_coordinated) under these settings.
+    fn is_coordinated_under(&self, _settings: &Settings) -> bool {
+        self.is_coordinated()
+    }
+
+    /// Why a member that was set up with the settings `own` can't run under `settings`, if it can't.
+    fn objection_to(&self, _settings: &Settings, _own: &Settings) -> Option<String> {
+        None
+    }
 }
 
 /// What a coordinated service is told of sessions. All but the last are for the leader.

@@ -5,11 +5,12 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-/// Named values that are stored with a node's records and compared with each peer's on contact.
+/// Named values that the nodes of a cluster share.
 ///
-/// Only names that both sides have are compared, so a later release can add some. Together they
+/// Those of an [`Environment`](crate::Environment) are stored with a node's records and compared with each peer's on
+/// contact. Only names that both sides have are compared, so a later release can add some. Together they
 /// must stay well within [`MIN_PACKET`](crate::MIN_PACKET) bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Settings(BTreeMap<String, String>);
 
 const CLUSTER: &str = "cluster name";
@@ -17,7 +18,12 @@ const CLUSTER: &str = "cluster name";
 impl Settings {
     /// The settings of the cluster named `cluster`.
     pub fn new(cluster: &str) -> Self {
-        Self(BTreeMap::new()).with(CLUSTER, cluster)
+        Self::empty().with(CLUSTER, cluster)
+    }
+
+    /// No settings, not even a cluster's name.
+    pub const fn empty() -> Self {
+        Self(BTreeMap::new())
     }
 
     /// Adds a setting. One whose name ends in ` format` is a version number: peers must have the same, but
@@ -33,7 +39,13 @@ impl Settings {
         self.0.get(name).map(String::as_str)
     }
 
-    pub(crate) fn cluster(&self) -> &str {
+    /// Each name with its value, in order.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// The cluster's name, or the empty text if it has none.
+    pub fn cluster(&self) -> &str {
         self.get(CLUSTER).unwrap_or("")
     }
 

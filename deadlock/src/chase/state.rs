@@ -100,6 +100,11 @@ impl<O, R> Probes<O, R> {
         }
     }
 
+    /// Changes the rule that chooses victims. Until every node has the same, a cycle may cost two.
+    pub fn set_victim(&mut self, victim: Victim) {
+        self.victim = victim;
+    }
+
     /// Sets how often a lasting wait probes again: half a second unless set, and from a millisecond to an
     /// hour. It should be longer than a round trip.
     #[must_use]

@@ -1,7 +1,7 @@
 //! Letting a peer in, or refusing it, once for the whole node.
 //!
-//! The link has compared settings by the time that two nodes meet. Each then sends a [`Hello`], from which the
-//! other decides two things:
+//! The link has compared the cluster's name by the time that two nodes meet. Each then sends a [`Hello`], from which
+//! the other decides two things:
 //!
 //! - whether the peer is *accepted*, and so may be in a view with it;
 //! - whether it is also *admitted*, and so may use the node's other protocols, which hold data. That needs
@@ -27,6 +27,8 @@ impl<E: Election, S: Service> Views<E, S> {
             origin: self.origin(),
             disk: self.disk_of(cx.id(), cx.id()),
             address: self.config.address.clone(),
+            joined: self.stored.joined,
+            given: self.given_settings.named.clone(),
         };
         if let Some(peer) = self.peers.get_mut(&to) {
             (peer.told, peer.told_origin) = (hello.configuration.epoch, hello.origin);
@@ -34,18 +36,23 @@ impl<E: Election, S: Service> Views<E, S> {
         }
     }
 
+    pub(super) fn send_hello_to_all(&mut self, cx: &mut Cx<'_, E, S>) {
+        self.peers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|peer| self.send_hello(peer, cx));
+    }
+
     /// Tells each peer that has fallen behind, once.
     pub(super) fn spread_configuration(&mut self, cx: &mut Cx<'_, E, S>) {
         let ours = self.stored.configuration.epoch;
         let is_behind = |it: &Peer| {
-            it.told.max(it.summary.configuration) < ours && it.spoke_within(self.config.silence(), cx.now())
+            it.told.max(it.summary.configuration) < ours && it.spoke_within(self.timing.silence(), cx.now())
         };
         let behind: Vec<_> = self.peers.iter().filter(|(_, it)| is_behind(it)).map(|(id, _)| *id).collect();
         behind.into_iter().for_each(|peer| self.send_hello(peer, cx));
     }
 
     pub(super) fn on_hello(&mut self, from: NodeId, hello: Arc<Hello>, cx: &mut Cx<'_, E, S>) {
-        let is_sound = hello.configuration.epoch <= FencingToken::MAX_EPOCH;
+        let is_sound =
+            hello.configuration.epoch <= FencingToken::MAX_EPOCH && hello.configuration.settings.is_sound();
         let Some(peer) = self.peers.get_mut(&from).filter(|_| is_sound) else { return };
         peer.hello = Some(hello.clone());
         // A peer's `Leave` overtakes its last hello, which still counts.
@@ -56,6 +63,7 @@ impl<E: Election, S: Service> Views<E, S> {
                 self.persist(cx);
             }
         }
+        self.agree_with_founder(from, &hello, cx);
         self.reconsider_peers(cx);
         self.review_soon(cx);
     }
@@ -70,14 +78,29 @@ impl<E: Election, S: Service> Views<E, S> {
 
     /// Takes a configuration of this node's cluster, if it is newer.
     pub(super) fn adopt(&mut self, configuration: Configuration, cx: &mut Cx<'_, E, S>) {
+        if self.current.as_ref().is_some_and(|it| it.view().epoch() == configuration.epoch) {
+            // It is installed, so our acceptance is durable, and with it the length of its lease.
+            self.given.set_terms(configuration.settings.terms, self.sessions.backed_until());
+        }
         if configuration.epoch > self.stored.configuration.epoch {
             self.set_configuration(configuration, cx);
         }
     }
 
     pub(super) fn set_configuration(&mut self, configuration: Configuration, cx: &mut Cx<'_, E, S>) {
-        if std::mem::replace(&mut self.stored.configuration, configuration).roster != *self.roster() {
+        let before = std::mem::replace(&mut self.stored.configuration, configuration);
+        if before.roster != *self.roster() {
+            if self.tenure.is_some() {
+                self.follow_new_pins(&before.roster, cx);
+            }
             self.publish_roster(cx);
+        }
+        if before.settings != *self.settings() {
+            self.follow_settings(cx);
+            self.answer_all_clients(cx);
+        }
+        if before.settings.describe() != self.settings().describe() {
+            self.warn_of_overridden_settings(cx);
         }
     }
 
@@ -145,6 +168,11 @@ impl<E: Election, S: Service> Views<E, S> {
         if hello.disk.is_none() && self.roster().relies_on(peer) {
             return Some(format!("node {peer} is a voter, and has been started without its storage"));
         }
+        if hello.origin.is_some() && self.roster().is_from_before_readmission(peer, hello.joined) {
+            return Some(format!(
+                "node {peer} has the storage that it had when it was removed; give it an empty data directory"
+            ));
+        }
         match (self.followed(), hello.origin?) {
             (Some(ours), theirs) if !ours.matches(theirs) => Some(format!(
                 "node {me} belongs to {ours}, but the storage of node {peer} to {theirs}, which has the same \
@@ -174,6 +202,6 @@ impl<E: Election, S: Service> Views<E, S> {
             (None, None) => self.followed().is_none() && hello.configuration.epoch == 0,
             _ => false,
         };
-        same_cluster && !roster.removed.contains(&peer) && !roster.removed.contains(&me)
+        same_cluster && !roster.removed.contains(&peer) && !self.is_removed(me)
     }
 }

@@ -67,7 +67,7 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(super) fn held_back(&self, cx: &Cx<'_, E, S>) -> Vec<NodeId> {
         let (graph, Backoff { expected, failures }) = (self.graph(cx), &self.backoff);
         let waiting =
-            failures.iter().filter(|(_, (count, at))| cx.now() < *at + wait(*count, self.config.lease));
+            failures.iter().filter(|(_, (count, at))| cx.now() < *at + wait(*count, self.timing.lease));
         let members = waiting.filter_map(|(id, _)| graph.member(*id));
         members.filter(|member| !expected.contains(member)).map(|member| member.id).collect()
     }

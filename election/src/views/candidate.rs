@@ -9,7 +9,7 @@ use super::clique;
 use super::interface::Timer;
 use super::message::{Message, Objection, Proposal, Summary};
 use super::peers::Relation;
-use super::roster::Roster;
+use super::reconfiguration::Step;
 use super::state::{Attempt, Current, Cx, Stage, Views};
 use crate::{Call, Candidate, Election, Electorate};
 
@@ -59,10 +59,9 @@ impl<E: Election, S: Service> Views<E, S> {
             self.campaign.mandate = None;
         }
         if let Some(members) = members.filter(|_| self.campaign.attempt.is_none()) {
-            let roster =
-                if should_propose { Some(self.roster().clone()) } else { self.next_roster(&members, cx) };
-            if let Some(roster) = roster {
-                self.try_view(&members, roster, cx);
+            let step = if should_propose { Some(self.no_step()) } else { self.next_step(&members, cx) };
+            if let Some(step) = step {
+                self.try_view(&members, step, cx);
             }
         }
         self.campaign.at_rest = working
@@ -125,7 +124,7 @@ impl<E: Election, S: Service> Views<E, S> {
         if !self.roster().is_majority(|id| neighbours.contains(&id)) {
             self.note_disconnection(cx);
         }
-        self.campaign.disconnected_at.take_if(|at| *at + 2 * self.config.beat() <= cx.now());
+        self.campaign.disconnected_at.take_if(|at| *at + 2 * self.timing.beat() <= cx.now());
         let has_left = |id| self.peers.get(&id).is_some_and(|peer| peer.relation == Relation::Left);
         members.filter(|it| {
             self.campaign.disconnected_at.is_none()
@@ -162,7 +161,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         let graph = self.graph(cx);
         let eligible = view.ids().filter(|id| graph.summary(*id).is_some_and(|it| it.stands));
-        self.config.preempt
+        self.settings().preempt
             && eligible.chain([view.leader()]).max_by_key(|id| self.rank_of(*id, cx)) == Some(cx.id())
     }
 
@@ -177,7 +176,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let nodes = voters
             .filter_map(|id| graph.summary(id).map(|it| Candidate { rank: it.rank, id, stands: it.stands }));
         let majority = self.roster().voters.len() / 2 + 1;
-        let electorate = Electorate { nodes: nodes.collect(), majority, patience: 2 * self.config.beat() };
+        let electorate = Electorate { nodes: nodes.collect(), majority, patience: 2 * self.timing.beat() };
         let changed = electorate != self.campaign.electorate;
         if changed {
             self.campaign.electorate = electorate.clone();
@@ -194,7 +193,7 @@ impl<E: Election, S: Service> Views<E, S> {
             && self.campaign.mandate.is_none()
             && (electorate_changed || stalled)
         {
-            self.campaign.electing = Some(cx.now() + self.config.lease);
+            self.campaign.electing = Some(cx.now() + self.timing.lease);
             self.in_election(cx, |election, cx| election.on_request(Call::Start, cx));
         }
         self.campaign.mandate.is_some()
@@ -205,7 +204,7 @@ impl<E: Election, S: Service> Views<E, S> {
         if won && self.campaign.mandate.is_none() {
             self.review_soon(cx);
         }
-        self.campaign.mandate = won.then(|| cx.now() + self.config.lease);
+        self.campaign.mandate = won.then(|| cx.now() + self.timing.lease);
     }
 
     fn is_for(&self, proposal: &Proposal, members: &[NodeId], cx: &Cx<'_, E, S>) -> bool {
@@ -213,11 +212,16 @@ impl<E: Election, S: Service> Views<E, S> {
         members.iter().filter_map(|id| graph.member(*id)).eq(proposal.view.members().iter().copied())
     }
 
-    fn try_view(&mut self, members: &[NodeId], roster: Roster, cx: &mut Cx<'_, E, S>) {
+    fn try_view(&mut self, members: &[NodeId], step: Step, cx: &mut Cx<'_, E, S>) {
         let graph = self.graph(cx);
         let summaries = || members.iter().filter_map(|id| graph.summary(*id));
         let epoch =
             summaries().map(|it| it.epoch).fold(self.stored.configuration.epoch, u64::max).saturating_add(1);
+        let Step { roster, mut settings } = step;
+        settings.longest = settings.longest.max(self.longest_accepted(members, cx));
+        if settings.lease() != self.settings().lease() {
+            settings.terms.since = epoch;
+        }
         let proposal = Proposal {
             view: View::new(epoch, cx.id(), members.iter().filter_map(|id| graph.member(*id))),
             cluster: self.cluster_for(members, epoch, cx),
@@ -230,7 +234,8 @@ impl<E: Election, S: Service> Views<E, S> {
             based_on: self.stored.configuration.epoch,
             names_cluster: self.stored.configuration.cluster.is_none(),
             first: self.stored.configuration.epoch == 0 && !summaries().any(|it| it.initialized),
-            tenure: self.tenure_for(epoch, cx),
+            tenure: self.tenure_for(epoch, &settings, cx),
+            settings: Arc::new(settings),
             held_back: self.held_back(cx),
         };
         self.campaign.attempts += 1;
@@ -241,7 +246,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let message = if proposed { Message::Propose } else { Message::PreVote };
         proposal.view.ids().for_each(|id| cx.send_now(id, message(self.campaign.attempts, proposal.clone())));
         // Members may take a lease to answer a proposal, and a slow disk may take longer.
-        let deadline = cx.now() + self.config.lease * if proposed { 10 } else { 1 };
+        let deadline = cx.now() + self.timing.lease * if proposed { 10 } else { 1 };
         self.campaign.attempt =
             Some(Attempt { awaited: proposal.view.ids().collect(), proposal, proposed, deadline });
         self.campaign.at_rest = false;

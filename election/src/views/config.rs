@@ -18,6 +18,9 @@ pub const MAX_CLIENTS: usize = 1 << 14;
 pub const MAX_ADDRESS: usize = 300;
 
 /// The settings of one node.
+///
+/// The lease, pre-emption and the service's settings are what a cluster is founded with. From then on they
+/// are [the cluster's](super::ClusterSettings), and a node that is set up with others takes those.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Config {
@@ -27,7 +30,7 @@ pub struct Config {
     pub(super) address: Option<Arc<str>>,
     /// Where the transport dials them.
     pub(super) contact_addresses: BTreeMap<NodeId, Arc<str>>,
-    /// What clients are told of the cluster's settings.
+    /// The service's settings.
     pub(super) settings: Settings,
     pub(super) max_clients: usize,
     pub(super) diskless: bool,
@@ -61,7 +64,7 @@ impl Config {
             contacts: contacts.into_iter().collect(),
             address: None,
             contact_addresses: BTreeMap::new(),
-            settings: Settings::default(),
+            settings: Settings::empty(),
             max_clients: MAX_CLIENTS,
             diskless: false,
             lease: Self::DEFAULT_LEASE,
@@ -88,7 +91,7 @@ impl Config {
         self
     }
 
-    /// The settings that clients pass to their [service](entente_core::Service::configure).
+    /// The settings of the [service](entente_core::Service::configure).
     pub fn settings(self, settings: Settings) -> Self {
         Self { settings, ..self }
     }
@@ -144,32 +147,6 @@ impl Config {
     /// of voters then wait for the store, so keep the state [up to date](super::Request::Replica).
     pub fn replica(self, state: ReplicaState) -> Self {
         Self { replica: Some(state), had_data: state.has_data, ..self }
-    }
-
-    /// Adds what every node must agree on to `settings`. The voters are compared by `Views` itself.
-    pub fn describe(&self, settings: Settings) -> Settings {
-        settings.with("lease", format_args!("{:?}", self.lease)).with("pre-emption", self.preempt)
-    }
-
-    /// The time between heartbeats.
-    pub(super) fn beat(&self) -> Duration {
-        self.lease / self.heartbeats
-    }
-
-    /// The silence after which a peer is taken for dead. It is short of a lease, so that the next
-    /// view is ready by the time the dead node's lease is over.
-    pub(super) fn silence(&self) -> Duration {
-        self.lease * 7 / 10
-    }
-
-    /// How long a node tries to get a change of the roster made: ten leases, and at least ten seconds.
-    pub(super) fn change_timeout(&self) -> Duration {
-        Duration::from_secs(10).max(10 * self.lease)
-    }
-
-    /// The lease as its holder counts it: on a slow clock it still ends before it does on a fast one.
-    pub(super) fn own_lease(&self) -> Duration {
-        less_drift(self.lease)
     }
 }
 

@@ -1,12 +1,14 @@
-//! What an installed view says of the cluster: its identity, its roster and its voters' disks.
+//! What an installed view says of the cluster: its identity, its roster, its voters' disks and its settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use entente_core::NodeId;
 use serde::{Deserialize, Serialize};
 
 use super::roster::Roster;
+use super::settings::ClusterSettings;
 
 /// Tells one founding of a cluster from every other, whatever names and node ids they share. It is drawn at
 /// random when the cluster is founded or restored.
@@ -73,11 +75,12 @@ pub(super) struct Configuration {
     pub(super) cluster: Option<Cluster>,
     /// The id of the storage that each voter had when it was last in a view.
     pub(super) disks: BTreeMap<NodeId, u64>,
+    pub(super) settings: Arc<ClusterSettings>,
 }
 
 impl Configuration {
-    pub(super) fn founding(voters: BTreeSet<NodeId>) -> Self {
-        Self { epoch: 0, roster: Roster::founding(voters), cluster: None, disks: BTreeMap::new() }
+    pub(super) fn founding(voters: BTreeSet<NodeId>, settings: Arc<ClusterSettings>) -> Self {
+        Self { epoch: 0, roster: Roster::founding(voters), cluster: None, disks: BTreeMap::new(), settings }
     }
 
     /// The cluster that it describes, unless it is from before any view.

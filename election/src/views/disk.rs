@@ -40,7 +40,7 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     pub(super) fn is_stalled(&self, now: Time) -> bool {
-        self.writes.front().is_some_and(|began| *began + LEAST_TIMEOUT.max(2 * self.config.lease) <= now)
+        self.writes.front().is_some_and(|began| *began + LEAST_TIMEOUT.max(2 * self.timing.lease) <= now)
     }
 
     /// The peers in `heard` whose disks work, or all of them if those are too few to do without the rest.

@@ -39,6 +39,13 @@ impl<E: Election, S: Service> Views<E, S> {
         self.roster().is_foreign_to(&given).then(|| self.roster().voters())
     }
 
+    /// Whether this node, whose id is `me`, has been removed. So it has if its id has been readmitted since, and it
+    /// still has the storage from before.
+    pub fn is_removed(&self, me: NodeId) -> bool {
+        self.roster().removed.contains(&me)
+            || (self.origin().is_some() && self.roster().is_from_before_readmission(me, self.stored.joined))
+    }
+
     /// The cluster that this node's configuration names.
     pub(super) fn cluster(&self) -> Option<Cluster> {
         self.stored.configuration.cluster
@@ -121,7 +128,7 @@ impl<E: Election, S: Service> Views<E, S> {
         if self.origin().is_some() {
             return;
         }
-        let founding = Configuration::founding(self.config.voters.clone());
+        let founding = Configuration::founding(self.config.voters.clone(), self.given_settings.clone());
         let present = self.present_peers(cx);
         let with_data = present.iter().filter(|it| {
             let Configuration { epoch, roster, .. } = &it.hello.configuration;
@@ -154,13 +161,13 @@ impl<E: Election, S: Service> Views<E, S> {
             !chosen.origin().is_some_and(|to| to.matches(Origin::Cluster(it.proposal.cluster)))
         });
         self.set_configuration(chosen, cx);
-        self.peers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|peer| self.send_hello(peer, cx));
+        self.send_hello_to_all(cx);
         self.reconsider_peers(cx);
     }
 
     fn present_peers(&self, cx: &Cx<'_, E, S>) -> Vec<Present<'_>> {
         let speaks =
-            |it: &Peer| it.relation != Relation::Left && it.spoke_within(self.config.silence(), cx.now());
+            |it: &Peer| it.relation != Relation::Left && it.spoke_within(self.timing.silence(), cx.now());
         (self.peers.iter().filter(|(_, peer)| speaks(peer)))
             .filter_map(|(&id, peer)| {
                 Some(Present { id, working: peer.summary.working, hello: peer.hello.as_ref()? })
@@ -192,7 +199,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.stored.configuration.disks.get(&voter).is_none_or(|disk| self.disk_of(voter, me) == Some(*disk))
     }
 
-    fn hello_of(&self, id: NodeId) -> Option<&Hello> {
+    pub(super) fn hello_of(&self, id: NodeId) -> Option<&Hello> {
         self.peers.get(&id)?.hello.as_deref()
     }
 }

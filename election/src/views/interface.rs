@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use entente_core::{FencingToken, Member, NodeId, Time, View};
 
 use super::change::{Change, Declined};
 use super::configuration::ClusterId;
 use super::roster::{ReplicaState, Roster};
+use super::settings::ClusterSettings;
 
 /// A request to [`Views`](super::Views).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -18,15 +18,19 @@ pub enum Request<R> {
     Service(R),
     /// End this node's lease and tell the others, so that they go on without waiting for it.
     Leave,
-    /// Change the roster. [`Event::Changed`] answers, with this number.
+    /// Change the roster or the settings. [`Event::Changed`] answers, with this number.
     Change(u64, Box<Change>),
     /// Make the tokens of a cluster that is yet to be founded higher than this. A node that has been in a
     /// view ignores it. See [`Config::await_token_floor`](super::Config::await_token_floor).
     TokenFloor(u64),
-    /// This is how far this node's copy of the replicated store has come. See [`Config::replica`](super::Config::replica).
+    /// This is how far this node's copy of the replicated store has come. See
+    /// [`Config::replica`](super::Config::replica).
     Replica(ReplicaState),
     /// Another log on this node's disk is slow. A leader then writes its own, and is replaced if that hangs.
     ProbeDisk,
+    /// Send these bytes to the user of another node, in or out of any view. They arrive once and in order, unless the
+    /// link breaks or there is none. A client has links only to members.
+    Send(NodeId, Box<[u8]>),
 }
 
 /// What [`Views`](super::Views) tells its user.
@@ -46,8 +50,10 @@ pub enum Event<E> {
     Leader(Option<Leader>),
     /// The node's storage belongs to this cluster, durably and for good. It is said once after each start.
     Identified(ClusterId),
-    /// At a client: this is the cluster's lease.
-    LeaseIs(Duration),
+    /// These are the cluster's settings: at the start, and whenever they have changed.
+    Settings(Arc<ClusterSettings>),
+    /// The user of that node has [sent](Request::Send) these bytes.
+    Received(NodeId, Box<[u8]>),
     /// This incarnation of a peer is admitted: the node's other protocols may talk to it.
     Admitted(Member),
     /// The peer is no longer admitted.
@@ -60,6 +66,8 @@ pub enum Event<E> {
     NeedsStorage,
     /// The node has stopped, since it has no storage and most of its voters now belong to another cluster.
     Outlived,
+    /// The node has stopped, since it can't run under the cluster's settings, for this reason.
+    Unfit(Box<str>),
     /// This is the roster: at the start, and whenever it has changed.
     Roster(Box<Roster>),
     /// For [`Transport::set_address`](entente_core::Transport::set_address).
@@ -98,6 +106,8 @@ pub enum Timer<E, S> {
     /// The lease that this voter gave to a client is over. The leader asked to be told that in the tenure with
     /// the first number, in its revocation with the second.
     Revoked(NodeId, u64, u64),
+    /// At an operator: the change that it asked for is overdue.
+    Change,
     /// A timer of the election.
     Election(E),
     /// A timer of the service.

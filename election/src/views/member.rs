@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use entente_core::{FencingToken, Member, NodeId, Service, Time, View};
+use entente_core::{FencingToken, Member, NodeId, Service, View};
 
 use super::configuration::Origin;
 use super::interface::{Event, Leader, Timer};
@@ -36,7 +36,7 @@ impl<E: Election, S: Service> Views<E, S> {
 
     /// What forbids accepting `proposal`. Safety rests on each of these.
     fn forbids(&self, from: NodeId, proposal: &Proposal, cx: &Cx<'_, E, S>) -> Option<Objection> {
-        let Proposal { view, roster, based_on, first, .. } = proposal;
+        let Proposal { view, roster, settings, based_on, first, .. } = proposal;
         let is_in = |id| view.member(id).is_some();
         if !view.is_well_formed()
             || view.leader() != from
@@ -44,6 +44,7 @@ impl<E: Election, S: Service> Views<E, S> {
             || view.epoch() > FencingToken::MAX_EPOCH
             || !(1..=view.epoch()).contains(&proposal.tenure)
             || !roster.is_majority(is_in)
+            || !settings.is_sound()
         {
             return Some(Objection::Malformed);
         }
@@ -53,6 +54,7 @@ impl<E: Election, S: Service> Views<E, S> {
         if *based_on < self.stored.configuration.epoch
             || roster.is_foreign_to(self.roster())
             || (*first && self.stored.initialized)
+            || settings.longest < self.longest_accepted_since(*based_on)
         {
             return Some(Objection::OldConfiguration);
         }
@@ -72,7 +74,7 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         // We don't know whom our last incarnation gave a lease. But if no voter was ever in a view, nobody.
         let no_lease_ever = *first && roster.is_everyone(is_in);
-        (cx.now() < self.ready_at && roster.is_voter(cx.id()) && !no_lease_ever)
+        (!self.has_waited(settings.longest, cx.now()) && roster.is_voter(cx.id()) && !no_lease_ever)
             .then_some(Objection::Starting)
     }
 
@@ -80,7 +82,8 @@ impl<E: Election, S: Service> Views<E, S> {
     fn discourages(&self, proposal: &Proposal, cx: &Cx<'_, E, S>) -> Option<Objection> {
         let (view, graph) = (&proposal.view, self.graph(cx));
         let deposes = |leader| {
-            let preempts = self.config.preempt && self.rank_of(view.leader(), cx) > self.rank_of(leader, cx);
+            let preempts =
+                self.settings().preempt && self.rank_of(view.leader(), cx) > self.rank_of(leader, cx);
             view.leader() != leader && !preempts
         };
         if let Some(working) = self.current.as_ref().filter(|_| self.is_working(cx)).map(Current::view) {
@@ -159,7 +162,10 @@ impl<E: Election, S: Service> Views<E, S> {
         }
         self.given.accept(&proposal.view);
         self.changes.requests.clear();
-        self.stored.epoch = proposal.view.epoch();
+        if !self.service.is_coordinated_under(&proposal.settings.named) {
+            self.sessions.stop_acknowledging();
+        }
+        (self.stored.epoch, self.stored.longest_lease) = (proposal.view.epoch(), proposal.settings.longest);
         if proposal.names_cluster {
             self.stored.accepted_cluster = Some(proposal.cluster.id);
         }
@@ -171,7 +177,11 @@ impl<E: Election, S: Service> Views<E, S> {
 
     pub(super) fn answer_if_drained(&mut self, cx: &mut Cx<'_, E, S>) {
         let Some(current) = self.current.as_mut().filter(|it| it.stage == Stage::Draining) else { return };
-        let drained = self.given.outside(current.view());
+        let mut drained = self.given.outside(current.view());
+        if !self.service.is_coordinated_under(&current.proposal.settings.named) {
+            // Such a service knows nothing of clients, so they are left out too.
+            drained = drained.max(self.sessions.backed_until());
+        }
         if cx.now() < drained {
             return cx.set_timer_at(Timer::Drained, drained);
         }
@@ -186,10 +196,12 @@ impl<E: Election, S: Service> Views<E, S> {
             return;
         }
         current.stage = Stage::Recording;
-        self.stored.initialized = true;
-        if current.proposal.first {
+        if !std::mem::replace(&mut self.stored.initialized, true) {
+            self.stored.joined = epoch;
+        }
+        if current.proposal.first || current.proposal.roster.is_voter(cx.id()) {
             // Either we have waited already, or the view has shown that there was nothing to wait for.
-            self.ready_at = Time::ZERO;
+            self.waiting_since = None;
         }
         let configuration = current.proposal.configuration();
         self.adopt(configuration, cx);
@@ -204,7 +216,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let Some(current) = self.current.as_mut().filter(|it| it.view().epoch() == epoch) else { return };
         current.stage = Stage::Installed;
         self.given.install(current.view(), cx.now());
-        self.backoff.on_install(current.view(), cx.now(), self.config.lease);
+        self.backoff.on_install(current.view(), cx.now(), self.timing.lease);
         self.held.install(&current.proposal.roster);
         // New members need a lease now, and old ones lose nothing by an early one.
         self.refresh_summary(cx);

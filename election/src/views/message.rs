@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use entente_core::{Member, NodeId, Time, View};
+use entente_core::{Member, NodeId, Settings, Time, View};
 use serde::{Deserialize, Serialize};
 
 use super::change::{Change, Declined};
 use super::configuration::{Cluster, ClusterId, Configuration, Origin};
+use super::lease::Terms;
 use super::roster::{ReplicaState, Roster};
 use super::sessions::{Control, Ping, Pong, Welcome};
+use super::settings::ClusterSettings;
 
 /// A message of [`Views`](super::Views), whose election sends `E` and whose service sends `S`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -57,6 +60,12 @@ pub enum Message<E, S> {
     Pong(Box<Pong>),
     /// To a client: this is the cluster.
     Welcome(Arc<Welcome>),
+    /// From an operator: get this change made, and answer with this number.
+    Change(u64, Box<Change>),
+    /// To an operator: the change with this number is made, or this is why not.
+    Changed(u64, Option<Box<Declined>>),
+    /// From the sender's user to the receiver's.
+    User(Box<[u8]>),
 }
 
 /// What a peer needs to know to admit or refuse a node. It is sent again when it changes.
@@ -68,9 +77,13 @@ pub struct Hello {
     /// The id of its storage, unless that is only memory.
     pub(super) disk: Option<u64>,
     pub(super) address: Option<Arc<str>>,
+    /// The epoch of the first view that its storage was in.
+    pub(super) joined: u64,
+    /// The election and the settings of the service that it was set up with.
+    pub(super) given: Settings,
 }
 
-/// A node's request that the leader change the roster.
+/// A node's request that the leader change the roster or the settings.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ChangeRequest {
     /// The view in which the node saw that the change was yet to be made.
@@ -95,8 +108,8 @@ pub struct Heartbeat {
     /// On the sender's clock.
     pub(super) sent: Time,
     /// The `sent` of the receiver's newest heartbeat. It promises not to complete a view without the
-    /// receiver until one lease after that heartbeat came.
-    pub(super) ack: Option<Time>,
+    /// receiver until the lease in these terms has passed since that heartbeat came.
+    pub(super) ack: Option<(Time, Terms)>,
     /// Counts changes of `summary`, since heartbeats may overtake each other.
     pub(super) revision: u64,
     pub(super) summary: Arc<Summary>,
@@ -109,14 +122,16 @@ pub(super) struct Summary {
     pub(super) hears: Vec<NodeId>,
     /// The highest epoch that it has accepted.
     pub(super) epoch: u64,
+    /// The longest lease that that view allows for.
+    pub(super) longest_lease: Duration,
     /// The leader of that view, if it was accepted in this incarnation.
     pub(super) leader: Option<NodeId>,
     /// That view can't go on at this node.
     pub(super) broken: bool,
     /// That view looks whole from this node.
     pub(super) working: bool,
-    /// It runs in that view, that view's roster backs the whole of its lease, and no client counts on it
-    /// under another roster.
+    /// It runs in that view, that view's roster backs the whole of its lease, no client counts on it under
+    /// another roster, and nobody counts on it for a lease of another length.
     pub(super) settled: bool,
     /// The epoch of its configuration.
     pub(super) configuration: u64,
@@ -144,6 +159,7 @@ pub struct Proposal {
     pub(super) roster: Roster,
     pub(super) cluster: Cluster,
     pub(super) disks: BTreeMap<NodeId, u64>,
+    pub(super) settings: Arc<ClusterSettings>,
     /// The epoch of the configuration that it follows from.
     pub(super) based_on: u64,
     /// That configuration has no cluster id, so the candidate has chosen one.
@@ -164,8 +180,8 @@ impl Proposal {
 
     /// The configuration that holds once it is installed.
     pub(super) fn configuration(&self) -> Configuration {
-        let (roster, disks) = (self.roster.clone(), self.disks.clone());
-        Configuration { epoch: self.view.epoch(), roster, cluster: Some(self.cluster), disks }
+        let (roster, disks, settings) = (self.roster.clone(), self.disks.clone(), self.settings.clone());
+        Configuration { epoch: self.view.epoch(), roster, cluster: Some(self.cluster), disks, settings }
     }
 }
 
@@ -177,7 +193,7 @@ pub enum Objection {
     Malformed,
     /// The node has accepted this epoch or a later one.
     OldEpoch,
-    /// The node knows other voters, or knows that the cluster has been founded.
+    /// The node knows other voters or a longer lease, or knows that the cluster has been founded.
     OldConfiguration,
     /// The node belongs to another cluster, or may have helped to found one.
     OtherCluster,

@@ -10,11 +10,12 @@
 //!    leases that it gave to those left out, and answers (`member.rs`).
 //! 6. When all have answered the view is installed, and each member's service resumes in it.
 //!
-//! A coordinated service isn't suspended while its leader stays (`tenure.rs`, `expiry.rs`), and also serves clients, which
-//! are in no view (`sessions/`). A member that keeps failing waits longer each time (`backoff.rs`).
+//! A coordinated service isn't suspended while its leader stays (`tenure.rs`, `expiry.rs`), and also serves clients,
+//! which are in no view (`sessions/`). A member that keeps failing waits longer each time (`backoff.rs`).
 //!
-//! Voters change one step at a time, each step being a view (`reconfiguration.rs`). Nodes that join find the
-//! others by asking (`directory.rs`). All of these work on the one struct in `state.rs`.
+//! Voters change one step at a time, each step being a view (`reconfiguration.rs`). So do the cluster's
+//! settings (`settings.rs`), and an operator may ask for either (`operators.rs`). Nodes that join find the others by
+//! asking (`directory.rs`). All of these work on the one struct in `state.rs`.
 //!
 //! Any two views share a member, so they are installed in the order of their epochs, and by then
 //! every node of the older has been suspended or has lost its lease. `docs/views.md` gives each rule
@@ -43,9 +44,11 @@ mod expiry;
 mod heartbeat;
 mod identity;
 mod member;
+mod operators;
 mod protocol;
 mod reconfiguration;
 mod sessions;
+mod settings;
 mod status;
 mod tenure;
 
@@ -55,6 +58,7 @@ pub use self::configuration::ClusterId;
 pub use self::interface::{Event, Leader, Request};
 pub use self::message::Message;
 pub use self::roster::{ReplicaState, Roster};
+pub use self::settings::{ClusterSettings, ELECTION_SETTING, LEASES};
 pub use self::state::Views;
 pub use self::status::Status;
 pub use self::stored::HardState;

@@ -1,8 +1,10 @@
 //! Hands each input to the step that deals with it, and runs the election inside.
 
-use entente_core::{Context, Effect, NodeId, PeerEvent, Protocol, Service};
+use std::sync::Arc;
 
-use super::change::Declined;
+use entente_core::{Context, Effect, NodeId, PeerEvent, Protocol, Service, Settings};
+
+use super::configuration::Configuration;
 use super::interface::{Event, Leader, Request, Timer};
 use super::message::Message;
 use super::peers::{Peer, Relation};
@@ -85,8 +87,12 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
     type Record = Box<HardState>;
     type Timer = Timer<E::Timer, S::Timer>;
 
+    fn recover_settings(&mut self, texts: &Settings) {
+        self.stored.configuration.settings = Arc::new(self.given_settings.overridden_by(texts));
+    }
+
     fn recover(&mut self, stored: Box<HardState>) {
-        self.stored = *stored;
+        self.stored = stored.or_settings((**self.settings()).clone());
     }
 
     fn start(&mut self, cx: &mut Context<'_, Self>) {
@@ -98,13 +104,20 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             self.stopped = true;
             return cx.emit_now(Event::OtherVoters(voters));
         }
+        if self.stored.configuration.epoch == 0 || (self.origin().is_none() && self.is_removed(cx.id())) {
+            // Nothing rests on such a configuration, and a blank node's id may have been readmitted meanwhile.
+            self.stored.configuration =
+                Configuration::founding(self.config.voters.clone(), self.given_settings.clone());
+        }
         self.stored.epoch = self.stored.epoch.max(self.config.first_epoch - 1);
         self.stored.disk.get_or_insert(cx.me().incarnation.0);
-        self.ready_at = cx.now() + self.config.lease;
+        self.waiting_since = Some(cx.now());
         self.next_beat = cx.now();
         self.in_service(cx, Protocol::start);
         self.publish_roster(cx);
         self.note_identity(cx);
+        self.follow_settings(cx);
+        self.warn_of_overridden_settings(cx);
         self.on_beat(cx);
     }
 
@@ -120,11 +133,11 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             }
             _ if self.stopped => {}
             Request::Leave => self.leave(cx),
-            Request::Change(number, _) if cx.id().is_client() => {
-                cx.emit_now(Event::Changed(number, Err(Declined::Client)));
-            }
+            Request::Send(to, bytes) if self.is_linked_with(to, cx) => cx.send_now(to, Message::User(bytes)),
+            Request::Send(..) => {}
+            Request::Change(number, change) if cx.id().is_client() => self.ask_for_change(number, change, cx),
             _ if cx.id().is_client() => {}
-            Request::Change(number, change) => self.on_change(number, *change, cx),
+            Request::Change(number, change) => self.on_change(cx.id(), number, *change, cx),
             Request::TokenFloor(floor) => self.on_token_floor(floor, cx),
             Request::Replica(state) => {
                 self.config.replica = Some(state);
@@ -145,7 +158,14 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             Message::Relay(tenure, to, message) => self.relay(from, tenure, to, message, cx),
             Message::Relayed(tenure, origin, message) => self.on_relayed(from, tenure, origin, message, cx),
             Message::Ping(ping) => self.on_ping(from, ping, cx),
+            Message::User(bytes) if self.is_linked_with(from, cx) => {
+                cx.emit_now(Event::Received(from, bytes))
+            }
+            Message::Change(number, change) if from.is_operator() && !cx.id().is_client() => {
+                self.on_change(from, number, *change, cx);
+            }
             _ if from.is_client() => {}
+            Message::Changed(number, why) => self.on_changed(from, number, why.map(|why| *why), cx),
             Message::Pong(pong) => self.on_pong(from, &pong, cx),
             Message::Welcome(welcome) => self.on_welcome(from, welcome, cx),
             _ if cx.id().is_client() => {}
@@ -165,6 +185,7 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             Message::At(id, address) => self.on_hearsay_address(id, address, cx),
             Message::ChangeRequest(request) => self.on_change_request(from, *request, cx),
             Message::Decline(number, epoch, why) => self.on_decline(number, epoch, *why, cx),
+            Message::User(_) | Message::Change(..) => {}
         }
     }
 
@@ -177,6 +198,7 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             Timer::Beat if cx.id().is_client() => self.on_client_beat(cx),
             Timer::Beat => self.on_beat(cx),
             Timer::Revoked(client, tenure, serial) => self.confirm_revocation(client, tenure, serial, cx),
+            Timer::Change => self.give_up_change(cx),
             Timer::Review => self.review(cx),
             Timer::Drained => self.answer_if_drained(cx),
             Timer::Written => self.on_written(cx),
@@ -193,7 +215,12 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
         match (cx.id().is_client(), peer.is_client()) {
             (false, false) => self.on_member_link(peer, event, cx),
             (false, true) => self.on_client_link(peer, event, cx),
-            (true, false) => self.on_contact_link(peer, event, cx),
+            (true, false) => {
+                if self.changes.asked.as_ref().is_some_and(|(member, ..)| *member == peer) {
+                    self.give_up_change(cx);
+                }
+                self.on_contact_link(peer, event, cx);
+            }
             (true, true) => return,
         }
         self.tell_service_of_gap(peer, event, cx);
@@ -201,9 +228,16 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
 }
 
 impl<E: Election, S: Service> Views<E, S> {
+    /// Whether this node has met `node` and doesn't refuse it, or is that node.
+    fn is_linked_with(&self, node: NodeId, cx: &Cx<'_, E, S>) -> bool {
+        node == cx.id()
+            || self.sessions.has_met(node)
+            || self.peers.get(&node).is_some_and(|peer| peer.relation == Relation::Accepted)
+    }
+
     fn on_member_link(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Cx<'_, E, S>) {
         if let PeerEvent::Met(incarnation) = event {
-            self.backoff.on_restart(peer, cx.now(), self.config.lease);
+            self.backoff.on_restart(peer, cx.now(), self.timing.lease);
             self.make_room_for_peer(cx);
             self.replace_peer(peer, Some(Peer::new(incarnation)), cx);
         }

@@ -7,7 +7,8 @@
 //!    the store makes the same change in Raft.
 //! 4. Once a member says that Raft has committed it, a view removes them. Only now is the change answered.
 //!
-//! Each step is in the roster, so a later leader goes on from there.
+//! Each step is in the roster, so a later leader goes on from there. Settings change by such steps too
+//! (`settings.rs`).
 //!
 //! The leader takes a step only from a view that is *settled*: every member has said that it has
 //! recorded the view, and that the view's roster backs the whole of its lease. From then on those
@@ -21,15 +22,24 @@ use super::config::MAX_ADDRESS;
 use super::interface::Event;
 use super::message::{ChangeRequest, Message};
 use super::roster::{Address, Roster, is_majority};
+use super::settings::ClusterSettings;
 use super::state::{Current, Cx, Stage, Views};
 use crate::Election;
 
+/// What the next view is to have.
+pub(super) struct Step {
+    pub(super) roster: Roster,
+    pub(super) settings: ClusterSettings,
+}
+
 impl<E: Election, S: Service> Views<E, S> {
-    pub(super) fn on_change(&mut self, number: u64, change: Change, cx: &mut Cx<'_, E, S>) {
+    /// Takes on a change for `asker`, which is this node or an operator.
+    pub(super) fn on_change(&mut self, asker: NodeId, number: u64, change: Change, cx: &mut Cx<'_, E, S>) {
         if self.changes.wanted.is_some() || self.roster().is_joint() {
-            return cx.emit_now(Event::Changed(number, Err(Declined::InProgress)));
+            return self.tell_asker(asker, number, Err(Declined::InProgress), cx);
         }
-        let deadline = cx.now() + self.config.change_timeout();
+        (self.changes.asker, self.changes.count) = (Some((asker, number)), self.changes.count + 1);
+        let (number, deadline) = (self.changes.count, cx.now() + self.timing.change_timeout());
         self.changes.wanted =
             Some((ChangeRequest { epoch: 0, number, change, again: false, steps: 0 }, deadline));
         self.pursue_change(cx);
@@ -58,7 +68,7 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Tells the user that the change is made, once nothing can take it back.
     pub(super) fn conclude_change(&mut self, cx: &mut Cx<'_, E, S>) {
         if let Some((request, _)) = &self.changes.wanted
-            && request.change.is_done_in(self.roster())
+            && request.change.is_done_in(&self.stored.configuration)
             && (self.settled_view(cx).is_some() || self.is_due_to_stop(cx))
         {
             self.end_change(request.number, Ok(()), cx);
@@ -66,24 +76,44 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     fn end_change(&mut self, number: u64, outcome: Result<(), Declined>, cx: &mut Cx<'_, E, S>) {
-        if self.changes.wanted.take_if(|(request, _)| request.number == number).is_some() {
+        if self.changes.wanted.take_if(|(request, _)| request.number == number).is_some()
+            && let Some((asker, number)) = self.changes.asker.take()
+        {
+            self.tell_asker(asker, number, outcome, cx);
+        }
+    }
+
+    fn tell_asker(
+        &mut self,
+        asker: NodeId,
+        number: u64,
+        outcome: Result<(), Declined>,
+        cx: &mut Cx<'_, E, S>,
+    ) {
+        if asker == cx.id() {
             cx.emit_now(Event::Changed(number, outcome));
+        } else if self.sessions.has_met(asker) {
+            // It is told of the cluster first, so that it knows the new roster and settings when its call returns.
+            self.answer(asker, cx);
+            cx.send_now(asker, Message::Changed(number, outcome.err().map(Box::new)));
         }
     }
 
     pub(super) fn on_change_request(&mut self, from: NodeId, request: ChangeRequest, cx: &mut Cx<'_, E, S>) {
         let Some(current) = self.current.as_ref().filter(|it| it.view().leader() == cx.id()) else { return };
-        let is_stepping = self.roster().is_joint() || current.proposal.roster != *self.roster();
+        let is_stepping = self.roster().is_joint()
+            || self.settings().is_changing()
+            || (&current.proposal.roster, &current.proposal.settings) != (self.roster(), self.settings());
         let is_second =
             is_stepping || self.changes.requests.values().any(|(it, _)| it.change != request.change);
-        if is_second && !request.again {
+        if is_second && !request.again && !request.change.is_decided_in(&self.stored.configuration) {
             cx.send_now(from, request.decline(Declined::InProgress));
         } else if !is_stepping
             && request.epoch == current.view().epoch()
             && current.view().member(from).is_some()
         {
             // Short of the sender's timeout, so that it hears why a newcomer was turned down.
-            let deadline = cx.now() + self.config.change_timeout() * 4 / 5;
+            let deadline = cx.now() + self.timing.change_timeout() * 4 / 5;
             self.changes.requests.insert(from, (request, deadline));
             self.review_soon(cx);
         }
@@ -105,13 +135,22 @@ impl<E: Election, S: Service> Views<E, S> {
         })
     }
 
-    /// The roster that is one step on, if this node leads and it is time to take that step.
-    pub(super) fn next_roster(&mut self, members: &[NodeId], cx: &mut Cx<'_, E, S>) -> Option<Roster> {
-        if !self.roster().is_changing() && self.changes.requests.is_empty() {
+    /// The roster and the settings as they are.
+    pub(super) fn no_step(&self) -> Step {
+        Step { roster: self.roster().clone(), settings: ClusterSettings::clone(self.settings()) }
+    }
+
+    /// The next step of a change, if this node leads and it is time to take one.
+    pub(super) fn next_step(&mut self, members: &[NodeId], cx: &mut Cx<'_, E, S>) -> Option<Step> {
+        if !self.roster().is_changing() && !self.settings().is_changing() && self.changes.requests.is_empty()
+        {
             return None;
         }
         let is_ours = |view: &&View| view.leader() == cx.id() && view.ids().eq(members.iter().copied());
         let view = self.settled_view(cx).filter(is_ours)?;
+        if self.settings().is_changing() {
+            return Some(Step { settings: self.settings().settled(), ..self.no_step() });
+        }
         // The store ignores a roster with fewer steps than its own. It has more only after a step was lost, or
         // if the cluster has been founded again around it.
         let followed = self.followed_by_store(view, cx);
@@ -120,27 +159,30 @@ impl<E: Election, S: Service> Views<E, S> {
         if let Some(next) = roster.next.take() {
             let retiring = &roster.retiring.take().unwrap_or_default() | &(&roster.voters - &next);
             let waits = !retiring.is_empty() || self.has_store(view, cx);
-            return Some(Roster { voters: next, retiring: waits.then_some(retiring), ..roster });
+            let roster = Roster { voters: next, retiring: waits.then_some(retiring), ..roster };
+            return Some(Step { roster, ..self.no_step() });
         }
         let is_followed = followed == Some(self.roster().steps) || !self.has_store(view, cx);
         if let Some(retired) = roster.retiring.take_if(|_| is_followed) {
             roster.addresses.retain(|id, _| !retired.contains(id));
             roster.removed.extend(retired);
-            return Some(roster);
+            return Some(Step { roster, ..self.no_step() });
         } else if roster.retiring.is_some() && followed > Some(self.roster().steps) {
-            return Some(roster);
+            return Some(Step { roster, ..self.no_step() });
         }
         // Another change may begin while the store is yet to follow: if a new voter has died, only that helps.
         let (from, (request, deadline)) = self.changes.requests.first_key_value()?;
-        if !request.change.is_decided_in(self.roster()) {
+        if !request.change.is_decided_in(&self.stored.configuration) {
             // If the roster has moved on since it first asked, the change may have been made and then
             // undone by another. Making it again, or saying that it wasn't made, would both be wrong.
             let begun = match request.again && self.roster().steps > request.steps {
                 true => Err(Declined::Unconfirmed),
-                false => self.begin(&request.change, roster, view, cx),
+                false => self.changed_roster(&request.change, roster, view, cx).and_then(|roster| {
+                    Ok(Step { roster, settings: self.changed_settings(&request.change, view, cx)? })
+                }),
             };
             match begun {
-                Ok(roster) => return Some(roster),
+                Ok(step) => return Some(step),
                 Err(Declined::NotCaughtUp(_)) if cx.now() < *deadline => return None,
                 Err(why) => cx.send_now(*from, request.decline(why)),
             }
@@ -165,7 +207,7 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     /// Takes the first step of `change` in `roster`, if it can be made from `view`.
-    fn begin(
+    fn changed_roster(
         &self,
         change: &Change,
         mut roster: Roster,
@@ -186,6 +228,13 @@ impl<E: Election, S: Service> Views<E, S> {
                 return Err(Declined::Diskless(id));
             } else if added && has_store && is_present(id) && replica(id).is_none() {
                 return Err(Declined::NoReplica(id));
+            }
+        }
+        for &id in &change.readmit {
+            if roster.is_retiring(id) || change.remove.contains(&id) {
+                return Err(Declined::InProgress);
+            } else if roster.removed.remove(&id) {
+                roster.readmitted.insert(id, view.epoch());
             }
         }
         let next = &(&roster.voters | &change.add) - &change.remove;
@@ -209,7 +258,7 @@ impl<E: Election, S: Service> Views<E, S> {
         for &id in &next {
             let claimed = self.peers.get(&id).map_or(&self.config.address, |peer| &peer.address);
             if let Some(text) = claimed.clone().filter(|_| is_present(id))
-                && roster.addresses.get(&id).is_none_or(|known| !known.pinned)
+                && roster.pinned(id).is_none()
             {
                 roster.addresses.insert(id, Address { text, pinned: false });
             }
@@ -241,18 +290,26 @@ impl<E: Election, S: Service> Views<E, S> {
         let is_its_last = |it: &Current| {
             it.stage >= Stage::Recording && it.view().epoch() == self.stored.configuration.epoch
         };
-        self.roster().removed.contains(&cx.id())
+        // A blank node may have heard of its id's removal from a peer that has missed the readmission.
+        let is_up_to_date = |id: &NodeId| {
+            let summary = self.peers.get(id).map(|peer| &peer.summary);
+            summary.is_some_and(|it| it.working && it.configuration == self.stored.configuration.epoch)
+        };
+        self.is_removed(cx.id())
+            && (self.origin().is_some() || self.summary.hears.iter().any(is_up_to_date))
             && (self.settled_view(cx).is_some()
                 || !(self.current.as_ref().is_some_and(is_its_last) && self.is_working(cx)))
     }
 
-    /// Stops this node if the roster has no place for it, and says whether it did.
+    /// Stops this node if the roster has no place for it or it can't follow the settings, and says whether it did.
     pub(super) fn stop_if_due(&mut self, cx: &mut Cx<'_, E, S>) -> bool {
         if self.is_due_to_stop(cx) {
             self.persist(cx);
             cx.emit(Event::Removed);
         } else if self.config.diskless && self.roster().relies_on(cx.id()) {
             cx.emit_now(Event::NeedsStorage);
+        } else if let Some(why) = self.unfit.take() {
+            cx.emit_now(Event::Unfit(why.into()));
         } else {
             return false;
         }

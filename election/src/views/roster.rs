@@ -16,8 +16,11 @@ pub struct Roster {
     /// Once the voters have changed, and until the replicated store's have too: the former voters. They go on
     /// running meanwhile, since the store may need them.
     pub(super) retiring: Option<BTreeSet<NodeId>>,
-    /// The nodes that were removed. Their ids are never used again.
+    /// The nodes that were removed. Their ids are refused until they are readmitted.
     pub(super) removed: BTreeSet<NodeId>,
+    /// The ids that were removed and have been let in again, each with an epoch in which it was still out. Storage
+    /// that was in a view by then stays refused.
+    pub(super) readmitted: BTreeMap<NodeId, u64>,
     /// Where voters are, for nodes that were set up before those voters joined.
     pub(super) addresses: BTreeMap<NodeId, Address>,
 }
@@ -25,14 +28,14 @@ pub struct Roster {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Address {
     pub(super) text: Arc<str>,
-    /// It was set by a change, and so overrides what nodes were set up with.
+    /// It was set by a change, and so is tried even by nodes that were set up with another.
     pub(super) pinned: bool,
 }
 
 impl Roster {
     pub(super) fn founding(voters: BTreeSet<NodeId>) -> Self {
-        let (removed, addresses) = Default::default();
-        Self { steps: 0, voters, next: None, retiring: None, removed, addresses }
+        let (removed, readmitted, addresses) = Default::default();
+        Self { steps: 0, voters, next: None, retiring: None, removed, readmitted, addresses }
     }
 
     /// The roster with all left out that has no bearing on what a majority is.
@@ -88,6 +91,17 @@ impl Roster {
     /// The nodes that have been removed.
     pub fn removed(&self) -> &BTreeSet<NodeId> {
         &self.removed
+    }
+
+    /// The address that a change has set for a voter, if one has.
+    pub(super) fn pinned(&self, id: NodeId) -> Option<&Arc<str>> {
+        self.addresses.get(&id).filter(|address| address.pinned).map(|address| &address.text)
+    }
+
+    /// Whether storage whose first view had the epoch `joined` is that of a node which was removed, and whose id has
+    /// been readmitted since.
+    pub(super) fn is_from_before_readmission(&self, id: NodeId, joined: u64) -> bool {
+        self.readmitted.get(&id).is_some_and(|epoch| joined <= *epoch)
     }
 
     /// Whether the two are founding rosters of different clusters.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use entente_core::{Context, NodeId, Service, Time, View};
 
 use super::backoff::Backoff;
+use super::change::Change;
 use super::config::Config;
 use super::configuration::{ClusterId, Configuration};
 use super::interface::Leader;
@@ -14,6 +15,7 @@ use super::message::{ChangeRequest, Proposal, Summary};
 use super::peers::{Graph, Peer};
 use super::roster::Roster;
 use super::sessions::Sessions;
+use super::settings::{ClusterSettings, ELECTION_SETTING, Timing};
 use super::stored::HardState;
 use super::tenure::{InTenure, Tenure};
 use crate::{Election, Electorate};
@@ -24,6 +26,11 @@ pub(super) type Cx<'a, E, S> = Context<'a, Views<E, S>>;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Views<E: Election, S: Service> {
     pub(super) config: Config,
+    /// The settings in `config`, with the election's name.
+    pub(super) given_settings: Arc<ClusterSettings>,
+    pub(super) timing: Timing,
+    /// Why this node can't run under the cluster's settings, if it can't.
+    pub(super) unfit: Option<String>,
     pub(super) election: E,
     pub(super) service: S,
     pub(super) stored: HardState,
@@ -49,8 +56,8 @@ pub struct Views<E: Election, S: Service> {
     pub(super) campaign: Campaign,
     pub(super) changes: Changes,
     pub(super) directory: Directory,
-    /// When the leases that an earlier incarnation may have given are over.
-    pub(super) ready_at: Time,
+    /// When this incarnation started, until it has waited out the leases that an earlier one may have given.
+    pub(super) waiting_since: Option<Time>,
     pub(super) next_beat: Time,
     pub(super) review_due: bool,
     pub(super) stopped: bool,
@@ -59,9 +66,14 @@ pub struct Views<E: Election, S: Service> {
 impl<E: Election, S: Service> Views<E, S> {
     /// A node that is yet to start.
     pub fn new(config: Config, election: E, service: S) -> Self {
-        let stored = HardState::blank(Configuration::founding(config.voters.clone()));
+        let named = config.settings.clone().with(ELECTION_SETTING, election.name());
+        let given_settings = Arc::new(ClusterSettings::new(config.lease, config.preempt, named));
+        let stored = HardState::blank(Configuration::founding(config.voters.clone(), given_settings.clone()));
         Self {
+            timing: Timing::of(&given_settings, config.heartbeats),
             config,
+            given_settings,
+            unfit: None,
             election,
             service,
             stored,
@@ -81,7 +93,7 @@ impl<E: Election, S: Service> Views<E, S> {
             campaign: Campaign::default(),
             changes: Changes::default(),
             directory: Directory::default(),
-            ready_at: Time::MAX,
+            waiting_since: Some(Time::MAX),
             next_beat: Time::ZERO,
             review_due: false,
             stopped: false,
@@ -98,6 +110,16 @@ impl<E: Election, S: Service> Views<E, S> {
         self.stored.epoch
     }
 
+    /// Whether this node has been in a view since its storage was last empty.
+    pub fn is_initialized(&self) -> bool {
+        self.stored.initialized
+    }
+
+    /// Whether this incarnation has been in a view. Until then a guard of an earlier one may still be valid.
+    pub fn has_been_in_a_view(&self) -> bool {
+        self.held.has_installed()
+    }
+
     /// The view that the service runs in. A coordinated one goes on in it while the next is being agreed.
     pub fn serving(&self) -> Option<&View> {
         self.tenure.as_ref().map(|tenure| &tenure.view)
@@ -111,6 +133,11 @@ impl<E: Election, S: Service> Views<E, S> {
     /// The roster of the newest view that this node knows to have been installed.
     pub fn roster(&self) -> &Roster {
         &self.stored.configuration.roster
+    }
+
+    /// How many sessions clients have, if this node leads.
+    pub fn open_sessions(&self) -> usize {
+        self.sessions.open()
     }
 
     pub(super) fn graph(&self, cx: &Cx<'_, E, S>) -> Graph<'_> {
@@ -180,11 +207,17 @@ pub(super) struct Attempt {
     pub(super) deadline: Time,
 }
 
-/// The changes of the roster that have been asked for.
+/// The changes of the roster or the settings that have been asked for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Changes {
-    /// What this node's user wants, and until when.
+    /// What this node tries to get made, and until when.
     pub(super) wanted: Option<(ChangeRequest, Time)>,
+    /// Who is to be told how that ends, and under which number: this node's user, or an operator.
+    pub(super) asker: Option<(NodeId, u64)>,
+    /// How many changes it has taken on.
+    pub(super) count: u64,
+    /// At an operator: the member that it has asked for a change, and that change's number.
+    pub(super) asked: Option<(NodeId, u64, Box<Change>)>,
     /// At the leader: who has asked for what in this view, and until when a newcomer may catch up.
     pub(super) requests: BTreeMap<NodeId, (ChangeRequest, Time)>,
 }
@@ -196,4 +229,8 @@ pub(super) struct Directory {
     pub(super) told: BTreeMap<NodeId, Option<Arc<str>>>,
     /// Nodes that we don't hear, each with a peer that does.
     pub(super) hearsay: BTreeMap<NodeId, NodeId>,
+    /// Where nodes say that they are, as this node has heard from them or from a peer.
+    pub(super) claimed: BTreeMap<NodeId, Arc<str>>,
+    /// When the voters that are silent are next looked for at their other addresses.
+    pub(super) next_try: Time,
 }

@@ -36,6 +36,8 @@ pub struct Status {
     pub refused: BTreeMap<NodeId, String>,
     /// At a voter, how many clients' sessions it backs. At a client, 1 while it has a session with a lease.
     pub sessions: usize,
+    /// At a member: which of the settings that it was set up with the cluster's have taken the place of, if any.
+    pub overridden: Option<String>,
 }
 
 impl<E: Election, S: Service> Views<E, S> {
@@ -78,6 +80,7 @@ impl<E: Election, S: Service> Views<E, S> {
             refused: refused.collect(),
             cluster: self.identified,
             sessions: self.sessions.count(),
+            overridden: self.overridden_settings(),
             voters,
         }
     }

@@ -4,7 +4,9 @@
 //! view. Among peers that is one view. A [coordinated](Service::is_coordinated) service has its state at the
 //! leader, so its tenure goes on for as long as that leader's lease never lapses and it accepts no other
 //! leader's proposal. No other leader can have served in that time: a view with this leader in it needs its
-//! acceptance, and one without it waits for its lease to end.
+//! acceptance, and one without it waits for its lease to end. A change of the service's settings ends a tenure too.
+
+use std::sync::Arc;
 
 use entente_core::{Context, Effect, Member, NodeId, PeerEvent, Service, View};
 
@@ -12,6 +14,7 @@ use super::interface::{Event, Timer};
 use super::message::{Message, Proposal};
 use super::roster::Roster;
 use super::sessions::Control;
+use super::settings::ClusterSettings;
 use super::state::{Cx, Stage, Views};
 use crate::Election;
 
@@ -25,6 +28,7 @@ pub(super) struct Tenure {
     pub(super) view: View,
     /// That view's roster.
     pub(super) roster: Roster,
+    pub(super) settings: Arc<ClusterSettings>,
 }
 
 /// A message that counts only in the tenure in which it was sent.
@@ -73,9 +77,10 @@ impl<E: Election, S: Service> Views<E, S> {
         }
     }
 
-    /// The tenure of a view with this epoch that this node proposes.
-    pub(super) fn tenure_for(&self, epoch: u64, cx: &Cx<'_, E, S>) -> u64 {
-        self.own_tenure(cx).map_or(epoch, |tenure| tenure.epoch)
+    /// The tenure of a view with this epoch and these settings that this node proposes.
+    pub(super) fn tenure_for(&self, epoch: u64, settings: &ClusterSettings, cx: &Cx<'_, E, S>) -> u64 {
+        let goes_on = |tenure: &&Tenure| tenure.settings.named == settings.named;
+        self.own_tenure(cx).filter(goes_on).map_or(epoch, |tenure| tenure.epoch)
     }
 
     /// The tenure in which this node leads a coordinated service.
@@ -85,8 +90,12 @@ impl<E: Election, S: Service> Views<E, S> {
 
     /// Has the service run in a view that has just started.
     pub(super) fn serve_in(&mut self, proposal: &Proposal, cx: &mut Cx<'_, E, S>) {
-        let Proposal { view, tenure: epoch, roster, .. } = proposal;
-        let tenure = Tenure { epoch: *epoch, view: view.clone(), roster: roster.clone() };
+        let Proposal { view, tenure: epoch, roster, settings, .. } = proposal;
+        let tenure =
+            Tenure { epoch: *epoch, view: view.clone(), roster: roster.clone(), settings: settings.clone() };
+        if self.tenure.is_none() {
+            self.in_service(cx, |service, cx| service.configure(&settings.named, cx));
+        }
         match self.tenure.replace(tenure) {
             Some(_) => self.in_service(cx, |service, cx| service.change_view(view, cx)),
             None => self.in_service(cx, |service, cx| service.resume(view, cx)),

@@ -65,6 +65,24 @@ fn a_clients_certificate_claims_no_members_id_and_a_members_no_clients() {
 }
 
 #[test]
+fn a_clients_certificate_claims_no_operators_id_even_just_after_it_was_taken_for_a_clients() {
+    let ours = Authority::new("ours");
+    let (one, operator) = (Node::start(1, tolerant_tcp().tls(ours.tls(1))), NodeId::operator(0).0);
+    let dial = |certified, id| ours.dial_at(1, one.address(), Some(certified), id).unwrap();
+    let shared = ours.issue_for_clients("client.entente");
+    let _welcome = dial(shared.clone(), client_id(1));
+    until("the client gets in", || one.has(client_id(1), b"in"));
+
+    for certified in [shared, ours.issue(2)] {
+        let (refusal, _stream) = dial(certified, operator);
+        assert!(refusal.contains("shown for an operator is refused"), "{refusal}");
+    }
+    assert!(!one.has(operator, b"in"));
+    let _welcome = dial(ours.issue_for_clients("operator.entente"), operator);
+    until("a true operator gets in", || one.has(operator, b"in"));
+}
+
+#[test]
 fn a_seed_must_have_the_certificate_of_the_member_that_it_claims_to_be() {
     let ours = Authority::new("ours");
     let connect = |id, certified| {

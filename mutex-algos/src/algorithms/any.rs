@@ -68,6 +68,10 @@ macro_rules! any_of {
                 match self { $(Self::$Type(it) => it.name(),)+ }
             }
 
+            fn named(name: &str) -> Option<Self> {
+                name.parse().ok().filter(|it: &Self| it.name() == name)
+            }
+
             fn shares(&self) -> bool {
                 match self { $(Self::$Type(it) => it.shares(),)+ }
             }

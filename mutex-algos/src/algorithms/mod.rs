@@ -43,6 +43,14 @@ pub trait Algorithm {
     /// The algorithm's name as users type it, followed by any option that all nodes must share.
     fn name(&self) -> &'static str;
 
+    /// A new algorithm of that name, if this type can hold it. The locks use it to follow their cluster's settings.
+    fn named(_name: &str) -> Option<Self>
+    where
+        Self: Sized,
+    {
+        None
+    }
+
     /// Whether it grants modes other than [`Mode::EXCLUSIVE`].
     fn shares(&self) -> bool {
         false

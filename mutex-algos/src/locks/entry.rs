@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use entente_core::FencingToken;
+use entente_core::{FencingToken, Time};
 
 use super::interface::{Claim, Ticket};
 use crate::mode::Load;
@@ -37,6 +37,7 @@ pub(super) struct Holder {
     pub(super) owner: Option<u64>,
     pub(super) mode: Mode,
     pub(super) token: FencingToken,
+    pub(super) since: Time,
     pub(super) announce: Option<Arc<str>>,
 }
 
@@ -46,6 +47,7 @@ pub(super) struct Waiter {
     pub(super) owner: Option<u64>,
     pub(super) mode: Mode,
     pub(super) priority: u8,
+    pub(super) since: Time,
     pub(super) announce: Option<Arc<str>>,
     /// Whether it has timers, which must be cancelled when its wait ends.
     pub(super) has_timers: bool,
@@ -130,15 +132,15 @@ impl Entry {
 }
 
 impl Holder {
-    fn claim<'a>(&self, name: &'a Name) -> Claim<'a> {
-        let Self { ticket, owner, mode, token, .. } = *self;
-        Claim { name, ticket, owner, mode, token: Some(token), unless_busy: false }
+    pub(super) fn claim<'a>(&self, name: &'a Name) -> Claim<'a> {
+        let Self { ticket, owner, mode, token, since, .. } = *self;
+        Claim { name, ticket, owner, mode, token: Some(token), unless_busy: false, since }
     }
 }
 
 impl Waiter {
-    fn claim<'a>(&self, name: &'a Name) -> Claim<'a> {
-        let Self { ticket, owner, mode, unless_busy, .. } = *self;
-        Claim { name, ticket, owner, mode, token: None, unless_busy }
+    pub(super) fn claim<'a>(&self, name: &'a Name) -> Claim<'a> {
+        let Self { ticket, owner, mode, unless_busy, since, .. } = *self;
+        Claim { name, ticket, owner, mode, token: None, unless_busy, since }
     }
 }

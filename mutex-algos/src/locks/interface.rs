@@ -1,9 +1,10 @@
 //! The settings, requests, events and messages of [`Locks`](super::Locks).
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use entente_core::{FencingToken, NodeId, Settings};
+use entente_core::{FencingToken, NodeId, Settings, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::mode::Load;
@@ -18,8 +19,8 @@ pub const MAX_CLIENT_BYTES: usize = 16 << 20;
 /// The most names that a client caches, whatever its [`Config`] says.
 pub(super) const MAX_CLIENT_CACHE: usize = 4096;
 
-/// The name under which the [`Settings`] say whether locks are cached.
-pub(super) const CACHE_SETTING: &str = "lock cache";
+/// The name under which the [`Settings`] say whether locks are cached: `on` or `off`.
+pub const CACHE_SETTING: &str = "lock cache";
 /// The name under which the [`Settings`] have the algorithm's [name](crate::Algorithm::name).
 pub const ALGORITHM_SETTING: &str = "mutex algorithm";
 
@@ -41,7 +42,8 @@ impl Default for Config {
 
 impl Config {
     /// How many released locks a node keeps, to grant them again with no message: 1,024 unless set.
-    /// Zero turns caching off, and must then be zero on every node.
+    /// Zero turns caching off. That must hold for all nodes or for none, so inside views it is a setting of the
+    /// cluster.
     pub fn cache(self, names: usize) -> Self {
         Self { cache: names, ..self }
     }
@@ -136,14 +138,19 @@ pub enum Request {
     Unobserve(Name, Ticket),
     /// Asks for [`Event::Wanted`], now and after each change, for as long as this node holds the name.
     WatchWaiters(Name),
+    /// Ends this node's holds of the name that have these tokens, but no more than a thousand at once. Each gets
+    /// [`Event::Revoked`].
+    Revoke(Name, RangeInclusive<FencingToken>),
 }
 
 /// What [`Locks`](super::Locks) tells its user.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Event {
-    /// The ticket holds its name, until it is released or the node's lease lapses.
+    /// The ticket holds its name, until it is released or revoked, or the node's lease lapses.
     Granted(Ticket, FencingToken),
+    /// The ticket no longer holds its name. Its guard must end at once, since the name is now passed on.
+    Revoked(Ticket),
     /// The ticket's wait is over, and it holds nothing.
     Failed(Ticket, Failure),
     /// What the holder of a name announces has changed.
@@ -298,4 +305,6 @@ pub struct Claim<'a> {
     pub token: Option<FencingToken>,
     /// Whether it waits only until the name is known to be in use.
     pub unless_busy: bool,
+    /// When it was granted, or else when it began to wait.
+    pub since: Time,
 }

@@ -4,7 +4,8 @@
 //! own waiters behind that one request (`table.rs`), stamps each grant with a fencing token (`tokens.rs`),
 //! handles try-locks and timeouts (`try_lock.rs`), shares what holders announce (`announcements.rs` and
 //! `sync.rs`), tells them of waiters (`contention.rs`), and rebuilds the algorithm's state after a fault
-//! (`recovery.rs`). A [`Ticket`] identifies one caller's wait and the hold that follows it.
+//! (`recovery.rs`). It also revokes holds (`revocation.rs`), and changes algorithm with its cluster (`settings.rs`).
+//! A [`Ticket`] identifies one caller's wait and the hold that follows it.
 //!
 //! Under a [coordinated](Algorithm::is_coordinated) algorithm the leader also keeps track of what each
 //! member and each client holds (`coordinator/`), so that it can free the names of one and go on serving
@@ -18,6 +19,8 @@ mod entry;
 mod idle;
 mod interface;
 mod recovery;
+mod revocation;
+mod settings;
 mod sync;
 mod table;
 mod tokens;
@@ -25,6 +28,7 @@ mod try_lock;
 mod usage;
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 
 use entente_core::{Context, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, View};
 
@@ -32,12 +36,13 @@ use self::announcements::{Announcements, Observed, Retracted};
 use self::contention::Contention;
 use self::coordinator::Coordinator;
 use self::entry::Entry;
+use self::interface::MAX_CLIENT_CACHE;
 pub use self::interface::{
-    ALGORITHM_SETTING, Acquire, Announcement, Claim, Config, Event, Failure, Held, MAX_CLIENT_BYTES,
-    MAX_CLIENT_TICKETS, MAX_WAITERS, Message, Query, Request, Ticket, Timer,
+    ALGORITHM_SETTING, Acquire, Announcement, CACHE_SETTING, Claim, Config, Event, Failure, Held,
+    MAX_CLIENT_BYTES, MAX_CLIENT_TICKETS, MAX_WAITERS, Message, Query, Request, Ticket, Timer,
 };
-use self::interface::{CACHE_SETTING, MAX_CLIENT_CACHE};
 use self::recovery::Recovery;
+use self::settings::Given;
 use self::sync::Syncs;
 use self::table::Table;
 use crate::{Algorithm, Name};
@@ -69,6 +74,7 @@ pub struct Locks<A: Algorithm> {
     /// The names that this node holds, wants or caches.
     entries: BTreeMap<Name, Entry>,
     table: Table<A>,
+    given: Given<A>,
     announcements: Announcements,
     retracted: Retracted,
     observed: Observed,
@@ -86,10 +92,12 @@ type Cx<'a, A> = Context<'a, Locks<A>>;
 impl<A: Algorithm> Locks<A> {
     /// Locks that run as a [`Service`] inside views, and so survive crashes, pauses and partitions.
     pub fn new(algorithm: A, config: Config) -> Self {
+        let given = Given { algorithm: None, name: algorithm.name(), cache: config.cache };
         let table = Table::new(algorithm, config);
         Self {
             entries: BTreeMap::new(),
             table,
+            given,
             announcements: Announcements::default(),
             retracted: Retracted::default(),
             observed: Observed::new(),
@@ -125,6 +133,11 @@ impl<A: Algorithm> Locks<A> {
         self.table.running
     }
 
+    /// Whether this node is a coordinator that knows of every hold, since all who may have a lease have reported.
+    pub fn is_granting(&self) -> bool {
+        self.coordinator.as_ref().is_some_and(Coordinator::is_granting)
+    }
+
     /// At a coordinator: the nodes that hold `name`, and the one whose turn is next.
     pub fn ahead(&self, name: &Name) -> Vec<NodeId> {
         self.coordinator.as_ref().map_or_else(Vec::new, |_| self.table.algorithm.ahead(name))
@@ -144,6 +157,28 @@ impl<A: Algorithm> Locks<A> {
     /// This node's holds of one name, and then its waits for that name in order.
     pub fn claims_on(&self, name: &Name) -> impl Iterator<Item = Claim<'_>> {
         self.entries.get_key_value(name).into_iter().flat_map(|(name, entry)| entry.claims(name))
+    }
+
+    /// This node's holds of one name, in the order of their tokens.
+    pub fn holds_of(&self, name: &Name) -> impl DoubleEndedIterator<Item = Claim<'_>> {
+        let entry = self.entries.get_key_value(name);
+        entry.into_iter().flat_map(|(name, entry)| entry.holders.iter().map(|holder| holder.claim(name)))
+    }
+
+    /// This node's waits for one name, in order.
+    pub fn waits_for(&self, name: &Name) -> impl Iterator<Item = Claim<'_>> {
+        let entry = self.entries.get_key_value(name);
+        entry.into_iter().flat_map(|(name, entry)| entry.waiters.iter().map(|waiter| waiter.claim(name)))
+    }
+
+    /// How many holds this node has of one name, and how many waits for it.
+    pub fn count_claims(&self, name: &Name) -> (usize, usize) {
+        self.entries.get(name).map_or((0, 0), |entry| (entry.holders.len(), entry.waiters.len()))
+    }
+
+    /// The names that this node holds, wants or caches, in order from `from` on.
+    pub fn names_from(&self, from: Bound<&Name>) -> impl Iterator<Item = &Name> {
+        self.entries.range((from, Bound::Unbounded)).map(|(name, _)| name)
     }
 
     /// The holds and waits whose [`Acquire::owner`] is `owner`.
@@ -316,6 +351,9 @@ impl<A: Algorithm> Protocol for Locks<A> {
             Request::Sync(name, ticket) => self.sync(name, ticket, cx),
             Request::Unobserve(name, ticket) => self.unobserve(name, ticket, cx),
             Request::WatchWaiters(name) => self.watch_waiters(name, cx),
+            Request::Revoke(name, tokens) => {
+                self.with_entry(&name, |table, entry| table.revoke(&name, &tokens, entry, cx));
+            }
         }
         self.finish_step(cx);
     }
@@ -416,13 +454,14 @@ impl<A: Algorithm> Service for Locks<A> {
     }
 
     fn configure(&mut self, settings: &Settings, cx: &mut Context<'_, Self>) {
-        // A coordinator that doesn't cache would never ask for a cached name back.
-        if settings.get(CACHE_SETTING) == Some("off") {
-            self.table.config.cache = 0;
-        }
-        if settings.get(ALGORITHM_SETTING).is_some_and(|name| name != self.table.algorithm.name()) {
-            self.table.unsupported = true;
-            self.fail_all(Failure::Unsupported, cx);
-        }
+        self.follow(settings, cx);
+    }
+
+    fn is_coordinated_under(&self, settings: &Settings) -> bool {
+        self.coordinates_under(settings)
+    }
+
+    fn objection_to(&self, settings: &Settings, own: &Settings) -> Option<String> {
+        Self::lacks_algorithm(settings, own)
     }
 }

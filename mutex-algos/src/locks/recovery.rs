@@ -103,6 +103,9 @@ impl<A: Algorithm> Locks<A> {
                 contention.ask(name, table, cx);
             } else {
                 entry.detach();
+                if !table.algorithm.shares() {
+                    table.end_shared_claims(name, entry, cx);
+                }
                 // This node ignores its coordinator for now, and so may miss that the name is wanted.
                 entry.wanted = table.coordinated && entry.is_held_exclusively();
                 holds.extend(held(cx.id(), name, entry));

@@ -113,9 +113,19 @@ impl<A: Algorithm> Table<A> {
             entry.waiters.reserve_exact(1);
             entry.holders.reserve_exact(1);
         }
-        let (has_timers, timed_out) = (false, false);
-        let waiter =
-            Waiter { ticket, owner, mode, priority, announce, has_timers, unless_busy, timed_out, query };
+        let (since, has_timers, timed_out) = (cx.now(), false, false);
+        let waiter = Waiter {
+            ticket,
+            owner,
+            mode,
+            priority,
+            since,
+            announce,
+            has_timers,
+            unless_busy,
+            timed_out,
+            query,
+        };
         entry.waiters.push_back(waiter);
         self.advance(&name, entry, cx);
 
@@ -265,7 +275,7 @@ impl<A: Algorithm> Table<A> {
         if let Some(text) = &announce {
             self.announce(name, Announcement { node: cx.id(), token, text: text.clone() }, cx);
         }
-        entry.holders.push_back(Holder { ticket, owner, mode, token, announce });
+        entry.holders.push_back(Holder { ticket, owner, mode, token, since: cx.now(), announce });
         cx.emit(Event::Granted(ticket, token));
         true
     }

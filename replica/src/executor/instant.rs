@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use entente_core::Time;
 
-/// A reading of the node's clock, in nanoseconds. openraft subtracts spans from early readings, so unlike a
+/// A reading of the executor's clock, in nanoseconds. openraft subtracts spans from early readings, so unlike a
 /// [`Time`] it can be negative, and it is wide enough never to overflow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Instant(i128);

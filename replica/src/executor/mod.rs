@@ -6,6 +6,7 @@
 
 mod instant;
 mod mpsc;
+mod rate;
 mod runtime;
 mod tasks;
 mod wakers;

@@ -16,6 +16,7 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 
 use super::instant::Instant;
+use super::rate::Rate;
 
 /// A sleep that ends this soon is ended at once. openraft sleeps for a microsecond after a sync, and
 /// waking a thread for that would take many times as long.
@@ -77,6 +78,7 @@ pub(crate) struct Executor {
     reactor: Arc<Mutex<Reactor>>,
     tasks: FuturesUnordered<BoxFuture<'static, ()>>,
     woken: Arc<Woken>,
+    rate: Rate,
 }
 
 impl Executor {
@@ -96,7 +98,17 @@ impl Executor {
 
     /// When the next sleep ends.
     pub(crate) fn deadline(&self) -> Option<Time> {
-        self.reactor.lock().timers.deadline()
+        self.reactor.lock().timers.deadline().map(|deadline| self.rate.outward(deadline))
+    }
+
+    /// The node's time for one that a task has read.
+    pub(crate) fn time_of(&self, reading: Instant, now: Time) -> Time {
+        self.rate.time_of(reading.into(), now)
+    }
+
+    /// From `now` on, the tasks see `inner` pass while `outer` does.
+    pub(crate) fn set_rate(&mut self, inner: Duration, outer: Duration, now: Time) {
+        self.rate.set(inner, outer, now);
     }
 
     /// Calls `work` as if it were one of the tasks, so that it can spawn, sleep and read the time.
@@ -109,6 +121,7 @@ impl Executor {
 
     /// Runs until every task waits. If a task panics this gives the message, and must not be called again.
     pub(crate) fn run(&mut self, now: Time) -> Result<(), String> {
+        let now = self.rate.inward(now);
         self.enter(|this| this.run_until_idle(now)).map_err(|panic| Failure::of_panic(&*panic).to_string())
     }
 

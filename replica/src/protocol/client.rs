@@ -17,7 +17,7 @@ use crate::raft::{CallId, Consensus, Leadership};
 use crate::state::{Command, Verdict};
 
 pub(super) struct Client {
-    tuning: Tuning,
+    pub(super) tuning: Tuning,
     writes: Batcher<Arc<Command>>,
     /// Linearizable reads, and with a cursor the watches that are ahead of this node's copy.
     reads: Batcher<Option<Cursor>>,

@@ -23,7 +23,7 @@ pub(crate) enum DiskHealth {
 }
 
 pub(super) struct DiskMonitor {
-    failover: Duration,
+    pub(super) failover: Duration,
     /// How long the present write had taken at the last look.
     writing_for: Duration,
     /// Until when the disk counts as slow. It does so for a while after a slow write, since the next may

@@ -14,7 +14,7 @@ pub(super) const GRACE: u32 = 10;
 
 /// The latest [`Presence`] from the present incarnation of each peer, and when it came.
 pub(super) struct Peers {
-    failover: Duration,
+    pub(super) failover: Duration,
     present: BTreeMap<NodeId, (Presence, Time)>,
     /// The peers whose present incarnations have said that they are shutting down, and when.
     left: BTreeMap<NodeId, Time>,

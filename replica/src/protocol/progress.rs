@@ -41,10 +41,9 @@ pub(super) struct Tracker {
 /// When this node, as the leader, last heard from a majority.
 fn majority_heard(consensus: &Consensus, now: Time) -> Option<Time> {
     consensus.term_as_leader()?;
-    consensus.metrics(|metrics| {
-        let is_alone = metrics.membership_config.voter_ids().all(|voter| voter == consensus.me);
-        if is_alone { Some(now) } else { metrics.last_quorum_acked.map(|at| (*at).into()) }
-    })
+    let is_alone =
+        consensus.metrics(|it| it.membership_config.voter_ids().all(|voter| voter == consensus.me));
+    if is_alone { Some(now) } else { consensus.majority_acknowledged(now) }
 }
 
 fn followed_version(applied: &Applied) -> Option<u64> {

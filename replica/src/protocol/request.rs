@@ -40,6 +40,8 @@ pub(crate) enum Request {
     Resign,
     /// Says who the voters are to be, unless a later roster is known.
     SetVoters(Roster),
+    /// Says that the cluster's lease is now this.
+    SetLease(std::time::Duration),
     /// Lets this node found the store, if it was told to wait.
     AllowFounding,
     /// Says why this node refuses some of its peers, so that errors can name the reason.

@@ -151,6 +151,13 @@ impl Running {
                 self.try_found(now);
                 None
             }
+            Request::SetLease(lease) => {
+                let tuning = tuning.for_lease(lease);
+                self.consensus.retune(tuning, now);
+                (self.client.tuning, self.peers.failover, self.disk.failover) =
+                    (tuning, tuning.failover, tuning.failover);
+                None
+            }
             Request::SetRefusals(text) => {
                 self.refusals = text;
                 None

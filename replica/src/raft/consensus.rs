@@ -150,6 +150,17 @@ impl Consensus {
         self.executor.deadline()
     }
 
+    /// Takes another failover time. openraft's timeouts can't be changed, so its clock is sped up or slowed down.
+    pub(crate) fn retune(&mut self, tuning: Tuning, now: Time) {
+        self.executor.set_rate(self.log().tuning.failover, tuning.failover, now);
+        self.tuning = tuning;
+    }
+
+    /// When a majority last acknowledged this node as its leader.
+    pub(crate) fn majority_acknowledged(&self, now: Time) -> Option<Time> {
+        self.metrics(|metrics| metrics.last_quorum_acked).map(|at| self.executor.time_of(*at, now))
+    }
+
     /// How many tasks have not ended.
     #[cfg(test)]
     pub(crate) fn tasks(&self) -> usize {
@@ -210,7 +221,7 @@ impl Consensus {
 
     /// Gives up on silent peers. It is called once a heartbeat.
     pub(crate) fn tick(&mut self, now: Time) {
-        self.network.tick(now);
+        self.network.tick(self.tuning.failover, now);
         self.server.retain_transfers(|peer| self.network.hears(peer));
     }
 

@@ -41,6 +41,7 @@ const SILENT_PAUSE: u32 = 4;
 #[derive(Clone)]
 pub(crate) struct Network {
     traffic: Arc<Mutex<Traffic>>,
+    /// As at the start. Only tasks use its spans, and their clock makes up for any change.
     tuning: Tuning,
 }
 
@@ -123,10 +124,10 @@ impl Network {
     }
 
     /// Fails the calls to peers that have fallen silent, and forgets those that nobody waits for.
-    pub(super) fn tick(&self, now: Time) {
+    pub(super) fn tick(&self, failover: std::time::Duration, now: Time) {
         let Traffic { calls, heard, hung, .. } = &mut *self.traffic.lock();
-        hung.retain(|_, at| now - *at <= self.tuning.failover);
-        let silent: Vec<_> = heard.extract_if(.., |_, at| now - *at > self.tuning.failover).collect();
+        hung.retain(|_, at| now - *at <= failover);
+        let silent: Vec<_> = heard.extract_if(.., |_, at| now - *at > failover).collect();
         calls.retain(|_, (to, caller, _)| !caller.is_canceled() && silent.iter().all(|(peer, _)| peer != to));
     }
 

@@ -117,7 +117,7 @@ impl Remote {
     }
 
     pub(crate) fn check_right_to_back_up(&self) -> Result<(), Error> {
-        if self.me.id.is_client() { Err(Error::Invalid(NO_BACKUP.into())) } else { Ok(()) }
+        if self.me.id.may_operate() { Ok(()) } else { Err(Error::Invalid(NO_BACKUP.into())) }
     }
 
     /// Says who the voters are, unless a later roster is known. A voter starts its proxy at once, since other

@@ -70,6 +70,11 @@ impl Reader {
         Self { remote, mode, snapshot: None, has_read: false, is_pinned: false, fetch: None, later: None }
     }
 
+    /// How many rows the read that is under way has got so far.
+    pub(crate) fn fetched(&self) -> usize {
+        self.fetch.as_ref().map_or(0, |fetch| fetch.rows.len())
+    }
+
     pub(crate) fn cancel(&mut self) {
         self.fetch = None;
         self.later.take().into_iter().for_each(|(snapshot, _)| self.remote.release(snapshot));

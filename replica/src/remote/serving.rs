@@ -12,7 +12,7 @@ use crate::protocol::Advance;
 use crate::state::{Add, Command, Data, first_in};
 
 /// Why a client gets no backup. It is refused at both ends.
-pub(super) const NO_BACKUP: &str = "a client may not take a backup; take it on a member of the cluster";
+pub(super) const NO_BACKUP: &str = "only a member or an operator may take a backup";
 
 /// Says why `from` may not make a call of `size` bytes. `data` is the gateway's copy.
 pub(super) fn check(from: NodeId, call: &Call, size: usize, data: &Data) -> Result<(), String> {
@@ -55,7 +55,7 @@ fn may_submit(from: NodeId, command: &Command, data: &Data) -> bool {
 fn check_span(from: NodeId, span: &Span) -> Result<(), String> {
     if span.start > span.end || span.start.len().max(span.end.len()) > MAX_TABLE_NAME + MAX_KEY + 3 {
         Err("the range ends before it starts, or has a bound that is longer than any key".into())
-    } else if from.is_client() && span.end > span.start.table_span().end {
+    } else if !from.may_operate() && span.end > span.start.table_span().end {
         // Only a backup reads across tables.
         Err(NO_BACKUP.into())
     } else {

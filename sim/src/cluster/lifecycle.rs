@@ -32,7 +32,7 @@ impl Cluster {
         let id = id.into();
         assert!(!id.is_client(), "{id} is an id that a client may draw; give its machine a small number");
         assert!(!self.has(id), "the cluster has a node {id} already; remove that first");
-        if machine.kind != Kind::Client {
+        if matches!(machine.kind, Kind::Founder | Kind::Joiner) {
             self.0.members.borrow_mut().insert(id);
         }
         self.trace(format_args!("add {id}: {machine:?}"));
@@ -82,7 +82,7 @@ impl Cluster {
         self.trace(format_args!("start {id}"));
         let machine = self.machine(id, |installed| installed.machine.clone());
         let mut peers = machine.peers.clone().unwrap_or_else(|| match machine.kind {
-            Kind::Client => Vec::from_iter(self.any_voter()),
+            Kind::Client | Kind::Operator => Vec::from_iter(self.any_voter()),
             Kind::Founder | Kind::Joiner => self.members(),
         });
         peers.retain(|peer| *peer != id);
@@ -117,13 +117,15 @@ impl Cluster {
     }
 
     fn build(&self, machine: &Machine, system: System) -> Result<Node, Error> {
+        let process = format!("machine {}", system.id.machine);
         let member = || Node::builder(system.id.machine).transport(system.clone());
         let (builder, configure) = match machine.kind {
             Kind::Founder => (member(), &self.0.configure),
             Kind::Joiner => (member().join(), &self.0.configure),
             Kind::Client => (Node::client(system.clone()), &self.0.configure_clients),
+            Kind::Operator => (Node::operator(system.clone()), &self.0.configure_clients),
         };
-        let mut builder = builder.runtime(system);
+        let mut builder = builder.runtime(system).process_name(&process);
         if let Some(disk) = &machine.disk {
             builder = builder.storage(disk.mount()?);
         }

@@ -39,6 +39,7 @@ pub(super) enum Kind {
     Founder,
     Joiner,
     Client,
+    Operator,
 }
 
 impl Machine {
@@ -56,6 +57,11 @@ impl Machine {
     /// given the address of one voter, picked at random from those that are running.
     pub fn client() -> Self {
         Self { kind: Kind::Client, ..Self::joiner().diskless() }
+    }
+
+    /// Like [`client`](Self::client), for an [operator](Node::operator).
+    pub fn operator() -> Self {
+        Self { kind: Kind::Operator, ..Self::client() }
     }
 
     /// Gives a joiner or a client the addresses of just these members, at every start.

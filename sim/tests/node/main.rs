@@ -3,9 +3,9 @@
 //! A seed picks a [`plan`]. Tasks on every member and client then take locks and run transactions ([`workload`])
 //! while random faults strike and an operator changes the cluster ([`faults`]). After that everything heals, each
 //! node must make progress, and the [`checks`] judge what the tasks saw against what the stores hold. [`run`] has
-//! that order of events, and [`recipes`] puts groups, shards and the like through the same faults. [`isolation`]
-//! times what one failure costs the others, [`limits`] fills sessions, and [`engine`] tests the simulator's own
-//! verbs.
+//! that order of events, and [`recipes`] puts groups, shards and the like through the same faults, as
+//! [`operating`] does revocations and changes of settings. [`isolation`] times what one failure costs the others,
+//! [`limits`] fills sessions, and [`engine`] tests the simulator's own verbs.
 
 mod checks;
 mod clients;
@@ -15,6 +15,7 @@ mod engine;
 mod faults;
 mod isolation;
 mod limits;
+mod operating;
 mod plan;
 mod recipes;
 mod run;

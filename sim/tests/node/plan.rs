@@ -25,6 +25,8 @@ pub(crate) struct Plan {
     pub(crate) is_busy: bool,
     /// Whether more clients come and go meanwhile.
     pub(crate) has_visitors: bool,
+    /// Whether locks are revoked and settings changed meanwhile.
+    pub(crate) has_interventions: bool,
     /// Whether the cluster is left idle in the end, for so long that every session closes.
     pub(crate) goes_quiet: bool,
     /// The nodes whose own stores hold rows that are read. They are never wiped or removed.
@@ -84,6 +86,10 @@ pub(crate) enum Step {
     ReplaceVoter(Newcomer),
     RemoveVoter,
     WipeVoter,
+    /// Starts a worker with another lease and another election, which must take the cluster's.
+    JoinWithOtherSettings,
+    /// Lets the id that was removed last come back with an empty disk, and gives it a vote.
+    Readmit,
     /// Runs a node for a while that the cluster must keep out.
     Start(Intruder),
 }
@@ -104,8 +110,6 @@ pub(crate) enum Intruder {
     DisklessVoter,
     /// A node under an id that has been removed, with its old directory or an empty one.
     RemovedId,
-    /// A joiner with another lease or another mutex algorithm.
-    OtherSettings,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -142,7 +146,9 @@ impl Plan {
         };
         let mut workers: Vec<Role> = (0..rng.pick(&[0, 1, 1, 2])).map(|_| worker(rng)).collect();
         // The operator needs some voters that it may destroy. If that is all of them, a worker holds the data.
-        let destroys = steps.iter().any(|step| !matches!(step, Step::Start(_) | Step::AddVoter(_)));
+        let destroys = steps
+            .iter()
+            .any(|step| !matches!(step, Step::Start(_) | Step::AddVoter(_) | Step::JoinWithOtherSettings));
         let kept = if destroys { rng.number(0..=founders - 1) } else { founders };
         let holder = Role { votes: false, has_disk: true, has_copy: settings.replicated };
         if kept == 0 && !workers.contains(&holder) {
@@ -172,6 +178,7 @@ impl Plan {
             keys: rng.pick(&[1, 2, 6]),
             keys_move: rng.chance(0.5),
             database_loss: rng.pick(&[0.0, 0.1]),
+            has_interventions: rng.chance(0.4),
         }
     }
 }
@@ -182,8 +189,15 @@ fn draw_steps(rng: &mut Rng) -> Vec<Step> {
     let any = |rng: &mut Rng| {
         let unfit = rng.pick(&[Newcomer::WithoutCopy, Newcomer::WithoutCopy, Newcomer::WithoutDisk]);
         let mistake = rng.pick(&[AddVoter(unfit), ReplaceVoter(unfit)]);
-        let intruders = [Intruder::DisklessVoter, Intruder::OtherSettings].map(Start);
-        rng.pick(&[add, replace, mistake, WipeVoter, WipeVoter, intruders[0], intruders[1]])
+        rng.pick(&[
+            add,
+            replace,
+            mistake,
+            WipeVoter,
+            WipeVoter,
+            Start(Intruder::DisklessVoter),
+            JoinWithOtherSettings,
+        ])
     };
     match rng.number(0..=19) {
         0..5 => Vec::new(),
@@ -191,6 +205,7 @@ fn draw_steps(rng: &mut Rng) -> Vec<Step> {
         7 => vec![add, add, replace, RemoveVoter, RemoveVoter],
         8 => vec![add, RemoveVoter, Start(Intruder::RemovedId)],
         9 => vec![replace, Start(Intruder::RemovedId)],
+        10 => vec![replace, Readmit],
         _ => (0..rng.number(1..=3)).map(|_| any(rng)).collect(),
     }
 }

@@ -88,10 +88,12 @@ pub(crate) async fn live(
     let visited = scenario.clone();
     let visitors = cluster.spawn_outside(async move { clients::come_and_go(&visited).await });
     scenario.until_in_service(&founders).await?;
+    let interventions = cluster.spawn_outside(faults::intervene(scenario.clone()));
     let backup = if takes_backup { Some(take_backup(scenario).await?) } else { None };
     Operator::new(scenario.clone(), earlier.machines).follow_plan().await?;
     random_faults.await;
     visitors.await;
+    interventions.await.unwrap_or(Ok(()))?;
     scenario.database.heal();
 
     ending::await_recovery(scenario).await?;

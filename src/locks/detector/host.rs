@@ -15,7 +15,7 @@ use entente_mutex_algos::{Locks, Mode, Name};
 use entente_txn::internal::{Bytes, Callers, SPARED, TRANSACTIONS, Vertex, Wanted};
 
 use super::waits::Waits;
-use crate::locks::space::Space;
+use crate::locks::kind::LockKind;
 
 /// A request in the form in which the graph carries it, since the transactions know nothing of names and modes.
 fn encode(name: &Name, mode: Mode) -> Bytes {
@@ -81,8 +81,9 @@ impl Host for LockHost<'_> {
         let waiter = |ticket: Ticket, name: &Name, mode: Mode| {
             let wait = self.waits.get(ticket);
             let caller = wait.map_or("a request with no owner".into(), |wait| wait.profile.name(wait.owner));
-            let is_lock = name.space() == Space::Lock as u8;
-            let text = if is_lock { name.to_string() } else { format!("{} {name}", Space::describe(name)) };
+            let is_lock = name.space() == LockKind::Lock as u8;
+            let text =
+                if is_lock { name.to_string() } else { format!("{} {name}", LockKind::describe(name)) };
             let wanted = Wanted::Lock { request: encode(name, mode), text, caller };
             let waiter =
                 Waiter::new(ticket.0, vertex.clone(), wanted, wait.map_or(SPARED, |it| it.profile.standing));

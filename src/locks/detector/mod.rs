@@ -11,8 +11,9 @@ mod host;
 mod tests;
 mod waits;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Duration;
 
 use entente_core::{
@@ -39,6 +40,10 @@ const GRACE: Duration = Duration::from_millis(1);
 pub(crate) struct Detector {
     locks: Locks,
     enabled: bool,
+    /// The victim rule that this node was set up with.
+    own_victim: Victim,
+    /// The names of the owners of tickets, for those that have one.
+    labels: BTreeMap<Ticket, Arc<str>>,
     probes: Probes<Vertex, Wanted>,
     waits: Waits,
     callers: Callers,
@@ -81,7 +86,8 @@ pub(crate) enum Timer {
 /// The name under which the settings have the victim rule.
 pub(crate) const VICTIM_SETTING: &str = "deadlock victim";
 
-/// The name of a victim rule. Nodes compare it, since with different rules they would choose different victims.
+/// The name of a victim rule. It is a setting of the cluster, since nodes with different rules would choose different
+/// victims.
 pub(crate) fn describe(victim: Victim) -> &'static str {
     match victim {
         Victim::Youngest => "youngest",
@@ -91,12 +97,20 @@ pub(crate) fn describe(victim: Victim) -> &'static str {
     }
 }
 
+/// The rule of the library's that `settings` name, unless they name one of the user's own.
+pub(crate) fn victim_in(settings: &Settings) -> Option<Victim> {
+    let mut rules = [Victim::Youngest, Victim::LeastWork, Victim::LowestPriority].into_iter();
+    rules.find(|rule| settings.get(VICTIM_SETTING) == Some(describe(*rule)))
+}
+
 impl Detector {
     /// Unless it is `enabled`, it notes no waits, so this node's owners are never found to be on a cycle.
     pub(crate) fn new(locks: Locks, victim: Victim, enabled: bool) -> Self {
         Self {
             locks,
             enabled,
+            own_victim: victim,
+            labels: BTreeMap::new(),
             probes: Probes::new(victim),
             waits: Waits::default(),
             callers: Callers::default(),
@@ -107,6 +121,11 @@ impl Detector {
     /// Makes it follow owners into their transactions.
     pub(crate) fn with_callers(self, callers: Callers) -> Self {
         Self { callers, ..self }
+    }
+
+    /// The [name](crate::Owner::named) of a ticket's owner.
+    pub(crate) fn label(&self, ticket: Ticket) -> Option<&str> {
+        self.labels.get(&ticket).map(|label| &**label)
     }
 
     /// Runs one step of the locks. Returns the ticket of the last request that was granted or failed in it.
@@ -121,6 +140,9 @@ impl Detector {
         let mut note = |event| {
             if let locks::Event::Granted(ticket, _) | locks::Event::Failed(ticket, _) = event {
                 ended = Some(ticket);
+                if matches!(event, locks::Event::Failed(..)) && !self.labels.is_empty() {
+                    self.labels.remove(&ticket);
+                }
                 let owner = self.waits.remove(ticket).map(|wait| wait.owner);
                 still_waiting.extend(owner.filter(|owner| self.waits.of(*owner).next().is_some()));
                 let owner = owner.map(|owner| Vertex::Owner(node, owner));
@@ -170,6 +192,7 @@ impl Detector {
     fn acquire(&mut self, acquire: Acquire, profile: Profile, cx: &mut Cx<'_>) {
         let Acquire { ticket, mode, unless_busy, .. } = acquire;
         let (name, owner) = (acquire.name.clone(), acquire.owner.filter(|_| self.enabled));
+        self.labels.extend(profile.label.clone().map(|label| (ticket, label)));
         let ended = self.in_locks(cx, |locks, cx| locks.on_request(locks::Request::Acquire(acquire), cx));
         let Some(owner) = owner else { return };
         // A request that gives up when the lock is busy can't be part of a deadlock.
@@ -214,6 +237,7 @@ impl Detector {
             return;
         };
         tracing::warn!(node = %cx.id(), "{cycle}");
+        self.labels.remove(&ticket);
         cx.emit(Event::Deadlock(ticket, cycle));
         self.in_locks(cx, |locks, cx| locks.on_request(locks::Request::Release(wait.name, ticket), cx));
         self.schedule_probe(wait.owner, cx);
@@ -265,7 +289,10 @@ impl Protocol for Detector {
             Request::Carry(..) => {}
             Request::Locks(request) => {
                 let withdrawn = match request {
-                    locks::Request::Release(_, ticket) => self.waits.remove(ticket),
+                    locks::Request::Release(_, ticket) => {
+                        self.labels.remove(&ticket);
+                        self.waits.remove(ticket)
+                    }
                     _ => None,
                 };
                 self.in_locks(cx, |locks, cx| locks.on_request(request, cx));
@@ -346,12 +373,23 @@ impl Service for Detector {
         self.locks.is_idle()
     }
 
-    /// A rule of the user's own can't be learned, so a client must be given that itself.
+    /// A rule of the user's own can't be learned, so each node must be given that itself.
     fn configure(&mut self, settings: &Settings, cx: &mut Cx<'_>) {
-        let mut rules = [Victim::Youngest, Victim::LeastWork, Victim::LowestPriority].into_iter();
-        if let Some(victim) = rules.find(|rule| settings.get(VICTIM_SETTING) == Some(describe(*rule))) {
-            self.probes = Probes::new(victim);
-        }
+        self.probes.set_victim(victim_in(settings).unwrap_or(self.own_victim));
         self.in_locks(cx, |locks, cx| locks.configure(settings, cx));
+    }
+
+    fn is_coordinated_under(&self, settings: &Settings) -> bool {
+        self.locks.is_coordinated_under(settings)
+    }
+
+    fn objection_to(&self, settings: &Settings, own: &Settings) -> Option<String> {
+        let rule = settings.get(VICTIM_SETTING).filter(|rule| own.get(VICTIM_SETTING) != Some(rule));
+        match rule.filter(|_| victim_in(settings).is_none()) {
+            Some(rule) => {
+                Some(format!("it wasn't set up with a deadlock victim that is `{}`", rule.escape_debug()))
+            }
+            None => self.locks.objection_to(settings, own),
+        }
     }
 }

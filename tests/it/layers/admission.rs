@@ -1,7 +1,5 @@
 //! A peer is in or out as a whole.
 
-use std::time::Duration;
-
 use entente::txn::Error as TxnError;
 use entente::{Error, NodeId, block_on};
 
@@ -29,15 +27,15 @@ fn a_diskless_worker_with_the_id_of_a_voter_that_is_down_gets_no_vote() {
 }
 
 #[test]
-fn a_joiner_with_other_settings_is_refused_on_every_channel() {
+fn a_joiner_of_another_cluster_is_refused_on_every_channel() {
     let machines = Machines::new();
     let nodes = machines.cluster(3, "data");
     set_balance(&nodes[0], 5);
-    let joiner = machines.node(4, "data").lease(Duration::from_millis(900)).start().unwrap();
-    until_it_says(&joiner, "the lease is");
+    let joiner = machines.node(4, "data").cluster_name("staging").start().unwrap();
+    until_it_says(&joiner, "staging");
 
     assert!(!joiner.is_ready());
-    until("its errors name the cause", || deposit(&joiner).unwrap_err().to_string().contains("the lease is"));
+    until("its errors name the cause", || deposit(&joiner).unwrap_err().to_string().contains("staging"));
     assert!(write_at(&joiner, 1).is_err() && !was_written(&nodes[0]));
     assert_eq!(balance(&nodes[0]), Some(5));
     assert!(nodes.iter().all(|it| it.status().replica.unwrap().learners.is_empty()));

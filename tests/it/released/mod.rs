@@ -9,9 +9,10 @@ mod rows;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use entente::io::LocalNetwork;
-use entente::{Backup, Builder, Node, Table};
+use entente::io::{FileStorage, LocalNetwork};
+use entente::{Backup, Builder, Node, Recovery, Storage, StoredNode, Table};
 use tempfile::TempDir;
 
 use self::rows::{COUNTERS, ORDERS, orders};
@@ -147,4 +148,64 @@ fn the_backup_restores_whole() {
     tokens_go_on(&nodes[0]);
     assert_eq!(nodes[0].replica().unwrap().rewrite(ORDERS).unwrap(), 12);
     has_the_replicated_rows(&nodes[1]);
+}
+
+/// Node 3 was not shut down, and has never been opened by a later release.
+#[test]
+fn one_released_directory_founds_the_cluster_again_and_two_phase_commits_work() {
+    let data = copy_of_the_directories();
+    let survivor = data.path().join("node-3");
+    let stored = StoredNode::inspect(&survivor).unwrap();
+    assert_eq!((stored.id.0, stored.voters.len(), stored.cluster), (3, 3, None));
+    assert!(stored.token_floor > fs::read_to_string(sample("last-token")).unwrap().trim().parse().unwrap());
+    assert_eq!(stored.settings.unwrap().mutex, "centralized");
+    Recovery::from_survivor(&survivor).unwrap().carry_out().unwrap();
+
+    let (network, empty) = (LocalNetwork::new(1..=3_u64), tempfile::tempdir().unwrap());
+    let founder = start_one(3, &network, &data, |it| it);
+    has_the_replicated_rows(&founder);
+    tokens_go_on(&founder);
+    assert_eq!(founder.store().read(|txn| COUNTERS.get(txn, "visits")).unwrap(), Some(30));
+
+    let stray = start_one(2, &network, &data, |it| it);
+    until("it is refused by name", || stray.status().summary.contains("a cluster with no id"));
+    drop(stray);
+    let others = [1, 2].map(|id| start_one(id, &network, &empty, |it| it));
+    for node in &others {
+        eventually("it gets a vote", || founder.add_voter(node.id()).ok());
+    }
+    others[0].transact(|txn| (1..=3).try_for_each(|id| COUNTERS.put(&mut txn.on(id), "new", &id))).unwrap();
+    assert_eq!(founder.store().read(|txn| COUNTERS.get(txn, "new")).unwrap(), Some(3));
+    founder.shutdown();
+    has_the_replicated_rows(&others[1]);
+}
+
+#[test]
+fn a_restore_spares_a_directory_that_has_only_a_copy_of_the_store() {
+    let data = copy_of_the_directories();
+    let storage = FileStorage::open(data.path().join("node-1")).unwrap();
+    for log in storage.list().unwrap().into_iter().filter(|log| log != "replica") {
+        storage.remove(&log).unwrap();
+    }
+    let plan = Recovery::from_backup_into(
+        Backup::open(sample("backup")).unwrap(),
+        storage,
+        1,
+        "entente",
+        SystemTime::now(),
+    );
+    assert!(plan.is_err_and(|why| why.to_string().contains("stored something there already")));
+}
+
+#[test]
+fn the_backup_restores_offline_and_two_phase_commits_work() {
+    let (data, network) = (tempfile::tempdir().unwrap(), LocalNetwork::new(1..=3_u64));
+    let backup = Backup::open(sample("backup")).unwrap();
+    Recovery::from_backup(backup, data.path().join("node-2"), 2, "entente").unwrap().carry_out().unwrap();
+    let nodes = [2, 1].map(|id| start_one(id, &network, &data, |it| it));
+    eventually("it gets a vote", || nodes[0].add_voter(1).ok());
+    nodes.iter().for_each(has_the_replicated_rows);
+    tokens_go_on(&nodes[1]);
+    nodes[1].transact(|txn| (1..=2).try_for_each(|id| COUNTERS.put(&mut txn.on(id), "new", &id))).unwrap();
+    assert_eq!(nodes[0].store().read(|txn| COUNTERS.get(txn, "new")).unwrap(), Some(2));
 }

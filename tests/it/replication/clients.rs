@@ -52,7 +52,7 @@ fn clients_count_together_and_a_watch_sees_each_step_though_its_voter_dies() {
 }
 
 #[test]
-fn a_member_with_no_copy_takes_a_backup_and_a_client_may_not() {
+fn a_member_with_no_copy_and_an_operator_take_a_backup_and_a_client_may_not() {
     let mut cluster = three_copies();
     let replica = cluster[0].replica().unwrap();
     for table in ["a", "t"] {
@@ -69,7 +69,8 @@ fn a_member_with_no_copy_takes_a_backup_and_a_client_may_not() {
     assert!(eventually("it is taken", || member.backup().ok()).token_floor() > 0);
 
     let refusal = cluster.client().unwrap().backup().unwrap_err();
-    assert!(refusal.to_string().contains("a client may not take a backup"), "{refusal}");
+    assert!(refusal.to_string().contains("only a member or an operator may take a backup"), "{refusal}");
+    assert!(bytes(&cluster.operator().unwrap()) == bytes(&cluster[0]));
 }
 
 #[test]

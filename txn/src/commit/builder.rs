@@ -189,6 +189,7 @@ impl Builder {
             decision_log,
             bridge,
             timeout,
+            follows_lease: self.timeout.is_none(),
             runtime,
         })))
     }

@@ -8,7 +8,7 @@ use super::coordinator::Coordinator;
 use super::deadlocks::{Bridge, OwnerHandle};
 use super::protocol::{Decision, Request};
 use super::transaction::Transaction;
-use crate::{Error, TransactionId};
+use crate::{Error, TransactionId, Victim};
 
 /// Controls the lifecycle of a [`Coordinator`], and tells it of the cluster.
 #[derive(Clone, Debug)]
@@ -65,9 +65,17 @@ impl CoordinatorControl {
         self.0.store().retries().run(self.0.attempts(Some(owner.clone())), body).await
     }
 
-    /// Takes note of nodes that have left the cluster for good, and so may never confirm a commit.
+    /// Says which nodes have been removed from the cluster, and so may never confirm a commit.
     pub fn write_off(&self, nodes: impl IntoIterator<Item = NodeId>) {
         self.0.0.runner.request(Request::Removed(nodes.into_iter().collect()));
+    }
+
+    /// Follows the cluster's settings. The timeout for silent nodes stays as it is if the user has set one.
+    pub fn configure(&self, timeout: Duration, victim: Victim) {
+        if self.0.0.follows_lease {
+            self.0.0.runner.request(Request::SetTimeout(timeout));
+        }
+        self.0.0.runner.request(Request::SetVictim(victim));
     }
 
     /// Delivers a commit that stands in the shared log, in its coordinator's place, and then tells that log

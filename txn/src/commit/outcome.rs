@@ -57,7 +57,7 @@ impl From<Option<bool>> for Outcome {
 }
 
 /// A branch that is taking long to learn its transaction's outcome. It holds its locks meanwhile.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct InDoubt {
     /// The transaction. Its origin is its coordinator.
@@ -69,7 +69,7 @@ pub struct InDoubt {
 }
 
 /// Why a branch is in doubt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Doubt {
     /// The coordinator is running, and waits for a vote or for its log.

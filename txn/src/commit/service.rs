@@ -30,6 +30,8 @@ pub(super) struct Service {
     pub(super) ages: WallAges,
     /// How long a peer may be silent.
     pub(super) timeout: Duration,
+    /// Whether the user has left that timeout to the node, which takes it from the cluster's lease.
+    pub(super) follows_lease: bool,
     pub(super) runtime: Handle,
 }
 

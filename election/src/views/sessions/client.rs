@@ -8,8 +8,8 @@ use entente_core::{Member, NodeId, Service, SessionEvent, Time, View};
 use super::contacts::Contact;
 use super::message::{Ack, Phase, Ping, Pong, Standing};
 use crate::Election;
-use crate::views::config::less_drift;
 use crate::views::interface::{Event, Timer};
+use crate::views::lease::Terms;
 use crate::views::message::Message;
 use crate::views::roster::Roster;
 use crate::views::state::{Cx, Views};
@@ -28,8 +28,8 @@ pub(in crate::views) struct Client {
     /// The number of its newest session.
     number: u64,
     phase: Phase,
-    /// Each voter's newest acknowledgement in this session: its roster, and how far it would carry the lease.
-    acks: BTreeMap<NodeId, (Arc<Roster>, Time)>,
+    /// Each voter's newest acknowledgement in this session: its roster and terms, and when its ping was sent.
+    acks: BTreeMap<NodeId, (Arc<Roster>, Terms, Time)>,
     /// The newest tenure that it has heard of.
     newest_tenure: u64,
     /// The tenure whose leader has said that this session is open, and that leader.
@@ -47,7 +47,7 @@ impl Client {
 impl<E: Election, S: Service> Views<E, S> {
     pub(in crate::views) fn on_client_beat(&mut self, cx: &mut Cx<'_, E, S>) {
         let Client { phase, last_request, .. } = self.sessions.client;
-        let is_unused = last_request + CLOSE_AFTER * self.config.lease <= cx.now() && self.service.is_idle();
+        let is_unused = last_request + CLOSE_AFTER * self.timing.lease <= cx.now() && self.service.is_idle();
         if phase != Phase::Closed && is_unused { self.replace_session(cx) } else { self.ping_due(cx) }
     }
 
@@ -62,10 +62,10 @@ impl<E: Election, S: Service> Views<E, S> {
         let is_idle = client.phase == Phase::Closed && self.leader.is_some() && client.is_answered();
         let is_due = !is_idle || client.next_idle_ping <= cx.now();
         if is_due {
-            client.next_idle_ping = cx.now() + IDLE_PING_EVERY * self.config.lease;
+            client.next_idle_ping = cx.now() + IDLE_PING_EVERY * self.timing.lease;
         }
         let (heard, missed): (Vec<_>, Vec<_>) = targets.into_iter().partition(|it| client.hears(*it));
-        let soon = cx.now() + self.config.lease / PINGS_PER_LEASE;
+        let soon = cx.now() + self.timing.shortest / PINGS_PER_LEASE;
         cx.set_timer_at(Timer::Beat, if is_idle && missed.is_empty() { client.next_idle_ping } else { soon });
         heard.into_iter().filter(|_| is_due).chain(missed).for_each(|member| self.ping(member, cx));
     }
@@ -80,7 +80,7 @@ impl<E: Election, S: Service> Views<E, S> {
         let Client { contacts, number, phase, .. } = &mut self.sessions.client;
         let (sent, cluster) = (cx.now(), self.identified);
         let since = contacts.get_mut(&to).map(|contact| *contact.unanswered_since.get_or_insert(sent));
-        let is_unanswered = since.is_some_and(|since| since + self.config.lease <= sent);
+        let is_unanswered = since.is_some_and(|since| since + self.timing.lease <= sent);
         cx.signal(to, Message::Ping(Ping { number: *number, phase: *phase, sent, cluster, is_unanswered }));
     }
 
@@ -139,19 +139,20 @@ impl<E: Election, S: Service> Views<E, S> {
         self.follow_leader(cx);
     }
 
-    /// Lengthens the lease as far as a majority backs it under one roster.
+    /// Lengthens the lease as far as a majority backs it under one roster, and on the same terms.
     fn count_ack(&mut self, from: NodeId, ack: Ack, cx: &mut Cx<'_, E, S>) {
         let Client { contacts, acks, phase, .. } = &mut self.sessions.client;
         let Some(roster) = contacts.get(&from).and_then(|it| it.quorum_numbered(ack.roster_number)) else {
             return;
         };
-        let carried = ack.sent + less_drift(ack.lease);
-        if ack.sent > cx.now() || acks.get(&from).is_some_and(|(_, known)| *known > carried) {
+        if ack.sent > cx.now() || acks.get(&from).is_some_and(|(.., sent)| *sent > ack.sent) {
             return;
         }
-        acks.insert(from, (roster.clone(), carried));
-        let backing =
-            |voter| acks.get(&voter).filter(|(under, _)| under == roster).map_or(Time::ZERO, |it| it.1);
+        acks.insert(from, (roster.clone(), ack.terms, ack.sent));
+        let backing = |voter| {
+            let alike = acks.get(&voter).filter(|(under, terms, _)| under == roster && *terms == ack.terms);
+            alike.map_or(Time::ZERO, |(_, terms, sent)| terms.carry(*sent))
+        };
         let until = roster.reached_by_majority(backing);
         if until > cx.now() && Some(until) > self.held.until {
             (self.held.until, *phase) = (Some(until), Phase::Leased);
@@ -176,7 +177,8 @@ impl<E: Election, S: Service> Views<E, S> {
         if is_linked && self.tenure.as_ref().is_none_or(|tenure| tenure.epoch < epoch) {
             self.suspend(cx);
             let view = View::new(epoch, leader.id, [leader]);
-            self.tenure = Some(Tenure { epoch, view: view.clone(), roster: self.roster().clone() });
+            let (roster, settings) = (self.roster().clone(), self.settings().clone());
+            self.tenure = Some(Tenure { epoch, view: view.clone(), roster, settings });
             self.in_service(cx, |service, cx| service.resume(&view, cx));
         }
     }

@@ -3,11 +3,9 @@
 //! It begins with any one member, which tells it the rest. It belongs to the first cluster that it sees working.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Duration;
 
-use entente_core::{FencingToken, Incarnation, Member, NodeId, PeerEvent, Service, Settings, Time};
+use entente_core::{FencingToken, Incarnation, Member, NodeId, PeerEvent, Service, Time};
 
 use super::client::Client;
 use super::message::{Pong, Welcome};
@@ -17,10 +15,6 @@ use crate::views::interface::{Event, Leader};
 use crate::views::roster::Roster;
 use crate::views::state::{Cx, Views};
 use crate::views::status::Status;
-
-/// The leases that a client takes from a welcome. A shorter one would leave no time between pings, and sums
-/// of a longer one could overflow.
-const SOUND_LEASES: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1 << 32);
 
 /// A member that a client has met.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -74,7 +68,7 @@ impl<E: Election, S: Service> Views<E, S> {
         welcome: Arc<Welcome>,
         cx: &mut Cx<'_, E, S>,
     ) {
-        let is_sound = SOUND_LEASES.contains(&welcome.lease);
+        let is_sound = welcome.settings.is_sound();
         let Some(contact) = self.sessions.client.contacts.get_mut(&from).filter(|_| is_sound) else { return };
         (contact.welcome, contact.quorum) = (Some(welcome.clone()), Some(Arc::new(welcome.roster.quorum())));
         let is_ours = self.identified.is_none() || self.identified == welcome.cluster;
@@ -82,7 +76,20 @@ impl<E: Election, S: Service> Views<E, S> {
             self.take_roster(&welcome, cx);
         }
         self.tell_addresses(cx);
+        self.take_leaders_settings(cx);
         self.ping(from, cx);
+    }
+
+    /// Only the leader is believed. Another member may know of a view that was installed nowhere else, and is lost.
+    fn take_leaders_settings(&mut self, cx: &mut Cx<'_, E, S>) {
+        let leader = self.leader.and_then(|leader| self.sessions.client.contacts.get(&leader.id));
+        let welcome = leader.and_then(|it| it.welcome.as_ref()).filter(|it| it.cluster == self.identified);
+        if let Some(settings) = welcome.map(|it| it.settings.clone()).filter(|it| it != self.settings()) {
+            self.stored.configuration.settings = settings;
+            self.follow_settings(cx);
+            self.use_session(cx);
+            self.ping_all(cx);
+        }
     }
 
     fn take_roster(&mut self, welcome: &Welcome, cx: &mut Cx<'_, E, S>) {
@@ -97,13 +104,19 @@ impl<E: Election, S: Service> Views<E, S> {
             return;
         }
         cx.emit_now(Event::Roster(Box::new(roster.clone())));
+        if self.leader.is_some() {
+            self.follow_new_pins(&before, cx);
+        }
         self.tell_addresses(cx);
+        self.end_change_if_removed(cx);
         for &id in roster.removed.difference(&before.removed) {
             let contact = self.sessions.client.contacts.remove(&id);
             if self.directory.told.remove(&id).is_some()
                 || contact.is_some()
                 || self.config.contacts.contains(&id)
             {
+                self.directory.claimed.remove(&id);
+                self.directory.told.extend(self.config.contacts.contains(&id).then_some((id, None)));
                 cx.forget(id);
                 cx.emit_now(Event::Refused(id));
                 cx.emit_now(Event::Address(id, None));
@@ -112,24 +125,28 @@ impl<E: Election, S: Service> Views<E, S> {
         (&roster.voters() - &before.voters()).into_iter().for_each(|voter| self.ping(voter, cx));
     }
 
-    /// Tells the transport where the voters are. An address that a change has set comes first, then the one
-    /// that this client was set up with. Otherwise one that works is kept, and a member that answers is believed
-    /// before one that has fallen silent.
+    /// Tells the transport where the voters are. An address that works is kept, and a member that answers is
+    /// believed before one that has fallen silent.
     fn tell_addresses(&mut self, cx: &mut Cx<'_, E, S>) {
         for voter in self.roster().voters() {
             let known = self.sessions.client.contacts.values().filter_map(|contact| {
                 let is_ours = |it: &&Arc<Welcome>| self.identified.is_none() || it.cluster == self.identified;
                 let welcome = contact.welcome.as_ref().filter(is_ours)?;
-                Some(((contact.is_heard, welcome.epoch), welcome.roster.addresses.get(&voter)?))
+                Some(((contact.is_heard, welcome.epoch), welcome.addresses.get(&voter)?))
             });
-            let Some((_, address)) = known.max_by_key(|(rank, _)| *rank) else { continue };
-            let is_kept = match self.directory.told.contains_key(&voter) {
-                true => self.sessions.client.hears(voter),
-                false => self.config.contacts.contains(&voter),
-            };
-            if address.pinned || !is_kept {
-                self.tell_transport(voter, address.text.clone(), cx);
+            let is_kept = self.sessions.client.hears(voter) && self.directory.claimed.contains_key(&voter);
+            let best = known.max_by_key(|(rank, _)| *rank).filter(|_| !is_kept);
+            if let Some((address, is_its_own)) = best.map(|(_, it)| it.clone()) {
+                self.directory.claimed.insert(voter, address.clone());
+                // What a voter says of itself is fresher than a pinned address, so it is tried first.
+                if is_its_own
+                    && !self.directory.told.contains_key(&voter)
+                    && !self.config.contacts.contains(&voter)
+                {
+                    self.tell_transport(voter, address, cx);
+                }
             }
+            self.update_address(voter, cx);
         }
     }
 
@@ -156,6 +173,7 @@ impl<E: Election, S: Service> Views<E, S> {
             cx.emit_now(Event::Admitted(member));
         }
         self.note_leader(cx);
+        self.take_leaders_settings(cx);
         Some(member)
     }
 
@@ -163,14 +181,13 @@ impl<E: Election, S: Service> Views<E, S> {
     fn join_cluster(&mut self, welcome: &Welcome, cx: &mut Cx<'_, E, S>) {
         let Some(cluster) = welcome.cluster else { return };
         self.identified = Some(cluster);
-        (self.config.lease, self.config.settings) = (welcome.lease, welcome.settings.clone());
+        self.stored.configuration.settings = welcome.settings.clone();
         for contact in self.sessions.client.contacts.values_mut() {
             contact.is_heard &= contact.welcome.as_ref().is_some_and(|it| it.cluster == welcome.cluster);
         }
-        cx.emit_now(Event::LeaseIs(welcome.lease));
+        self.follow_settings(cx);
         self.take_roster(welcome, cx);
         cx.emit_now(Event::Identified(cluster));
-        self.in_service(cx, |service, cx| service.configure(&welcome.settings, cx));
         self.ping_all(cx);
     }
 
@@ -187,7 +204,7 @@ impl<E: Election, S: Service> Views<E, S> {
 
     /// Notes who has fallen silent, and stops this client if its cluster has been founded again.
     pub(super) fn review_contacts(&mut self, cx: &mut Cx<'_, E, S>) {
-        let (now, silence) = (cx.now(), self.config.silence());
+        let (now, silence) = (cx.now(), self.timing.silence());
         let contacts = &mut self.sessions.client.contacts;
         for contact in
             contacts.values_mut().filter(|it| it.unanswered_since.is_some_and(|at| at + silence <= now))
@@ -208,6 +225,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.note_leader(cx);
         if !self.roster().is_everyone(|voter| self.sessions.client.hears(voter)) {
             self.tell_addresses(cx);
+            self.try_other_addresses(cx);
         }
     }
 
@@ -221,11 +239,6 @@ impl<E: Election, S: Service> Views<E, S> {
             );
         }
         targets
-    }
-
-    /// The cluster's settings, which a client knows once it has seen the cluster working.
-    pub fn settings(&self) -> &Settings {
-        &self.config.settings
     }
 
     /// Whether this client is in touch with a leader and with a majority, so that it could open a session.
@@ -256,6 +269,7 @@ impl<E: Election, S: Service> Views<E, S> {
             stalled: Vec::new(),
             refused: refused.collect(),
             sessions: self.held.until.iter().count(),
+            overridden: None,
             voters,
         }
     }

@@ -47,6 +47,10 @@ impl Leader {
         record.map(|record| record.session)
     }
 
+    pub(super) fn count(&self) -> usize {
+        self.sessions.len()
+    }
+
     /// Marks a session as expiring, and gives the number of its revocation.
     fn revoke(&mut self, client: NodeId) -> Option<u64> {
         self.revocations += 1;
@@ -104,8 +108,7 @@ impl<E: Election, S: Service> Views<E, S> {
         self.tell_service(SessionEvent::Inherited(clients), cx);
         voters.into_iter().for_each(|voter| self.tell_voter_all(voter, cx));
         self.expire_silent_sessions(false, cx);
-        // Clients would otherwise report only after their next ping.
-        self.sessions.voter.clients().into_iter().for_each(|client| self.answer(client, cx));
+        self.answer_all_clients(cx);
     }
 
     /// A voter may have restarted or missed messages, so in each view it is told everything.
@@ -150,9 +153,11 @@ impl<E: Election, S: Service> Views<E, S> {
                 leader
                     .sessions
                     .insert(client.id, Record { session, heard: now, reported: now, revocation: None });
+                measure::count("entente_sessions_opened_total");
                 self.tell_voters(&Control::Admit(session), cx);
                 self.tell_service(SessionEvent::Opened(client.id), cx);
             }
+            None if ping.phase == Phase::Opening => measure::count("entente_sessions_refused_total"),
             None => {}
         }
     }
@@ -174,9 +179,9 @@ impl<E: Election, S: Service> Views<E, S> {
     /// Begins the expiry of each session that has been silent, or has failed to report, for too long.
     pub(in crate::views) fn expire_silent_sessions(&mut self, was_paused: bool, cx: &mut Cx<'_, E, S>) {
         let Some(leader) = self.sessions.leader.as_mut().filter(|it| it.knows_all) else { return };
-        let (now, tenth) = (cx.now(), self.config.lease / 10);
+        let (now, tenth) = (cx.now(), self.timing.lease / 10);
         let is_in_touch =
-            self.held.until.is_some_and(|it| it + 4 * self.config.beat() > now + self.config.lease);
+            self.held.until.is_some_and(|it| it + 4 * self.timing.beat() > now + self.timing.shortest);
         if (was_paused || !is_in_touch) && !leader.sessions.is_empty() {
             leader.in_doubt_until = now + 4 * tenth;
         }

@@ -1,12 +1,16 @@
 //! What clients, voters and the leader say to each other about sessions.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use entente_core::{Member, NodeId, Settings, Time};
+use entente_core::{Member, NodeId, Time};
 use serde::{Deserialize, Serialize};
 
 use crate::views::configuration::ClusterId;
+use crate::views::lease::Terms;
 use crate::views::roster::Roster;
+use crate::views::settings::ClusterSettings;
 
 /// One unbroken lease of one client. A client numbers its sessions upwards, and has one at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -66,12 +70,12 @@ pub struct Pong {
     pub(super) admitted: bool,
 }
 
-/// A voter's promise to help nobody free the client's names until `lease` after the ping came.
+/// A voter's promise to help nobody free the client's names until the lease in `terms` has passed since the ping came.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Ack {
     /// The `sent` of the ping.
     pub(super) sent: Time,
-    pub(super) lease: Duration,
+    pub(super) terms: Terms,
     /// Names the roster under which it counts: that of the sender's [`Welcome`] with this `roster_number`.
     pub(super) roster_number: u64,
 }
@@ -91,12 +95,12 @@ pub struct Welcome {
     pub(super) cluster: Option<ClusterId>,
     /// The epoch of the sender's configuration when the rest last changed.
     pub(super) epoch: u64,
-    /// With the best address that the sender knows for each voter.
     pub(super) roster: Roster,
+    /// Where each voter says that it is (`true`), or else where the sender was set up to dial it.
+    pub(super) addresses: BTreeMap<NodeId, (Arc<str>, bool)>,
     /// Counts the changes of who votes, in the sender's present incarnation.
     pub(super) roster_number: u64,
-    pub(super) lease: Duration,
-    pub(super) settings: Settings,
+    pub(super) settings: Arc<ClusterSettings>,
 }
 
 /// What a voter and its leader say to each other.

@@ -15,7 +15,7 @@ mod leader;
 mod message;
 mod voter;
 
-use entente_core::NodeId;
+use entente_core::{NodeId, Time};
 
 use self::client::Client;
 use self::leader::Leader;
@@ -47,6 +47,26 @@ impl Sessions {
 
     pub(super) fn stop_leading(&mut self) {
         self.leader = None;
+    }
+
+    /// Whether this member has a link to that client, or this client to that member.
+    pub(super) fn has_met(&self, node: NodeId) -> bool {
+        self.voter.has_met(node) || self.client.contacts.contains_key(&node)
+    }
+
+    /// Gives no client a lease until a leader admits its session again.
+    pub(super) fn stop_acknowledging(&mut self) {
+        self.voter.stop_acknowledging();
+    }
+
+    /// When the last lease ends that a client has from this voter.
+    pub(super) fn backed_until(&self) -> Time {
+        self.voter.backed_until()
+    }
+
+    /// At the leader: how many sessions there are, open or expiring.
+    pub(super) fn open(&self) -> usize {
+        self.leader.as_ref().map_or(0, Leader::count)
     }
 
     /// How many sessions this voter backs.

@@ -9,8 +9,9 @@ use entente_core::{Incarnation, Member, NodeId, PeerEvent, Service, Time};
 use super::message::{Ack, Control, Ping, Pong, Session, Welcome};
 use crate::Election;
 use crate::views::interface::{Event, Timer};
+use crate::views::lease::Terms;
 use crate::views::message::Message;
-use crate::views::roster::{Address, Roster};
+use crate::views::roster::Roster;
 use crate::views::state::{Cx, Views};
 
 /// The link to a client is dropped after five leases of silence, or after this long if that is longer.
@@ -61,8 +62,16 @@ impl Voter {
         self.links.get(&client.id).is_some_and(|link| link.incarnation == client.incarnation)
     }
 
-    pub(super) fn clients(&self) -> Vec<NodeId> {
-        self.links.keys().copied().collect()
+    pub(super) fn has_met(&self, client: NodeId) -> bool {
+        self.links.contains_key(&client)
+    }
+
+    pub(super) fn stop_acknowledging(&mut self) {
+        self.backed.values_mut().for_each(|backed| backed.acknowledges = false);
+    }
+
+    pub(super) fn backed_until(&self) -> Time {
+        self.backed.values().map(|backed| backed.until).max().unwrap_or_default()
     }
 
     pub(super) fn count(&self) -> usize {
@@ -80,14 +89,15 @@ impl Voter {
     }
 
     /// Gives a lease for a client's newest ping, if its session is admitted.
-    fn give(&mut self, id: NodeId, lease: Duration) -> Option<Ack> {
+    fn give(&mut self, id: NodeId, terms: Terms) -> Option<Ack> {
         let (link, backed) = (self.links.get(&id)?, self.backed.get_mut(&id)?);
         let client = Member { id, incarnation: link.incarnation };
         let ping =
             link.ping.filter(|ping| backed.acknowledges && ping.session(client) == Some(backed.session))?;
-        (backed.until, backed.heard) = (backed.until.max(link.heard + lease), backed.heard.max(link.heard));
+        (backed.until, backed.heard) =
+            (backed.until.max(link.heard + terms.lease), backed.heard.max(link.heard));
         self.promised = self.promised.max(backed.until);
-        Some(Ack { sent: ping.sent, lease, roster_number: self.roster_number })
+        Some(Ack { sent: ping.sent, terms, roster_number: self.roster_number })
     }
 }
 
@@ -126,10 +136,10 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     /// Answers a client's newest ping. One that was answered before is answered again when there is news.
-    pub(super) fn answer(&mut self, id: NodeId, cx: &mut Cx<'_, E, S>) {
+    pub(in crate::views) fn answer(&mut self, id: NodeId, cx: &mut Cx<'_, E, S>) {
         self.welcome(id, cx);
         let votes = self.roster().is_voter(cx.id());
-        let ack = if votes { self.sessions.voter.give(id, self.config.lease) } else { None };
+        let ack = if votes { self.sessions.voter.give(id, self.given.terms) } else { None };
         let Some(&Link { incarnation, ping: Some(ping), admitted, .. }) = self.sessions.voter.links.get(&id)
         else {
             return;
@@ -137,6 +147,12 @@ impl<E: Election, S: Service> Views<E, S> {
         let leader = self.tenure.as_ref().map(|tenure| (tenure.epoch, tenure.view.leader()));
         let standing = self.standing(Member { id, incarnation }, ping);
         cx.signal(id, Message::Pong(Box::new(Pong { number: ping.number, ack, leader, standing, admitted })));
+    }
+
+    /// Tells every client of news that it would otherwise hear only after its next ping.
+    pub(in crate::views) fn answer_all_clients(&mut self, cx: &mut Cx<'_, E, S>) {
+        let clients: Vec<_> = self.sessions.voter.links.keys().copied().collect();
+        clients.into_iter().for_each(|client| self.answer(client, cx));
     }
 
     /// Tells a client of the cluster, unless it has been told all that there is.
@@ -157,22 +173,18 @@ impl<E: Election, S: Service> Views<E, S> {
 
     /// Brings the welcome up to date. Most views change nothing in it, and then no client is told again.
     fn refresh_welcome(&mut self, cx: &Cx<'_, E, S>) {
-        let mut roster = self.roster().clone();
-        for voter in roster.voters() {
+        let address_of = |voter| {
             let own = match voter == cx.id() {
                 true => self.config.address.as_ref(),
                 false => self.peers.get(&voter).and_then(|peer| peer.address.as_ref()),
             };
-            if let Some(text) = own.or(self.config.contact_addresses.get(&voter)).cloned()
-                && roster.addresses.get(&voter).is_none_or(|address| !address.pinned)
-            {
-                roster.addresses.insert(voter, Address { text, pinned: false });
-            }
-        }
-        let (lease, settings) = (self.config.lease, self.config.settings.clone());
+            Some((voter, (own.or(self.config.contact_addresses.get(&voter))?.clone(), own.is_some())))
+        };
+        let addresses = self.roster().voters().into_iter().filter_map(address_of).collect();
+        let (roster, settings) = (self.roster().clone(), self.settings().clone());
         let (epoch, voter) = (self.stored.configuration.epoch, &mut self.sessions.voter);
         let (cluster, roster_number) = (self.identified, voter.roster_number);
-        let new = Welcome { cluster, epoch, roster, roster_number, lease, settings };
+        let new = Welcome { cluster, epoch, roster, addresses, roster_number, settings };
         match &mut voter.welcome {
             Some((old, checked)) if **old == (Welcome { epoch: old.epoch, ..new.clone() }) => {
                 *checked = epoch
@@ -269,7 +281,7 @@ impl<E: Election, S: Service> Views<E, S> {
 
     /// Frees what is kept for clients that have gone.
     pub(in crate::views) fn forget_silent_clients(&mut self, was_paused: bool, cx: &mut Cx<'_, E, S>) {
-        let (now, patience) = (cx.now(), FORGET_AFTER.max(5 * self.config.lease));
+        let (now, patience) = (cx.now(), FORGET_AFTER.max(5 * self.timing.lease));
         let Voter { links, backed, .. } = &mut self.sessions.voter;
         backed.retain(|_, backed| backed.acknowledges || now < backed.until);
         let leader = self.sessions.leader.as_ref();

@@ -34,7 +34,11 @@ pub(super) struct Credentials {
 
 /// The DNS name in a node's certificate. It has only two labels, so no wildcard certificate can match it.
 pub(super) fn name_of(node: NodeId) -> ServerName<'static> {
-    let name = if node.is_client() { "client.entente".into() } else { format!("node-{}.entente", node.0) };
+    let name = match node {
+        _ if node.is_operator() => "operator.entente".into(),
+        _ if node.is_client() => "client.entente".into(),
+        _ => format!("node-{}.entente", node.0),
+    };
     ServerName::try_from(name).expect("it is a well-formed name")
 }
 
@@ -43,7 +47,11 @@ fn has_name(certificate: &CertificateDer<'_>, node: NodeId) -> Result<(), rustls
 }
 
 fn describe(node: NodeId) -> String {
-    if node.is_client() { "a client".into() } else { format!("node {node}") }
+    match node {
+        _ if node.is_operator() => "an operator".into(),
+        _ if node.is_client() => "a client".into(),
+        _ => format!("node {node}"),
+    }
 }
 
 fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Cause> {
@@ -92,10 +100,11 @@ impl Credentials {
             // Peers will check it as a client's and, if this node is a member, as a server's.
             let (chain, now) = (certificates(certificate)?, read(&*wall_clock));
             client_verifier.verify_client_cert(&chain[0], &chain[1..], now).map_err(with_advice)?;
-            let client = NodeId::client(0);
-            let as_server = any_member.verify_server_cert(&chain[0], &chain[1..], &name_of(client), &[], now);
+            let clients = [NodeId::client(0), NodeId::operator(0)];
+            let as_server =
+                any_member.verify_server_cert(&chain[0], &chain[1..], &name_of(clients[0]), &[], now);
             match as_server.map_err(with_advice) {
-                Err(error) if has_name(&chain[0], client).is_err() => Err(error),
+                Err(error) if clients.iter().all(|it| has_name(&chain[0], *it).is_err()) => Err(error),
                 as_server => Ok((chain, as_server.err().map(|error| error.to_string()))),
             }
         })?;
@@ -149,10 +158,10 @@ impl Credentials {
         }
         if !self.last_client.lock().as_ref().is_some_and(|last| last.0 == chain && last.1 == time) {
             self.client_verifier.verify_client_cert(certificate, intermediates, time).map_err(refuse)?;
-            has_name(certificate, node).map_err(refuse)?;
             *self.last_client.lock() = Some((chain.to_vec(), time));
         }
-        Ok(())
+        // The name is checked each time, since a chain that passed as a client's may next be shown for an operator.
+        has_name(certificate, node).map_err(refuse)
     }
 
     /// Checks that this node's own certificate is that of `node`.

@@ -28,7 +28,8 @@ type Cause = Box<dyn Error + Send + Sync>;
 /// cluster an authority of its own. `docs/security.md` has the commands that make them.
 ///
 /// A client's certificate has the name `client.entente`, and need be good only for client authentication. All
-/// clients may share one. Its holder can be any client, but no member.
+/// clients may share one. Its holder can be any client, but no member. An operator's is the same, with the name
+/// `operator.entente`.
 ///
 /// It uses the process's default rustls provider if one is installed when it is loaded, and ring
 /// otherwise. It installs none and turns on none of rustls's own, so the service's choice stands.
@@ -100,6 +101,11 @@ impl Tls {
         }
         current.credentials = credentials;
         Ok(())
+    }
+
+    /// Whether its certificate is an operator's.
+    pub fn is_operator(&self) -> bool {
+        self.credentials().check_name(NodeId::operator(0)).is_ok()
     }
 
     fn credentials(&self) -> Arc<Credentials> {

@@ -10,6 +10,7 @@
 //! - **Pick it** unless you have a reason not to.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
 use entente_core::{NodeId, Time, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,16 @@ impl Centralized {
     pub(crate) fn ahead_of(&self, node: NodeId, name: &Name) -> Option<&Waiting> {
         let Lock { queue, first, .. } = self.locks.get(name)?;
         queue.get((*first)?).filter(|first| first.node() != node && queue.iter().any(|it| it.node() == node))
+    }
+
+    /// See [`internal::claimants`](crate::internal::claimants).
+    pub(crate) fn claimants(
+        &self,
+        from: Bound<&Name>,
+    ) -> impl Iterator<Item = (&Name, impl Iterator<Item = (NodeId, bool)>)> {
+        self.locks.range((from, Bound::Unbounded)).map(|(name, Lock { holders, queue, .. })| {
+            (name, holders.iter().map(|hold| (hold.0, true)).chain(queue.iter().map(|it| (it.node(), false))))
+        })
     }
 
     /// Changes the coordinator's record of a name, and grants what can then be granted.

@@ -52,7 +52,7 @@ impl Coordinator {
         }
     }
 
-    fn is_granting(&self) -> bool {
+    pub(super) fn is_granting(&self) -> bool {
         self.knows_sessions && self.awaited.is_empty()
     }
 

@@ -90,6 +90,8 @@ pub(super) struct Cluster<S: Subject> {
     /// When each incarnation's lease ends. One that has crashed keeps its lease.
     pub(super) leases: BTreeMap<Member, Time>,
     pub(super) newest_epoch: u64,
+    /// A flaw to plant: the first machine counts on each lease for this much longer than it is given.
+    pub(super) overstay: Duration,
     election: &'static str,
     /// Rounds since time last moved.
     rounds: u32,
@@ -156,6 +158,7 @@ impl<S: Subject> Cluster<S> {
             leases: BTreeMap::new(),
             newest_epoch: 0,
             election,
+            overstay: Duration::ZERO,
             rounds: 0,
         };
         for node in cluster.machines() {
@@ -250,7 +253,11 @@ impl<S: Subject> Cluster<S> {
         node: usize,
         happening: &Happening<entente_sim::locks::Event>,
     ) -> Result<(), Violation> {
-        let me = self.nodes[node].me();
+        let (me, overstay) = (self.nodes[node].me(), if node == 0 { self.overstay } else { Duration::ZERO });
+        let happening = match happening {
+            Happening::Event(Event::Leased(until)) => &Happening::Event(Event::Leased(*until + overstay)),
+            other => other,
+        };
         match happening {
             Happening::Event(Event::Leased(until)) => drop(self.leases.insert(me, *until)),
             Happening::Event(Event::Lapsed) => drop(self.leases.remove(&me)),

@@ -82,6 +82,17 @@ impl LockChecker {
         Ok(self.grants)
     }
 
+    /// The number, the node and the token of each guard of `name` that is valid now.
+    pub(crate) fn valid_holds(&self, name: &str, now: Duration) -> Vec<(u64, NodeId, FencingToken)> {
+        let valid = self.holds.iter().filter(|(_, (hold, _))| hold.name == name && hold.is_valid(now));
+        valid.map(|(number, (hold, _))| (*number, hold.node, hold.token)).collect()
+    }
+
+    /// Those of them whose processes haven't crashed.
+    pub(crate) fn running_holds(&self, name: &str) -> Vec<(u64, NodeId, FencingToken)> {
+        self.valid_holds(name, Duration::MAX)
+    }
+
     pub(crate) fn released(&mut self, number: u64) {
         self.holds.remove(&number);
     }

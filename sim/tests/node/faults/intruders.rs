@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use entente::election::AnyElection;
 use entente::txn::Error;
 use entente::{Node, NodeId, Operations};
 use entente_sim::{Machine, Violation, sleep, timeout};
@@ -43,17 +42,6 @@ impl Operator {
             Intruder::RemovedId => {
                 let (id, machine) = self.removed.pop()?;
                 (id, if self.rng.chance(0.5) { machine } else { scenario.joiner(worker) })
-            }
-            Intruder::OtherSettings => {
-                let other =
-                    AnyElection::NAMES.iter().find(|name| **name != scenario.plan.settings.election)?;
-                let machine = match self.rng.chance(0.5) {
-                    true => scenario.joiner(worker).configure(|builder| builder.lease(2 * LEASE)),
-                    false => scenario
-                        .joiner(worker)
-                        .configure(|it| it.election(other.parse::<AnyElection>().unwrap())),
-                };
-                (self.new_id(), machine)
             }
         })
     }

@@ -2,10 +2,12 @@
 
 mod drills;
 mod forcing;
+mod interventions;
 mod intruders;
 mod operator;
 
 pub(crate) use self::drills::drill;
 pub(crate) use self::forcing::attend_to_orphans;
+pub(crate) use self::interventions::intervene;
 pub(crate) use self::intruders::intrude;
 pub(crate) use self::operator::Operator;

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use entente::election::AnyElection;
 use entente::{Error, Node, NodeId};
 use entente_sim::{Machine, Rng, Violation, rng, sleep};
 
@@ -48,6 +49,8 @@ impl Operator {
                 (Step::ReplaceVoter(newcomer), Some(_)) => self.promote(newcomer, oldest).await?,
                 (Step::RemoveVoter, Some(id)) if voters > 3 => self.make((None, Some(id))).await?,
                 (Step::WipeVoter, Some(id)) if voters >= 3 => self.wipe(id).await?,
+                (Step::JoinWithOtherSettings, _) => self.join_with_other_settings()?,
+                (Step::Readmit, _) => self.readmit().await?,
                 (Step::Start(intruder), _) => self.let_intrude(intruder).await?,
                 _ => {}
             }
@@ -55,7 +58,7 @@ impl Operator {
         Ok(())
     }
 
-    pub(super) fn new_id(&mut self) -> NodeId {
+    fn new_id(&mut self) -> NodeId {
         self.next_id += 1;
         NodeId(self.next_id - 1)
     }
@@ -104,6 +107,28 @@ impl Operator {
             scenario.ledger.borrow_mut().lost_storage(id);
         }
         Ok(())
+    }
+
+    fn join_with_other_settings(&mut self) -> Result<(), Violation> {
+        let (id, role) =
+            (self.new_id(), Role { votes: false, has_disk: self.rng.chance(0.5), ..self.scenario.voter() });
+        let (lease, election) = (LEASE * self.rng.pick(&[1, 50]) / 10, self.rng.pick(AnyElection::NAMES));
+        let machine = self.scenario.joiner(role);
+        let machine =
+            machine.configure(move |it| it.lease(lease).election(election.parse::<AnyElection>().unwrap()));
+        self.scenario.enrol(id, role, machine);
+        Ok(self.scenario.cluster.start(id).map(drop)?)
+    }
+
+    async fn readmit(&mut self) -> Result<(), Violation> {
+        let (Some((id, _)), scenario) = (self.removed.pop(), self.scenario.clone()) else { return Ok(()) };
+        let members = scenario.members(|_| true);
+        let readmitted = scenario.on_any(&members, async move |node| node.readmit_async(id).await.ok());
+        scenario.in_time(&format!("node {id} is not readmitted"), readmitted).await?;
+        let role = Role { votes: false, ..scenario.voter() };
+        scenario.enrol(id, role, scenario.joiner(role));
+        scenario.cluster.start(id)?;
+        self.make((Some(id), None)).await
     }
 
     /// Gives a voter an empty disk, and waits until it has its votes again.

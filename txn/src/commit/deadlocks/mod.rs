@@ -223,6 +223,7 @@ impl Protocol for Transactions {
                 }
             }
             Request::Chase(from, message) => self.on_message(from, NodeMessage::Chase(message), cx),
+            Request::SetVictim(victim) => self.probes.set_victim(victim),
             Request::Probe(caller) => self.tell_chase(chase::Request::Blocked(caller), cx),
             request => self.commit(cx, |commit, cx| commit.on_request(request, cx)),
         }

@@ -34,7 +34,11 @@ pub(in crate::commit) enum Request {
     Ask(TransactionId),
     /// Delivers a commit that is in the shared log.
     Adopt(TransactionId, Decision),
-    /// These nodes have left the cluster for good.
+    /// From now on a peer may be silent for this long.
+    SetTimeout(Duration),
+    /// For edge chasing: choose victims by this rule from now on.
+    SetVictim(crate::Victim),
+    /// These nodes, and no others, have been removed from the cluster.
     Removed(BTreeSet<NodeId>),
     /// Commits or aborts a transaction that is in doubt here, at an operator's request. The answer is an
     /// [`Event::Synced`].

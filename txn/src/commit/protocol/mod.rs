@@ -171,7 +171,8 @@ impl Protocol for TwoPhase {
             Request::Abort(id) => self.give_up(id, cx),
             Request::Ask(id) => self.ask(id, cx),
             Request::Adopt(id, decision) => self.deliver(id, decision, true, cx),
-            Request::Removed(nodes) => self.removed.extend(nodes),
+            Request::Removed(nodes) => self.removed = nodes,
+            Request::SetTimeout(timeout) => self.config.timeout = timeout,
             Request::Force(id, commit) => self.force(id, commit, cx),
             Request::Repaired(id) => self.forget_heuristic(id, cx),
             Request::Leave => {
@@ -186,7 +187,7 @@ impl Protocol for TwoPhase {
             Request::LogRefused(id, time) => self.on_log_refused(id, time, cx),
             Request::NoLog(why) => self.on_no_log(&why, cx),
             Request::LogFailed(id, cause) => self.on_log_failure(id, &cause, cx),
-            Request::Chase(..) | Request::Probe(_) => {}
+            Request::Chase(..) | Request::Probe(_) | Request::SetVictim(_) => {}
         }
         self.leave_if_done(cx);
     }

@@ -82,7 +82,7 @@ pub(in crate::commit) struct TwoPhase {
     pub(super) misses: BTreeMap<NodeId, u8>,
     /// The peers that this node has been in touch with since it started.
     pub(super) met: BTreeSet<NodeId>,
-    /// The nodes that have left the cluster for good. Once one is silent, it is sent no more commits.
+    /// The nodes that have been removed from the cluster. Once one is silent, it is sent no more commits.
     pub(super) removed: BTreeSet<NodeId>,
     /// For how many more ticks the peers that haven't been met are pinged.
     pub(super) greetings: u8,

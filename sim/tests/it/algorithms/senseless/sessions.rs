@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use entente_core::internal::{Input, Machine, Output};
-use entente_core::{Incarnation, Member, NodeId, PeerEvent, Protocol, Settings, Time};
+use entente_core::{Incarnation, Member, NodeId, PeerEvent, Protocol, Time};
 use entente_election::AnyElection;
 use entente_election::views::{self, Config, Message, Views};
 use entente_mutex_algos::algorithms::Centralized;
@@ -267,9 +267,11 @@ fn a_client_takes_no_lease_that_is_too_short_to_time() {
     cluster.meet(client, LEADER);
     let Some((.., Message::Welcome(real))) = cluster.flying.pop_back() else { panic!("it wasn't welcomed") };
     let mut bytes = postcard::to_stdvec(&real).unwrap();
-    let ending = |lease: Duration| postcard::to_stdvec(&(lease, Settings::default())).unwrap();
-    assert!(bytes.ends_with(&ending(LEASE)));
-    bytes.splice(bytes.len() - ending(LEASE).len().., ending(Duration::from_nanos(3)));
+    // The lease, the epoch that set it, and the shortest and the longest that may be running.
+    let [real, forged] =
+        [LEASE, Duration::from_nanos(3)].map(|it| postcard::to_stdvec(&(it, 0_u64, it, it)).unwrap());
+    let at = bytes.windows(real.len()).rposition(|it| it == real).expect("it has the lease");
+    bytes.splice(at..at + real.len(), forged);
     cluster.step(client, Input::Message(LEADER, Message::Welcome(postcard::from_bytes(&bytes).unwrap())));
     let ticket = cluster.ask(client, "a");
     cluster.run_for(LEASE);

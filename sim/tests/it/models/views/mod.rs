@@ -177,6 +177,13 @@ fn one_fault_while_the_voters_change() {
 }
 
 #[test]
+fn one_fault_while_the_lease_changes() {
+    for lease in [LEASE / 2, LEASE * 3 / 2] {
+        check(Bounds { change: Some((Change::new().lease(lease), 3)), ..Bounds::new("bully", 1) });
+    }
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn two_faults_while_the_voters_change() {
     check_changes(Bounds::new("bully", 2));
@@ -207,9 +214,11 @@ fn three_partitions_or_restarts() {
 
 #[test]
 fn the_model_fails_when_a_node_counts_on_a_longer_lease_than_it_is_given() {
-    let mut bounds = Bounds::new("bully", 1);
-    bounds.configs[0] = bounds.configs[0].clone().lease(2 * LEASE).heartbeats_per_lease(8);
-    refute("longer lease", Run::new(bounds), "two holders at once");
+    let mut run = Run::new(Bounds::new("bully", 1));
+    let cluster = run.cluster.as_mut().unwrap();
+    (cluster.overstay, run.window) = (LEASE, cluster.now + LEASE);
+    while cluster.advance(run.window).unwrap() {}
+    refute("longer lease", run, "has a lease");
 }
 
 #[test]

@@ -1,9 +1,23 @@
-//! The commands that change who is in the cluster.
+//! The commands that look at the whole cluster, mend it or change it.
 
 use entente::{Node, NodeId};
 
+use crate::caller::milliseconds;
+
 fn id(word: &str) -> Result<NodeId, String> {
     word.parse().map(NodeId).map_err(|_| format!("`{}` is not a node id", word.escape_debug()))
+}
+
+/// Who holds a lock. A node that may hold it and is silent soon answers or loses it, so that is waited for.
+fn holder(node: &Node, name: &str) -> Result<String, String> {
+    loop {
+        let state = node.lock_state(name).map_err(|error| error.to_string())?;
+        match state.holders.first().and_then(|holder| Some((holder.token?, holder))) {
+            Some((token, holder)) => return Ok(format!("held {token} {holder}")),
+            None if state.is_free() => return Ok("free".into()),
+            None => {}
+        }
+    }
 }
 
 /// The reply to a command, if it is one of these.
@@ -11,6 +25,10 @@ pub(crate) fn run(node: &Node, verb: &str, arguments: &[&str]) -> Result<Option<
     let changed = match (verb, arguments) {
         ("add", [new]) => node.add_voter(id(new)?),
         ("remove", [old]) => node.remove_node(id(old)?),
+        ("readmit", [old]) => node.readmit(id(old)?),
+        ("lease", [millis]) => node.set_lease(milliseconds(millis)?),
+        ("revoke", [name]) => node.revoke(name).map(drop),
+        ("holder", [name]) => return holder(node, name).map(Some),
         ("replace", [old, new]) => node.replace_voter(id(old)?, id(new)?),
         ("address", [voter, address]) => node.set_address(id(voter)?, address),
         ("members", []) => {

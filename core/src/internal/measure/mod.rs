@@ -5,6 +5,15 @@
 
 #![cfg_attr(not(feature = "metrics"), expect(unused_variables, reason = "nothing is recorded"))]
 
+#[cfg(feature = "metrics")]
+mod catalogue;
+
+/// Gives every series its unit and its description, and makes it exist, so that an alert on it works from the start.
+pub fn register_all() {
+    #[cfg(feature = "metrics")]
+    catalogue::register_all();
+}
+
 /// Counts one event.
 #[inline]
 pub fn count(name: &'static str) {
