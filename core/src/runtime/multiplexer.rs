@@ -11,6 +11,8 @@ use crate::{Inbox, Incarnation, Member, NodeId, Receiver, Transport, TransportEr
 
 /// The bytes in front of a packet on any channel but 0: its number, and the sender's incarnation.
 const HEADER: usize = 9;
+/// The most refusals that are kept until channel 0 has started.
+const MAX_EARLY_REFUSALS: usize = 256;
 
 /// Splits one [`Transport`] into numbered channels, each a transport of its own. Protocols on
 /// different channels share a port, but no queue and no lock.
@@ -32,6 +34,8 @@ struct Routes {
     admitted: RwLock<BTreeMap<NodeId, Admission>>,
     /// The peers that the transport connected to before channel 0 had started.
     connected_early: Mutex<BTreeSet<NodeId>>,
+    /// Likewise those that it could not work with, and why. A refused client waits seconds before it tries again.
+    refused_early: Mutex<BTreeMap<NodeId, String>>,
     muted: AtomicBool,
 }
 
@@ -108,9 +112,11 @@ impl Routes {
         self.admitted.read().get(&peer).copied()
     }
 
-    /// Tells channel 0, if it has started, of the peers that the transport has connected to.
-    fn report_connections(&self) {
+    /// Tells channel 0, if it has started, of the peers that the transport has refused or connected to.
+    fn report_peers(&self) {
         let Some(inbox) = self.inboxes[0].get() else { return };
+        let refusals = std::mem::take(&mut *self.refused_early.lock());
+        refusals.into_iter().for_each(|(peer, reason)| inbox.refused(peer, &reason));
         let peers = std::mem::take(&mut *self.connected_early.lock());
         peers.into_iter().for_each(|peer| inbox.connected(peer));
     }
@@ -134,12 +140,17 @@ impl Receiver for Routes {
     }
 
     fn refused(&self, peer: NodeId, reason: &str) {
-        self.inboxes[0].get().into_iter().for_each(|inbox| inbox.refused(peer, reason));
+        let mut kept = self.refused_early.lock();
+        if kept.len() < MAX_EARLY_REFUSALS {
+            kept.insert(peer, reason.into());
+        }
+        drop(kept);
+        self.report_peers();
     }
 
     fn admitted(&self, peer: NodeId) {
         self.connected_early.lock().insert(peer);
-        self.report_connections();
+        self.report_peers();
     }
 }
 
@@ -173,7 +184,7 @@ impl Transport for Channel {
         let action = format!("start channel {}", self.number);
         (slot.and_then(|slot| slot.set(inbox).ok()))
             .ok_or_else(|| TransportError::new(action, "it is in use or out of range"))?;
-        self.all.routes.report_connections();
+        self.all.routes.report_peers();
         Ok(())
     }
 

@@ -168,6 +168,7 @@ struct Eager;
 
 impl Transport for Eager {
     fn start(&self, inbox: Inbox) -> Result<(), TransportError> {
+        inbox.refused(NodeId(3), "it is in another cluster");
         inbox.connected(NodeId(1));
         Ok(())
     }
@@ -193,13 +194,17 @@ impl Receiver for Told {
         self.0.lock().unwrap().push(("connected", peer));
     }
 
+    fn refused(&self, peer: NodeId, _: &str) {
+        self.0.lock().unwrap().push(("refused", peer));
+    }
+
     fn gone(&self, client: NodeId) {
         self.0.lock().unwrap().push(("gone", client));
     }
 }
 
 #[test]
-fn channel_0_hears_of_an_early_connection_and_the_others_of_a_refused_client() {
+fn channel_0_hears_of_an_early_connection_and_refusal_and_the_others_of_a_refused_client() {
     let multiplexer = Multiplexer::start(Arc::new(Eager), NodeId(9), "test").unwrap();
     let [one, zero] = [1, 0].map(|number| {
         let told = Arc::<Told>::default();
@@ -210,6 +215,6 @@ fn channel_0_hears_of_an_early_connection_and_the_others_of_a_refused_client() {
         multiplexer.admit(Incarnation(1), member(id, 1));
         multiplexer.refuse(NodeId(id));
     }
-    assert_eq!(*zero.0.lock().unwrap(), [("connected", NodeId(1))]);
+    assert_eq!(*zero.0.lock().unwrap(), [("refused", NodeId(3)), ("connected", NodeId(1))]);
     assert_eq!(*one.0.lock().unwrap(), [("gone", NodeId::client(0))]);
 }
