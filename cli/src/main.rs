@@ -77,6 +77,8 @@ enum Command {
     Inspect(offline::Inspect),
     #[command(hide = true)]
     Watchdog,
+    #[command(hide = true)]
+    Launcher(run::Launcher),
 }
 
 fn start_logging(level: LevelFilter) {
@@ -111,6 +113,7 @@ impl Arguments {
             Command::Recover(it) => it.run(out),
             Command::Inspect(it) => it.run(out),
             Command::Watchdog => run::watchdog(),
+            Command::Launcher(it) => it.run(),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! The process group in which a program runs under a lock.
 
-use std::ffi::{CString, OsString};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
@@ -14,14 +14,13 @@ use entente::io::SystemClock;
 use entente::protocol::Time;
 use entente::{Clock, Guard};
 use nix::errno::Errno;
-use nix::spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawnp};
-use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp, tcsetpgrp};
 
 use super::process::kill_tree;
 use super::watchdog::{self, Order};
-use super::{Event, code_of};
+use super::{Event, code_of, launcher};
 use crate::failure::{Done, Exit, Failure};
 
 /// A process group whose leader is a watchdog. Dropping it kills every process in it.
@@ -29,6 +28,8 @@ pub(super) struct Group {
     /// It is not waited for until the end, so the group's id can't pass to another.
     watchdog: Child,
     id: Pid,
+    /// Where this command was at its start. It may have been replaced by the time that the lock is granted.
+    executable: PathBuf,
     program: Option<Pid>,
     /// When the watchdog kills the group, unless it hears more.
     deadline: Time,
@@ -42,7 +43,8 @@ pub(super) struct Group {
 
 impl Group {
     pub(super) fn start(events: Sender<Event>) -> Done<Self> {
-        let mut command = Command::new(env::current_exe()?);
+        let executable = env::current_exe()?;
+        let mut command = Command::new(&executable);
         // Under a name of its own, so that `pkill -9 entente` leaves it to do its work.
         command
             .arg0(watchdog::NAME)
@@ -56,6 +58,7 @@ impl Group {
         let group = Self {
             watchdog,
             id,
+            executable,
             program: None,
             deadline: Time::MAX,
             was_late: false,
@@ -100,34 +103,13 @@ impl Group {
         added: [(&str, String); 2],
         events: Sender<Event>,
     ) -> Done {
-        let inherited = env::vars_os().filter(|(name, _)| added.iter().all(|(it, _)| name != it));
-        let variables = inherited.chain(added.iter().map(|(name, value)| (name.into(), value.into())));
-        let variables = variables.map(|(name, value)| OsString::from_iter([name, "=".into(), value]));
-        let (arguments, variables) = (c_strings(command.iter().cloned()), c_strings(variables));
-        let program = self.attributes().and_then(|attributes| {
-            posix_spawnp(&arguments[0], &PosixSpawnFileActions::init()?, &attributes, &arguments, &variables)
-        });
-        let program = program.map_err(|error| {
-            let exit = if error == Errno::ENOENT { Exit::NoProgram } else { Exit::NotExecutable };
-            Failure::new(exit, format!("could not run {}: {}", command[0].display(), error.desc()))
-        })?;
+        let mut launcher = Command::new(&self.executable);
+        launcher.arg0(launcher::NAME).args(["launcher", "--"]).args(command).envs(added);
+        let program = Pid::from_raw(launcher.process_group(self.id.as_raw()).spawn()?.id() as i32);
         self.program = Some(program);
         self.instruct();
         thread::spawn(move || report_changes(program, &events));
-        Ok(())
-    }
-
-    /// The program gets no blocked signal, and SIGPIPE as it is by default. Other signals that are ignored stay so.
-    fn attributes(&self) -> nix::Result<PosixSpawnAttr> {
-        use PosixSpawnFlags as Flags;
-        let mut attributes = PosixSpawnAttr::init()?;
-        attributes.set_pgroup(self.id)?;
-        attributes.set_sigmask(&SigSet::empty())?;
-        attributes.set_sigdefault(&Signal::SIGPIPE.into())?;
-        attributes.set_flags(
-            Flags::POSIX_SPAWN_SETPGROUP | Flags::POSIX_SPAWN_SETSIGMASK | Flags::POSIX_SPAWN_SETSIGDEF,
-        )?;
-        Ok(attributes)
+        Ok(kill(program, launcher::GO)?)
     }
 
     /// Sends a signal to the group, and to the program if it has left that, as an interactive shell does.
@@ -165,12 +147,6 @@ impl Group {
             self.signal(Signal::SIGCONT);
         }
     }
-}
-
-fn c_strings(texts: impl Iterator<Item = OsString>) -> Vec<CString> {
-    texts
-        .map(|text| CString::new(text.into_vec()).expect("the system gave it, so it has no zero byte"))
-        .collect()
 }
 
 fn report_changes(program: Pid, events: &Sender<Event>) {

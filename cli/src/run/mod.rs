@@ -4,6 +4,7 @@
 //! group is killed before the lock is released, as soon as it is lost, and if this process dies or is stopped.
 
 mod group;
+mod launcher;
 mod process;
 mod watchdog;
 
@@ -18,6 +19,7 @@ use entente::{Error, Guard, Node};
 use nix::sys::signal::{SigSet, Signal, raise};
 
 use self::group::Group;
+pub(crate) use self::launcher::Launcher;
 pub(crate) use self::watchdog::watchdog;
 use crate::connection::{Connection, parse_time, unreachable};
 use crate::failure::{Done, Exit, Failure};
@@ -85,7 +87,7 @@ impl Lock {
     pub(crate) fn run(self, connection: &Connection) -> Done {
         // Before any thread starts, so that all of them leave these to the one that waits for them.
         let signals = SigSet::from_iter(PASSED_ON.into_iter().filter(|signal| !process::ignores(*signal)));
-        (signals | SigSet::from_iter(JOB_CONTROL)).thread_block().map_err(own)?;
+        (signals | SigSet::from_iter(JOB_CONTROL) | launcher::GO).thread_block().map_err(own)?;
         let ((sender, events), first_signal) = (mpsc::channel(), Arc::new(OnceLock::new()));
         let group = Group::start(sender.clone()).map_err(own)?;
         let (on_signal, first) = (sender.clone(), first_signal.clone());
@@ -152,7 +154,7 @@ impl Lock {
             return Err(Failure::new(Exit::NotGranted, format!("the lock `{}` was lost at once", self.name)));
         }
         let environment = [("ENTENTE_TOKEN", guard.token().to_string()), ("ENTENTE_LOCK", self.name.clone())];
-        group.spawn(&self.command, environment, sender.clone())?;
+        group.spawn(&self.command, environment, sender.clone()).map_err(own)?;
         loop {
             let remaining = group.extend(guard, self.grace);
             if remaining.is_zero() {

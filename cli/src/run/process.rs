@@ -1,5 +1,6 @@
 //! What only `/proc` tells of processes. Where there is none, a process has no children and ignores no signal.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use nix::sys::signal::{Signal, kill, killpg};
@@ -24,9 +25,12 @@ fn children(parent: Pid) -> Vec<Pid> {
 pub(super) fn kill_tree(root: Pid) {
     let (mut tree, mut next) = (vec![root], 0);
     while let Some(&process) = tree.get(next) {
-        // Stopped, it starts no more children, and those that it has stay its own until they are found.
+        // Stopped, it starts no more children. They are listed before too, since the kernel hangs up on a stopped process
+        // whose group has just lost its parent.
+        let mut found = BTreeSet::from_iter(children(process));
         _ = kill(process, Signal::SIGSTOP);
-        tree.extend(children(process));
+        found.extend(children(process));
+        tree.extend(found);
         next += 1;
     }
     for process in tree {

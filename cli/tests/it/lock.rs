@@ -157,9 +157,28 @@ fn on_a_terminal_the_program_reads_what_is_typed_and_ctrl_z_costs_no_lock() {
     assert_eq!(shell.code(), Some(0));
 }
 
+/// The program kills the command as the first thing that it does, from a process group of its own.
+#[test]
+fn the_program_ends_however_soon_the_command_is_killed() {
+    let cluster = Cluster::start(1, &[]);
+    for nth in 0..40 {
+        let arguments = [
+            "lock",
+            &nth.to_string(),
+            "--",
+            "sh",
+            "-c",
+            "timeout 30 sh -c \"kill -9 $PPID; sleep 20; echo alive\"; :",
+        ];
+        let mut job = Running::start(&mut cluster.command(&arguments));
+        assert_eq!((job.rest(), job.code()), (String::new(), None));
+    }
+}
+
 #[test]
 fn a_failure_of_its_own_has_a_code_of_its_own() {
     let arguments = ["lock", "job", "--timeout", "300ms", "--connect", &free_address(), "--", "true"];
     Ran::of(&mut entente(&arguments)).fails(125, "can't reach the cluster");
     Ran::of(&mut entente(&["watchdog"])).fails(2, "only `entente lock`");
+    Ran::of(&mut entente(&["launcher", "--", "true"])).fails(2, "only `entente lock`");
 }
