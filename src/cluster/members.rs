@@ -25,8 +25,8 @@ pub struct Members {
 /// # Changing the members
 ///
 /// Any member or [operator](Node::operator) can ask for a change, and the cluster makes one at a time while it goes on
-/// serving. Holders
-/// keep their locks, unless their own node is removed. A new node first [joins](crate::Builder::join).
+/// serving. Holders keep their locks, unless their own node is removed. A new node first
+/// [joins](crate::Builder::join).
 ///
 /// Each call returns once its change can't be taken back and the replicated store, if the cluster has one, has
 /// made it too. Or it fails with [`Error::Change`] and the reason, or like a lock if the cluster has no

@@ -25,8 +25,8 @@ fn children(parent: Pid) -> Vec<Pid> {
 pub(super) fn kill_tree(root: Pid) {
     let (mut tree, mut next) = (vec![root], 0);
     while let Some(&process) = tree.get(next) {
-        // Stopped, it starts no more children. They are listed before too, since the kernel hangs up on a stopped process
-        // whose group has just lost its parent.
+        // Stopped, it starts no more children. They are listed before too, since the kernel hangs up on a stopped
+        // process whose group has just lost its parent.
         let mut found = BTreeSet::from_iter(children(process));
         _ = kill(process, Signal::SIGSTOP);
         found.extend(children(process));

@@ -29,7 +29,7 @@ pub enum Request<R> {
     /// Another log on this node's disk is slow. A leader then writes its own, and is replaced if that hangs.
     ProbeDisk,
     /// Send these bytes to the user of another node, in or out of any view. They arrive once and in order, unless the
-    /// link breaks or there is none. A client has links only to members.
+    /// link breaks or there is none. A client has links only to members, and needn't wait to meet a voter first.
     Send(NodeId, Box<[u8]>),
 }
 

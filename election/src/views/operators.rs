@@ -1,6 +1,6 @@
 //! An operator's side of a change. It is in no view, so it has the leader pursue the change on its behalf.
 
-use entente_core::{NodeId, Service};
+use entente_core::{NodeId, PeerEvent, Service};
 
 use super::change::{Change, Declined};
 use super::interface::{Event, Timer};
@@ -41,6 +41,15 @@ impl<E: Election, S: Service> Views<E, S> {
     pub(super) fn give_up_change(&mut self, cx: &mut Cx<'_, E, S>) {
         if let Some((member, number, _)) = self.changes.asked {
             self.on_changed(member, number, Some(Declined::Unconfirmed), cx);
+        }
+    }
+
+    /// Gives up the change if `event` says that messages to or from the member that was asked are lost. None is lost at
+    /// a first meeting, which may come after the request: other voters can name the leader before it is connected.
+    pub(super) fn end_change_if_lost(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Cx<'_, E, S>) {
+        let is_first_meeting = matches!(event, PeerEvent::Met(_)) && !self.sessions.has_met(peer);
+        if !is_first_meeting && self.changes.asked.as_ref().is_some_and(|(member, ..)| *member == peer) {
+            self.give_up_change(cx);
         }
     }
 

@@ -133,7 +133,7 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             }
             _ if self.stopped => {}
             Request::Leave => self.leave(cx),
-            Request::Send(to, bytes) if self.is_linked_with(to, cx) => cx.send_now(to, Message::User(bytes)),
+            Request::Send(to, bytes) if self.may_send_to(to, cx) => cx.send_now(to, Message::User(bytes)),
             Request::Send(..) => {}
             Request::Change(number, change) if cx.id().is_client() => self.ask_for_change(number, change, cx),
             _ if cx.id().is_client() => {}
@@ -216,9 +216,7 @@ impl<E: Election, S: Service> Protocol for Views<E, S> {
             (false, false) => self.on_member_link(peer, event, cx),
             (false, true) => self.on_client_link(peer, event, cx),
             (true, false) => {
-                if self.changes.asked.as_ref().is_some_and(|(member, ..)| *member == peer) {
-                    self.give_up_change(cx);
-                }
+                self.end_change_if_lost(peer, event, cx);
                 self.on_contact_link(peer, event, cx);
             }
             (true, true) => return,
@@ -233,6 +231,11 @@ impl<E: Election, S: Service> Views<E, S> {
         node == cx.id()
             || self.sessions.has_met(node)
             || self.peers.get(&node).is_some_and(|peer| peer.relation == Relation::Accepted)
+    }
+
+    /// A client hears of the voters and the leader before it has met them all. The link keeps what it sends until then.
+    fn may_send_to(&self, node: NodeId, cx: &Cx<'_, E, S>) -> bool {
+        self.is_linked_with(node, cx) || (cx.id().is_client() && self.targets().contains(&node))
     }
 
     fn on_member_link(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Cx<'_, E, S>) {

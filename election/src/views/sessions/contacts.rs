@@ -230,7 +230,7 @@ impl<E: Election, S: Service> Views<E, S> {
     }
 
     /// Whom to ping: the voters and the leader, and any member at all while those are out of reach.
-    pub(super) fn targets(&self) -> BTreeSet<NodeId> {
+    pub(in crate::views) fn targets(&self) -> BTreeSet<NodeId> {
         let (client, mut targets) = (&self.sessions.client, self.roster().voters());
         targets.extend(self.leader.map(|leader| leader.id));
         if self.leader.is_none() || !self.roster().is_majority(|voter| client.hears(voter)) {

@@ -3,6 +3,7 @@
 //! The main run has such an operator too, beside transactions and changes of members. This one has only locks, so it
 //! goes through more changes, to any algorithm and over a wide range of leases, and wipes voters meanwhile.
 
+mod connecting;
 mod inspection;
 mod readmission;
 mod recovery;
