@@ -76,7 +76,7 @@ enum Command {
     /// Show what a data directory or a backup holds
     Inspect(offline::Inspect),
     #[command(hide = true)]
-    Watchdog,
+    Watchdog(run::Watchdog),
     #[command(hide = true)]
     Launcher(run::Launcher),
 }
@@ -112,7 +112,7 @@ impl Arguments {
             Command::Restore(it) => it.run(&connection.cluster, out),
             Command::Recover(it) => it.run(out),
             Command::Inspect(it) => it.run(out),
-            Command::Watchdog => run::watchdog(),
+            Command::Watchdog(it) => it.run(),
             Command::Launcher(it) => it.run(),
         }
     }

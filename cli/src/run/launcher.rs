@@ -1,20 +1,16 @@
-//! A process that becomes the program, once the watchdog knows its id.
-//!
-//! A program that started at once could leave the group before the watchdog knew whom else to kill.
+//! A process that becomes the program, after unblocking the signals that the watchdog has blocked.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::SigSet;
 
 use crate::failure::{Done, Exit, Failure};
 
 /// What it is called in a list of processes.
 pub(super) const NAME: &str = "lock-launcher";
-/// The signal that lets it go on. It must be started with this blocked.
-pub(super) const GO: Signal = Signal::SIGCONT;
 
 #[derive(clap::Args)]
 pub(crate) struct Launcher {
@@ -28,7 +24,6 @@ impl Launcher {
         if std::env::args_os().next().is_none_or(|name| name != NAME) {
             return Err(Failure::new(Exit::Usage, "only `entente lock` starts a launcher"));
         }
-        SigSet::from(GO).wait()?;
         SigSet::empty().thread_set_mask()?;
         let error = Command::new(&self.command[0]).args(&self.command[1..]).exec();
         let exit = if error.kind() == ErrorKind::NotFound { Exit::NoProgram } else { Exit::NotExecutable };

@@ -1,10 +1,11 @@
 //! `lock`: running a program under a lock.
 //!
-//! The program and all that it starts are in a process group of their own, beside a [watchdog](watchdog()). The whole
-//! group is killed before the lock is released, as soon as it is lost, and if this process dies or is stopped.
+//! The program is the child of a [`Watchdog`], which kills it and all that it has started: before the lock is released,
+//! as soon as it is lost, and if this process dies or is stopped.
 
-mod group;
+mod job;
 mod launcher;
+mod message;
 mod process;
 mod watchdog;
 
@@ -17,10 +18,12 @@ use std::time::{Duration, Instant};
 
 use entente::{Error, Guard, Node};
 use nix::sys::signal::{SigSet, Signal, raise};
+use nix::unistd::Pid;
 
-use self::group::Group;
+use self::job::Job;
 pub(crate) use self::launcher::Launcher;
-pub(crate) use self::watchdog::watchdog;
+use self::message::Report;
+pub(crate) use self::watchdog::Watchdog;
 use crate::connection::{Connection, parse_time, unreachable};
 use crate::failure::{Done, Exit, Failure};
 
@@ -65,10 +68,7 @@ enum Event {
     Signal(Signal),
     Answered(Result<Guard, Error>),
     Lost,
-    /// The program has ended, with this code.
-    Exited(u8),
-    /// The program has been stopped by this signal.
-    Stopped(Signal),
+    Report(Report),
     WatchdogGone,
 }
 
@@ -87,9 +87,9 @@ impl Lock {
     pub(crate) fn run(self, connection: &Connection) -> Done {
         // Before any thread starts, so that all of them leave these to the one that waits for them.
         let signals = SigSet::from_iter(PASSED_ON.into_iter().filter(|signal| !process::ignores(*signal)));
-        (signals | SigSet::from_iter(JOB_CONTROL) | launcher::GO).thread_block().map_err(own)?;
+        (signals | SigSet::from_iter(JOB_CONTROL)).thread_block().map_err(own)?;
         let ((sender, events), first_signal) = (mpsc::channel(), Arc::new(OnceLock::new()));
-        let group = Group::start(sender.clone()).map_err(own)?;
+        let job = Job::new(sender.clone()).map_err(own)?;
         let (on_signal, first) = (sender.clone(), first_signal.clone());
         thread::spawn(move || {
             while let Ok(signal) = signals.wait() {
@@ -103,8 +103,8 @@ impl Lock {
             return Err(own(unreachable(&node)));
         }
         let outcome = self.acquire(&node, &sender, &events).and_then(|guard| {
-            // The group is dropped, and so killed, before the guard is.
-            self.supervise(group, &guard, &sender, &events)
+            // The job is dropped, and so killed, before the guard is.
+            self.supervise(job, &guard, &sender, &events)
         });
         node.shutdown();
         // A shell ends its script at Ctrl-C only if the command dies of that.
@@ -138,7 +138,7 @@ impl Lock {
     /// Runs the program for as long as the guard is valid.
     fn supervise(
         &self,
-        mut group: Group,
+        mut job: Job,
         guard: &Guard,
         sender: &Sender<Event>,
         events: &Receiver<Event>,
@@ -150,43 +150,49 @@ impl Lock {
         });
         let ended = |why| Failure::new(Exit::LockLost, format!("{why}, so the program was ended"));
         let was_lost = || ended(format!("the lock `{}` was lost", self.name));
-        if group.extend(guard, self.grace).is_zero() {
+        if job.extend(guard, self.grace).is_zero() {
             return Err(Failure::new(Exit::NotGranted, format!("the lock `{}` was lost at once", self.name)));
         }
         let environment = [("ENTENTE_TOKEN", guard.token().to_string()), ("ENTENTE_LOCK", self.name.clone())];
-        group.spawn(&self.command, environment, sender.clone()).map_err(own)?;
+        job.start(&self.command, environment);
         loop {
-            let remaining = group.extend(guard, self.grace);
+            let remaining = job.extend(guard, self.grace);
             if remaining.is_zero() {
                 break;
             }
-            group.hand_over_terminal();
+            job.hand_over_terminal();
             match events.recv_timeout(LONGEST_SLEEP.min(remaining / 8)) {
-                Ok(Event::Exited(0)) if guard.is_valid() => return Ok(()),
-                // The watchdog kills by the same signal, if it hasn't heard of the lease in time.
-                Ok(Event::Exited(code))
-                    if !guard.is_valid() || (code == code_of(Signal::SIGKILL) && group.is_overdue()) =>
-                {
-                    return Err(was_lost());
+                Ok(Event::Report(Report::Started(program))) => job.on_start(Pid::from_raw(program)),
+                Ok(Event::Report(Report::Stopped(signal))) => job.on_stop(signal),
+                Ok(Event::Report(Report::Exited(0))) if guard.is_valid() => return Ok(()),
+                Ok(Event::Report(Report::Exited(code))) if guard.is_valid() => {
+                    return Err(Failure::silent(code));
                 }
-                Ok(Event::Exited(code)) => return Err(Failure::silent(code)),
-                Ok(Event::Signal(signal)) => group.pass_on(signal),
-                Ok(Event::Stopped(signal)) => group.on_stop(signal),
-                Ok(Event::WatchdogGone) if !guard.is_valid() || group.is_overdue() => return Err(was_lost()),
-                Ok(Event::WatchdogGone) => return Err(own(ended("the watchdog was killed".into()))),
-                Ok(Event::Lost | Event::Answered(_)) | Err(_) => {}
+                Ok(Event::Report(Report::Exited(_) | Report::Overdue)) => return Err(was_lost()),
+                Ok(Event::WatchdogGone) => return Err(own(ended("the watchdog has died".into()))),
+                Ok(Event::Signal(signal)) => job.pass_on(signal),
+                Ok(Event::Report(Report::Ready) | Event::Lost | Event::Answered(_)) | Err(_) => {}
             }
         }
-        if !self.grace.is_zero() {
-            group.pass_on(Signal::SIGTERM);
-            let began = Instant::now();
-            let next = || events.recv_timeout(self.grace.saturating_sub(began.elapsed())).ok();
-            for event in std::iter::from_fn(next).take_while(|event| !matches!(event, Event::Exited(_))) {
-                if let Event::Signal(signal) = event {
-                    group.pass_on(signal);
-                }
-            }
-        }
+        self.end(job, events);
         Err(was_lost())
+    }
+
+    /// Ends the program. If it has a grace period, it is asked to first.
+    fn end(&self, mut job: Job, events: &Receiver<Event>) {
+        if self.grace.is_zero() {
+            // This is sooner than the watchdog could.
+            return job.pass_on(Signal::SIGKILL);
+        }
+        job.pass_on(Signal::SIGTERM);
+        let began = Instant::now();
+        loop {
+            match events.recv_timeout(self.grace.saturating_sub(began.elapsed())) {
+                Ok(Event::Report(Report::Started(program))) => job.on_start(Pid::from_raw(program)),
+                Ok(Event::Signal(signal)) => job.pass_on(signal),
+                Ok(Event::WatchdogGone) | Err(_) => return,
+                Ok(_) => {}
+            }
+        }
     }
 }

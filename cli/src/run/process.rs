@@ -1,10 +1,15 @@
-//! What only `/proc` tells of processes. Where there is none, a process has no children and ignores no signal.
+//! What only Linux can tell of processes. Elsewhere a process has no children, adopts none and ignores no signal.
 
-use std::collections::BTreeSet;
-use std::fs;
+use std::collections::VecDeque;
+use std::time::Duration;
+use std::{fs, thread};
 
-use nix::sys::signal::{Signal, kill, killpg};
-use nix::unistd::Pid;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::{Pid, getpid};
+
+/// The first and the longest wait for killed processes to end.
+const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
 
 /// Whether this process was started with a signal ignored, as `nohup` does.
 pub(super) fn ignores(signal: Signal) -> bool {
@@ -14,26 +19,47 @@ pub(super) fn ignores(signal: Signal) -> bool {
     mask.is_some_and(|mask| mask >> (signal as i32 - 1) & 1 == 1)
 }
 
-fn children(parent: Pid) -> Vec<Pid> {
+pub(super) fn children(parent: Pid) -> Vec<Pid> {
     let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
     let lists =
         String::from_iter(threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok()));
     lists.split_whitespace().filter_map(|id| id.parse().ok()).map(Pid::from_raw).collect()
 }
 
-/// Kills a process, its descendants, and each group that one of them has made, as `timeout` and shells do.
-pub(super) fn kill_tree(root: Pid) {
-    let (mut tree, mut next) = (vec![root], 0);
-    while let Some(&process) = tree.get(next) {
-        // Stopped, it starts no more children. They are listed before too, since the kernel hangs up on a stopped
-        // process whose group has just lost its parent.
-        let mut found = BTreeSet::from_iter(children(process));
-        _ = kill(process, Signal::SIGSTOP);
+/// Makes this process a *subreaper*: a descendant whose parent ends becomes its child, so none can leave its tree.
+pub(super) fn adopt_orphans() -> nix::Result<()> {
+    #[cfg(target_os = "linux")]
+    nix::sys::prctl::set_child_subreaper(true)?;
+    Ok(())
+}
+
+/// Kills every descendant of this process, except `spared` and theirs, and waits until they have ended.
+///
+/// One pass can miss a process that is being started or adopted. That is a child of this one by the time that its
+/// ancestors have ended, so the passes go on until no child is left that may be killed.
+pub(super) fn kill_descendants(spared: &[Pid]) {
+    let [mut pause, longest] = PAUSES;
+    loop {
+        let mut own = children(getpid());
+        own.retain(|child| !spared.contains(child) && kill_tree(*child));
+        if own.is_empty() {
+            return;
+        }
+        thread::sleep(pause);
+        pause = longest.min(2 * pause);
+        own.into_iter().for_each(|child| _ = waitpid(child, Some(WaitPidFlag::WNOHANG)));
+    }
+}
+
+/// Kills a process and its descendants, and says whether it was allowed to kill that process.
+///
+/// A parent is killed before its children, or a shell would see one end and go on to its next command.
+fn kill_tree(root: Pid) -> bool {
+    let mut found = VecDeque::from(children(root));
+    let is_killed = kill(root, Signal::SIGKILL).is_ok();
+    while let Some(process) = found.pop_front() {
         found.extend(children(process));
-        tree.extend(found);
-        next += 1;
+        _ = kill(process, Signal::SIGKILL);
     }
-    for process in tree {
-        _ = (killpg(process, Signal::SIGKILL), kill(process, Signal::SIGKILL));
-    }
+    is_killed
 }

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::support::{Cluster, Ran, Running, entente, free_address, until};
 
@@ -32,7 +33,7 @@ fn the_program_gets_its_input_its_token_and_the_signals_and_gives_its_status() {
     cluster.run("lock job -- no-such-program").fails(127, "no-such-program");
     cluster.run("lock job -- /").fails(126, "could not run /");
     // What it leaves behind would run without the lock. `Ran` waits for all who share the output.
-    assert_eq!(run("sleep 600 & echo done").ok(), "done\n");
+    assert_eq!(run("(sleep 20; echo alive) & echo done").ok(), "done\n");
 
     let mut job =
         script(&cluster, &[], "trap 'echo got it; exit 9' USR1; echo waiting; while :; do sleep 0.05; done");
@@ -112,6 +113,7 @@ fn under(starter: &str, arguments: &[&str], cluster: &Cluster) -> Command {
     command
         .args(arguments)
         .env("ENTENTE_CONNECT", &cluster.addresses[0])
+        .env("ENTENTE_TIMEOUT", "30s")
         .env("E", env!("CARGO_BIN_EXE_entente"));
     command
 }
@@ -158,27 +160,57 @@ fn on_a_terminal_the_program_reads_what_is_typed_and_ctrl_z_costs_no_lock() {
 }
 
 /// The program kills the command as the first thing that it does, from a process group of its own.
+#[cfg(target_os = "linux")]
 #[test]
 fn the_program_ends_however_soon_the_command_is_killed() {
     let cluster = Cluster::start(1, &[]);
+    let starter = r#"exec $E lock $0 -- sh -c "timeout 30 sh -c 'kill -9 $$; sleep 20; echo alive'; :""#;
     for nth in 0..40 {
-        let arguments = [
-            "lock",
-            &nth.to_string(),
-            "--",
-            "sh",
-            "-c",
-            "timeout 30 sh -c \"kill -9 $PPID; sleep 20; echo alive\"; :",
-        ];
-        let mut job = Running::start(&mut cluster.command(&arguments));
+        let mut job = Running::start(&mut under("sh", &["-c", starter, &nth.to_string()], &cluster));
         assert_eq!((job.rest(), job.code()), (String::new(), None));
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_daemon_that_has_left_its_parent_and_its_session_ends_with_the_program() {
+    let cluster = Cluster::start(1, &["--lease", "2s"]);
+    let program = "echo $PPID; setsid --fork sh -c 'echo begun; sleep 20; echo alive'; read line";
+    for (end, code) in [("exit", Some(0)), ("revoke", Some(123)), ("watchdog", Some(125)), ("command", None)]
+    {
+        let (input, mut keyboard) = std::io::pipe().unwrap();
+        let mut job =
+            Running::start(cluster.command(&["lock", "job", "--", "sh", "-c", program]).stdin(input));
+        let watchdog = Pid::from_raw(job.line().parse().unwrap());
+        assert_eq!(job.line(), "begun");
+        match end {
+            "exit" => keyboard.write_all(b"\n").unwrap(),
+            "revoke" => drop(cluster.run("revoke job").ok()),
+            "watchdog" => kill(watchdog, Signal::SIGKILL).unwrap(),
+            _ => job.signal(Signal::SIGKILL),
+        }
+        assert_eq!((job.rest(), job.code()), (String::new(), code), "{end}");
+    }
+}
+
+/// A shell that replaces itself with the command leaves its children to it.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_child_that_the_command_was_started_with_is_left_alone() {
+    let cluster = Cluster::start(1, &["--lease", "4s"]);
+    let starter = "exec 3<&0; cat <&3 & exec $E lock job -- sh -c 'kill -9 $PPID; sleep 20; echo alive'";
+    let (input, mut keyboard) = std::io::pipe().unwrap();
+    let mut job = Running::start(under("sh", &["-c", starter], &cluster).stdin(input));
+    assert_eq!(job.code(), Some(125));
+    keyboard.write_all(b"still here").unwrap();
+    drop(keyboard);
+    assert_eq!(job.rest(), "still here");
 }
 
 #[test]
 fn a_failure_of_its_own_has_a_code_of_its_own() {
     let arguments = ["lock", "job", "--timeout", "300ms", "--connect", &free_address(), "--", "true"];
     Ran::of(&mut entente(&arguments)).fails(125, "can't reach the cluster");
-    Ran::of(&mut entente(&["watchdog"])).fails(2, "only `entente lock`");
+    Ran::of(&mut entente(&["watchdog", "0", "1"])).fails(2, "only `entente lock`");
     Ran::of(&mut entente(&["launcher", "--", "true"])).fails(2, "only `entente lock`");
 }
