@@ -122,6 +122,8 @@ impl Node {
 
     /// Has a member [force the outcome](entente_txn::commit::Coordinator::force_outcome_dangerously) of a transaction
     /// that is in doubt there. **A wrong outcome leaves the transaction half done.** Members and operators may ask.
+    ///
+    /// After [`Declined::Unconfirmed`] the request may still take effect, when the member is next reached.
     pub fn force_outcome_at_dangerously(
         &self,
         member: impl Into<NodeId>,

@@ -2,11 +2,14 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{self, PipeWriter};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::Sender;
+use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -22,13 +25,12 @@ use crate::failure::{Done, Exit, Failure};
 
 /// A watchdog, and the program that it starts. Dropping it kills the program with all its descendants.
 pub(super) struct Job {
+    /// It is not waited for until the end, so its id, which is also the process group's, can't pass to another.
     watchdog: Child,
-    /// The children that this process was started with, as by a shell that has replaced itself with it.
-    inherited: Vec<Pid>,
-    /// The program's process group, once it has started.
-    group: Option<Pid>,
-    /// The signals that have come for the program before that.
-    early_signals: Vec<Signal>,
+    /// The pipe for orders, and the thread that reads reports until the watchdog has ended.
+    link: Option<(PipeWriter, JoinHandle<()>)>,
+    /// Whether every descendant of this process is the job's. A shell that has replaced itself may have left others.
+    owns_descendants: bool,
     /// The terminal, once the group has been put in its foreground.
     terminal: Option<File>,
     /// Whether the program is stopped, since it used the terminal from the background.
@@ -38,32 +40,48 @@ pub(super) struct Job {
 impl Job {
     /// Starts the watchdog. Its reports go to `events`.
     pub(super) fn new(events: Sender<Event>) -> Done<Self> {
-        let inherited = children(getpid());
-        // If the watchdog is killed, the program and its descendants pass to this process.
-        adopt_orphans()?;
+        // If SIGCHLD was inherited as ignored, no child could be waited for. Any handler undoes that.
+        signal_hook::flag::register(Signal::SIGCHLD as i32, Arc::new(AtomicBool::new(false)))?;
+        let owns_descendants = children(getpid()).is_empty();
+        if owns_descendants {
+            // If the watchdog is killed, the program and its descendants pass to this process.
+            adopt_orphans()?;
+        }
         let ((their_orders, orders), (reports, their_reports)) = (io::pipe()?, io::pipe()?);
         // A duplicate stays open in a new program.
         let theirs = [dup(their_orders)?, dup(their_reports)?];
         let mut command = Command::new(env::current_exe()?);
         // Under a name of its own, so that `pkill -9 entente` leaves it to do its work.
         command.arg0(watchdog::NAME).arg("watchdog").args(theirs.iter().map(|it| it.as_raw_fd().to_string()));
-        let mut watchdog = command.process_group(0).spawn()?;
+        let watchdog = command.process_group(0).spawn()?;
         drop(theirs);
-        // The orders are kept where `wait` closes them.
-        watchdog.stdin = Some(OwnedFd::from(orders).into());
-        let (group, early_signals, terminal, wants_terminal) = Default::default();
-        let job = Self { watchdog, inherited, group, early_signals, terminal, wants_terminal };
 
         let mut reports = receive::<Report>(reports);
         reports.next().ok_or_else(|| Failure::new(Exit::Failed, "the watchdog didn't start"))?;
-        thread::spawn(move || {
-            reports.map(Event::Report).chain([Event::WatchdogGone]).try_for_each(|it| events.send(it))
+        let reader = thread::spawn(move || {
+            reports.map(Event::Report).chain([Event::WatchdogGone]).for_each(|it| drop(events.send(it)));
         });
-        Ok(job)
+        Ok(Self {
+            watchdog,
+            link: Some((orders, reader)),
+            owns_descendants,
+            terminal: None,
+            wants_terminal: false,
+        })
+    }
+
+    fn group(&self) -> Pid {
+        Pid::from_raw(self.watchdog.id() as i32)
+    }
+
+    /// Undoes a SIGSTOP, which the watchdog gets if the program's group does.
+    fn wake_watchdog(&self) {
+        _ = kill(self.group(), Signal::SIGCONT);
     }
 
     fn order(&self, order: &Order) {
-        self.watchdog.stdin.iter().for_each(|orders| send(orders, order));
+        self.wake_watchdog();
+        self.link.iter().for_each(|(orders, _)| send(orders, order));
     }
 
     /// Lets the program live for as long as the guard now will and `grace` more, and says how long the guard will.
@@ -81,16 +99,8 @@ impl Job {
         self.order(&Order::Start(command.to_vec(), added.map(|(name, value)| (name.into(), value))));
     }
 
-    pub(super) fn on_start(&mut self, program: Pid) {
-        self.group = Some(program);
-        std::mem::take(&mut self.early_signals).into_iter().for_each(|signal| self.signal(signal));
-    }
-
-    fn signal(&mut self, signal: Signal) {
-        match self.group {
-            Some(group) => _ = killpg(group, signal),
-            None => self.early_signals.push(signal),
-        }
+    fn signal(&self, signal: Signal) {
+        self.order(&Order::Signal(signal as i32));
     }
 
     /// Passes a signal on. A program that waits for the terminal is woken, so that it can act on it.
@@ -112,10 +122,10 @@ impl Job {
 
     /// Gives the terminal to a program that is stopped for want of it, once this process is in the foreground.
     pub(super) fn hand_over_terminal(&mut self) {
-        if let Some(group) = self.group.filter(|_| self.wants_terminal)
+        if self.wants_terminal
             && let Ok(terminal) = File::open("/dev/tty")
             && tcgetpgrp(&terminal) == Ok(getpgrp())
-            && tcsetpgrp(&terminal, group).is_ok()
+            && tcsetpgrp(&terminal, self.group()).is_ok()
         {
             (self.terminal, self.wants_terminal) = (Some(terminal), false);
             self.signal(Signal::SIGCONT);
@@ -125,11 +135,17 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        // The end of its orders has the watchdog kill, and it must not be left stopped.
-        _ = kill(Pid::from_raw(self.watchdog.id() as i32), Signal::SIGCONT);
-        if !self.watchdog.wait().is_ok_and(|status| status.success()) {
-            self.signal(Signal::SIGKILL);
-            kill_descendants(&self.inherited);
+        // The end of its orders has the watchdog kill everything, and then end.
+        if let Some((orders, reader)) = self.link.take() {
+            drop(orders);
+            self.wake_watchdog();
+            drop(reader.join());
+        }
+        // It may have been killed before it could.
+        _ = killpg(self.group(), Signal::SIGKILL);
+        drop(self.watchdog.wait());
+        if self.owns_descendants {
+            kill_descendants();
         }
         self.terminal.iter().for_each(|terminal| _ = tcsetpgrp(terminal, getpgrp()));
     }

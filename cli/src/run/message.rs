@@ -13,6 +13,8 @@ pub(super) enum Order {
     Deadline(u64),
     /// Start this program, with these variables added to its environment.
     Start(Vec<OsString>, [(String, String); 2]),
+    /// Send this signal to the program and its process group.
+    Signal(i32),
 }
 
 /// From the watchdog.
@@ -20,13 +22,11 @@ pub(super) enum Order {
 pub(super) enum Report {
     /// No signal but SIGKILL ends the watchdog from now on.
     Ready,
-    /// The program has this id, and so has its process group.
-    Started(i32),
     /// The program has been stopped by this signal.
     Stopped(i32),
-    /// The program has ended with this code, and all that it left behind has been killed.
+    /// The program has ended with this code.
     Exited(u8),
-    /// The deadline has passed, and the program has been killed with all that it started.
+    /// The deadline has passed, and the program is killed for that.
     Overdue,
 }
 

@@ -18,7 +18,6 @@ use std::time::{Duration, Instant};
 
 use entente::{Error, Guard, Node};
 use nix::sys::signal::{SigSet, Signal, raise};
-use nix::unistd::Pid;
 
 use self::job::Job;
 pub(crate) use self::launcher::Launcher;
@@ -162,7 +161,6 @@ impl Lock {
             }
             job.hand_over_terminal();
             match events.recv_timeout(LONGEST_SLEEP.min(remaining / 8)) {
-                Ok(Event::Report(Report::Started(program))) => job.on_start(Pid::from_raw(program)),
                 Ok(Event::Report(Report::Stopped(signal))) => job.on_stop(signal),
                 Ok(Event::Report(Report::Exited(0))) if guard.is_valid() => return Ok(()),
                 Ok(Event::Report(Report::Exited(code))) if guard.is_valid() => {
@@ -181,14 +179,12 @@ impl Lock {
     /// Ends the program. If it has a grace period, it is asked to first.
     fn end(&self, mut job: Job, events: &Receiver<Event>) {
         if self.grace.is_zero() {
-            // This is sooner than the watchdog could.
-            return job.pass_on(Signal::SIGKILL);
+            return;
         }
         job.pass_on(Signal::SIGTERM);
         let began = Instant::now();
         loop {
             match events.recv_timeout(self.grace.saturating_sub(began.elapsed())) {
-                Ok(Event::Report(Report::Started(program))) => job.on_start(Pid::from_raw(program)),
                 Ok(Event::Signal(signal)) => job.pass_on(signal),
                 Ok(Event::WatchdogGone) | Err(_) => return,
                 Ok(_) => {}

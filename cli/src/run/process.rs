@@ -33,15 +33,15 @@ pub(super) fn adopt_orphans() -> nix::Result<()> {
     Ok(())
 }
 
-/// Kills every descendant of this process, except `spared` and theirs, and waits until they have ended.
+/// Kills every descendant of this process, and waits until they have ended.
 ///
 /// One pass can miss a process that is being started or adopted. That is a child of this one by the time that its
 /// ancestors have ended, so the passes go on until no child is left that may be killed.
-pub(super) fn kill_descendants(spared: &[Pid]) {
+pub(super) fn kill_descendants() {
     let [mut pause, longest] = PAUSES;
     loop {
         let mut own = children(getpid());
-        own.retain(|child| !spared.contains(child) && kill_tree(*child));
+        own.retain(|child| kill_tree(*child));
         if own.is_empty() {
             return;
         }

@@ -193,18 +193,39 @@ fn a_daemon_that_has_left_its_parent_and_its_session_ends_with_the_program() {
     }
 }
 
-/// A shell that replaces itself with the command leaves its children to it.
+/// A shell that replaces itself with the command leaves its children to it. Here one of those leaves an orphan.
 #[cfg(target_os = "linux")]
 #[test]
-fn a_child_that_the_command_was_started_with_is_left_alone() {
+fn what_the_command_was_started_beside_is_left_alone() {
     let cluster = Cluster::start(1, &["--lease", "4s"]);
-    let starter = "exec 3<&0; cat <&3 & exec $E lock job -- sh -c 'kill -9 $PPID; sleep 20; echo alive'";
+    let starter = "exec 3<&0; (read go <&3; cat <&3 &) &
+        exec $E lock job -- sh -c 'echo $PPID; sleep 20; echo alive'";
     let (input, mut keyboard) = std::io::pipe().unwrap();
     let mut job = Running::start(under("sh", &["-c", starter], &cluster).stdin(input));
+    let watchdog = Pid::from_raw(job.line().parse().unwrap());
+    keyboard.write_all(b"go\nhere\n").unwrap();
+    assert_eq!(job.line(), "here");
+    kill(watchdog, Signal::SIGKILL).unwrap();
     assert_eq!(job.code(), Some(125));
     keyboard.write_all(b"still here").unwrap();
     drop(keyboard);
     assert_eq!(job.rest(), "still here");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_status_is_the_programs_whatever_it_does_with_sessions_and_signals() {
+    let cluster = Cluster::start(1, &["--lease", "4s"]);
+    let code = |script| Ran::of(&mut under("sh", &["-c", script], &cluster)).code;
+    assert_eq!(code("$E lock job -- setsid sh -c 'sleep 0.1; exit 7'"), 7);
+    assert_eq!(code("env --ignore-signal=CHLD $E lock job -- sh -c 'exit 7'"), 7);
+    assert_eq!(code("$E lock job -- sh -c 'kill -STOP $PPID; exit 7'"), 7);
+    assert_eq!(code("$E lock job -- sh -c 'kill -35 $$'"), 128 + 35);
+
+    let mut job = script(&cluster, &[], "exec setsid sh -c 'echo alone; exec sleep 20'");
+    assert_eq!(job.line(), "alone");
+    job.signal(Signal::SIGTERM);
+    assert_eq!(job.code(), Some(143));
 }
 
 #[test]
