@@ -1,4 +1,4 @@
-//! What a node keeps on disk, and the formats that it reads. `docs/views.md` gives the bytes.
+//! What a node keeps on disk, and the formats that it reads. `docs/formats.md` gives the bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -86,7 +86,7 @@ fn the_stored_sample_opens_and_is_what_would_be_written_today() {
     assert_eq!(contents(&store), "committed=3 x=1");
 }
 
-/// The example in `docs/log-format.md`, and then x going from 1 to 2.
+/// The example in `docs/formats.md`, and then x going from 1 to 2.
 const SET: &[u8] = b"\x01\x00\x01\x03t\x00x\x00\x01\x011";
 const RAISE: &[u8] = b"\x01\x00\x01\x03t\x00x\x01\x011\x01\x012";
 

@@ -1,6 +1,6 @@
 //! The write-ahead log: what is written, how it becomes durable, and how it is read back.
 //!
-//! `docs/log-format.md` gives the bytes.
+//! `docs/formats.md` gives the bytes.
 
 mod checkpoint;
 mod durable;
