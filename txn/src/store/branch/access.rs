@@ -11,7 +11,7 @@ use crate::kv::fence::{fence_key, pass_fence};
 use crate::kv::key::{Key, Span};
 use crate::kv::operations::PollOperations;
 use crate::limits::{self, MAX_VALUE};
-use crate::store::engine::overlay;
+use crate::store::engine::{Engine, overlay};
 use crate::{Concurrency, Error, FENCES, KeyRange, Operations, Rows};
 
 /// A scan reads at most this many rows each time that it takes the engine's mutex.
@@ -26,13 +26,15 @@ impl Branch {
         key: &Key,
         claim: bool,
     ) -> Polled<Option<Vec<u8>>> {
-        let value = self.step(cx, |engine, slot, _| {
-            if claim {
-                ready!(engine.write(slot, key))?;
-            }
-            engine.read(slot, key)
-        });
-        value.map_ok(|value| value.map(|value| value.to_vec()))
+        let read = if claim { Engine::read_for_update } else { Engine::read };
+        let value = ready!(self.step(cx, |engine, slot, _| read(engine, slot, key)))?;
+        if claim
+            && self.store.concurrency() == Concurrency::Locking
+            && self.claimed.len() < self.claimed.capacity()
+        {
+            self.claimed.push(key.clone());
+        }
+        Poll::Ready(Ok(value.map(|value| value.to_vec())))
     }
 
     fn poll_read(
@@ -136,7 +138,9 @@ impl PollOperations for Branch {
         limits::check("the value's length", value.map_or(0, <[u8]>::len), MAX_VALUE)?;
         let (key, value) = (Key::new(table, key)?, value.map(Bytes::from));
         self.writes.check_room(&key, &value)?;
-        if self.store.concurrency() != Concurrency::Optimistic {
+        if self.store.concurrency() != Concurrency::Optimistic
+            && (self.waiting || !self.claimed.contains(&key))
+        {
             ready!(self.step(cx, |engine, slot, _| engine.write(slot, &key)))?;
         }
         self.writes.write(key, value);

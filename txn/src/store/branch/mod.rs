@@ -8,9 +8,10 @@ use std::task::{Context, Poll};
 
 use entente_core::FencingToken;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::error::Polled;
-use crate::kv::key::Span;
+use crate::kv::key::{Key, Span};
 use crate::kv::writes::Writes;
 use crate::store::engine::Engine;
 use crate::store::lock::Resource;
@@ -62,6 +63,8 @@ pub struct Branch {
     /// The names and tokens that are yet to be checked. That is left until it commits or prepares, so that a holder
     /// that pauses meanwhile has no lock on their rows.
     fences: Vec<(String, FencingToken)>,
+    /// Under locking, the first few keys that it has read for update. Writing one needs no step of the engine.
+    claimed: SmallVec<[Key; 4]>,
     pub(crate) read_only: bool,
     /// Whether a commit in one phase leaves a receipt: its id is logged, so that its coordinator can ask
     /// later.
@@ -113,6 +116,7 @@ impl Branch {
             state,
             writes: Writes::default(),
             fences: Vec::new(),
+            claimed: SmallVec::new(),
             read_only: false,
             receipt: false,
             waiting: false,

@@ -165,9 +165,25 @@ impl Engine {
 
     pub(crate) fn read(&mut self, slot: Slot, key: &Key) -> Polled<Option<Bytes>> {
         ready!(self.ask(slot, |scheduler, signals| scheduler.read(slot, key, signals)))?;
+        Poll::Ready(Ok(self.value(slot, key)))
+    }
+
+    /// Gets the right to write a key, and reads it.
+    pub(crate) fn read_for_update(&mut self, slot: Slot, key: &Key) -> Polled<Option<Bytes>> {
+        ready!(self.write(slot, key))?;
+        match self.concurrency {
+            // The write lock covers the read.
+            Concurrency::Locking => Poll::Ready(Ok(self.value(slot, key))),
+            _ => self.read(slot, key),
+        }
+    }
+
+    /// What a transaction sees of a key that it may read.
+    #[inline]
+    fn value(&mut self, slot: Slot, key: &Key) -> Option<Bytes> {
         let (latest, position) = self.tables.get(key);
         self.txns[slot].seen = self.txns[slot].seen.max(position);
-        Poll::Ready(Ok(self.scheduler.version(slot, key).unwrap_or_else(|| latest.cloned())))
+        self.scheduler.version(slot, key).unwrap_or_else(|| latest.cloned())
     }
 
     /// Reads the start of `span`, about `rows` rows of it. Returns them, and the key where it stopped.

@@ -63,7 +63,7 @@ impl PreparedBranch {
 
 impl Entry<'_> {
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
-        postcard::to_io(self, out).expect("an entry can be written to memory");
+        *out = postcard::to_extend(self, std::mem::take(out)).expect("an entry can be written to memory");
     }
 
     /// Calls `visit` with each entry of a record and its size. If `visit` returns an error, the record is

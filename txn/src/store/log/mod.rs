@@ -5,6 +5,7 @@
 mod checkpoint;
 mod durable;
 mod entry;
+mod gathering;
 mod print;
 mod recovery;
 mod wal;

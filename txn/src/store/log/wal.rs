@@ -18,11 +18,12 @@ use std::time::Duration;
 
 use entente_core::internal::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use entente_core::internal::sync::{Mutex, MutexGuard, hint};
-use entente_core::runtime::{Failure, Handle};
+use entente_core::runtime::{Failure, Handle, may_block};
 use entente_core::wait::wake;
 use entente_core::{Log, Storage, StorageError, Time};
 
 use super::entry::VERSION;
+use super::gathering::Gathering;
 use super::{Entry, Position};
 use crate::Error;
 use crate::kv::retry::Caller;
@@ -80,6 +81,7 @@ struct Queue {
     task: Option<Waker>,
     /// When the write that is under way began.
     write_began: Option<Time>,
+    gathering: Gathering,
     /// Whether the next group is the last.
     closing: bool,
     /// Why the log takes no more writes.
@@ -206,6 +208,7 @@ impl Wal {
             } else if let Some(error) = &queue.stop {
                 return Poll::Ready(Err(error.clone()));
             } else if caller == Caller::Blocking && queue.disk.is_some() {
+                self.gather(&mut queue);
                 self.write(self.take_group(queue));
                 continue;
             }
@@ -221,6 +224,25 @@ impl Wal {
             return Poll::Pending;
         }
         Poll::Ready(Ok(()))
+    }
+
+    /// Keeps the log from others while the next leader [waits for more committers](Gathering). The log must be free.
+    fn gather(&self, queue: &mut MutexGuard<'_, Queue>) {
+        if !self.syncs
+            || cfg!(entente_loom)
+            || queue.gathering.is_complete(queue.waiters.len())
+            || !may_block()
+        {
+            return;
+        }
+        let disk = queue.disk.take();
+        while queue.stop.is_none() && {
+            let waiters = queue.waiters.len();
+            queue.gathering.goes_on(waiters, self.runtime.now())
+        } {
+            MutexGuard::unlocked(queue, std::thread::yield_now);
+        }
+        queue.disk = disk;
     }
 
     /// Makes the caller the leader. The log must be free.
@@ -250,7 +272,10 @@ impl Wal {
         if written.is_ok() {
             self.durable.store(end, Ordering::Release);
         }
-        queue.write_began = None;
+        if let Some(began) = queue.write_began.take().filter(|_| self.syncs) {
+            let blocked = queue.waiters.values().filter(|(caller, _)| *caller == Caller::Blocking).count();
+            queue.gathering.after_sync(blocked, began..self.runtime.now());
+        }
         self.busy.store(false, Ordering::Relaxed);
         if disk.is_none() || queue.stop.is_some() {
             return self.stop(queue, written.map_or_else(Error::from, |()| Error::Closed));
