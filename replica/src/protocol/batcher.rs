@@ -3,6 +3,10 @@
 //! One batch is under way at a time, and whatever gathers meanwhile goes into the next. So under load
 //! many commits share an entry and a sync, and many reads share a round of heartbeats. Each proxy has a queue
 //! of its own, as has this node, and they take turns. So one that floods delays the others by a batch at most.
+//!
+//! Callers that were answered together tend to come back together. If the first of them went ahead alone, the rest would
+//! wait a whole round trip for it. So the next batch waits until as many requests have come as the last one had, for half
+//! as long as that one took at most.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -12,6 +16,9 @@ use entente_core::{NodeId, Time};
 
 use super::request::RequestId;
 use crate::raft::{CallId, Leadership};
+
+/// The longest that a batch waits for the callers of the last.
+const LONGEST_GATHERING: Duration = Duration::from_millis(1);
 
 /// One request.
 pub(super) struct Item<T> {
@@ -53,17 +60,26 @@ pub(super) struct Batcher<T> {
     least_wait: Duration,
     /// Whether the leader has just declined a batch. Nothing is sent while this is set.
     pub(super) backing_off: bool,
+    /// How many callers of the last batch are yet to come back, and until when the next batch waits for them.
+    expected: (usize, Time),
 }
 
 impl<T> Batcher<T> {
     pub(super) fn new(least_wait: Duration) -> Self {
-        let (queues, last_turn, sent, backing_off) = Default::default();
-        Self { queues, last_turn, sent, resend_after: least_wait, least_wait, backing_off }
+        let (queues, last_turn, sent, backing_off, expected) = Default::default();
+        Self { queues, last_turn, sent, resend_after: least_wait, least_wait, backing_off, expected }
     }
 
     pub(super) fn push(&mut self, id: Option<RequestId>, deadline: Time, payload: T, size: usize) {
         let item = Item { id, deadline, payload, size, in_doubt: false };
         self.queues.entry(item.source()).or_default().push_back(item);
+        self.expected.0 = self.expected.0.saturating_sub(1);
+    }
+
+    /// Until when the next batch waits for more requests, if it does.
+    pub(super) fn gathers_until(&self, now: Time) -> Option<Time> {
+        let (callers, until) = self.expected;
+        (callers > 0 && now < until && !self.queues.is_empty()).then_some(until)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -79,7 +95,11 @@ impl<T> Batcher<T> {
         new_id: impl FnOnce() -> CallId,
     ) -> Option<(CallId, &[Item<T>])> {
         self.resend_if(|to| to != leader);
-        if self.sent.is_some() || self.backing_off || self.queues.is_empty() {
+        if self.sent.is_some()
+            || self.backing_off
+            || self.queues.is_empty()
+            || self.gathers_until(now).is_some()
+        {
             return None;
         }
         let mut items = Vec::new();
@@ -113,7 +133,10 @@ impl<T> Batcher<T> {
         served_at: Option<Time>,
     ) -> Option<Vec<Item<T>>> {
         let sent = self.sent.take_if(|sent| sent.id == id && sent.to.node == from)?;
-        served_at.into_iter().for_each(|now| self.wait_for_twice(now - sent.at));
+        if let Some(now) = served_at {
+            self.wait_for_twice(now - sent.at);
+            self.expected = (sent.items.len(), now + LONGEST_GATHERING.min((now - sent.at) / 2));
+        }
         Some(sent.items)
     }
 

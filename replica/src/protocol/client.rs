@@ -101,6 +101,11 @@ impl Client {
         if let Some((id, _)) = self.reads.next_batch(leader, now, room, new_id) {
             cx.send(leader.node, Message::ReadIndex(id));
         }
+        if let Some(until) =
+            [self.writes.gathers_until(now), self.reads.gathers_until(now)].into_iter().flatten().min()
+        {
+            cx.set_timer(Timer::Batch, until - now);
+        }
     }
 
     pub(super) fn on_reply(

@@ -32,6 +32,8 @@ pub(crate) enum Timer {
     Durable,
     /// It fires once a heartbeat, to check deadlines, the disk and the members.
     Tick,
+    /// The next batch stops waiting for more requests.
+    Batch,
     /// A leader that declined is asked again.
     Retry,
     /// The next slice of the watches is looked at, and the next slice of the answers to proxies is sent.

@@ -197,8 +197,8 @@ impl Running {
             Timer::Durable => self.consensus.log().journal.on_durable(cx.now()),
             Timer::Tick => self.tick(cx),
             Timer::Retry => self.client.end_backoff(),
-            // The end of each step looks at the watches.
-            Timer::Watches => {}
+            // The end of each step looks at the watches and the batches.
+            Timer::Watches | Timer::Batch => {}
         }
     }
 
