@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 
 use crate::NodeId;
 
@@ -55,6 +56,13 @@ pub trait Transport: Send + Sync + 'static {
     /// Learns where a node is now, or with `None` that there is no more need to look for it.
     fn set_address(&self, _node: NodeId, _address: Option<&str>) {}
 
+    /// Lets a thread that waits for an answer read it from the network itself, which saves waking that thread.
+    ///
+    /// A transport that can, and that no other caller is reading, keeps its own threads from reading meanwhile. It
+    /// calls `poll` first, and again after each delivery and whenever the waker that it passes is woken. It returns
+    /// once that is ready, or after some milliseconds. By default it returns at once, and the caller sleeps.
+    fn read_until(&self, _poll: &mut dyn FnMut(&Waker) -> Poll<()>) {}
+
     /// Makes a brief effort to send what is queued, then frees its ports and threads and drops the
     /// inbox. It may be called from within a delivery.
     fn stop(&self) {}
@@ -95,6 +103,10 @@ impl<T: Transport + ?Sized> Transport for Arc<T> {
 
     fn set_address(&self, node: NodeId, address: Option<&str>) {
         (**self).set_address(node, address);
+    }
+
+    fn read_until(&self, poll: &mut dyn FnMut(&Waker) -> Poll<()>) {
+        (**self).read_until(poll);
     }
 
     fn stop(&self) {

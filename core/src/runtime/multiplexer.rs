@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
 
 use parking_lot::{Mutex, RwLock};
+use smallvec::SmallVec;
 
 use crate::{Inbox, Incarnation, Member, NodeId, Receiver, Transport, TransportError};
 
@@ -163,18 +165,21 @@ pub struct Channel {
 
 impl Channel {
     /// The packet with its header, if it may be sent.
-    fn wrap(&self, to: NodeId, packet: &[u8]) -> Option<Vec<u8>> {
+    fn wrap(&self, to: NodeId, packet: &[u8]) -> Option<SmallVec<[u8; 256]>> {
+        let mut wrapped = SmallVec::from_slice(&[self.number]);
         match self.number {
-            _ if self.all.is_muted() => None,
-            0 => Some([&[0], packet].concat()),
+            _ if self.all.is_muted() => return None,
+            0 => {}
             number => {
                 let Some(Admission { ours, .. }) = self.all.routes.admission(to) else {
                     self.all.routes.waiting.get(usize::from(number))?.store(true, Ordering::SeqCst);
                     return None;
                 };
-                Some([&[number], &ours.0.to_le_bytes()[..], packet].concat())
+                wrapped.extend_from_slice(&ours.0.to_le_bytes());
             }
         }
+        wrapped.extend_from_slice(packet);
+        Some(wrapped)
     }
 }
 
@@ -218,6 +223,10 @@ impl Transport for Channel {
 
     fn set_address(&self, node: NodeId, address: Option<&str>) {
         self.all.transport.set_address(node, address);
+    }
+
+    fn read_until(&self, poll: &mut dyn FnMut(&Waker) -> Poll<()>) {
+        self.all.transport.read_until(poll);
     }
 }
 

@@ -36,7 +36,7 @@ pub(super) struct Connector {
     /// A client has none.
     listener: Option<Listener>,
     /// The registry of the reader's `Poll`, to which finished connections move.
-    registry: Registry,
+    registry: Arc<Registry>,
     dialler: Dialler,
     handshakes: BTreeMap<Token, Handshake>,
     last_token: usize,
@@ -51,7 +51,7 @@ impl Connector {
         poll: Poll,
         listener: Option<Listener>,
         seeds: Vec<Address>,
-        registry: Registry,
+        registry: Arc<Registry>,
     ) -> Self {
         let (dialler, handshakes) = (Dialler::new(shared.clone(), seeds), BTreeMap::new());
         Self {

@@ -2,13 +2,14 @@
 //!
 //! Waking a thread costs more than TCP does, so no packet passes from one thread to another.
 //! The thread that sends a packet writes it to the socket itself (`outbox.rs`). One thread reads all the
-//! sockets and delivers what it read to the node (`reader.rs`). A second thread makes connections
-//! (`connector.rs`), and sleeps while every peer is connected.
+//! sockets and delivers what it read to the node (`reader.rs`), unless a caller that waits does so in its place
+//! (`reading.rs`). A second thread makes connections (`connector.rs`), and sleeps while every peer is connected.
 
 mod address;
 mod checksum;
 mod connector;
 mod dialler;
+mod gate;
 mod handshake;
 mod hello;
 mod inbound;
@@ -16,6 +17,7 @@ mod listener;
 mod outbox;
 mod peers;
 mod reader;
+mod reading;
 mod seeds;
 mod shared;
 mod spin;
@@ -30,7 +32,8 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::{self, Waker};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -39,6 +42,7 @@ use entente_core::{Inbox, NodeId, Transport, TransportError};
 use mio::{Events, Poll, Token};
 use parking_lot::Mutex;
 
+use self::reading::{Reading, is_reading_caller};
 use self::shared::{Notice, Shared, TICKS_PER_TIMEOUT};
 use self::stream::Security;
 use crate::frames::MAX_PACKET;
@@ -70,8 +74,15 @@ pub struct Tcp {
     timeout: Duration,
     spin: Duration,
     max_clients: usize,
-    running: OnceLock<(Arc<Shared>, Option<SocketAddr>)>,
+    running: OnceLock<Running>,
     threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+struct Running {
+    shared: Arc<Shared>,
+    address: Option<SocketAddr>,
+    /// It is gone, with its descriptors, once the transport's thread has ended.
+    reading: Weak<Reading>,
 }
 
 #[derive(Debug)]
@@ -166,7 +177,7 @@ impl Tcp {
         self
     }
 
-    /// How long the reading thread may poll for the next packet before it sleeps. The default is
+    /// How long the thread that reads may poll for the next packet before it sleeps. The default is
     /// 100 µs, the most is 10 ms, and zero turns polling off. It polls only during a rapid exchange,
     /// with more than one core, and for as long as that proves to save time.
     pub fn spin(mut self, limit: Duration) -> Self {
@@ -185,11 +196,11 @@ impl Tcp {
 
     /// The address that it listens at, once it has started. A client has none.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.running.get().and_then(|(_, address)| *address)
+        self.running.get().and_then(|running| running.address)
     }
 
     fn shared(&self) -> Option<&Shared> {
-        self.running.get().map(|(shared, _)| &**shared).filter(|shared| !shared.is_stopping())
+        self.running.get().map(|running| &*running.shared).filter(|shared| !shared.is_stopping())
     }
 
     fn enqueue(&self, to: NodeId, packet: &[u8], urgent: bool) {
@@ -226,7 +237,7 @@ impl Transport for Tcp {
 
     fn peers(&self) -> Vec<NodeId> {
         match self.running.get() {
-            Some((shared, _)) => shared.peers.addresses().into_keys().collect(),
+            Some(running) => running.shared.peers.addresses().into_keys().collect(),
             None => Vec::from_iter(self.peers.iter().map(|(id, _)| *id).collect::<BTreeSet<_>>()),
         }
     }
@@ -237,7 +248,7 @@ impl Transport for Tcp {
     }
 
     fn address_of(&self, node: NodeId) -> Option<String> {
-        Some(self.running.get()?.0.peers.address_of(node)?.to_string())
+        Some(self.running.get()?.shared.peers.address_of(node)?.to_string())
     }
 
     fn check_address(&self, address: &str) -> Result<(), TransportError> {
@@ -260,11 +271,18 @@ impl Transport for Tcp {
         shared.wake_connector();
     }
 
+    fn read_until(&self, poll: &mut dyn FnMut(&Waker) -> task::Poll<()>) {
+        if let Some(reading) = self.running.get().and_then(|running| running.reading.upgrade()) {
+            reading.read_until(poll);
+        }
+    }
+
     fn stop(&self) {
-        let Some((shared, _)) = self.running.get() else { return };
+        let Some(Running { shared, .. }) = self.running.get() else { return };
         shared.stop();
-        let threads = std::mem::take(&mut *self.threads.lock());
-        // A thread can't join itself, as it would if a delivery stops the transport.
+        let mut threads = std::mem::take(&mut *self.threads.lock());
+        // If a delivery stops the transport, the reading thread is this one, or waits for this one.
+        threads.truncate(if is_reading_caller() { 1 } else { 2 });
         let others = threads.into_iter().filter(|thread| thread.thread().id() != thread::current().id());
         if others.map(JoinHandle::join).count() == 2 {
             // The connector may have finished a handshake after the reader had ended.

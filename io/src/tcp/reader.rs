@@ -1,4 +1,5 @@
-//! The thread that reads every connection, delivers the packets, and finishes writes that didn't fit.
+//! Reading every connection, delivering the packets, and finishing writes that didn't fit. `reading.rs` says which
+//! thread does it, and when.
 //!
 //! In each turn it reads once from every member that has something, and then from clients for a short while.
 //! Clients share that time by start-time fair queueing: each is charged what its packets took to handle, and the
@@ -14,13 +15,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use entente_core::{Inbox, NodeId};
-use mio::{Events, Poll, Token};
+use mio::{Events, Token};
 
 use super::inbound::Inbound;
-use super::spin::Spinner;
+use super::reading::Poller;
 use super::{Notice, Shared, TICKS_PER_TIMEOUT, WAKER};
 use crate::frames::MAX_PACKET;
-use crate::panics::restart_on_panic;
 
 /// How long a transport that is stopping goes on sending what is queued.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
@@ -38,10 +38,12 @@ const MAX_CHARGE: Duration = Duration::from_millis(20);
 
 pub(super) struct Reader {
     shared: Arc<Shared>,
-    inbox: Inbox,
-    poll: Poll,
-    events: Events,
-    spinner: Spinner,
+    /// It is gone once the transport has stopped.
+    inbox: Option<Inbox>,
+    /// Whether there may be notices.
+    has_notices: bool,
+    /// Packets that follow each other within this time are a rapid exchange.
+    rapid_gap: Duration,
     connections: BTreeMap<Token, Inbound>,
     /// The connections to members, and those to clients, by their peers.
     by_peer: [BTreeSet<(NodeId, Token)>; 2],
@@ -78,59 +80,48 @@ impl Ready {
 }
 
 impl Reader {
-    pub(super) fn new(shared: Arc<Shared>, inbox: Inbox, poll: Poll, spin: Duration) -> Self {
-        let (events, buffer) = (Events::with_capacity(1024), vec![0; 4 * MAX_PACKET].into());
-        let (connections, by_peer, ready) = Default::default();
-        let (spinner, swept) = (Spinner::new(spin), Unbounded);
-        Self { shared, inbox, poll, events, spinner, connections, by_peer, ready, buffer, ticks: 0, swept }
+    pub(super) fn new(shared: Arc<Shared>, inbox: Inbox, rapid_gap: Duration) -> Self {
+        Self {
+            shared,
+            inbox: Some(inbox),
+            has_notices: false,
+            rapid_gap,
+            connections: BTreeMap::new(),
+            by_peer: Default::default(),
+            ready: Ready::default(),
+            buffer: vec![0; 4 * MAX_PACKET].into(),
+            ticks: 0,
+            swept: Unbounded,
+        }
     }
 
-    pub(super) fn run(mut self) {
-        restart_on_panic(|| self.serve());
-        self.drain();
-    }
-
-    fn serve(&mut self) {
-        // After a panic, events may have been lost, so act as if they had all come.
+    /// Acts as if every event had come, since a panic may have lost some.
+    pub(super) fn recover(&mut self) {
         self.ready = Ready { floor: self.ready.floor, ..Ready::default() };
         for (&token, inbound) in &mut self.connections {
             (inbound.ending, inbound.ready) = (true, false);
             inbound.outbox.resume();
             self.ready.add(token, inbound);
         }
-        self.handle_notices();
+        self.has_notices = true;
+    }
 
-        let mut next_tick = Instant::now();
-        while !self.shared.is_stopping() {
-            let now = Instant::now();
-            if now >= next_tick {
-                self.tick(now);
-                next_tick = now + self.shared.tick();
-            }
-            if !self.turn(now, next_tick) {
-                break;
-            }
+    /// Whether events have come that [`read`](Self::read) is yet to deal with.
+    pub(super) fn has_work(&self) -> bool {
+        self.has_notices || !(self.ready.members.is_empty() && self.ready.clients.is_empty())
+    }
+
+    /// Has the next turn read from every member, whether or not an event has come.
+    pub(super) fn look_at_members(&mut self) {
+        for (_, token) in &self.by_peer[0] {
+            self.connections.get_mut(token).into_iter().for_each(|inbound| self.ready.add(*token, inbound));
         }
     }
 
-    /// Waits for events, until `deadline` at most, and handles them. Returns false if polling has failed.
-    fn turn(&mut self, now: Instant, deadline: Instant) -> bool {
-        let Self { poll, events, spinner, ready, .. } = self;
-        let mut wait = |timeout| super::wait(poll, events, Some(timeout)).then(|| !events.is_empty());
-        let idle = ready.members.is_empty() && ready.clients.is_empty();
-        let working = if idle {
-            spinner.spin(now, || wait(Duration::ZERO) == Some(true)) || wait(deadline - now).is_some()
-        } else {
-            wait(Duration::ZERO).is_some()
-        };
-        let woke = Instant::now();
-        if idle {
-            spinner.waited(woke - now);
-        }
-
-        let mut woken = false;
-        for event in &self.events {
-            woken |= event.token() == WAKER;
+    /// Takes note of events.
+    pub(super) fn note(&mut self, events: &Events) {
+        for event in events {
+            self.has_notices |= event.token() == WAKER;
             let Some(inbound) = self.connections.get_mut(&event.token()) else { continue };
             inbound.outbox.resume();
             inbound.ending |= event.is_read_closed() || event.is_error();
@@ -138,16 +129,17 @@ impl Reader {
                 self.ready.add(event.token(), inbound);
             }
         }
-        if woken {
+    }
+
+    /// Takes one turn, which begins `now`, and says whether what it read is part of a rapid exchange.
+    ///
+    /// The heartbeats of thousands of clients follow each other closely, as do the three answers to one client's.
+    /// Polling for those would only burn a core, so they don't count.
+    pub(super) fn read(&mut self, now: Instant) -> bool {
+        if mem::take(&mut self.has_notices) {
             self.handle_notices();
         }
-        // The heartbeats of thousands of clients follow each other closely, as do the three answers to one
-        // client's. Polling for those would only burn a core.
-        let is_rapid = self.read_members(woke) | self.read_clients(woke);
-        if !is_rapid {
-            self.spinner.rest();
-        }
-        working
+        self.read_members(now) | self.read_clients(now)
     }
 
     /// Reads once from each member that has something, and says whether that may be a rapid exchange.
@@ -158,7 +150,7 @@ impl Reader {
             let more = self.read_once(token);
             let Some(inbound) = self.connections.get_mut(&token) else { continue };
             let last = inbound.served.1.replace(now);
-            rapid |= !self.shared.is_client() || last.is_some_and(|last| self.spinner.is_short(now - last));
+            rapid |= !self.shared.is_client() || last.is_some_and(|last| now - last < self.rapid_gap);
             if more {
                 self.ready.add(token, inbound);
             }
@@ -181,7 +173,7 @@ impl Reader {
             let more = self.read_once(token);
             let began = mem::replace(&mut now, Instant::now());
             let Some(inbound) = self.connections.get_mut(&token) else { continue };
-            rapid |= inbound.served.1.is_some_and(|last| self.spinner.is_short(began - last));
+            rapid |= inbound.served.1.is_some_and(|last| began - last < self.rapid_gap);
             inbound.served = (charged + MAX_CHARGE.min(now - began), Some(now));
             if more {
                 self.ready.add(token, inbound);
@@ -190,15 +182,18 @@ impl Reader {
         rapid
     }
 
+    fn inbox(&self) -> Option<&Inbox> {
+        self.inbox.as_ref().filter(|_| !self.shared.is_stopping())
+    }
+
     fn handle_notices(&mut self) {
         // A notice that is added meanwhile comes with a wake-up of its own, so the sockets get a turn first.
         for _ in 0..self.shared.notices.len() {
             let Some(notice) = self.shared.notices.pop() else { return };
             match notice {
-                Notice::Refused(peer, reason) if !self.shared.is_stopping() => {
-                    self.inbox.refused(peer, &reason)
+                Notice::Refused(peer, reason) => {
+                    self.inbox().into_iter().for_each(|it| it.refused(peer, &reason))
                 }
-                Notice::Refused(..) => {}
                 Notice::Connected(token, connection, outbox) => {
                     let peer = connection.peer;
                     outbox.resume();
@@ -207,8 +202,8 @@ impl Reader {
                     self.ready.add(token, &mut inbound);
                     self.connections.insert(token, inbound);
                     self.by_peer[usize::from(peer.is_client())].insert((peer, token));
-                    if self.shared.is_client() && !self.shared.is_stopping() {
-                        self.inbox.connected(peer);
+                    if let Some(inbox) = self.inbox().filter(|_| self.shared.is_client()) {
+                        inbox.connected(peer);
                     }
                 }
             }
@@ -229,7 +224,7 @@ impl Reader {
     /// Reads once from a connection, and returns whether it may have more.
     fn read_once(&mut self, token: Token) -> bool {
         let Some(inbound) = self.connections.get_mut(&token) else { return false };
-        let inbox = (!self.shared.is_stopping()).then_some(&self.inbox);
+        let inbox = self.inbox.as_ref().filter(|_| !self.shared.is_stopping());
         inbound.ready = false;
         match inbound.read(&mut self.buffer, inbox, self.ticks) {
             Ok(more) => return more,
@@ -245,7 +240,7 @@ impl Reader {
     }
 
     /// Looks at each member's connection, and at the next few of the clients'.
-    fn tick(&mut self, now: Instant) {
+    pub(super) fn tick(&mut self, now: Instant) {
         self.ticks += 1;
         for (_, token) in Vec::from_iter(self.by_peer[0].iter().copied()) {
             // After this node's certificate is replaced, the connection stays in use until the connector has
@@ -296,7 +291,7 @@ impl Reader {
     /// Sends what is still queued, before the thread ends. Closing a socket that has unread bytes resets
     /// it, and loses what it has yet to send. So each is half closed once its queue is empty, and read
     /// until the peer closes too.
-    fn drain(&mut self) {
+    pub(super) fn drain(&mut self, poller: &mut Poller) {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         self.handle_notices();
         let mut sending = Vec::from_iter(self.connections.keys().copied());
@@ -310,17 +305,18 @@ impl Reader {
                 blocked
             });
             let now = Instant::now();
-            if self.connections.is_empty() || now >= deadline || !self.turn(now, deadline) {
+            if self.connections.is_empty() || now >= deadline {
                 return;
             }
+            poller.poll(if self.has_work() { Duration::ZERO } else { deadline - now });
+            self.note(&poller.events);
+            self.read(Instant::now());
         }
     }
-}
 
-/// However the thread ends, the connections are closed, so that peers see at once that this node is down.
-impl Drop for Reader {
-    fn drop(&mut self) {
-        self.shared.stop();
+    /// Closes the connections, so that peers see at once that this node is down, and frees what only reading needs.
+    pub(super) fn close_all(&mut self) {
         self.shared.close_all();
+        (self.connections, self.by_peer, self.ready, self.buffer, self.inbox) = Default::default();
     }
 }

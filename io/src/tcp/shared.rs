@@ -69,7 +69,7 @@ impl Shared {
     pub(super) fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
         self.wake_connector();
-        let _ = self.reader.wake();
+        self.wake_reader();
     }
 
     pub(super) fn close_all(&self) {
@@ -86,9 +86,14 @@ impl Shared {
         let _ = self.connector.wake();
     }
 
+    /// Wakes whichever thread waits for the sockets.
+    pub(super) fn wake_reader(&self) {
+        let _ = self.reader.wake();
+    }
+
     pub(super) fn tell_reader(&self, notice: Notice) {
         self.notices.push(notice);
-        let _ = self.reader.wake();
+        self.wake_reader();
     }
 
     pub(super) fn discard_queued(&self, peer: NodeId) {

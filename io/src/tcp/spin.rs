@@ -22,6 +22,11 @@ const MAX_CREDIT: i64 = 1_000_000;
 /// Credit grows by one part in this many of the time that passes.
 const REFILL_DIVISOR: u32 = 200;
 
+/// Packets that come closer together than this are a rapid exchange, for a spinner with this limit.
+pub(super) fn rapid_gap(limit: Duration) -> Duration {
+    2 * limit
+}
+
 pub(super) struct Spinner {
     limit: Duration,
     credit: i64,
@@ -55,12 +60,7 @@ impl Spinner {
 
     /// Records how long the last wait took, polling and sleeping together.
     pub(super) fn waited(&mut self, span: Duration) {
-        self.rapid = self.is_short(span);
-    }
-
-    /// Whether packets that come this far apart are a rapid exchange.
-    pub(super) fn is_short(&self, gap: Duration) -> bool {
-        gap < 2 * self.limit
+        self.rapid = span < rapid_gap(self.limit);
     }
 
     /// Skips the polling before the next wait.

@@ -12,11 +12,14 @@ use mio::{Poll, Waker};
 
 use super::address::{self, Address};
 use super::connector::Connector;
+use super::gate::Gate;
 use super::hello::{self, Identity};
 use super::listener::Listener;
 use super::peers::Peers;
 use super::reader::Reader;
-use super::{Listen, Shared, Tcp, WAKER};
+use super::reading::Reading;
+use super::spin::rapid_gap;
+use super::{Listen, Running, Shared, Tcp, WAKER};
 
 impl Tcp {
     pub(super) fn launch(&self, inbox: Inbox) -> Result<(), TransportError> {
@@ -121,14 +124,17 @@ impl Tcp {
         let identity = Identity { id: inbox.id(), incarnation, cluster: inbox.cluster().to_owned() };
         let shared = Arc::new(Shared::new(identity, peers, self.security.clone(), self.timeout, wakers));
 
-        let connector =
-            Connector::new(shared.clone(), connector, listener, seeds, reader.registry().try_clone()?);
-        let reader = Reader::new(shared.clone(), inbox, reader, self.spin);
+        let sockets = Arc::new(reader.registry().try_clone()?);
+        let gate = Gate::new(sockets.clone())?;
+        let connector = Connector::new(shared.clone(), connector, listener, seeds, sockets);
+        let (poll, reader) = (reader, Reader::new(shared.clone(), inbox, rapid_gap(self.spin)));
+        let reading = Arc::new(Reading::new(shared.clone(), poll, reader, gate, self.spin));
         // The first delivery may call `send` or `stop` before this returns, so both must work by then.
         let mut threads = self.threads.lock();
-        self.running.set((shared, address)).map_err(|_| io::Error::other("it was started before"))?;
+        let running = Running { shared, address, reading: Arc::downgrade(&reading) };
+        self.running.set(running).map_err(|_| io::Error::other("it was started before"))?;
         threads.push(thread::Builder::new().name("entente-connect".into()).spawn(|| connector.run())?);
-        threads.push(thread::Builder::new().name("entente-tcp".into()).spawn(|| reader.run())?);
+        threads.push(thread::Builder::new().name("entente-tcp".into()).spawn(move || reading.run())?);
         Ok(())
     }
 }

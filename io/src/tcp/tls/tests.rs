@@ -132,7 +132,7 @@ fn a_connection_outlasts_a_new_certificate_that_is_ahead_of_the_peers_clock() {
         exchange(&nodes, "after the refusal");
 
         peer.host.seconds.store(START + 5, SeqCst);
-        let (shared, _) = node.tcp.running.get().unwrap();
+        let shared = &node.tcp.running.get().unwrap().shared;
         eventually("the new certificate is in use", || !shared.peers.needs_connection(peer.id));
         exchange(&nodes, "on the new connection");
     }
@@ -153,7 +153,7 @@ fn a_new_authority_shuts_out_a_connected_peer_whatever_the_wall_clock_did() {
     let [one, two] = pair(&authority(), START + YEAR);
     one.host.seconds.store(START + 2 * YEAR, SeqCst);
     one.tls.replace(&load(&authority(), one.id, &one.host, [START, START + 3 * YEAR])).unwrap();
-    let (shared, _) = one.tcp.running.get().unwrap();
+    let shared = &one.tcp.running.get().unwrap().shared;
     eventually("it is disconnected", || shared.peers.outbox(two.id).is_none());
     // Its own side is closed with a reason, whether or not the peer closes too.
     eventually("it is refused", || {
@@ -175,7 +175,7 @@ fn a_panic_during_a_dial_does_not_end_the_thread_that_makes_connections() {
     two.host.panics.store(true, SeqCst);
     // A new certificate makes the node dial again.
     two.tls.replace(&load(&authority, two.id, &two.host, [START, START + YEAR])).unwrap();
-    let (shared, _) = two.tcp.running.get().unwrap();
+    let shared = &two.tcp.running.get().unwrap().shared;
     eventually("a later dial succeeds", || !shared.peers.needs_connection(one.id));
     assert!(!two.host.panics.load(SeqCst), "nothing panicked");
 }
