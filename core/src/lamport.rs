@@ -49,12 +49,14 @@ impl LamportClock {
     /// Stamps a local event, later than all that this clock has stamped or observed.
     ///
     /// The time stops at `u64::MAX`, which no run reaches by counting.
+    #[inline]
     pub fn tick(&mut self) -> Timestamp {
         self.0.time = self.0.time.saturating_add(1);
         self.0
     }
 
     /// Takes note of the time on a message.
+    #[inline]
     pub fn observe(&mut self, time: u64) {
         self.0.time = self.0.time.max(time);
     }

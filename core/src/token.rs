@@ -60,6 +60,7 @@ impl From<FencingToken> for u64 {
 impl TryFrom<u64> for FencingToken {
     type Error = InvalidToken;
 
+    #[inline]
     fn try_from(number: u64) -> Result<Self, Self::Error> {
         Self::new(number >> Self::TIME_BITS, number & Self::MAX_TIME).ok_or(InvalidToken(number))
     }

@@ -47,8 +47,9 @@ impl View {
     }
 
     /// The incarnation in which node `id` is a member, if it is one.
+    #[inline]
     pub fn member(&self, id: NodeId) -> Option<Member> {
-        self.members.binary_search_by_key(&id, |member| member.id).ok().map(|at| self.members[at])
+        self.members.iter().copied().find(|member| member.id == id)
     }
 
     /// Whether a view that was decoded is one that [`new`](Self::new) could make, with its leader

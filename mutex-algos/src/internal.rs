@@ -4,9 +4,29 @@ use std::ops::Bound;
 
 use entente_core::NodeId;
 
-use crate::Name;
 use crate::algorithms::centralized::{Centralized, Waiting};
-use crate::locks::Config;
+pub use crate::locks::cache::Caching;
+pub use crate::locks::loans::{Lender, Loans, Slots};
+use crate::locks::{Config, Ticket};
+use crate::{Algorithm, Locks, Name};
+
+/// What releasing a ticket's hold would do with its name.
+#[inline]
+pub fn caching<A: Algorithm>(locks: &Locks<A>, name: &Name, ticket: Ticket) -> Caching {
+    locks.caching(name, ticket)
+}
+
+/// Whether a node holds and wants half as much as a client may. Lent holds count too, so they are then recalled.
+#[inline]
+pub fn is_nearly_full<A: Algorithm>(locks: &Locks<A>) -> bool {
+    locks.is_nearly_full()
+}
+
+/// A number that spreads names evenly.
+#[inline]
+pub fn hash_of(name: &Name) -> u64 {
+    name.spread()
+}
 
 /// At the coordinator, returns the request that is next in turn for `name`, if it is another node's and
 /// `node` waits behind it. The deadlock detector of `entente` follows this edge.

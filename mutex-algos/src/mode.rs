@@ -36,6 +36,7 @@ impl Mode {
     }
 
     /// Whether it is [`EXCLUSIVE`](Self::EXCLUSIVE).
+    #[inline]
     pub fn is_exclusive(self) -> bool {
         self == Self::EXCLUSIVE
     }
@@ -85,14 +86,17 @@ impl Load {
         modes.into_iter().fold(Self::NONE, |load, mode| load.with(mode, 1))
     }
 
+    #[inline]
     pub(crate) fn with(self, mode: Mode, times: u32) -> Self {
         self.plus(Self { units: u64::from(mode.units) * u64::from(times), limit: mode.limit })
     }
 
+    #[inline]
     pub(crate) fn plus(self, other: Self) -> Self {
         Self { units: self.units.saturating_add(other.units), limit: self.limit.min(other.limit) }
     }
 
+    #[inline]
     pub(crate) fn fits(self) -> bool {
         self.units <= self.limit.into()
     }

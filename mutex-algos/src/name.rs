@@ -1,11 +1,11 @@
 //! The names of locks.
 
-use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The name of a lock: any text of 1 to [`MAX_LEN`](Self::MAX_LEN) bytes, compared exactly.
@@ -32,13 +32,32 @@ enum Text {
 impl Text {
     #[inline]
     fn new(space: u8, text: &str) -> Self {
+        if text.len() <= INLINE {
+            Self::inline(space, text.as_bytes())
+        } else {
+            Self::Shared { space, text: text.into() }
+        }
+    }
+
+    #[inline]
+    fn inline(space: u8, text: &[u8]) -> Self {
         let mut bytes = [0; INLINE];
-        let Some(start) = bytes.get_mut(..text.len()) else {
-            return Self::Shared { space, text: text.into() };
-        };
-        start.copy_from_slice(text.as_bytes());
+        bytes[..text.len()].copy_from_slice(text);
         Self::Inline { space, bytes, len: text.len() as u8 }
     }
+
+    /// For names with equal hashes. Their texts are nearly always equal too, which is the quicker thing to check.
+    #[inline(never)]
+    fn compare(&self, other: &Self) -> Ordering {
+        if self == other { Ordering::Equal } else { self.cmp(other) }
+    }
+}
+
+/// FNV-1a. Nodes choose a name's home by it, so it is part of the wire format.
+#[inline]
+fn hash(text: &[u8]) -> u64 {
+    text.iter()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 /// Why a text can't be a [`Name`].
@@ -72,7 +91,7 @@ impl Name {
 
     /// A name in one of 256 namespaces. The same text in two spaces makes two different names. The upper half of
     /// the spaces is for [topics](Self::in_topic).
-    #[inline]
+    #[inline(always)]
     pub fn in_space(space: u8, text: &str) -> Result<Self, NameError> {
         // A key is left out of the hash, so that the names of one topic sort together.
         let hashed = match space < Self::FIRST_TOPIC_SPACE {
@@ -84,14 +103,7 @@ impl Name {
         match hashed.len() {
             0 => Err(NameError::Empty),
             length if length > Self::MAX_LEN => Err(NameError::TooLong(length)),
-            // FNV-1a. Nodes choose a name's home by it, so it is part of the wire format.
-            _ => {
-                let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-                Ok(Self {
-                    hash: hashed.bytes().fold(0xcbf2_9ce4_8422_2325, mix),
-                    text: Text::new(space, text),
-                })
-            }
+            _ => Ok(Self { hash: hash(hashed.as_bytes()), text: Text::new(space, text) }),
         }
     }
 
@@ -107,6 +119,7 @@ impl Name {
     }
 
     /// Whether it is a key of a topic, or a whole one.
+    #[inline]
     pub fn is_in_topic(&self) -> bool {
         self.space() >= Self::FIRST_TOPIC_SPACE
     }
@@ -150,19 +163,26 @@ impl Name {
     /// The number of bytes in its text.
     #[inline]
     pub(crate) fn len(&self) -> usize {
+        self.as_bytes().len()
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> &[u8] {
         match &self.text {
-            Text::Inline { len, .. } => usize::from(*len),
-            Text::Shared { text, .. } => text.len(),
+            Text::Inline { bytes, len, .. } => &bytes[..usize::from(*len)],
+            Text::Shared { text, .. } => text.as_bytes(),
         }
     }
 
     /// The namespace that it was made in: see [`in_space`](Self::in_space).
+    #[inline]
     pub fn space(&self) -> u8 {
         let (Text::Inline { space, .. } | Text::Shared { space, .. }) = self.text;
         space
     }
 
     /// A number that spreads names evenly, and is the same on every node and in every release.
+    #[inline]
     pub(crate) fn spread(&self) -> u64 {
         self.hash ^ (self.hash >> 32)
     }
@@ -171,9 +191,7 @@ impl Name {
 impl Ord for Name {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        // Equal hashes nearly always mean equal texts, which is the quicker thing to check.
-        let texts = || if self.text == other.text { Ordering::Equal } else { self.text.cmp(&other.text) };
-        self.hash.cmp(&other.hash).then_with(texts)
+        if self.hash == other.hash { self.text.compare(&other.text) } else { self.hash.cmp(&other.hash) }
     }
 }
 
@@ -185,17 +203,27 @@ impl PartialOrd for Name {
 
 impl Serialize for Name {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.space(), self.as_str()).serialize(serializer)
+        /// Saves checking that the text is UTF-8. In postcard, bytes and a string are alike.
+        struct Bytes<'a>(&'a [u8]);
+
+        impl Serialize for Bytes<'_> {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_bytes(self.0)
+            }
+        }
+
+        (self.space(), Bytes(self.as_bytes())).serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Name {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
-
-        let (space, Borrowed(text)) = Deserialize::deserialize(deserializer)?;
-        Self::in_space(space, &text).map_err(serde::de::Error::custom)
+        let (space, bytes): (u8, &[u8]) = Deserialize::deserialize(deserializer)?;
+        // Most names are short and ASCII, which is quicker to check than UTF-8.
+        if (1..=INLINE).contains(&bytes.len()) && space < Self::FIRST_TOPIC_SPACE && bytes.is_ascii() {
+            return Ok(Self { hash: hash(bytes), text: Text::inline(space, bytes) });
+        }
+        Self::in_space(space, str::from_utf8(bytes).map_err(D::Error::custom)?).map_err(D::Error::custom)
     }
 }
 

@@ -7,13 +7,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use entente_core::internal::measure::Stopwatch;
-use entente_core::wait::{Answer, block_on};
+use entente_core::wait::Answer;
 use entente_election::views::Request as ViewRequest;
 use entente_mutex_algos::locks::{ALGORITHM_SETTING, Acquire, Failure, Request, Ticket};
 use entente_mutex_algos::{Mode, Name, NameError};
 use parking_lot::Mutex;
 
 use super::detector::{self, Profile};
+use super::grant::Grant;
 use super::guard::Guard;
 use super::host::{Outcome, Refusal};
 use super::kind::LockKind;
@@ -24,6 +25,8 @@ use crate::node::host::Stack;
 /// An owner's age, priority and label, which decide whether it is the victim of a deadlock.
 pub(super) type SharedProfile = Arc<Mutex<Profile>>;
 
+const WAITS: &str = "entente_lock_wait_seconds";
+
 /// Locks.
 impl Node {
     /// Blocks until this call holds the lock called `name`, through any faults, for as long as it takes.
@@ -32,7 +35,25 @@ impl Node {
     /// and of deadlocks, use an [`owner`](Self::owner).
     #[inline]
     pub fn lock(&self, name: &str) -> Result<Guard, Error> {
-        self.request(name).wait()
+        let name = match Name::in_space(LockKind::Lock as u8, name) {
+            Ok(name) => name,
+            invalid => return LockRequest::of(self, invalid).wait(),
+        };
+        let stopwatch = Stopwatch::start();
+        match self.borrow(&name) {
+            Some((grant, ticket)) => {
+                stopwatch.record_as(WAITS, "granted");
+                Ok(Guard::new(grant, self.clone(), name, ticket))
+            }
+            None => LockRequest::of(self, Ok(name)).wait(),
+        }
+    }
+
+    /// Takes a lock that is lent to this node's callers, if it is free and the lease holds.
+    #[inline(always)]
+    fn borrow(&self, name: &Name) -> Option<(Grant, Ticket)> {
+        let (ticket, token, lease) = self.parts().loans.take(name, |lease| lease.check())?;
+        Some((Grant::new(token, lease, ticket), ticket))
     }
 
     /// Takes the lock unless it is [busy](LockRequest::unless_busy).
@@ -143,9 +164,16 @@ impl LockRequest {
     }
 
     /// Blocks until the lock is granted or the request fails.
-    #[inline]
     pub fn wait(self) -> Result<Guard, Error> {
-        block_on(self.into_future())
+        let mut acquiring = Acquiring(State::Done, Stopwatch::start());
+        if let Poll::Ready(result) = acquiring.ask(self, true) {
+            return acquiring.record(result);
+        }
+        let State::Waiting(node, ..) = &acquiring.0 else { unreachable!("it has just begun to wait") };
+        let node = node.clone();
+        let result = node.runner().block_on(acquiring);
+        node.drop_without_waiting();
+        result
     }
 }
 
@@ -204,11 +232,17 @@ impl Acquiring {
         }
     }
 
-    /// Makes the request. A lock that is cached here is granted within this one turn.
+    /// Makes the request. A lock that is cached here is granted at once. If it has to wait and the caller `blocks`,
+    /// the request is left for [`Runner::block_on`](entente_core::Runner::block_on) to send.
     #[inline]
-    fn ask(&mut self, LockRequest { node, acquire, profile }: LockRequest) -> Poll<Result<Guard, Error>> {
+    fn ask(&mut self, request: LockRequest, blocks: bool) -> Poll<Result<Guard, Error>> {
+        let LockRequest { node, acquire, profile } = request;
         let mut acquire = acquire?;
         let name = acquire.name.clone();
+        let is_plain = acquire.mode.is_exclusive() && acquire.owner.is_none() && acquire.announce.is_none();
+        if let Some((grant, ticket)) = is_plain.then(|| node.borrow(&name)).flatten() {
+            return Poll::Ready(Ok(Guard::new(grant, node, name, ticket)));
+        }
         let snapshot = profile.as_ref().map(|profile| Box::new(profile.lock().clone()));
         let (ticket, answer) = node.runner().turn(|turn| {
             let ticket = turn.host().locks.new_ticket();
@@ -226,10 +260,8 @@ impl Acquiring {
             if at_once.is_some() {
                 return (ticket, Ok(at_once));
             }
-            if turn.host().locks.yielding.follows(&name)
-                && turn.protocol().service().claims_on(&name).nth(1).is_none()
-            {
-                turn.host().locks.yielding.on_fetch();
+            if blocks {
+                turn.send_when_blocked();
             }
             let (host, after) = turn.host_and_after();
             (ticket, Err(host.locks.waiting.insert(ticket, after)))
@@ -281,18 +313,22 @@ impl Future for Acquiring {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let result = ready!(self.advance(cx));
-        self.1
-            .record_as("entente_lock_wait_seconds", result.as_ref().map_or_else(Error::label, |_| "granted"));
-        Poll::Ready(result)
+        Poll::Ready(self.record(result))
     }
 }
 
 impl Acquiring {
     #[inline]
+    fn record(&self, result: Result<Guard, Error>) -> Result<Guard, Error> {
+        self.1.record_as(WAITS, result.as_ref().map_or_else(Error::label, |_| "granted"));
+        result
+    }
+
+    #[inline]
     fn advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Guard, Error>> {
         match std::mem::replace(&mut self.0, State::Done) {
             State::New(request) => {
-                if let ready @ Poll::Ready(_) = self.ask(request) {
+                if let ready @ Poll::Ready(_) = self.ask(request, false) {
                     return ready;
                 }
             }
@@ -306,6 +342,7 @@ impl Acquiring {
         else {
             unreachable!("it was waiting just now")
         };
+        node.runner().resumed();
         if let (Some(Err(Refusal::Deadlock(_))), Some(profile)) = (&outcome, profile) {
             let aborts = &mut profile.lock().standing.aborts;
             *aborts = aborts.saturating_add(1);
@@ -320,7 +357,8 @@ impl Drop for Acquiring {
         if let State::Waiting(node, name, ticket, _, answer) = std::mem::replace(&mut self.0, State::Done) {
             // First, so that dropping the reply has nobody to wake.
             drop(answer);
-            node.release(name, ticket);
+            node.end_ticket(name, ticket);
+            node.drop_without_waiting();
         }
     }
 }

@@ -42,8 +42,16 @@ impl Lease {
         Arc::new(Self { clock, until, ended, has_revoked: AtomicBool::new(false) })
     }
 
+    #[inline]
     pub(crate) fn until(&self) -> Time {
         Time::from_nanos(self.until.load(Ordering::Acquire))
+    }
+
+    /// The time, unless the lease has run out. The clock is read last, so a pause in between can't hide that.
+    #[inline]
+    pub(super) fn check(&self) -> Option<Time> {
+        let until = self.until();
+        Some(self.clock.now()).filter(|now| *now < until)
     }
 
     pub(crate) fn extend(&self, until: Time) {
@@ -76,6 +84,12 @@ impl Lease {
     }
 }
 
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Lease").field(&self.until()).finish()
+    }
+}
+
 /// A token, and the lease that it stands on.
 pub(crate) struct Grant {
     pub(super) token: FencingToken,
@@ -89,6 +103,7 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
+    #[inline]
     pub(crate) fn new(token: FencingToken, lease: Arc<Lease>, ticket: Ticket) -> Self {
         Self { token, lease, ticket, seen_lost: AtomicBool::new(false), ended: OnceLock::new() }
     }

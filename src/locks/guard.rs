@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use entente_core::FencingToken;
 use entente_core::internal::measure::Stopwatch;
-use entente_core::runtime::may_block;
 use entente_core::wait::Watch;
 use entente_mutex_algos::Name;
 use entente_mutex_algos::locks::{Request, Ticket};
@@ -24,6 +23,7 @@ use crate::node::host::ask_locks;
 macro_rules! guard_methods {
     () => {
         /// The fencing token, which is higher than that of every earlier exclusive holder.
+        #[inline]
         pub fn token(&self) -> FencingToken {
             self.grant.token
         }
@@ -78,6 +78,7 @@ pub struct Guard {
 }
 
 impl Guard {
+    #[inline]
     pub(crate) fn new(grant: Grant, node: Node, name: Name, ticket: Ticket) -> Self {
         Self { grant, hold: Some((node, name, ticket)), held: Stopwatch::start(), wanted: OnceLock::new() }
     }
@@ -134,8 +135,8 @@ impl Guard {
     /// lost, before anyone else can have the lock.
     pub fn end(&self) {
         self.grant.end();
-        let (node, name, ticket) = self.hold().clone();
-        node.release(name, ticket);
+        let (node, name, ticket) = self.hold();
+        node.end_ticket(name.clone(), *ticket);
     }
 
     pub(super) fn hold(&self) -> &(Node, Name, Ticket) {
@@ -180,25 +181,6 @@ impl Drop for Guard {
             node.release(name, ticket);
             self.held.record("entente_lock_hold_seconds");
         }
-    }
-}
-
-impl Node {
-    /// Ends a ticket's wait or hold, and lets go of this handle without blocking.
-    #[inline]
-    pub(super) fn release(self, name: Name, ticket: Ticket) {
-        let yields = self.runner().turn(|turn| {
-            turn.expect_more();
-            let (host, after) = turn.host_and_after();
-            host.locks.forget(ticket, after);
-            ask_locks(turn, Request::Release(name.clone(), ticket));
-            let (now, passed_on) = (turn.now(), turn.has_packets());
-            turn.host().locks.yielding.after_release(now, name, passed_on)
-        });
-        if yields && may_block() {
-            std::thread::yield_now();
-        }
-        self.drop_without_waiting();
     }
 }
 

@@ -11,10 +11,10 @@ use entente_election::views;
 use entente_mutex_algos::locks::{self, Failure, Ticket};
 
 use super::detector::Event;
+use super::doorkeeper::Doorkeeper;
 use super::grant::{Grant, Lease};
 use super::leader::Leader;
 use super::watches::Watches;
-use super::yielding::YieldPolicy;
 use crate::error::Error;
 
 pub(crate) type Outcome = Result<Grant, Refusal>;
@@ -41,7 +41,7 @@ pub(crate) struct LockHost {
     pub(super) observing: Pending<Ticket, Result<usize, Failure>>,
     /// The outcome of the request that is being made, if it needs no waiting.
     pub(super) at_once: Option<Outcome>,
-    pub(super) yielding: YieldPolicy,
+    pub(super) doorkeeper: Doorkeeper,
     pub(crate) leader: Arc<Watch<KnownLeader>>,
     pub(super) leadership: Arc<Watch<OwnLeadership>>,
     /// The named elections that are observed.
@@ -53,7 +53,8 @@ pub(crate) struct LockHost {
 }
 
 impl LockHost {
-    pub(crate) fn new(id: NodeId, clock: Handle) -> Self {
+    /// For a node that caches up to `cache` names.
+    pub(crate) fn new(id: NodeId, clock: Handle, cache: usize) -> Self {
         Self {
             id,
             clock,
@@ -62,7 +63,7 @@ impl LockHost {
             waiting: Pending::default(),
             observing: Pending::default(),
             at_once: None,
-            yielding: YieldPolicy::default(),
+            doorkeeper: Doorkeeper::new(cache),
             leader: Arc::new(Watch::new(Ok(None))),
             leadership: Arc::new(Watch::new(Ok(None))),
             elections: Watches::new(),
@@ -81,11 +82,14 @@ impl LockHost {
         Some(self.leader.get().ok()??.node())
     }
 
-    /// Drops what is kept for a ticket whose caller is done with it.
+    /// Forgets that a hold was revoked, if it was, once its caller is done with it.
     #[inline]
-    pub(super) fn forget(&mut self, ticket: Ticket, after: &mut After) {
-        self.waiting.cancel(&ticket, after);
+    pub(super) fn forget_revocation(&mut self, ticket: Ticket, after: &mut After) {
         self.lease.iter().for_each(|lease| lease.forget(ticket, after));
+    }
+
+    pub(super) fn lease(&self) -> Option<Arc<Lease>> {
+        self.lease.clone()
     }
 
     pub(crate) fn has_lease(&self) -> bool {
@@ -131,7 +135,7 @@ impl LockHost {
             Event::Locks(_) | Event::ForTransactions(..) => return,
         };
         // A grant to a waiter that has gone is dropped: its release is on the way.
-        if let Some(outcome) = self.waiting.answer(&ticket, outcome, after) {
+        if let Some(outcome) = self.waiting.answer_in_batch(&ticket, outcome, after) {
             self.at_once = Some(outcome);
         }
     }

@@ -20,7 +20,7 @@ use super::survey::{Found, Selection, Tokens, suspects};
 use crate::cluster::calls::{ANSWER_TIMEOUT, Call};
 use crate::error::Error;
 use crate::node::Node;
-use crate::node::host::{Stack, ask_locks};
+use crate::node::host::{Stack, ask_locks, recall_loans};
 
 impl Found {
     /// A node that was silent may have been granted the name since it was first asked.
@@ -143,6 +143,7 @@ impl Node {
             let has_any = |stack: &Stack| {
                 stack.service().holds_of(&name).any(|hold| hold.token.is_some_and(|it| tokens.contains(&it)))
             };
+            recall_loans(turn, Some(&name));
             let had_any = has_any(turn.protocol());
             ask_locks(turn, Request::Revoke(name.clone(), tokens.clone()));
             (had_any, has_any(turn.protocol()))

@@ -20,6 +20,7 @@ use super::inspection::{Claimant, LockState};
 use super::kind::LockKind;
 use crate::cluster::calls::{ANSWER_TIMEOUT, Call};
 use crate::node::Node;
+use crate::node::host::recall_loans;
 
 /// The most names that one step looks at, so that heartbeats needn't wait for a million locks.
 const SCANNED: usize = 4096;
@@ -101,6 +102,7 @@ pub(crate) fn own_claims(node: &Node, names: &[Name], most: usize) -> Vec<Claims
         node.runner().turn(|turn| {
             // If the node has been paused, this ends its holds.
             turn.tick();
+            recall_loans(turn, Some(name));
             let (locks, most) = (turn.protocol().service(), most.min(LockState::MAX_LISTED));
             let describe = |claim: Claim<'_>| Claimant {
                 node: node.id(),

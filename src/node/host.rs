@@ -8,7 +8,7 @@ use entente_core::wait::{After, Watch};
 use entente_core::{Host, NodeId, StorageError, Turn};
 use entente_election::AnyElection;
 use entente_election::views::{Event, Request, Views};
-use entente_mutex_algos::locks;
+use entente_mutex_algos::{Name, locks};
 use entente_txn::internal::Bridge;
 
 use crate::cluster::calls::CallHost;
@@ -24,6 +24,11 @@ pub(crate) type Stack = Views<AnyElection, Detector>;
 #[inline]
 pub(crate) fn ask_locks(turn: &mut Turn<'_, Stack, NodeHost>, request: locks::Request) {
     turn.request(Request::Service(detector::Request::Locks(request)));
+}
+
+/// Recalls the loan of one name, or of all, so that the lock table shows who really holds them.
+pub(crate) fn recall_loans(turn: &mut Turn<'_, Stack, NodeHost>, name: Option<&Name>) {
+    turn.request(Request::Service(detector::Request::Recall(name.cloned())));
 }
 
 pub(crate) struct NodeHost {

@@ -9,6 +9,7 @@ use entente_core::runtime::Handle;
 use entente_core::wait::Watch;
 use entente_core::{NodeId, Runner, Storage, Time};
 use entente_election::views::{ClusterSettings, Config, Request};
+use entente_mutex_algos::internal::Loans;
 use entente_txn::commit::Coordinator;
 use entente_txn::internal::CoordinatorControl;
 use parking_lot::Mutex;
@@ -17,6 +18,7 @@ use super::host::{NodeHost, Stack};
 use crate::cluster::host::Membership;
 use crate::data::replica::ReplicaPart;
 use crate::error::Error;
+use crate::locks::grant::Lease;
 
 /// The channels of the one transport. Views judge each peer, and the others talk only to those admitted.
 pub(super) const VIEWS_CHANNEL: u8 = 0;
@@ -33,6 +35,8 @@ pub(crate) struct Parts {
     pub(crate) runtime: Handle,
     pub(crate) multiplexer: Multiplexer,
     pub(crate) views: Runner<Stack, NodeHost>,
+    /// The cached locks that callers take without a turn of `views`.
+    pub(crate) loans: Arc<Loans<Arc<Lease>>>,
     pub(crate) coordinator: Coordinator,
     pub(crate) replica: Option<ReplicaPart>,
     /// The id of the next [`Owner`](crate::Owner).

@@ -233,7 +233,7 @@ impl Builder {
         let bridge = CoordinatorControl::of(&coordinator).bridge();
         let host = NodeHost {
             id,
-            locks: LockHost::new(id, runtime.clone()),
+            locks: LockHost::new(id, runtime.clone(), self.locks.cached_names()),
             cluster: ClusterHost::new(multiplexer.clone(), incarnation, membership.clone()),
             transactions: bridge.clone(),
             calls: CallHost::new(incarnation.0),
@@ -260,6 +260,7 @@ impl Builder {
             address,
             runtime: runtime.clone(),
             multiplexer,
+            loans: views.turn(|turn| turn.protocol().service().loans()),
             views,
             coordinator,
             replica,

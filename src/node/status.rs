@@ -9,6 +9,7 @@ use entente_txn::commit::{HeuristicOutcome, InDoubt};
 use serde::Serialize;
 
 use super::Node;
+use super::host::recall_loans;
 use super::parts::Parts;
 use crate::error::Error;
 use crate::locks::kind::LockKind;
@@ -203,6 +204,7 @@ impl Node {
     /// What this node knows of its cluster and its locks.
     pub fn status(&self) -> Status {
         let [holders, waiters] = self.runner().turn(|turn| {
+            recall_loans(turn, None);
             [true, false].map(|held| {
                 let claims = turn.protocol().service().claims().filter(|it| it.token.is_some() == held);
                 let described = claims.take(MAX_LISTED).map(|it| Claim {

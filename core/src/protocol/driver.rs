@@ -218,9 +218,10 @@ impl<P: Protocol> Inner<P> {
                         tracing::warn!(peer = %to, size = scratch.len(), "the link is full: dropped its queue");
                         gaps.push(to);
                     }
-                    gaps.extend(link.shed());
-                    scratch.clear();
-                    scratch.shrink_to(64 << 10);
+                    link.shed().into_iter().for_each(|client| gaps.push(client));
+                    if scratch.capacity() > 64 << 10 {
+                        *scratch = Vec::new();
+                    }
                 }
                 Output::Signal(to, message) => {
                     observer.sent(to, &message, false);

@@ -211,5 +211,6 @@ impl Journal {
 
 /// Appends `value` to `bytes`.
 pub(crate) fn encode(value: &impl Serialize, bytes: &mut Vec<u8>) {
-    postcard::to_io(value, bytes).expect("postcard encodes all but sequences of unknown length");
+    *bytes = postcard::to_extend(value, std::mem::take(bytes))
+        .expect("postcard encodes all but sequences of unknown length");
 }

@@ -126,6 +126,7 @@ impl<P: Protocol> Machine<P> {
         self.settle(now, out);
     }
 
+    #[inline]
     fn settle(&mut self, now: Time, out: &mut impl FnMut(Output<P>)) {
         while let Some(step) = self.ready.pop_front() {
             self.run(now, out, |protocol, cx| match step {
@@ -177,6 +178,7 @@ impl<P: Protocol> Machine<P> {
 
 type DeferredOf<P> = Deferred<<P as Protocol>::Message, <P as Protocol>::Event, <P as Protocol>::Timer>;
 
+#[inline]
 fn release<P: Protocol>(
     me: NodeId,
     step: DeferredOf<P>,

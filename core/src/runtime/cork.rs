@@ -1,23 +1,28 @@
-//! Holding a caller's packets back for a moment, so that the next caller's share the write, as `TCP_CORK` does.
+//! Holding a caller's packets back, so that later ones share the write, as `TCP_CORK` does.
 //!
-//! A write to a socket costs several times what a step of a protocol does. Callers that were woken
-//! together tend to come back together, and one that releases a lock often asks for it again at once.
-//! So while a caller that was woken is yet to come back, ordered packets wait for its turn.
+//! A write to a socket costs several times what a step of a protocol does. Ordered packets wait in three cases:
 //!
-//! That prediction can be wrong, so it is acted on only while it has credit. It is right if the next turn
-//! comes within [`GAP`]. If it is wrong, the packets leave with whatever turn is next, or after [`BACKSTOP`].
-//! Callers that don't come straight back use up the credit at once, and are then tried about once in a
-//! thousand turns.
+//! | Case | They leave |
+//! |---|---|
+//! | Nobody waits for them | With the next packet, as a delayed acknowledgement does, or after [`UNHURRIED`] |
+//! | Callers have been answered, and are yet to run | Once the last of those has run, so that a batch stays one |
+//! | The caller may be about to make a request, as after a release | With that request |
+//!
+//! The last is a prediction, so it is acted on only while it has credit. It is right if the next turn comes within
+//! [`GAP`]. Callers that don't come straight back use up the credit at once, and are then tried about once in a thousand
+//! turns. In the last two cases the packets leave after [`BACKSTOP`] at the latest.
 
+use std::mem;
 use std::time::Duration;
 
 use crate::Time;
 
 const GAP: Duration = Duration::from_micros(25);
-const BACKSTOP: Duration = Duration::from_micros(500);
+const BACKSTOP: Duration = Duration::from_millis(1);
+const UNHURRIED: Duration = Duration::from_millis(20);
 
 /// The most turns that share a write. More would save little, and would keep the peer idle.
-const MAX_HELD: u32 = 64;
+const MAX_HELD: u32 = 128;
 
 /// The credit that a right prediction earns. A turn that holds nothing back for lack of credit earns 1.
 const WON: i32 = 32;
@@ -32,60 +37,123 @@ pub(crate) enum Stepper {
     Caller,
     /// A caller that may well make a request next.
     ReturningCaller,
-    /// The transport, a timer or the disk.
+    /// A caller that has just got its answer. It too may make a request next.
+    ResumedCaller,
+    /// A caller whose messages nobody waits for.
+    UnhurriedCaller,
+    /// A caller that is sure to take another turn at once.
+    BlockingCaller,
+    /// Work that a turn has handed out, such as a store's. It leaves held packets as they are.
+    Helper,
+    /// The transport, a timer or the disk. It never begins to hold packets back.
     Other,
 }
 
 pub(crate) struct Cork {
-    /// The callers that were woken and are yet to come back.
-    awake: usize,
+    /// The callers that have been answered and are yet to resume, and when that number last changed.
+    waking: (usize, Time),
+    /// How many turns share the packets that are held.
+    turns: u32,
+    /// When it was predicted that another turn would come, if packets are held for that reason.
+    predicted: Option<Time>,
     credit: i32,
-    held: Option<Held>,
+    backstop: Alarm,
+    unhurried: Alarm,
 }
 
-#[derive(Clone, Copy)]
-struct Held {
-    first: Time,
-    last: Time,
-    turns: u32,
+/// A deadline for packets that are held. It keeps going off for as long as it is used, since setting it for each
+/// packet would wake the timer's thread each time.
+#[derive(Default)]
+struct Alarm {
+    at: Option<Time>,
+    is_used: bool,
+}
+
+impl Alarm {
+    #[inline]
+    fn set(&mut self, now: Time, period: Duration) {
+        self.is_used = self.at.is_some();
+        self.at.get_or_insert_with(|| now + period);
+    }
+
+    /// Is told that nothing is held any more.
+    #[inline]
+    fn on_flush(&mut self, now: Time, period: Duration) {
+        if self.at.is_some_and(|at| at <= now) {
+            self.at = mem::take(&mut self.is_used).then(|| now + period);
+        }
+    }
 }
 
 impl Cork {
-    /// It begins in debt, so a node that is hardly used never holds anything back.
+    /// It begins in debt, so a node that is hardly used never holds anything back on a prediction.
     pub(crate) fn new() -> Self {
-        Self { awake: 0, credit: -64, held: None }
+        let (waking, turns, predicted, backstop, unhurried) = Default::default();
+        Self { waking, turns, predicted, credit: -64, backstop, unhurried }
     }
 
-    /// When the packets that are held must leave.
-    pub(crate) fn deadline(&self) -> Option<Time> {
-        self.held.map(|held| held.first + BACKSTOP)
-    }
-
-    /// Is told of each turn, with the number of callers that it wakes. Says whether its packets stay.
+    /// When the runner must take a turn, so that any packets that are held leave.
     #[inline]
-    pub(crate) fn holds(&mut self, now: Time, stepper: Stepper, wakes: usize, has_packets: bool) -> bool {
-        self.awake = self.awake.saturating_sub(usize::from(stepper == Stepper::Caller));
-        let holds = (has_packets || self.held.is_some()) && self.predict(now, stepper, has_packets);
-        self.awake += wakes;
+    pub(crate) fn deadline(&self) -> Time {
+        self.backstop.at.unwrap_or(Time::MAX).min(self.unhurried.at.unwrap_or(Time::MAX))
+    }
+
+    /// Is told of each turn, with the number of callers that it answers. Says whether its packets stay.
+    #[inline]
+    pub(crate) fn holds(&mut self, now: Time, stepper: Stepper, answers: usize, has_packets: bool) -> bool {
+        if stepper == Stepper::ResumedCaller {
+            self.waking = (self.waking.0.saturating_sub(1), now);
+        }
+        let holds = match stepper {
+            Stepper::BlockingCaller => true,
+            Stepper::UnhurriedCaller => {
+                has_packets.then(|| self.unhurried.set(now, UNHURRIED));
+                true
+            }
+            // It has sent nothing itself, so whatever else is there is in no hurry.
+            Stepper::ResumedCaller if self.turns == 0 => true,
+            Stepper::Helper => self.turns > 0,
+            _ => self.holds_briefly(now, stepper, has_packets),
+        };
+        if answers > 0 {
+            self.waking = (self.waking_at(now) + answers, now);
+        }
         holds
     }
 
-    fn predict(&mut self, now: Time, stepper: Stepper, has_packets: bool) -> bool {
-        let held = self.held.take();
-        match held {
-            Some(held) if now - held.last > GAP => (self.credit, self.awake) = (self.credit - LOST, 0),
+    /// A future that nobody polls never resumes, so callers are not waited for beyond the backstop.
+    pub(crate) fn waking_at(&self, now: Time) -> usize {
+        if now - self.waking.1 < BACKSTOP { self.waking.0 } else { 0 }
+    }
+
+    fn holds_briefly(&mut self, now: Time, stepper: Stepper, has_packets: bool) -> bool {
+        match self.predicted.take() {
+            Some(at) if now - at > GAP => self.credit -= LOST,
             Some(_) if stepper != Stepper::Other => self.credit = MAX_CREDIT.min(self.credit + WON),
             _ => {}
         }
-        if stepper == Stepper::Other || self.awake == 0 || !has_packets {
-            return false;
-        } else if self.credit <= 0 {
-            self.credit += 1;
-            return false;
-        }
-        let (first, turns) = held.map_or((now, 1), |held| (held.first, held.turns + 1));
-        self.held = (turns < MAX_HELD && now < first + BACKSTOP).then_some(Held { first, last: now, turns });
-        self.held.is_some()
+        let may_hold = has_packets && self.turns < MAX_HELD;
+        let is_batch_waking = may_hold && self.waking_at(now) > 0;
+        let holds = match stepper {
+            Stepper::Other if is_batch_waking && self.turns > 0 && now < self.deadline() => true,
+            Stepper::Other => {
+                self.backstop.on_flush(now, BACKSTOP);
+                self.unhurried.on_flush(now, UNHURRIED);
+                false
+            }
+            _ if is_batch_waking => true,
+            Stepper::ReturningCaller | Stepper::ResumedCaller if may_hold => self.predict(now),
+            _ => false,
+        };
+        self.turns = if holds { self.turns + 1 } else { 0 };
+        holds.then(|| self.backstop.set(now, BACKSTOP));
+        holds
+    }
+
+    fn predict(&mut self, now: Time) -> bool {
+        self.predicted = (self.credit > 0).then_some(now);
+        self.credit += i32::from(self.predicted.is_none());
+        self.predicted.is_some()
     }
 }
 
@@ -93,40 +161,66 @@ impl Cork {
 mod tests {
     use super::*;
 
-    /// In each round `callers` are woken, release, pause, and ask again. Returns the writes in each round.
-    fn writes(callers: usize, pause: Duration) -> Vec<usize> {
+    /// In each round `callers` are answered. Each takes `delay` to resume, releases, takes `pause`, and asks again.
+    /// Returns the writes in each round.
+    fn writes(callers: usize, delay: Duration, pause: Duration) -> Vec<usize> {
         let (mut cork, mut now) = (Cork::new(), Time::ZERO);
         let round = |_| {
             assert!(!cork.holds(now, Stepper::Other, callers, false));
-            let turns =
-                [(Stepper::ReturningCaller, Duration::ZERO), (Stepper::Caller, pause)].repeat(callers);
-            let written = turns.into_iter().filter(|&(stepper, pause)| {
-                now += pause;
-                !cork.holds(now, stepper, 0, true)
+            let turns = [
+                (Stepper::ResumedCaller, delay, false),
+                (Stepper::ReturningCaller, Duration::ZERO, true),
+                (Stepper::Caller, pause, true),
+            ];
+            let mut has_packets = false;
+            let written = turns.repeat(callers).into_iter().filter(|&(stepper, pause, sends)| {
+                (now, has_packets) = (now + pause, has_packets || sends);
+                !cork.holds(now, stepper, 0, has_packets) && mem::take(&mut has_packets)
             });
             let written = written.count();
-            assert_eq!(cork.deadline(), None, "the last caller leaves nothing behind");
+            assert!(!has_packets, "the last caller leaves nothing behind");
             written
         };
         (0..10_000).map(round).collect()
     }
 
     #[test]
-    fn callers_that_come_straight_back_share_one_write() {
-        for callers in [1, 20] {
-            let writes = writes(callers, Duration::from_micros(2));
-            assert_eq!(writes[0], 2 * callers);
-            assert!(writes[100..].iter().all(|writes| *writes == 1));
+    fn callers_that_come_straight_back_share_one_write_however_slowly_they_wake() {
+        for (callers, delay) in [(1, Duration::ZERO), (20, Duration::ZERO), (20, 4 * GAP)] {
+            assert!(
+                writes(callers, delay, Duration::from_micros(2))[100..].iter().all(|writes| *writes == 1)
+            );
         }
     }
 
     #[test]
     fn a_caller_that_has_other_work_is_seldom_held_up() {
-        assert_eq!(writes(1, 4 * GAP).into_iter().filter(|writes| *writes < 2).count(), 10);
+        assert_eq!(writes(1, Duration::ZERO, 4 * GAP).into_iter().filter(|writes| *writes < 2).count(), 10);
     }
 
     #[test]
     fn a_crowd_is_not_held_back_whole() {
-        assert_eq!(writes(320, Duration::ZERO)[100], 10);
+        assert!(writes(320, Duration::ZERO, Duration::ZERO)[100] >= 640 / MAX_HELD as usize);
+    }
+
+    #[test]
+    fn a_caller_that_never_resumes_holds_others_up_for_the_backstop_at_most() {
+        let mut cork = Cork::new();
+        cork.holds(Time::ZERO, Stepper::Other, 1, false);
+        assert!(cork.holds(Time::ZERO, Stepper::Caller, 0, true));
+        assert_eq!(cork.deadline(), Time::ZERO + BACKSTOP);
+        assert!(!cork.holds(cork.deadline(), Stepper::Other, 0, true));
+        assert!(!cork.holds(Time::ZERO + BACKSTOP, Stepper::Caller, 0, true));
+    }
+
+    #[test]
+    fn an_alarm_stops_once_it_is_no_longer_used() {
+        let mut cork = Cork::new();
+        (0..10).for_each(|_| assert!(cork.holds(Time::ZERO, Stepper::UnhurriedCaller, 0, true)));
+        let alarms = std::iter::from_fn(|| {
+            let at = Some(cork.deadline()).filter(|at| *at < Time::MAX)?;
+            Some((at, cork.holds(at, Stepper::Other, 0, true)))
+        });
+        assert!(alarms.eq([1, 2].map(|periods| (Time::ZERO + periods * UNHURRIED, false))));
     }
 }

@@ -30,6 +30,16 @@ impl<K: Ord + Send + 'static, T: Send + 'static> Pending<K, T> {
         None
     }
 
+    /// Like [`answer`](Self::answer), for a caller that calls [`Runner::resumed`](super::Runner::resumed) once it has
+    /// the answer.
+    #[inline]
+    pub fn answer_in_batch(&mut self, id: &K, value: T, after: &mut After) -> Option<T> {
+        let Some(reply) = self.0.remove(id) else { return Some(value) };
+        let is_awaited = reply.send(value, after).is_ok();
+        after.answers += usize::from(is_awaited);
+        None
+    }
+
     /// Answers every request with what `value` makes of its id.
     pub fn answer_all(&mut self, mut value: impl FnMut(K) -> T, after: &mut After) {
         mem::take(&mut self.0).into_iter().for_each(|(id, reply)| drop(reply.send(value(id), after)));

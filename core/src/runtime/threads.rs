@@ -155,7 +155,7 @@ impl Runtime for Threads {
 /// The thread sleeps until the task's own timers are due, so that no second thread has to wake it.
 fn run_dedicated(mut task: Task, clock: &dyn Clock, yields: u32) {
     let parker = Arc::new(Parker::default());
-    let waker = Waker::from(parker.clone());
+    let waker = parker.clone().waker();
     let polled = Polled { clock: ptr::from_ref(clock).cast(), waker: waker.data(), deadline: Time::MAX };
     let mut is_busy = false;
     loop {

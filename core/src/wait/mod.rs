@@ -4,6 +4,7 @@
 //! the very lock that is held. Whoever holds a lock therefore puts wakers into an [`After`], which
 //! was made before the lock was taken and does its work when it is dropped, after the lock is.
 
+mod diversion;
 mod watch;
 
 use std::fmt;
@@ -11,10 +12,11 @@ use std::future::Future;
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+pub(crate) use self::diversion::Diversion;
 pub use self::watch::{Watch, Watcher};
 use crate::runtime::context::is_simulated;
 use crate::sync::{Condvar, Mutex};
@@ -23,6 +25,7 @@ use crate::sync::{Condvar, Mutex};
 /// this thread has other callers to serve.
 #[inline]
 pub fn wake(waker: Waker) {
+    let Some(waker) = diversion::divert(waker) else { return };
     if catch_unwind(AssertUnwindSafe(|| waker.wake())).is_err() {
         tracing::error!("a waker panicked, so its task may never be polled again");
     }
@@ -35,17 +38,19 @@ pub struct After {
     first: Option<Waker>,
     wakers: Vec<Waker>,
     work: Vec<Box<dyn FnOnce() + Send>>,
-    /// How many callers have been answered.
+    /// How many callers have been answered that will [say when they resume](crate::Runner::resumed).
     pub(crate) answers: usize,
 }
 
 impl After {
     /// Nothing to do yet.
+    #[inline]
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Wakes `waker` later.
+    #[inline]
     pub fn wake(&mut self, waker: Waker) {
         match self.first {
             None => self.first = Some(waker),
@@ -110,7 +115,6 @@ impl<T> Reply<T> {
         if let Some(waker) = waker.take() {
             after.wake(waker);
         }
-        after.answers += 1;
         *slot = Slot::Filled(value);
         Ok(())
     }
@@ -189,6 +193,20 @@ pub(crate) struct Parker {
 }
 
 impl Parker {
+    /// Its waker. All are made here, so that they are alike to [`owns`](Self::owns).
+    #[inline(never)]
+    pub(crate) fn waker(self: Arc<Self>) -> Waker {
+        Waker::from(self).clone()
+    }
+
+    /// Whether `waker` is known to be a parker's. The compiler may copy a waker's table, so one can be missed.
+    fn owns(waker: &Waker) -> bool {
+        cfg!(entente_loom) || {
+            static SAMPLE: LazyLock<Waker> = LazyLock::new(|| Arc::new(Parker::default()).waker());
+            std::ptr::eq(waker.vtable(), SAMPLE.vtable())
+        }
+    }
+
     /// Whether [`park`](Self::park) would return at once.
     pub(crate) fn is_woken(&self) -> bool {
         *self.woken.lock()
@@ -236,7 +254,7 @@ fn block<F: Future>(future: F, deadline: Option<Instant>) -> Option<F::Output> {
     }
     assert!(!is_simulated(), "a blocking call can't wait in the simulator: await its `_async` twin");
     let parker = Arc::new(Parker::default());
-    let waker = Waker::from(parker.clone());
+    let waker = parker.clone().waker();
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(output);

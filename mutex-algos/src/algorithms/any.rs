@@ -72,10 +72,12 @@ macro_rules! any_of {
                 name.parse().ok().filter(|it: &Self| it.name() == name)
             }
 
+            #[inline]
             fn shares(&self) -> bool {
                 match self { $(Self::$Type(it) => it.shares(),)+ }
             }
 
+            #[inline]
             fn is_coordinated(&self) -> bool {
                 match self { $(Self::$Type(it) => it.is_coordinated(),)+ }
             }
@@ -96,6 +98,7 @@ macro_rules! any_of {
                 }
             }
 
+            #[inline]
             fn claims(&self, node: NodeId, name: &Name) -> usize {
                 match self { $(Self::$Type(it) => it.claims(node, name),)+ }
             }
@@ -108,6 +111,7 @@ macro_rules! any_of {
                 match self { $(Self::$Type(it) => it.has_waiters(name),)+ }
             }
 
+            #[inline]
             fn request(&mut self, ask: Ask, step: &mut Step<'_, AnyMessage>) {
                 match self { $(Self::$Type(it) => step.nest(AnyMessage::$Type, |step| it.request(ask, step)),)+ }
             }
@@ -116,10 +120,12 @@ macro_rules! any_of {
                 match self { $(Self::$Type(it) => step.nest(AnyMessage::$Type, |step| it.withdraw(step)),)+ }
             }
 
+            #[inline]
             fn release(&mut self, mode: Mode, step: &mut Step<'_, AnyMessage>) {
                 match self { $(Self::$Type(it) => step.nest(AnyMessage::$Type, |step| it.release(mode, step)),)+ }
             }
 
+            #[inline]
             fn on_message(&mut self, from: NodeId, message: AnyMessage, step: &mut Step<'_, AnyMessage>) {
                 match (self, message) {
                     $((Self::$Type(it), AnyMessage::$Type(message)) => {

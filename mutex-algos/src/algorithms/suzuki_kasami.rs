@@ -61,7 +61,7 @@ pub enum Message {
     /// I want the token, and this is the number of my request.
     Request(u64),
     /// Here it is.
-    Token(Token),
+    Token(Box<Token>),
     /// My requests have all been served: you need not remember them.
     Forget,
 }
@@ -110,7 +110,7 @@ impl State {
 
     fn send_token(&mut self, to: NodeId, step: &mut Step<'_, Message>) {
         if let Some(token) = self.token.take() {
-            step.send(to, Message::Token(token));
+            step.send(to, Message::Token(token.into()));
         }
     }
 }
@@ -155,7 +155,7 @@ impl Algorithm for SuzukiKasami {
         self.states.with(step, |state, step| {
             match message {
                 Message::Request(number) => drop(state.requested.insert(from, number)),
-                Message::Token(token) => state.on_token(token, step),
+                Message::Token(token) => state.on_token(*token, step),
                 Message::Forget => drop(state.requested.remove(&from)),
             }
             state.handle_token(step);

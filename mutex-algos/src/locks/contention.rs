@@ -96,6 +96,10 @@ impl Contention {
         !self.touched.is_empty()
     }
 
+    pub(super) fn is_watched(&self, name: &Name) -> bool {
+        self.watched.contains_key(name)
+    }
+
     /// Asks about `name` if it is watched. That is done again after each report, which makes the others forget.
     pub(super) fn ask<A: Algorithm>(&mut self, name: &Name, table: &Table<A>, cx: &mut Cx<'_, A>) {
         if let Some(watched) = self.watched.get_mut(name).filter(|_| table.running) {
@@ -136,7 +140,7 @@ impl<A: Algorithm> Locks<A> {
     pub(super) fn tell_of_waiters(&mut self, cx: &mut Cx<'_, A>) {
         let Self { contention: Contention { watched, watchers, touched, .. }, entries, table, .. } = self;
         for name in touched.drain(..) {
-            let entry = entries.get(&name);
+            let entry = entries.get(&name).map(Box::as_ref);
             watchers.tell(&name, || entry.is_some_and(Entry::is_waited_for), cx);
             match (watched.get_mut(&name), entry.filter(|entry| !entry.holders.is_empty())) {
                 (None, _) => {}

@@ -1,6 +1,7 @@
 //! One name at one node: its waiters, its holders, and the state of its request to the algorithm.
 
 use std::collections::VecDeque;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use entente_core::{FencingToken, Time};
@@ -23,7 +24,7 @@ pub(super) struct Entry {
     /// Whether the node is in the critical section exclusively while no ticket uses it, as when the lock is
     /// cached.
     pub(super) spare: bool,
-    /// Whether another node waits for this node's exclusive hold.
+    /// Whether this node's exclusive hold must not be cached, as a rule because another node waits for it.
     pub(super) wanted: bool,
     /// How many grants this node has made to its own waiters since `wanted` became true.
     pub(super) passed_over: u32,
@@ -60,12 +61,19 @@ pub(super) struct Waiter {
 }
 
 impl Entry {
+    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.holders.is_empty() && self.waiters.is_empty() && self.asked.is_none() && !self.spare
     }
 
+    #[inline]
     pub(super) fn is_held_exclusively(&self) -> bool {
         self.holders.front().is_some_and(|holder| holder.mode.is_exclusive())
+    }
+
+    #[inline]
+    pub(super) fn is_held_exclusively_by(&self, ticket: Ticket) -> bool {
+        self.holders.front().is_some_and(|holder| holder.mode.is_exclusive() && holder.ticket == ticket)
     }
 
     pub(super) fn waiter(&mut self, ticket: Ticket) -> Option<&mut Waiter> {
@@ -77,8 +85,11 @@ impl Entry {
         self.waiters.remove(self.waiters.binary_search_by_key(&ticket, |waiter| waiter.ticket).ok()?)
     }
 
+    #[inline]
     pub(super) fn take_holder(&mut self, ticket: Ticket) -> Option<Holder> {
-        self.holders.remove(self.holders.binary_search_by_key(&ticket, |holder| holder.ticket).ok()?)
+        self.holders.pop_front_if(|first| first.ticket == ticket).or_else(|| {
+            self.holders.remove(self.holders.binary_search_by_key(&ticket, |holder| holder.ticket).ok()?)
+        })
     }
 
     /// Adds up the modes of the holders, and of the waiters whose tickets are below `until`. Other
@@ -112,6 +123,7 @@ impl Entry {
     }
 
     /// Clears all that concerns the algorithm, because that has forgotten this node. Holders and waiters stay.
+    #[inline]
     pub(super) fn detach(&mut self) {
         (self.asked, self.spare, self.wanted, self.passed_over, self.in_cache_queue) =
             (None, false, false, 0, false);
@@ -129,6 +141,47 @@ impl Entry {
             ),
         }
     }
+}
+
+/// Idle entries that are kept for the next names, which then need no allocation. They are no part of the state, so a
+/// copy has none and all are equal.
+#[derive(Debug, Default)]
+#[expect(clippy::vec_box, reason = "it is the boxes that are reused")]
+pub(super) struct Spares(Vec<Box<Entry>>);
+
+impl Spares {
+    const MAX: usize = 64;
+
+    #[inline]
+    pub(super) fn take(&mut self) -> Box<Entry> {
+        self.0.pop().unwrap_or_default()
+    }
+
+    #[inline]
+    pub(super) fn put(&mut self, mut entry: Box<Entry>) {
+        if self.0.len() < Self::MAX && entry.holders.capacity() + entry.waiters.capacity() <= 8 {
+            entry.detach();
+            self.0.push(entry);
+        }
+    }
+}
+
+impl Clone for Spares {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl PartialEq for Spares {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Spares {}
+
+impl Hash for Spares {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 impl Holder {

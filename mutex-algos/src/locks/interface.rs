@@ -65,6 +65,11 @@ impl Config {
         Self { epoch_length: time.min(Self::default().epoch_length), ..self }
     }
 
+    /// The number that was given to [`cache`](Self::cache).
+    pub fn cached_names(&self) -> usize {
+        self.cache
+    }
+
     /// Adds what every node must agree on to `settings`.
     pub fn describe(&self, settings: Settings) -> Settings {
         settings.with(CACHE_SETTING, if self.cache > 0 { "on" } else { "off" })
@@ -124,6 +129,8 @@ pub enum Request {
     Acquire(Acquire),
     /// Cancels the ticket's wait or ends its hold. If it neither waits nor holds, nothing happens.
     Release(Name, Ticket),
+    /// Like `Release`, but gives the name back where that would cache it.
+    ReleaseUncached(Name, Ticket),
     /// Sets what the ticket announces, if it holds its name exclusively. A client that has no room for the text
     /// gets [`Event::Failed`], and still holds the name.
     Announce(Name, Ticket, Arc<str>),
@@ -141,6 +148,21 @@ pub enum Request {
     /// Ends this node's holds of the name that have these tokens, but no more than a thousand at once. Each gets
     /// [`Event::Revoked`].
     Revoke(Name, RangeInclusive<FencingToken>),
+}
+
+impl Request {
+    /// The one name whose holds it concerns, unless it may concern others too.
+    #[inline]
+    pub fn name(&self) -> Option<&Name> {
+        match self {
+            Self::Acquire(Acquire { name, .. })
+            | Self::Release(name, _)
+            | Self::ReleaseUncached(name, _)
+            | Self::WatchWaiters(name)
+            | Self::Revoke(name, _) => Some(name),
+            Self::Announce(..) | Self::Observe(..) | Self::Sync(..) | Self::Unobserve(..) => None,
+        }
+    }
 }
 
 /// What [`Locks`](super::Locks) tells its user.
@@ -255,6 +277,18 @@ pub enum Message<M> {
     UnwatchWaiters(Name),
     /// The answer to `Subscribe` for a topic that the client is being told of already.
     StillSubscribed(Name, Ticket),
+}
+
+impl<M> Message<M> {
+    /// The one name whose holds it concerns, unless it may concern others too.
+    #[inline]
+    pub fn name(&self) -> Option<&Name> {
+        match self {
+            Self::Algorithm(name, ..) | Self::Answer(name, ..) => Some(name),
+            Self::Query(query) | Self::Inquire(query) | Self::InUse(query, _) => Some(&query.name),
+            _ => None,
+        }
+    }
 }
 
 /// One round of a ticket's asking whether its name is in use.

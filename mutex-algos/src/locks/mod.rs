@@ -4,7 +4,8 @@
 //! own waiters behind that one request (`table.rs`), stamps each grant with a fencing token (`tokens.rs`),
 //! handles try-locks and timeouts (`try_lock.rs`), shares what holders announce (`announcements.rs` and
 //! `sync.rs`), tells them of waiters (`contention.rs`), and rebuilds the algorithm's state after a fault
-//! (`recovery.rs`). It also revokes holds (`revocation.rs`), and changes algorithm with its cluster (`settings.rs`).
+//! (`recovery.rs`). It also keeps released names for reuse (`cache.rs` and `loans.rs`), revokes holds
+//! (`revocation.rs`), and changes algorithm with its cluster (`settings.rs`).
 //! A [`Ticket`] identifies one caller's wait and the hold that follows it.
 //!
 //! Under a [coordinated](Algorithm::is_coordinated) algorithm the leader also keeps track of what each
@@ -13,11 +14,13 @@
 
 mod announcements;
 mod arrivals;
+pub(crate) mod cache;
 mod contention;
 mod coordinator;
 mod entry;
 mod idle;
 mod interface;
+pub(crate) mod loans;
 mod recovery;
 mod revocation;
 mod settings;
@@ -27,7 +30,7 @@ mod tokens;
 mod try_lock;
 mod usage;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 use std::ops::Bound;
 
 use entente_core::{Context, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, View};
@@ -35,7 +38,7 @@ use entente_core::{Context, Never, NodeId, PeerEvent, Protocol, Service, Session
 use self::announcements::{Announcements, Observed, Retracted};
 use self::contention::Contention;
 use self::coordinator::Coordinator;
-use self::entry::Entry;
+use self::entry::{Entry, Spares};
 use self::interface::MAX_CLIENT_CACHE;
 pub use self::interface::{
     ALGORITHM_SETTING, Acquire, Announcement, CACHE_SETTING, Claim, Config, Event, Failure, Held,
@@ -72,7 +75,8 @@ use crate::{Algorithm, Name};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Locks<A: Algorithm> {
     /// The names that this node holds, wants or caches.
-    entries: BTreeMap<Name, Entry>,
+    entries: BTreeMap<Name, Box<Entry>>,
+    spares: Spares,
     table: Table<A>,
     given: Given<A>,
     announcements: Announcements,
@@ -96,6 +100,7 @@ impl<A: Algorithm> Locks<A> {
         let table = Table::new(algorithm, config);
         Self {
             entries: BTreeMap::new(),
+            spares: Spares::default(),
             table,
             given,
             announcements: Announcements::default(),
@@ -147,6 +152,11 @@ impl<A: Algorithm> Locks<A> {
     /// state for. No node keeps state for a name unless some node counts it here.
     pub fn names(&self) -> usize {
         self.entries.len() + self.table.idle.len()
+    }
+
+    /// Whether it holds and wants half as much as a client may.
+    pub(crate) fn is_nearly_full(&self) -> bool {
+        self.table.usage.is_nearly_full()
     }
 
     /// Every hold and every wait at this node.
@@ -204,16 +214,17 @@ impl<A: Algorithm> Locks<A> {
     #[inline]
     fn with_entry(&mut self, name: &Name, work: impl FnOnce(&mut Table<A>, &mut Entry)) {
         self.contention.touch(name);
-        if let Some(entry) = self.entries.get_mut(name) {
-            work(&mut self.table, entry);
-            if entry.is_idle() {
-                self.entries.remove(name);
+        match self.entries.entry(name.clone()) {
+            btree_map::Entry::Occupied(mut entry) => {
+                work(&mut self.table, entry.get_mut());
+                if entry.get().is_idle() {
+                    self.spares.put(entry.remove());
+                }
             }
-        } else {
-            let mut entry = Entry::default();
-            work(&mut self.table, &mut entry);
-            if !entry.is_idle() {
-                self.entries.insert(name.clone(), entry);
+            btree_map::Entry::Vacant(vacant) => {
+                let mut entry = self.spares.take();
+                work(&mut self.table, &mut entry);
+                if entry.is_idle() { self.spares.put(entry) } else { _ = vacant.insert(entry) }
             }
         }
     }
@@ -223,23 +234,6 @@ impl<A: Algorithm> Locks<A> {
         self.trim_cache(cx);
         if self.contention.is_touched() {
             self.tell_of_waiters(cx);
-        }
-    }
-
-    /// Gives up the oldest cached names and idle names if there are too many. It takes several at once, so
-    /// that their messages share a packet.
-    #[inline]
-    fn trim_cache(&mut self, cx: &mut Cx<'_, A>) {
-        let capacity = self.table.config.cache;
-        if self.table.cached.len() > capacity {
-            while self.table.cached.len() > capacity - capacity / 16
-                && let Some(name) = self.table.cached.pop_front()
-            {
-                self.with_entry(&name, |table, entry| table.evict(&name, entry, cx));
-            }
-        }
-        if self.table.idle.len() > self.table.config.linger {
-            self.forget_oldest(cx);
         }
     }
 
@@ -346,6 +340,10 @@ impl<A: Algorithm> Protocol for Locks<A> {
             Request::Release(name, ticket) => {
                 self.with_entry(&name, |table, entry| table.release(&name, ticket, entry, cx));
             }
+            Request::ReleaseUncached(name, ticket) => self.with_entry(&name, |table, entry| {
+                entry.wanted |= entry.waiters.is_empty() && entry.is_held_exclusively_by(ticket);
+                table.release(&name, ticket, entry, cx);
+            }),
             Request::Announce(name, ticket, text) => self.set_announcement(name, ticket, text, cx),
             Request::Observe(name, ticket) => self.observe(name, ticket, cx),
             Request::Sync(name, ticket) => self.sync(name, ticket, cx),

@@ -209,6 +209,12 @@ impl<A: Algorithm> Table<A> {
         }
     }
 
+    /// The key of a topic is fetched each time, so that its token shows when its holder came.
+    #[inline]
+    pub(super) fn caches(&self, name: &Name) -> bool {
+        self.config.cache > 0 && !name.is_in_topic()
+    }
+
     /// Takes every step that the entry's state allows: it grants, caches or releases an unused critical
     /// section, and makes or withdraws the request to the algorithm.
     pub(super) fn advance(&mut self, name: &Name, entry: &mut Entry, cx: &mut Cx<'_, A>) {
@@ -216,8 +222,7 @@ impl<A: Algorithm> Table<A> {
             let next =
                 entry.waiters.front().map(|waiter| Ask { mode: waiter.mode, priority: waiter.priority });
             if entry.spare {
-                // The key of a topic is fetched each time, so that its token shows when its holder came.
-                let caching = self.config.cache > 0 && !name.is_in_topic();
+                let caching = self.caches(name);
                 if caching && next.is_none() && !entry.wanted {
                     if !std::mem::replace(&mut entry.in_cache_queue, true) {
                         self.cached.push_back(name.clone());

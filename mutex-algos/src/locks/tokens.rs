@@ -9,6 +9,8 @@
 //! epoch, so under one each node stays within an [`ALLOWANCE`] of what it last heard, and the coordinator
 //! steps over that much. The time on its messages is a whole token, so only the coordinator begins an epoch.
 
+use std::ops::RangeInclusive;
+
 use entente_core::{FencingToken, LamportClock, NodeId};
 
 use super::table::Table;
@@ -68,6 +70,26 @@ impl<A: Algorithm> Table<A> {
         *issued = (*issued).max(*heard).saturating_add(1);
         self.clock.observe(*issued);
         FencingToken::try_from(*issued).ok()
+    }
+
+    /// The next token, and those after it that one name may use before they are [counted](Self::count_token).
+    pub(super) fn next_tokens(&mut self) -> Option<RangeInclusive<u64>> {
+        let first = self.next_token()?.get();
+        let last = match self.coordinated {
+            true => self.allowance.heard + ALLOWANCE,
+            false => first + ALLOWANCE.min(self.config.epoch_length.saturating_sub(self.clock.time())),
+        };
+        Some(first..=last)
+    }
+
+    /// Makes later tokens and messages come after a token from [`next_tokens`](Self::next_tokens).
+    pub(super) fn count_token(&mut self, token: FencingToken) {
+        if self.coordinated {
+            self.allowance.issued = self.allowance.issued.max(token.get());
+            self.clock.observe(token.get());
+        } else {
+            self.observe_token(token);
+        }
     }
 
     /// Forgets all times before this node reports. Later tokens are higher all the same: there is a new epoch,

@@ -62,6 +62,13 @@ impl Usage {
         self.withdrawn = (0, 0);
     }
 
+    /// Whether it has half of what a client may.
+    #[inline]
+    pub(super) fn is_nearly_full(&self) -> bool {
+        self.tickets + self.withdrawn.0 >= MAX_CLIENT_TICKETS / 2
+            || self.bytes + self.withdrawn.1 >= MAX_CLIENT_BYTES / 2
+    }
+
     pub(super) fn is_zero(&self) -> bool {
         self.tickets == 0
     }

@@ -5,6 +5,8 @@
 //! the wait of a victim. Probes read the lock table when they arrive (`host.rs`), so detection adds nothing
 //! to the cost of holding a lock. The node's transactions have the rest of the wait-for graph, and this layer
 //! carries the messages between the two.
+//!
+//! Every step of the locks passes through here, so this is also where a lent hold is recalled before it is needed.
 
 mod host;
 #[cfg(all(test, not(entente_loom)))]
@@ -21,7 +23,9 @@ use entente_core::{
 };
 use entente_deadlock::chase::{self, Probes, Verdict};
 use entente_deadlock::{Deadlock, Victim};
+use entente_mutex_algos::Name;
 use entente_mutex_algos::algorithms::AnyAlgorithm;
+use entente_mutex_algos::internal::{Lender, Loans, Slots, is_nearly_full};
 use entente_mutex_algos::locks::{self, Acquire, Ticket};
 pub(crate) use entente_txn::internal::Profile;
 use entente_txn::internal::{Callers, ChaseMessage, LOCKS, Vertex, Wanted, report};
@@ -29,6 +33,7 @@ use serde::{Deserialize, Serialize};
 
 use self::host::LockHost;
 use self::waits::{Wait, Waits};
+use super::grant::Lease;
 
 type Locks = entente_mutex_algos::Locks<AnyAlgorithm>;
 type Cx<'a> = Context<'a, Detector>;
@@ -37,8 +42,12 @@ type Cx<'a> = Context<'a, Detector>;
 /// one whose grant is on the way, so without this delay even a free lock would cost a probe.
 const GRACE: Duration = Duration::from_millis(1);
 
+/// How long a client's loans last. They count as holds, and would keep an idle client's session open.
+const CLIENT_LOAN: Duration = Duration::from_millis(100);
+
 pub(crate) struct Detector {
     locks: Locks,
+    lender: Lender<Arc<Lease>>,
     enabled: bool,
     /// The victim rule that this node was set up with.
     own_victim: Victim,
@@ -57,6 +66,10 @@ pub(crate) enum Request {
     Locks(locks::Request),
     /// A request that was made through an `Owner`. Only these can be victims.
     Owned(Acquire, Box<Profile>),
+    /// Lends this hold to the node's callers, or else releases it.
+    Lend(Name, Ticket, Arc<Lease>),
+    /// Recalls the loan of this name, or every loan, so that the table can be read.
+    Recall(Option<Name>),
     /// A message of this node's transactions, to be carried to a node, which may be this one.
     Carry(NodeId, Box<ChaseMessage>),
 }
@@ -81,6 +94,7 @@ pub(crate) enum Timer {
     Locks(locks::Timer),
     Chase,
     Grace,
+    Recall,
 }
 
 /// The name under which the settings have the victim rule.
@@ -108,6 +122,7 @@ impl Detector {
     pub(crate) fn new(locks: Locks, victim: Victim, enabled: bool) -> Self {
         Self {
             locks,
+            lender: Lender::default(),
             enabled,
             own_victim: victim,
             labels: BTreeMap::new(),
@@ -123,45 +138,80 @@ impl Detector {
         Self { callers, ..self }
     }
 
+    pub(crate) fn loans(&self) -> Arc<Loans<Arc<Lease>>> {
+        self.lender.loans()
+    }
+
     /// The [name](crate::Owner::named) of a ticket's owner.
     pub(crate) fn label(&self, ticket: Ticket) -> Option<&str> {
         self.labels.get(&ticket).map(|label| &**label)
     }
 
-    /// Runs one step of the locks. Returns the ticket of the last request that was granted or failed in it.
     #[inline]
-    fn in_locks(
+    fn forget_label(&mut self, ticket: Ticket) {
+        if !self.labels.is_empty() {
+            self.labels.remove(&ticket);
+        }
+    }
+
+    /// Runs a step of the locks that may concern any name.
+    fn in_locks(&mut self, cx: &mut Cx<'_>, step: impl FnOnce(&mut Locks, &mut Context<'_, Locks>)) {
+        self.recall_and_step(Slots::ALL, cx, |locks, _, cx| step(locks, cx));
+    }
+
+    #[inline]
+    fn ask_locks(&mut self, request: locks::Request, cx: &mut Cx<'_>) -> Option<Ticket> {
+        let is_tight = cx.id().is_client() && is_nearly_full(&self.locks);
+        let slots = self.lender.slots_for(request.name().filter(|_| !is_tight));
+        self.recall_and_step(slots, cx, |locks, _, cx| locks.on_request(request, cx))
+    }
+
+    /// Recalls some loans, and runs one step of the locks. Returns the ticket of the last request that was granted or
+    /// failed in it.
+    #[inline]
+    fn recall_and_step(
         &mut self,
+        slots: Slots,
         cx: &mut Cx<'_>,
-        step: impl FnOnce(&mut Locks, &mut Context<'_, Locks>),
+        step: impl FnOnce(&mut Locks, &mut Lender<Arc<Lease>>, &mut Context<'_, Locks>),
     ) -> Option<Ticket> {
-        let (mut ended, mut still_waiting, mut in_transactions) = (None, Vec::new(), Vec::new());
-        let node = cx.id();
+        let (mut ended, mut owners) = (None, Vec::new());
         let mut note = |event| {
             if let locks::Event::Granted(ticket, _) | locks::Event::Failed(ticket, _) = event {
                 ended = Some(ticket);
                 if matches!(event, locks::Event::Failed(..)) && !self.labels.is_empty() {
                     self.labels.remove(&ticket);
                 }
-                let owner = self.waits.remove(ticket).map(|wait| wait.owner);
-                still_waiting.extend(owner.filter(|owner| self.waits.of(*owner).next().is_some()));
-                let owner = owner.map(|owner| Vertex::Owner(node, owner));
-                in_transactions.extend(owner.filter(|owner| self.callers.has_transaction(owner)));
+                if let Some(wait) = self.waits.remove(ticket) {
+                    owners.push(wait.owner);
+                }
             }
             Some(Event::Locks(event))
         };
         let lift =
             |effect: Effect<Locks>| effect.lift(Message::Locks, &mut note, |never| never, Timer::Locks);
         let was_running = self.locks.is_running();
-        cx.nest(lift, |cx| step(&mut self.locks, cx));
+        cx.nest(lift, |cx| {
+            self.lender.recall(slots, &mut self.locks, cx);
+            step(&mut self.locks, &mut self.lender, cx);
+        });
         // Until a coordinator's table is rebuilt, it can't pass probes on.
         if !was_running && self.locks.is_running() && self.is_coordinated() {
             self.tell_members(cx);
         }
-        // A grant to an owner that waits for something else can close a cycle too.
-        still_waiting.into_iter().for_each(|owner| self.schedule_probe(owner, cx));
-        in_transactions.into_iter().for_each(|owner| self.tell_chase(chase::Request::Granted(owner), cx));
+        for owner in owners {
+            self.on_end_of_wait(owner, cx);
+        }
         ended
+    }
+
+    /// A grant to an owner that waits for something else, here or in a transaction, can close a cycle too.
+    fn on_end_of_wait(&mut self, owner: u64, cx: &mut Cx<'_>) {
+        self.schedule_probe(owner, cx);
+        let owner = Vertex::Owner(cx.id(), owner);
+        if self.callers.has_transaction(&owner) {
+            self.tell_chase(chase::Request::Granted(owner), cx);
+        }
     }
 
     /// Runs one step of edge chasing over the lock table, and aborts the victims that it names.
@@ -193,7 +243,7 @@ impl Detector {
         let Acquire { ticket, mode, unless_busy, .. } = acquire;
         let (name, owner) = (acquire.name.clone(), acquire.owner.filter(|_| self.enabled));
         self.labels.extend(profile.label.clone().map(|label| (ticket, label)));
-        let ended = self.in_locks(cx, |locks, cx| locks.on_request(locks::Request::Acquire(acquire), cx));
+        let ended = self.ask_locks(locks::Request::Acquire(acquire), cx);
         let Some(owner) = owner else { return };
         // A request that gives up when the lock is busy can't be part of a deadlock.
         if ended != Some(ticket) && !unless_busy {
@@ -239,7 +289,7 @@ impl Detector {
         tracing::warn!(node = %cx.id(), "{cycle}");
         self.labels.remove(&ticket);
         cx.emit(Event::Deadlock(ticket, cycle));
-        self.in_locks(cx, |locks, cx| locks.on_request(locks::Request::Release(wait.name, ticket), cx));
+        self.ask_locks(locks::Request::Release(wait.name, ticket), cx);
         self.schedule_probe(wait.owner, cx);
     }
 }
@@ -287,15 +337,26 @@ impl Protocol for Detector {
                 cx.send_now(to, Message::Chase(message))
             }
             Request::Carry(..) => {}
+            Request::Lend(name, ticket, lease) => {
+                if cx.id().is_client() && self.lender.is_empty() {
+                    cx.set_timer(Timer::Recall, CLIENT_LOAN);
+                }
+                self.forget_label(ticket);
+                let slots = self.lender.slots_for(Some(&name));
+                self.recall_and_step(slots, cx, |locks, it, cx| it.lend((name, ticket), lease, locks, cx));
+            }
+            Request::Recall(name) => {
+                _ = self.recall_and_step(self.lender.slots_for(name.as_ref()), cx, |_, _, _| {})
+            }
             Request::Locks(request) => {
                 let withdrawn = match request {
-                    locks::Request::Release(_, ticket) => {
-                        self.labels.remove(&ticket);
+                    locks::Request::Release(_, ticket) | locks::Request::ReleaseUncached(_, ticket) => {
+                        self.forget_label(ticket);
                         self.waits.remove(ticket)
                     }
                     _ => None,
                 };
-                self.in_locks(cx, |locks, cx| locks.on_request(request, cx));
+                self.ask_locks(request, cx);
                 // The owner's probe may have been scheduled under this ticket, and it may have other waits.
                 if let Some(wait) = withdrawn {
                     self.schedule_probe(wait.owner, cx);
@@ -307,7 +368,10 @@ impl Protocol for Detector {
     #[inline]
     fn on_message(&mut self, from: NodeId, message: Message, cx: &mut Cx<'_>) {
         match message {
-            Message::Locks(message) => _ = self.in_locks(cx, |locks, cx| locks.on_message(from, message, cx)),
+            Message::Locks(message) => {
+                let slots = self.lender.slots_for(message.name());
+                self.recall_and_step(slots, cx, |locks, _, cx| locks.on_message(from, message, cx));
+            }
             Message::Chase(message) if message.manager() != LOCKS => {
                 cx.emit_now(Event::ForTransactions(from, message))
             }
@@ -319,7 +383,8 @@ impl Protocol for Detector {
 
     fn on_timer(&mut self, timer: Timer, cx: &mut Cx<'_>) {
         match timer {
-            Timer::Locks(timer) => _ = self.in_locks(cx, |locks, cx| locks.on_timer(timer, cx)),
+            Timer::Locks(timer) => self.in_locks(cx, |locks, cx| locks.on_timer(timer, cx)),
+            Timer::Recall => self.in_locks(cx, |_, _| {}),
             Timer::Chase => self.chase(cx, |probes, host, cx| probes.on_tick(host, cx)),
             Timer::Grace => self.end_grace(cx),
         }

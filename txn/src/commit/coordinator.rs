@@ -61,7 +61,11 @@ impl Coordinator {
         move |last| {
             let id = TransactionId { origin: *me, ..store.attempt(last).id };
             let attempt = last.map_or(Attempt::new(id), |last| last.again(id));
-            runner.request(Request::Begin(attempt, owner.is_some() || store.retries().may_be_futile(last)));
+            let holds_up_caller = owner.is_some() || store.retries().may_be_futile(last);
+            runner.turn(|turn| {
+                turn.expect_more();
+                turn.request(Request::Begin(attempt, holds_up_caller));
+            });
             let owner = owner.as_ref().map(|owner| bridge.callers.own(me.id, id, owner));
             Transaction::new(self.0.clone(), attempt, wall_age, owner)
         }

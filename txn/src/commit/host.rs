@@ -90,7 +90,7 @@ impl CommitHost {
 impl Host<Transactions> for CommitHost {
     fn on_event(&mut self, event: Event, after: &mut After) {
         match event {
-            Event::Answer(id, reply, time) => drop(self.callers.answer(&id, (reply, time), after)),
+            Event::Answer(id, reply, time) => drop(self.callers.answer_in_batch(&id, (reply, time), after)),
             Event::Found(id, finding) => {
                 self.askers.remove(&id).unwrap_or_default().answer_all(|_| finding, after)
             }

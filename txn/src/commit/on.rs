@@ -165,6 +165,7 @@ impl<'a> On<'a> {
             return Poll::Pending;
         };
         txn.pending = None;
+        txn.service.runner.resumed();
         let error = match answer {
             None => txn.service.why_stopped(),
             Some((Reply::Failed(failure), time)) => {

@@ -42,6 +42,10 @@ impl Service {
             let (host, after) = turn.host_and_after();
             host.stopped.clone().map_or(Ok(()), Err)?;
             let answer = host.callers.insert(id, after);
+            // This node's own store answers at once as a rule.
+            if matches!(request, Request::Call { node, .. } if node == self.me.id) {
+                turn.expect_more();
+            }
             turn.request(request);
             Ok(answer)
         });

@@ -175,6 +175,7 @@ impl Transaction {
             let Some((reply, time)) = answered.await else {
                 return Err(service.why_unanswered(id));
             };
+            service.runner.resumed();
             service.store.observe(time);
             match reply {
                 Reply::Committed => Ok(()),

@@ -66,6 +66,7 @@ impl Link {
         }
     }
 
+    #[inline]
     fn peer(&mut self, id: NodeId) -> &mut Peer {
         self.peers.touch(self.now, id)
     }
@@ -77,8 +78,14 @@ impl Link {
 
     /// If too much is buffered for clients, this drops the streams of those with the most, and returns their
     /// ids. Each gets a new session, from which it learns of the gap.
+    #[inline]
     pub(crate) fn shed(&mut self) -> Vec<NodeId> {
-        let clients = self.peers.over_budget();
+        if self.peers.is_over_budget() { self.shed_largest() } else { Vec::new() }
+    }
+
+    #[cold]
+    fn shed_largest(&mut self) -> Vec<NodeId> {
+        let clients = self.peers.largest_clients();
         for &id in &clients {
             let (session, peer) = (self.peers.new_session(), self.peer(id));
             (peer.challenge.0, peer.outgoing, peer.incoming) =
@@ -87,7 +94,7 @@ impl Link {
             self.hello(id, None);
             self.drops += 1;
         }
-        if !clients.is_empty() && self.warnings.allows(self.now) {
+        if self.warnings.allows(self.now) {
             tracing::warn!(
                 clients = clients.len(),
                 "too much is buffered for clients: dropped the longest queues"
@@ -96,6 +103,7 @@ impl Link {
         clients
     }
 
+    #[inline]
     fn addressee(&mut self, id: NodeId) -> &mut Peer {
         let peer = self.peer(id);
         peer.addressed = true;
@@ -103,6 +111,7 @@ impl Link {
     }
 
     /// Queues a message. Returns false if it was dropped, together with all that was queued.
+    #[inline]
     pub(crate) fn send(&mut self, to: NodeId, message: &[u8]) -> bool {
         let peer = self.addressee(to);
         let queued = peer.outgoing.push(message, peer.met.is_some(), Limits::of(to));
@@ -298,10 +307,12 @@ impl Link {
         }
     }
 
+    #[inline]
     pub(crate) fn deadline(&self) -> Option<Time> {
         self.peers.deadline()
     }
 
+    #[inline]
     pub(crate) fn has_work(&self) -> bool {
         self.peers.any_touched()
     }

@@ -68,6 +68,7 @@ pub struct Packets {
 
 impl Packets {
     /// Each packet with its receiver.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (NodeId, &[u8])> {
         self.ends
             .iter()
@@ -75,11 +76,13 @@ impl Packets {
     }
 
     /// Whether there are none.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.ends.is_empty()
     }
 
     /// Removes all.
+    #[inline]
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.ends.clear();

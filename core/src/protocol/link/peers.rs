@@ -25,6 +25,7 @@ const MEETING_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CLIENT_BYTES: usize = 512 << 20;
 
 /// [`NodeId::UNKNOWN`] has the form of a client's id, but stands for a member whose address has refused us.
+#[inline]
 fn is_client(id: NodeId) -> bool {
     id.is_client() && id != NodeId::UNKNOWN
 }
@@ -64,6 +65,7 @@ impl Peer {
         self.met.is_none() && (self.sought || !self.outgoing.is_idle())
     }
 
+    #[inline]
     fn deadline(&self) -> Option<Time> {
         match self.met {
             None => self.needs_greeting().then_some(self.next_hello),
@@ -106,10 +108,12 @@ impl Peers {
         Session(self.incarnation.0.wrapping_add(self.sessions << 32))
     }
 
+    #[inline]
     fn table(&mut self, id: NodeId) -> &mut BTreeMap<NodeId, Peer> {
         if is_client(id) { &mut self.clients } else { &mut self.members }
     }
 
+    #[inline]
     pub(super) fn get(&mut self, id: NodeId) -> Option<&mut Peer> {
         self.table(id).get_mut(&id)
     }
@@ -119,6 +123,7 @@ impl Peers {
     }
 
     /// Finds or adds a peer, and notes that it may have something to send.
+    #[inline]
     pub(super) fn touch(&mut self, now: Time, id: NodeId) -> &mut Peer {
         if self.get(id).is_none() {
             self.add(now, id);
@@ -131,6 +136,7 @@ impl Peers {
         peer
     }
 
+    #[cold]
     fn add(&mut self, now: Time, id: NodeId) {
         let evicted = if is_client(id) {
             self.unmet_clients.first().filter(|_| self.unmet_clients.len() >= MAX_CLIENT_LINKS).map(|it| it.1)
@@ -186,6 +192,7 @@ impl Peers {
     }
 
     /// Brings the count of the bytes that are buffered for a client up to date.
+    #[inline]
     pub(super) fn count_bytes(&mut self, id: NodeId) {
         if is_client(id)
             && let Some(peer) = self.clients.get_mut(&id)
@@ -195,12 +202,15 @@ impl Peers {
         }
     }
 
-    /// If too much is buffered for clients, this names those with the most, whose streams must be dropped.
-    /// They are enough to free a quarter of the room, so that the search is seldom made.
-    pub(super) fn over_budget(&self) -> Vec<NodeId> {
-        if self.client_bytes <= MAX_CLIENT_BYTES {
-            return Vec::new();
-        }
+    /// Whether too much is buffered for clients.
+    #[inline]
+    pub(super) fn is_over_budget(&self) -> bool {
+        self.client_bytes > MAX_CLIENT_BYTES
+    }
+
+    /// The clients for which the most is buffered. They are enough to free a quarter of the room, so that the search
+    /// is seldom made.
+    pub(super) fn largest_clients(&self) -> Vec<NodeId> {
         let mut clients = Vec::from_iter(self.clients.iter().map(|(id, peer)| (Reverse(peer.counted), *id)));
         clients.sort_unstable();
         let mut left = self.client_bytes;
@@ -212,6 +222,7 @@ impl Peers {
         largest.map(|(_, id)| id).collect()
     }
 
+    #[inline]
     pub(super) fn any_touched(&self) -> bool {
         !self.touched.is_empty()
     }

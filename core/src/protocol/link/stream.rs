@@ -31,6 +31,7 @@ pub(super) struct Limits {
 
 impl Limits {
     /// There may be thousands of clients, so each gets less, though still room for the longest message.
+    #[inline]
     pub(super) fn of(peer: NodeId) -> Self {
         match peer.is_client() {
             false => Self { backlog: 4 * MAX_MESSAGE, burst: 32 * MAX_MESSAGE, keep: 64 << 10 },
@@ -75,6 +76,7 @@ impl Outgoing {
     }
 
     /// Queues a message. If there is no room it gives up all that is queued, and returns false.
+    #[inline]
     pub(super) fn push(&mut self, message: &[u8], met: bool, limits: Limits) -> bool {
         let room = if met && self.timeouts < SILENT_AFTER { limits.burst } else { limits.backlog };
         if message.len() > MAX_MESSAGE || self.bytes.len() + message.len() > room {
@@ -219,6 +221,7 @@ impl Incoming {
 }
 
 /// Delivers the whole messages at the start of `bytes`, and returns how many bytes they took.
+#[inline]
 fn split(bytes: &[u8], deliver: &mut impl FnMut(Delivery<'_>)) -> usize {
     let mut rest = bytes;
     while let Some((length, body)) = rest.split_first_chunk() {

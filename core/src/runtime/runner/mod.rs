@@ -5,6 +5,7 @@
 //! The runner has two tasks of its own: one fires timers, and one writes the log. Neither the transport,
 //! the log nor a user's waker is ever called under the lock.
 
+mod blocking;
 mod tasks;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -83,7 +84,7 @@ struct State<P: Protocol, H> {
 
 impl<P: Protocol, H> State<P, H> {
     fn deadline(&self) -> Time {
-        self.driver.deadline().unwrap_or(Time::MAX).min(self.cork.deadline().unwrap_or(Time::MAX))
+        self.driver.deadline().unwrap_or(Time::MAX).min(self.cork.deadline())
     }
 }
 
@@ -107,9 +108,19 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
     }
 
     /// Says that the caller may well make a request next, as after a release. If callers have lately
-    /// done so within microseconds, this turn's packets wait for that request, for 0.5 ms at most.
+    /// done so within microseconds, this turn's packets wait for that request, for 1 ms at most.
     pub fn expect_more(&mut self) {
         self.stepper = Stepper::ReturningCaller;
+    }
+
+    /// Says that nobody waits for what this turn sends. It leaves with the next packet, or after 20 ms.
+    pub fn send_later(&mut self) {
+        self.stepper = Stepper::UnhurriedCaller;
+    }
+
+    /// Leaves what this turn sends to [`Runner::block_on`], which the caller must call next.
+    pub fn send_when_blocked(&mut self) {
+        self.stepper = Stepper::BlockingCaller;
     }
 
     /// Whether requests are still handled.
@@ -130,11 +141,6 @@ impl<P: Protocol, H: Host<P>> Turn<'_, P, H> {
     /// This node in this incarnation.
     pub fn me(&self) -> Member {
         self.state.driver.me()
-    }
-
-    /// Whether messages are waiting to be sent at the end of this turn.
-    pub fn has_packets(&self) -> bool {
-        self.state.driver.has_packets()
     }
 
     /// The peers that this node can't talk to for a known reason, such as other settings. A reason that
@@ -241,6 +247,12 @@ impl<P: Protocol, H: Host<P>> Runner<P, H> {
         self.shared.turn_of(Stepper::Caller, work)
     }
 
+    /// Says that a caller has got its [answer](super::Pending::answer_in_batch). Until all have that were answered
+    /// together, callers' packets wait so that they leave together, for 1 ms at most.
+    pub fn resumed(&self) {
+        self.shared.turn_of(Stepper::ResumedCaller, |_| ());
+    }
+
     /// A handle that doesn't keep it running.
     pub fn downgrade(&self) -> WeakRunner<P, H> {
         WeakRunner(Arc::downgrade(&self.shared))
@@ -283,7 +295,7 @@ impl<P: Protocol, H: Host<P>> Drop for Runner<P, H> {
 impl<P: Protocol, H: Host<P>> WeakRunner<P, H> {
     /// Like [`Runner::turn`], if the runner is still there.
     pub fn turn<R>(&self, work: impl FnOnce(&mut Turn<'_, P, H>) -> R) -> Option<R> {
-        Some(self.0.upgrade()?.turn(work))
+        Some(self.0.upgrade()?.turn_of(Stepper::Helper, work))
     }
 }
 

@@ -9,11 +9,13 @@
 //!   that caches is sent one `Wanted` when another asks.
 //! - **Pick it** unless you have a reason not to.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use entente_core::{NodeId, Time, Timestamp};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::{Algorithm, Ask, Step};
 use crate::mode::Load;
@@ -34,9 +36,9 @@ pub struct Centralized {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Lock {
     /// Each node that holds it, how, and how many times.
-    holders: Vec<(NodeId, Mode, u32)>,
+    holders: SmallVec<[(NodeId, Mode, u32); 1]>,
     /// The waiting requests in order of arrival, with at most one from each node.
-    queue: Vec<Waiting>,
+    queue: SmallVec<[Waiting; 1]>,
     /// The place in `queue` of the request whose turn it is.
     first: Option<usize>,
     /// Whether the exclusive holder has been told that the lock is wanted.
@@ -96,7 +98,11 @@ impl Centralized {
         step: &mut Step<'_, Message>,
         change: impl FnOnce(&mut Lock, &mut Step<'_, Message>),
     ) {
-        let lock = self.locks.entry(step.name().clone()).or_default();
+        let mut entry = match self.locks.entry(step.name().clone()) {
+            Entry::Occupied(entry) => entry,
+            Entry::Vacant(vacant) => vacant.insert_entry(Lock::default()),
+        };
+        let lock = entry.get_mut();
         change(lock, step);
         // Nobody overtakes the request whose turn it is, so readers can't starve a writer.
         loop {
@@ -108,7 +114,7 @@ impl Centralized {
             step.send(next.node(), if lock.holder_told { Message::GrantAndWanted } else { Message::Grant });
         }
         match lock.holders[..] {
-            [] => drop(self.locks.remove(step.name())),
+            [] => drop(entry.remove()),
             [(holder, Mode::EXCLUSIVE, _)]
                 if step.caching() && !lock.holder_told && !lock.queue.is_empty() =>
             {
@@ -134,7 +140,7 @@ impl Lock {
     }
 
     fn release(&mut self, node: NodeId, mode: Mode) {
-        self.holders.retain_mut(|hold| {
+        self.holders.retain(|hold| {
             hold.2 -= u32::from((hold.0, hold.1) == (node, mode));
             hold.2 > 0
         });
@@ -177,6 +183,7 @@ impl Algorithm for Centralized {
         });
     }
 
+    #[inline]
     fn claims(&self, node: NodeId, name: &Name) -> usize {
         let Some(Lock { holders, queue, .. }) = self.locks.get(name) else { return 0 };
         let waits = queue.iter().rev().any(|it| it.node() == node);

@@ -50,6 +50,7 @@ impl Waiting {
 }
 
 impl Policy {
+    #[inline]
     pub(super) fn choose(self, queue: &[Waiting], now: Time) -> Option<usize> {
         let mut places = 0..queue.len();
         match self {
