@@ -19,17 +19,19 @@ const STYLE: &str = "text{font:13px system-ui,sans-serif;fill:#1f2328}.paper{fil
 
 fn caption(workload: &str) -> &str {
     match workload {
-        "lock-remote" => "One client, new names",
-        "lock-again" => "One client, a cached lock",
+        "lock-remote" => "One caller, new names",
+        "lock-again" => "One caller, a cached lock",
         "lock-contended" => "Three processes, one name",
-        "lock-many" => "64 clients, new names",
+        "lock-many" => "64 threads, new names",
+        "lock-batched" => "The same, as tasks or pipelines",
+        "lock-client" => "One caller on a client, new names",
         "failover" => "Leader killed, to next grant",
         "deadlock" => "Cycle of two, until broken",
         "txn-nosync" => "Transfers, not synced",
         "txn-sync-1" => "Transfers, synced, 1 thread",
         "txn-sync-16" => "Transfers, synced, 16 threads",
         "commit-2pc" => "Transfers across two nodes",
-        "replicated-put" => "Replicated writes, 64 clients",
+        "replicated-put" => "Replicated writes, 64 threads",
         "buffer" => "Bounded buffer, 1 to 1",
         other => other,
     }

@@ -13,12 +13,13 @@ const SAMPLES: f64 = 20_000.0;
 pub(crate) struct Pace {
     pub(crate) rounds: usize,
     pub(crate) slice: Duration,
-    pub(crate) only: String,
+    /// The contenders to measure, or none for all.
+    pub(crate) only: Vec<String>,
 }
 
 impl Pace {
     pub(crate) fn wants(&self, contender: &str) -> bool {
-        self.only.is_empty() || self.only == contender
+        self.only.is_empty() || self.only.iter().any(|name| name == contender)
     }
 }
 

@@ -1,8 +1,8 @@
 //! What the machine itself takes for a round trip and for a sync.
 
 use std::fs::File;
-use std::io::{Read, Write};
-use std::net::TcpListener;
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -15,20 +15,31 @@ use crate::process::{Placement, address, connect, free_port, scratch};
 use crate::systems::{Spec, System};
 use crate::worker::Worker;
 
-pub(crate) const ROUND_TRIP: &str = "bare TCP round trip";
+const ROUND_TRIP: &str = "bare TCP round trip";
 const MESSAGE: usize = 64;
 
-/// Sends back what it gets, with blocking calls.
+/// Reads one message. A socket that doesn't block is polled until that has come.
+fn receive(socket: &mut TcpStream, message: &mut [u8]) -> io::Result<()> {
+    loop {
+        match socket.read_exact(message) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            result => return result,
+        }
+    }
+}
+
+/// Sends back what it gets.
 pub(crate) struct Echo;
 
 impl Echo {
-    pub(crate) fn start(port: u16) -> Result<Self> {
+    pub(crate) fn start(port: u16, polls: bool) -> Result<Self> {
         let listener = TcpListener::bind(address(port))?;
-        thread::spawn(move || -> std::io::Result<()> {
+        thread::spawn(move || -> io::Result<()> {
             let (mut socket, mut message) = (listener.accept()?.0, [0; MESSAGE]);
             socket.set_nodelay(true)?;
+            socket.set_nonblocking(polls)?;
             loop {
-                socket.read_exact(&mut message)?;
+                receive(&mut socket, &mut message)?;
                 socket.write_all(&message)?;
             }
         });
@@ -39,27 +50,33 @@ impl Echo {
 impl System for Echo {}
 
 /// A client whose step is one round trip to another process.
-fn round_trips() -> Result<Client<'static>> {
+fn round_trips(polls: bool) -> Result<Client<'static>> {
     let port = free_port()?;
-    let (echo, mut socket, mut message) = (Worker::start(Spec::Echo(port))?, connect(port)?, [0; MESSAGE]);
+    let (echo, mut socket, mut message) =
+        (Worker::start(Spec::Echo(port, polls))?, connect(port)?, [0; MESSAGE]);
+    socket.set_nonblocking(polls)?;
     Ok(Box::new(move || {
         let _running = &echo;
         socket.write_all(&message)?;
-        socket.read_exact(&mut message)?;
+        receive(&mut socket, &mut message)?;
         Ok(1)
     }))
 }
 
 pub(crate) fn contender() -> Result<Contender<'static>> {
-    let mut clients = [round_trips()?];
-    Ok(Contender::new(ROUND_TRIP, Role::Aside, move |plan| load::run(&mut clients, plan, || ())))
+    let mut clients = [round_trips(false)?];
+    Ok(Contender::new(ROUND_TRIP, Role::Aside, move |plan| load::run(&mut clients, plan, load::now)))
 }
 
 pub(crate) fn measure() -> Result<Vec<Score>> {
     let mut scores = Vec::new();
-    for (placement, name) in Placement::BOTH.into_iter().zip(["TCP round trip", "TCP round trip, pinned"]) {
+    for (name, placement, polls) in [
+        ("TCP round trip", Placement::Unpinned, false),
+        ("TCP round trip, polling", Placement::Unpinned, true),
+        ("TCP round trip, pinned", Placement::Pinned, false),
+    ] {
         let plan = Plan { until: Until::Time(Duration::from_millis(300)), stride: 1 };
-        let tally = placement.within(|| load::run(&mut [round_trips()?], plan, || ()))?;
+        let tally = placement.within(|| load::run(&mut [round_trips(polls)?], plan, load::now))?;
         scores.push(Score::of_latencies(name, Role::Aside, tally.latencies));
     }
     let directory = scratch()?;

@@ -1,9 +1,8 @@
 //! Running clients in a closed loop, each on a thread of its own, and counting what they do.
 
-use std::sync::Barrier;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::OnceLock;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use entente::Clock;
@@ -68,13 +67,22 @@ pub(crate) struct Meter {
     stride: u64,
     untimed: u64,
     quota: u64,
+    /// The first timed step that ends after this is the last.
+    end: u64,
 }
 
 impl Meter {
-    pub(crate) fn start(plan: Plan) -> Self {
-        let quota = if let Until::Steps(steps) = plan.until { steps } else { u64::MAX };
+    /// Waits until `start`, by [`now`].
+    pub(crate) fn start_at(start: u64, plan: Plan) -> Self {
+        while now() < start {
+            thread::yield_now();
+        }
+        let (quota, end) = match plan.until {
+            Until::Steps(steps) => (steps, u64::MAX),
+            Until::Time(span) => (u64::MAX, start + span.as_nanos() as u64),
+        };
         let tally = Tally { clients: 1, ..Tally::default() };
-        Self { tally, began: now(), stride: plan.stride, untimed: 0, quota }
+        Self { tally, began: start, stride: plan.stride, untimed: 0, quota, end }
     }
 
     pub(crate) fn has_steps_left(&self) -> bool {
@@ -82,16 +90,21 @@ impl Meter {
     }
 
     #[inline]
-    pub(crate) fn begin_step(&mut self) -> Option<Instant> {
+    pub(crate) fn begin_step(&mut self) -> Option<u64> {
         let timed = self.untimed == 0;
         self.untimed = if timed { self.stride - 1 } else { self.untimed - 1 };
-        timed.then(Instant::now)
+        timed.then(now)
     }
 
     #[inline]
-    pub(crate) fn end_step(&mut self, began: Option<Instant>, operations: u64) {
-        self.tally.latencies.extend(began.map(|began| began.elapsed()));
-        self.tally.steps += 1;
+    pub(crate) fn end_step(&mut self, began: Option<u64>, operations: u64) {
+        // A contended lock counts once it has come back to this client. Until then the others may not have begun.
+        let counts = operations > 0 || self.tally.operations >= 2 || self.end == u64::MAX;
+        if let Some((began, ended)) = began.map(|began| (began, now())) {
+            self.tally.latencies.extend(counts.then(|| Duration::from_nanos(ended - began)));
+            self.quota = if ended < self.end { self.quota } else { 0 };
+        }
+        self.tally.steps += u64::from(counts);
         self.tally.operations += operations;
     }
 
@@ -100,13 +113,15 @@ impl Meter {
     }
 }
 
-/// Runs the clients, from the moment that `gate` returns.
-pub(crate) fn run(clients: &mut [Client<'_>], plan: Plan, gate: impl FnOnce()) -> Result<Tally> {
-    let (start, stop) = (&Barrier::new(clients.len() + 1), &AtomicBool::new(false));
+/// Runs the clients, from the time that `gate` returns.
+///
+/// Each client looks at the clock itself. If it waited to be told, it could run alone for a moment at either end, and in
+/// that moment a cached lock is taken thousands of times.
+pub(crate) fn run(clients: &mut [Client<'_>], plan: Plan, gate: impl FnOnce() -> u64) -> Result<Tally> {
+    let start = &OnceLock::new();
     let work = |client: &mut Client<'_>| {
-        start.wait();
-        let mut meter = Meter::start(plan);
-        while meter.has_steps_left() && !stop.load(Relaxed) {
+        let mut meter = Meter::start_at(*start.wait(), plan);
+        while meter.has_steps_left() {
             let began = meter.begin_step();
             let operations = client()?;
             meter.end_step(began, operations);
@@ -115,12 +130,7 @@ pub(crate) fn run(clients: &mut [Client<'_>], plan: Plan, gate: impl FnOnce()) -
     };
     thread::scope(|scope| {
         let threads = Vec::from_iter(clients.iter_mut().map(|client| scope.spawn(move || work(client))));
-        gate();
-        start.wait();
-        if let Until::Time(span) = plan.until {
-            thread::sleep(span);
-            stop.store(true, Relaxed);
-        }
+        start.get_or_init(gate);
         threads.into_iter().try_fold(Tally::default(), |all, thread| {
             Ok(all.merge(thread.join().map_err(|_| anyhow!("a client panicked"))??))
         })

@@ -1,9 +1,10 @@
-//! Entente beside etcd, Redis, PostgreSQL, RocksDB, redb, fjall and crossbeam, in one run. It needs Linux.
+//! Entente beside etcd, ZooKeeper, Redis, PostgreSQL, hiqlite, RocksDB, redb, fjall and crossbeam, in one run. It needs
+//! Linux.
 //!
 //! `cargo bench --bench peers [-- [--short] [FILTER...]]`
 //!
 //! A filter picks the workloads whose names contain it. `growth`, `hot-key`, `memory`, `algorithms`, `crowd`,
-//! `shards` and `expiry` run only when they are asked for. `docs/performance.md` gives the method and the figures.
+//! `tls`, `shards` and `expiry` run only when they are asked for. `docs/performance.md` gives the method and figures.
 
 mod chart;
 mod contest;
@@ -38,9 +39,9 @@ struct Flags {
     /// Takes a quick look, in about a fifth of the time.
     #[arg(long)]
     short: bool,
-    /// Measures only the contender of this name, as for a profile.
-    #[arg(long, default_value = "")]
-    only: String,
+    /// Measures only the contender of this name, as for a profile. It may be given several times.
+    #[arg(long)]
+    only: Vec<String>,
     #[arg(long, hide = true)]
     worker: bool,
     /// Cargo adds this.

@@ -90,12 +90,18 @@ impl Drop for Process {
 #[derive(Debug)]
 pub(crate) struct Missing {
     pub(crate) what: &'static str,
-    pub(crate) package: &'static str,
+    pub(crate) remedy: String,
+}
+
+impl Missing {
+    pub(crate) fn package(what: &'static str, package: &str) -> Self {
+        Self { what, remedy: format!("Debian has it in the package {package}") }
+    }
 }
 
 impl fmt::Display for Missing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} was not found; Debian has it in the package {}", self.what, self.package)
+        write!(f, "{} was not found; {}", self.what, self.remedy)
     }
 }
 
@@ -105,7 +111,7 @@ impl std::error::Error for Missing {}
 pub(crate) fn find(what: &'static str, package: &'static str, elsewhere: &[PathBuf]) -> Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let mut places = env::split_paths(&path).chain(elsewhere.iter().cloned()).map(|place| place.join(what));
-    Ok(places.find(|program| program.is_file()).ok_or(Missing { what, package })?)
+    Ok(places.find(|program| program.is_file()).ok_or_else(|| Missing::package(what, package))?)
 }
 
 /// A new directory in `TMPDIR`, or else in `/var/tmp`: `/tmp` is often memory, where a sync is free.

@@ -24,7 +24,7 @@ use crate::workloads::hot_key::Counting;
 pub(crate) enum Task {
     /// Locks and unlocks a new name.
     NewNames,
-    /// The same, for all of a worker's clients on one thread, in the system's own way.
+    /// The same with no thread for each client, in the system's own way. hiqlite's clients put instead.
     Multiplexed,
     /// Locks and unlocks the [`COMMON`] name, with nobody else at it.
     Alone,
@@ -152,11 +152,8 @@ pub(crate) fn serve() -> Result<()> {
                     clients = (0..threads).map(|_| client(&task, &*system)).collect::<Result<_>>()?;
                     current = Some((task.clone(), count));
                 }
-                let gate = || {
-                    let start: u64 =
-                        reply(&()).and_then(|()| read(&mut io::stdin())).expect("the benchmark is there");
-                    thread::sleep(Duration::from_nanos(start.saturating_sub(now())));
-                };
+                let gate =
+                    || reply(&()).and_then(|()| read(&mut io::stdin())).expect("the benchmark is there");
                 reply(&match task {
                     Task::Multiplexed => system.multiplex(count, plan, &gate)?,
                     _ => load::run(&mut clients, plan, gate)?,

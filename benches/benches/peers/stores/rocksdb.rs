@@ -86,7 +86,7 @@ impl RocksDb {
     pub(crate) fn open(directory: &Path, synced: bool) -> Result<Self> {
         static API: OnceLock<Option<Api>> = OnceLock::new();
         let api = API.get_or_init(|| Api::load().ok()).as_ref();
-        let api = api.ok_or(Missing { what: "librocksdb.so", package: "librocksdb-dev" })?;
+        let api = api.ok_or(Missing::package("librocksdb.so", "librocksdb-dev"))?;
         let path = CString::new(directory.as_os_str().as_bytes())?;
         // SAFETY: each handle is live, and of the kind that the function takes.
         unsafe {

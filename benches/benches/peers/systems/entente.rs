@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use entente::mutex_algos::algorithms::AnyAlgorithm;
@@ -12,10 +12,11 @@ use entente::{Concurrency, Error, Guard, Node, Operations, Owner, Table, Tcp};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
+use super::certificates::Credentials;
 use super::crowd::Tenant;
 use super::{Name, Question, Session, Spec, System, Verdict};
 use crate::deployment::Deployment;
-use crate::load::{Meter, Plan, Tally, Until, now};
+use crate::load::{Meter, Plan, Tally, now};
 use crate::process::{address, eventually, free_ports, scratch};
 use crate::relay;
 use crate::stores::{decode, key};
@@ -44,6 +45,7 @@ pub(crate) struct Cluster {
     /// What each link adds, one way.
     pub(crate) delay: Duration,
     pub(crate) replicated: bool,
+    pub(crate) tls: bool,
 }
 
 impl Cluster {
@@ -54,6 +56,7 @@ impl Cluster {
             concurrency: Concurrency::default(),
             delay: Duration::ZERO,
             replicated: false,
+            tls: false,
         }
     }
 
@@ -61,9 +64,18 @@ impl Cluster {
         let (directory, ports) = (scratch()?, free_ports(self.nodes)?);
         let dialled =
             ports.iter().map(|port| relay::delayed(*port, self.delay)).collect::<Result<Vec<_>>>()?;
+        let mut credentials =
+            self.tls.then(|| Credentials::issue(self.nodes)).transpose()?.into_iter().flatten();
         let spec = |(id, port): (u64, u16)| {
             let (cluster, directory) = (self.clone(), directory.path().join(id.to_string()));
-            Spec::Entente(Member { cluster, id, port, dialled: dialled.clone(), directory })
+            Spec::Entente(Member {
+                cluster,
+                id,
+                port,
+                dialled: dialled.clone(),
+                directory,
+                credentials: credentials.next(),
+            })
         };
         let specs = Vec::from_iter((1..).zip(ports).map(spec));
         let deployment = Deployment::new(NAME, directory, Vec::new(), specs)?;
@@ -92,12 +104,14 @@ pub(crate) struct Member {
     /// Where each node is reached, from node 1 on.
     dialled: Vec<u16>,
     directory: PathBuf,
+    credentials: Option<Credentials>,
 }
 
 impl Member {
     pub(super) fn start(self) -> Result<Running> {
         let peers = (1..).zip(&self.dialled).filter(|(id, _)| *id != self.id);
         let tcp = peers.fold(Tcp::listen(address(self.port)), |tcp, (id, port)| tcp.peer(id, address(*port)));
+        let tcp = self.credentials.map(|it| it.tls()).transpose()?.into_iter().fold(tcp, Tcp::tls);
         let mut builder =
             Node::builder(self.id).tcp(tcp).data_dir(self.directory).concurrency(self.cluster.concurrency);
         if let Some(name) = self.cluster.mutex {
@@ -167,13 +181,12 @@ impl System for Running {
     }
 
     /// As tasks on one thread of tokio.
-    fn multiplex(&self, clients: usize, plan: Plan, gate: &dyn Fn()) -> Result<Tally> {
+    fn multiplex(&self, clients: usize, plan: Plan, gate: &dyn Fn() -> u64) -> Result<Tally> {
         let runtime = tokio::runtime::Builder::new_current_thread().build()?;
-        gate();
-        let deadline = if let Until::Time(span) = plan.until { Some(Instant::now() + span) } else { None };
+        let start = gate();
         let client = |node: Node| async move {
-            let (mut meter, mut name) = (Meter::start(plan), Name::new());
-            while meter.has_steps_left() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            let (mut meter, mut name) = (Meter::start_at(start, plan), Name::new());
+            while meter.has_steps_left() {
                 let began = meter.begin_step();
                 node.lock_async(name.next()).await?.release();
                 meter.end_step(began, 1);

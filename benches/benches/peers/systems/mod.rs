@@ -3,12 +3,15 @@
 //! The clients for Redis and PostgreSQL speak the wire protocol on a blocking socket. A library would add
 //! its own cost to the peer's, so these are at least as quick as what a user would have.
 
+mod certificates;
 mod crowd;
 pub(crate) mod entente;
 pub(crate) mod etcd;
 mod grpc;
+pub(crate) mod hiqlite;
 pub(crate) mod postgres;
 pub(crate) mod redis;
+pub(crate) mod zookeeper;
 
 use std::fmt::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -33,8 +36,12 @@ pub(crate) enum Spec {
     Etcd(u16),
     EtcdCrowd(Vec<u16>),
     Redis(redis::Recipe, Vec<u16>),
+    Hiqlite(hiqlite::Member),
     Postgres(Vec<u16>),
-    Echo(u16),
+    /// Curator, through the gateway at this port.
+    ZooKeeper(u16),
+    /// It listens at this port, and may poll its socket.
+    Echo(u16, bool),
 }
 
 impl Spec {
@@ -46,8 +53,10 @@ impl Spec {
             Self::EtcdCrowd(ports) => Box::new(Crowd::<etcd::Holder>::new(ports)?),
             Self::Etcd(port) => Box::new(etcd::Etcd::connect(port)?),
             Self::Redis(recipe, ports) => Box::new(redis::Redis(recipe, ports)),
+            Self::Hiqlite(member) => Box::new(member.start()?),
             Self::Postgres(ports) => Box::new(postgres::Postgres(ports)),
-            Self::Echo(port) => Box::new(Echo::start(port)?),
+            Self::ZooKeeper(port) => Box::new(zookeeper::Curator(port)),
+            Self::Echo(port, polls) => Box::new(Echo::start(port, polls)?),
         })
     }
 }
@@ -92,8 +101,8 @@ pub(crate) trait System {
         self.session()
     }
 
-    /// Runs clients that lock new names, all on this thread, from the moment that `gate` returns.
-    fn multiplex(&self, _clients: usize, _plan: Plan, _gate: &dyn Fn()) -> Result<Tally> {
+    /// Runs clients that have no threads of their own, from the time that `gate` returns.
+    fn multiplex(&self, _clients: usize, _plan: Plan, _gate: &dyn Fn() -> u64) -> Result<Tally> {
         bail!("this system doesn't multiplex")
     }
 

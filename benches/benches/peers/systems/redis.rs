@@ -27,13 +27,19 @@ pub(crate) enum Recipe {
     List,
 }
 
+impl Recipe {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Single => "Redis",
+            Self::Redlock => "Redlock",
+            Self::List => "Redis list",
+        }
+    }
+}
+
 pub(crate) fn deploy(recipe: Recipe, delay: Duration) -> Result<Deployment> {
     let (program, directory) = (find("redis-server", "redis-server", &[])?, scratch()?);
-    let (name, count) = match recipe {
-        Recipe::Single => ("Redis", 1),
-        Recipe::Redlock => ("Redlock", 3),
-        Recipe::List => ("Redis list", 1),
-    };
+    let count = if recipe == Recipe::Redlock { 3 } else { 1 };
     let (mut servers, mut ports) = (Vec::new(), Vec::new());
     for port in free_ports(count)? {
         let mut command = Command::new(&program);
@@ -50,7 +56,7 @@ pub(crate) fn deploy(recipe: Recipe, delay: Duration) -> Result<Deployment> {
         servers.push(Server { process, port, command });
         ports.push(relay::delayed(port, delay)?);
     }
-    Deployment::new(name, directory, servers, vec![Spec::Redis(recipe, ports); 3])
+    Deployment::new(recipe.name(), directory, servers, vec![Spec::Redis(recipe, ports); 3])
 }
 
 struct Connection {
@@ -123,7 +129,7 @@ impl System for Redis {
     }
 
     /// One pipeline takes a lock for every client, and a second releases them.
-    fn multiplex(&self, clients: usize, plan: Plan, gate: &dyn Fn()) -> Result<Tally> {
+    fn multiplex(&self, clients: usize, plan: Plan, gate: &dyn Fn() -> u64) -> Result<Tally> {
         let (mut server, mut name) = (Connection::open(self.1[0])?, Name::new());
         let step = move || {
             let names = Vec::from_iter((0..clients).map(|_| name.next().to_owned()));

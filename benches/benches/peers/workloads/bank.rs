@@ -11,7 +11,7 @@ use crate::process::{Placement, scratch};
 use crate::report::{Report, Target};
 use crate::stores::{Bank, Fjall, Ours, Redb, RocksDb};
 use crate::systems::entente::{self, Cluster};
-use crate::systems::{Question, etcd, postgres};
+use crate::systems::{Question, etcd, hiqlite, postgres};
 use crate::worker::Task;
 
 pub(crate) const ACCOUNTS: u32 = 10_000;
@@ -76,7 +76,7 @@ pub(super) fn embedded(
             })
         };
         let mut clients = Vec::from_iter((0..threads).map(client));
-        contenders.push(Contender::new(name, *role, move |plan| load::run(&mut clients, plan, || ())));
+        contenders.push(Contender::new(name, *role, move |plan| load::run(&mut clients, plan, load::now)));
     }
     let scores = interleave(pace, Ending::Together, contenders)?;
     for (name, _, bank) in &banks {
@@ -123,12 +123,15 @@ pub(super) fn replicated(name: &str, pace: &Pace, report: &mut Report) -> Result
     if pace.wants(etcd::NAME) {
         field.extend(report.unless_missing(etcd::deploy())?);
     }
+    if pace.wants(hiqlite::NAME) {
+        field.extend(report.unless_missing(hiqlite::deploy())?);
+    }
     let puts = vec![Cell::new(0); field.len()];
-    let contenders = field.iter().zip(&puts).zip([Role::Ours, Role::Peer]).map(|((system, puts), role)| {
+    let contenders = field.iter().zip(&puts).map(|(system, puts)| {
+        let role = if system.name == entente::NAME { Role::Ours } else { Role::Peer };
+        let task = if system.name == hiqlite::NAME { Task::Multiplexed } else { Task::Put };
         Contender::new(system.name, role, move |plan| {
-            system
-                .run(&Task::Put, &[22, 21, 21], plan)
-                .inspect(|tally| puts.update(|it| it + tally.operations))
+            system.run(&task, &[22, 21, 21], plan).inspect(|tally| puts.update(|it| it + tally.operations))
         })
     });
     let scores = interleave(pace, Ending::Together, contenders.collect())?;
@@ -136,6 +139,11 @@ pub(super) fn replicated(name: &str, pace: &Pace, report: &mut Report) -> Result
         let (keys, puts) = (system.workers.borrow_mut()[0].ask(Question::Keys)? as u64, puts.get());
         ensure!(keys == puts, "{} has {keys} keys after {puts} puts", system.name);
     }
-    report.add(name, Placement::Unpinned, scores, &[Target(2.0, None)]);
+    report.add(
+        name,
+        Placement::Unpinned,
+        scores,
+        &[Target(4.0, Some(etcd::NAME)), Target(1.5, Some(hiqlite::NAME))],
+    );
     Ok(())
 }

@@ -25,7 +25,7 @@ fn contender<'a>(
     };
     let mut clients: [Client<'a>; 2] = [Box::new(producer), Box::new(consumer)];
     Contender::new(name, role, move |plan| {
-        load::run(&mut clients, plan, || ()).map(|tally| load::Tally {
+        load::run(&mut clients, plan, load::now).map(|tally| load::Tally {
             steps: tally.operations,
             clients: 1,
             ..tally
@@ -54,7 +54,7 @@ pub(super) fn pass(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
         name,
         Placement::Unpinned,
         interleave(pace, Ending::EqualShares, contenders)?,
-        &[Target(0.8, None)],
+        &[Target(1.0, None)],
     );
     Ok(())
 }

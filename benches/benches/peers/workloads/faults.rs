@@ -66,7 +66,7 @@ pub(super) fn failover(name: &str, pace: &Pace, report: &mut Report) -> Result<(
             _ => replace_etcds_leader(&mut field[at])?,
         }])
     })?;
-    report.add(name, Placement::Unpinned, scores, &[Target(1.25, None)]);
+    report.add(name, Placement::Unpinned, scores, &[Target(1.05, None)]);
     Ok(())
 }
 

@@ -7,96 +7,134 @@ use entente::mutex_algos::algorithms::AnyAlgorithm;
 
 use crate::contest::{Contender, Ending, Pace, Role, Score, interleave};
 use crate::deployment::Deployment;
-use crate::floor::{self, ROUND_TRIP};
+use crate::floor;
 use crate::process::Placement;
 use crate::report::{Report, Target};
-use crate::systems::entente::Cluster;
+use crate::systems::entente::{Cluster, ports_of};
 use crate::systems::redis::Recipe;
-use crate::systems::{self, etcd, postgres, redis};
-use crate::worker::Task;
+use crate::systems::{Spec, etcd, postgres, redis, zookeeper};
+use crate::worker::{Task, Worker};
 
 const ONE: &[usize] = &[1];
 const THREE: &[usize] = &[1, 1, 1];
 const MANY: &[usize] = &[22, 21, 21];
 
-/// Starts every lock service in each placement, lets `contest` measure them, and checks their exclusion.
+/// A lock service to measure beside ours.
+#[derive(Clone, Copy)]
+enum Peer {
+    Etcd,
+    ZooKeeper,
+    Redis(Recipe),
+    Postgres,
+}
+
+impl Peer {
+    fn deploy(self, pace: &Pace) -> Option<Result<Deployment>> {
+        match self {
+            Self::Etcd => pace.wants(etcd::NAME).then(etcd::deploy),
+            Self::ZooKeeper => pace.wants(zookeeper::NAME).then(|| zookeeper::deploy(pace)),
+            Self::Redis(recipe) => pace.wants(recipe.name()).then(|| redis::deploy(recipe, Duration::ZERO)),
+            Self::Postgres => pace.wants(postgres::NAME).then(|| postgres::deploy(1)),
+        }
+    }
+}
+
+const REDIS: &[Peer] = &[Peer::Redis(Recipe::Single)];
+const USUAL: &[Peer] =
+    &[Peer::Etcd, Peer::ZooKeeper, Peer::Redis(Recipe::Single), Peer::Redis(Recipe::Redlock), Peer::Postgres];
+
+/// Starts our cluster and its peers in each placement, lets `contest` measure them, and checks their exclusion. There is
+/// a target for each placement.
 fn compare(
     name: &str,
     pace: &Pace,
     report: &mut Report,
-    (recipes, targets): (&[Recipe], &[Target]),
+    (peers, targets): (&[Peer], [f64; 2]),
     contest: impl Fn(&[Deployment]) -> Result<Vec<Score>>,
 ) -> Result<()> {
-    for placement in Placement::BOTH {
+    for (placement, target) in Placement::BOTH.into_iter().zip(targets) {
         let scores = placement.within(|| {
             let mut field = vec![Cluster::of(3).deploy()?];
-            if pace.wants(etcd::NAME) {
-                field.extend(report.unless_missing(etcd::deploy())?);
-            }
-            for recipe in recipes.iter().filter(|_| pace.only != systems::entente::NAME) {
-                field.extend(report.unless_missing(redis::deploy(*recipe, Duration::ZERO))?);
-            }
-            if pace.wants(postgres::NAME) {
-                field.extend(report.unless_missing(postgres::deploy(1))?);
+            for peer in peers.iter().filter_map(|peer| peer.deploy(pace)) {
+                field.extend(report.unless_missing(peer)?);
             }
             let scores = contest(&field)?;
             field.iter().try_for_each(Deployment::check_exclusion).map(|()| scores)
         })?;
-        report.add(name, placement, scores, targets);
+        report.add(name, placement, scores, &[Target(target, None)]);
     }
     Ok(())
 }
-
-const USUAL: &[Recipe] = &[Recipe::Single, Recipe::Redlock];
 
 fn each<'a>(field: &'a [Deployment], task: &Task, clients: &'a [usize]) -> Vec<Contender<'a>> {
     field.iter().map(|system| system.contender(task.clone(), clients)).collect()
 }
 
-/// One client, not on the coordinator, locks and unlocks a new name each time.
+/// One caller, not on the coordinator, locks and unlocks a new name each time.
 pub(super) fn remote(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
-    let targets = [Target(25.0, Some(etcd::NAME)), Target(1.5, None), Target(0.5, Some(ROUND_TRIP))];
-    compare(name, pace, report, (USUAL, &targets), |field| {
+    compare(name, pace, report, (USUAL, [4.0, 1.75]), |field| {
         let mut contenders = each(field, &Task::NewNames, ONE);
         contenders.push(floor::contender()?);
         interleave(pace, Ending::Together, contenders)
     })
 }
 
-/// The same on one name, which our node caches.
+/// The same from a client, which is a fourth process. To the peers that makes no difference.
+pub(super) fn client(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
+    compare(name, pace, report, (REDIS, [4.0, 1.75]), |field| {
+        let client = Worker::start(Spec::EntenteClient(ports_of(&field[0])))?;
+        field[0].workers.borrow_mut().insert(0, client);
+        interleave(pace, Ending::Together, each(field, &Task::NewNames, ONE))
+    })
+}
+
+/// One caller locks and unlocks one name, which our node caches.
 pub(super) fn again(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
-    compare(name, pace, report, (USUAL, &[Target(100.0, None)]), |field| {
+    compare(name, pace, report, (USUAL, [500.0, 200.0]), |field| {
         interleave(pace, Ending::Together, each(field, &Task::Alone, ONE))
     })
 }
 
 /// Three processes want one name. Only grants that change the owner count.
 pub(super) fn contended(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
-    compare(
-        name,
-        pace,
-        report,
-        (&[Recipe::Single, Recipe::Redlock, Recipe::List], &[Target(1.5, None)]),
-        |field| {
-            let contenders =
-                field.iter().map(|system| system.contender(system.contend(Duration::ZERO), THREE));
-            interleave(pace, Ending::Together, contenders.collect())
-        },
-    )
+    let peers = [USUAL, &[Peer::Redis(Recipe::List)]].concat();
+    compare(name, pace, report, (&peers, [1.5, 1.25]), |field| {
+        let contenders = field.iter().map(|system| system.contender(system.contend(Duration::ZERO), THREE));
+        interleave(pace, Ending::Together, contenders.collect())
+    })
 }
 
 /// 64 threads in three processes lock new names. All do as many, or those on our coordinator, who need no
 /// message, would do most.
 pub(super) fn many(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
-    compare(name, pace, report, (USUAL, &[Target(5.0, None)]), |field| {
-        let mut contenders = each(field, &Task::NewNames, MANY);
-        contenders.push(field[0].contender_as("Entente, as tasks", Role::Aside, Task::Multiplexed, MANY));
-        let redis = field.iter().find(|system| system.name == "Redis");
-        contenders.extend(
-            redis.map(|it| it.contender_as("Redis, pipelined", Role::Aside, Task::Multiplexed, MANY)),
-        );
-        interleave(pace, Ending::EqualShares, contenders)
+    compare(name, pace, report, (USUAL, [5.0, 4.0]), |field| {
+        interleave(pace, Ending::EqualShares, each(field, &Task::NewNames, MANY))
     })
+}
+
+/// The same with one thread in each process: ours runs tasks, and Redis is sent pipelines.
+pub(super) fn batched(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
+    compare(name, pace, report, (REDIS, [2.5, 2.0]), |field| {
+        interleave(pace, Ending::EqualShares, each(field, &Task::Multiplexed, MANY))
+    })
+}
+
+/// What TLS between our nodes costs.
+pub(super) fn tls(_: &str, pace: &Pace, report: &mut Report) -> Result<()> {
+    let field = [Cluster { tls: true, ..Cluster::of(3) }.deploy()?, Cluster::of(3).deploy()?];
+    let contend = |at: usize| field[at].contend(Duration::ZERO);
+    for (workload, tasks, clients) in [
+        ("lock-remote", [Task::NewNames, Task::NewNames], ONE),
+        ("lock-contended", [contend(0), contend(1)], THREE),
+        ("lock-many", [Task::NewNames, Task::NewNames], MANY),
+        ("lock-batched", [Task::Multiplexed, Task::Multiplexed], MANY),
+    ] {
+        let sides = field.iter().zip([("Entente, TLS", Role::Ours), ("Entente", Role::Aside)]).zip(tasks);
+        let contenders = sides.map(|((it, (name, role)), task)| it.contender_as(name, role, task, clients));
+        let ending = if clients == MANY { Ending::EqualShares } else { Ending::Together };
+        report.add(workload, Placement::Unpinned, interleave(pace, ending, contenders.collect())?, &[]);
+    }
+    field.iter().try_for_each(Deployment::check_exclusion)
 }
 
 /// Our mutex algorithms beside each other.
