@@ -2,20 +2,15 @@
 
 use std::future::poll_fn;
 
-use entente_core::Storage;
 use entente_core::wait::block_on;
 use entente_io::MemoryStorage;
 use entente_txn::internal::StoreSteps;
 use entente_txn::{Concurrency, Error, Operations, Store, print_log};
 
-use crate::Script;
+use crate::{Records, Script};
 
 pub const SCHEDULERS: [Concurrency; 3] =
     [Concurrency::Locking, Concurrency::Optimistic, Concurrency::Timestamp];
-
-/// A log's records, and the index of the first.
-#[derive(Clone)]
-pub struct Records(u64, Vec<Vec<u8>>);
 
 fn open(storage: &MemoryStorage, concurrency: Concurrency) -> Result<Store, Error> {
     Store::builder().concurrency(concurrency).open(storage.clone())
@@ -49,35 +44,18 @@ pub fn samples(checkpoints: bool) -> [Records; 3] {
             store.flush().wait().and(store.transact(|txn| txn.put("t", "a", "2"))).unwrap();
         }
         store.close().unwrap();
-        let (mut first, mut records) = (None, Vec::new());
-        let mut keep = |index, record: &[u8]| {
-            first.get_or_insert(index);
-            records.push(record.to_vec());
-            Ok(())
-        };
-        storage.open("store", &mut keep).unwrap();
-        Records(first.unwrap(), records)
+        Records::read(&storage, "store")
     })
 }
 
 /// A spoiled log is refused, or gives a store that works and reads the same after a checkpoint.
 pub fn check(samples: &[Records], script: &mut Script) {
-    let (Records(first, mut records), concurrency) = (script.pick(samples), script.pick(&SCHEDULERS));
+    let (mut records, concurrency) = (script.pick(samples), script.pick(&SCHEDULERS));
     while !script.is_over() {
-        let (at, other) = (script.below(records.len()), script.below(records.len()));
-        match script.below(6) {
-            0 if records.len() > 1 => drop(records.remove(at)),
-            1 => records.insert(at, records[other].clone()),
-            _ => script.spoil(&mut records[at]),
-        }
+        records.spoil(script);
     }
     let storage = MemoryStorage::new();
-    let mut log = storage.open("store", &mut |_, _| Ok(())).unwrap();
-    for record in std::iter::repeat_n(&Vec::new(), first as usize).chain(&records) {
-        log.append(record).unwrap();
-    }
-    log.sync().and(log.trim(first)).unwrap();
-    drop(log);
+    records.write(&storage);
 
     let _ = print_log(&storage, "store", &mut std::io::sink());
     let Ok(store) = open(&storage, concurrency) else { return };

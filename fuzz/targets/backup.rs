@@ -5,11 +5,16 @@
 use entente_fuzz::Script;
 use entente_replica::Backup;
 
-/// Two frames of rows, and the end.
-const FRAMES: [&[u8]; 3] = [b"\x00\x02\x03t\0a\x011\x03t\0b\x00", b"\x00\x01\x03u\0a\x0222", b"\x01\x07\x09"];
+/// Two frames of rows, one with a key's deadline and the expiry clock, and the end.
+const FRAMES: [&[u8]; 4] = [
+    b"\x00\x02\x03t\0a\x011\x03t\0b\x00",
+    b"\x00\x01\x03u\0a\x0222",
+    b"\x00\x02\x01\xfe\x02\x05\x00\x04\xfet\0a\x08\0\0\0\0\0\0\0\x09",
+    b"\x01\x07\x09",
+];
 
 fn file(frames: &[Vec<u8>]) -> Vec<u8> {
-    let (mut file, mut sum) = (b"ENTEBACK\x01\0\0\0".to_vec(), crc32fast::Hasher::new());
+    let (mut file, mut sum) = (b"ENTEBACK\x02\0\0\0".to_vec(), crc32fast::Hasher::new());
     for frame in frames {
         sum.update(frame);
         file.extend([frame.len() as u32, sum.clone().finalize()].map(u32::to_le_bytes).as_flattened());

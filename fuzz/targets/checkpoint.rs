@@ -4,8 +4,8 @@
 
 use std::sync::LazyLock;
 
-use entente_fuzz::Script;
-use entente_fuzz::store::{Records, check, samples};
+use entente_fuzz::store::{check, samples};
+use entente_fuzz::{Records, Script};
 
 static SAMPLES: LazyLock<[Records; 3]> = LazyLock::new(|| samples(true));
 

@@ -1,4 +1,4 @@
-//! Senseless messages to views, sessions, changes of members, every election and every lock algorithm.
+//! Senseless messages to views, sessions, changes of members and settings, every election and every lock algorithm.
 
 #![no_main]
 
@@ -8,7 +8,7 @@ use entente_core::Settings;
 use entente_election::AnyElection;
 use entente_election::views::{self, Change, Views};
 use entente_fuzz::{CLIENT, Cluster, NODES, Script};
-use entente_mutex_algos::locks::{self, ALGORITHM_SETTING, Acquire, Request, Ticket};
+use entente_mutex_algos::locks::{self, ALGORITHM_SETTING, Acquire, Claim, Request, Ticket};
 use entente_mutex_algos::{Algorithm, AnyAlgorithm, Locks, Mode, Name};
 
 type Stack = Views<AnyElection, Locks<AnyAlgorithm>>;
@@ -51,16 +51,30 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     CLUSTERS.with(|all| script.pick(all)).play(script, |cluster, id, script| {
         if script.below(8) == 0 {
             let (change, whom) = (Change::new(), script.pick(&NODES));
-            let change = match script.below(3) {
+            let change = match script.below(7) {
                 0 => change.promote(whom),
                 1 => change.remove(whom),
+                2 => change.readmit(whom),
+                3 => change.lease(Duration::from_millis(script.pick(&[250, 3000]))),
+                4 => change.preempt(script.flag()),
+                5 => change.set(ALGORITHM_SETTING, script.pick(AnyAlgorithm::NAMES)),
                 _ => change.address(whom, "there"),
             };
             tickets += 1;
             return cluster.request(id, views::Request::Change(tickets, change.into()));
         }
         let claims = cluster.protocol(id).service().claims();
-        let claims: Vec<_> = claims.map(|claim| Request::Release(claim.name.clone(), claim.ticket)).collect();
+        let claims = claims.flat_map(|Claim { name, ticket, token, .. }| {
+            let revoke = token.map(|token| Request::Revoke(name.clone(), token..=token));
+            [
+                Request::Release(name.clone(), ticket),
+                Request::ReleaseUncached(name.clone(), ticket),
+                Request::Announce(name.clone(), ticket, "there".into()),
+                revoke.unwrap_or(Request::Release(name.clone(), ticket)),
+                Request::WatchWaiters(name.clone()),
+            ]
+        });
+        let claims: Vec<_> = claims.collect();
         let request = if !claims.is_empty() && script.flag() {
             script.pick(&claims)
         } else if id == CLIENT && script.below(4) == 0 {
