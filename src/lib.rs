@@ -1,4 +1,4 @@
-//! Locks, leader election and transactions among the copies of a service, with no server to run.
+//! Locks, leader election and transactions among the copies of a service, with no separate server to run.
 //!
 //! Each copy starts a [`Node`]: three as voters, and any number as [clients](Node::client). A [`Guard`]
 //! shows that a lock is held, and carries a [`FencingToken`] that is higher than that of every earlier grant.

@@ -212,12 +212,19 @@ impl Serialize for Name {
             }
         }
 
-        (self.space(), Bytes(self.as_bytes())).serialize(serializer)
+        match serializer.is_human_readable() {
+            true => (self.space(), self.as_str()).serialize(serializer),
+            false => (self.space(), Bytes(self.as_bytes())).serialize(serializer),
+        }
     }
 }
 
 impl<'de> Deserialize<'de> for Name {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            let (space, text): (u8, String) = Deserialize::deserialize(deserializer)?;
+            return Self::in_space(space, &text).map_err(D::Error::custom);
+        }
         let (space, bytes): (u8, &[u8]) = Deserialize::deserialize(deserializer)?;
         // Most names are short and ASCII, which is quicker to check than UTF-8.
         if (1..=INLINE).contains(&bytes.len()) && space < Self::FIRST_TOPIC_SPACE && bytes.is_ascii() {
@@ -239,7 +246,7 @@ impl fmt::Debug for Name {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(entente_loom)))]
 mod tests {
     use super::*;
 
@@ -252,6 +259,7 @@ mod tests {
             assert_eq!((name.space(), name.as_str()), (*space, &**text));
             let same = names.iter().filter(|it| Name::in_space(it.0, &it.1).unwrap().cmp(&name).is_eq());
             assert_eq!(same.count(), 1);
+            assert_eq!(serde_json::from_value::<Name>(serde_json::to_value(&name).unwrap()).unwrap(), name);
         }
     }
 

@@ -4,9 +4,9 @@
 //! its first release just marks it in a Bloom filter, which caches call a doorkeeper. A name that is mistaken for a
 //! known one is cached, which does no harm.
 //!
-//! Nor is it worth caching a name that another node has just wanted. That node tends to be back in a moment, and would
-//! then wait for two more messages. On a busy core it could wait for a whole time slice, since a thread that takes a
-//! cached lock again and again never blocks.
+//! Nor is it worth caching the last name that was released to a waiting node. That node tends to be back in a moment,
+//! and would then wait for two more messages. On a busy core it could wait for a whole time slice, since a thread that
+//! takes a cached lock again and again never blocks.
 
 use std::time::Duration;
 

@@ -2,7 +2,7 @@
 //!
 //! | The name | Is | So the next call for it takes |
 //! |---|---|---|
-//! | Is wanted by another, has just been, or can't be cached | Released at once | Its turn in the queue |
+//! | Is wanted by another node, was at its last release, or can't be cached | Released at once | Its turn in the queue |
 //! | Is new to the [doorkeeper](super::doorkeeper) | Given back, with the next packet that leaves | A round trip |
 //! | Has been used before | Lent to this node's callers, or else cached | No message, and if it is lent no step |
 
@@ -25,8 +25,8 @@ impl Node {
         self.drop_without_waiting();
     }
 
-    /// Ends a ticket's wait or hold for good. A loan would give the ticket to another guard, which the first could
-    /// then release.
+    /// Ends a ticket's wait or hold for good. A guard outlives its `end`, and releases its ticket again when it is
+    /// dropped, so that ticket must never be lent.
     pub(super) fn end_ticket(&self, name: Name, ticket: Ticket) {
         self.runner().turn(|turn| {
             turn.expect_more();

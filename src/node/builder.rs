@@ -230,7 +230,7 @@ impl Builder {
     }
 
     /// How many released locks this node keeps, to grant them again with no message: 1,024 unless set.
-    /// One that another node asks for is given up at once.
+    /// It keeps a name from its second use, and gives it up as soon as another node asks for it.
     pub fn lock_cache(self, names: usize) -> Self {
         Self { locks: self.locks.cache(names), ..self }
     }

@@ -28,7 +28,10 @@ pub(crate) fn ask_locks(turn: &mut Turn<'_, Stack, NodeHost>, request: locks::Re
 
 /// Recalls the loan of one name, or of all, so that the lock table shows who really holds them.
 pub(crate) fn recall_loans(turn: &mut Turn<'_, Stack, NodeHost>, name: Option<&Name>) {
-    turn.request(Request::Service(detector::Request::Recall(name.cloned())));
+    // A request would keep an idle client's session open.
+    if turn.protocol().service().has_loans() {
+        turn.request(Request::Service(detector::Request::Recall(name.cloned())));
+    }
 }
 
 pub(crate) struct NodeHost {

@@ -3,11 +3,14 @@
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use entente::{Error, Guard, Node, Progress, block_on};
 
-use crate::support::{PATIENCE, poll_once, steady_cluster, until};
+use crate::support::{
+    PATIENCE, eventually, free_address, over_tcp, poll_once, steady_cluster, together, until,
+};
 
 #[test]
 fn a_future_that_was_never_polled_holds_nothing() {
@@ -76,6 +79,36 @@ fn a_waker_may_call_the_node_when_it_is_woken() {
     assert!(Pin::new(&mut waiter).poll(&mut Context::from_waker(&waker)).is_pending());
     drop(held);
     assert!(cluster[0].lock_timeout("b", PATIENCE).is_ok());
+}
+
+/// A task that notes which thread wakes it.
+#[derive(Default)]
+struct Witness(Mutex<Option<ThreadId>>);
+
+impl Wake for Witness {
+    fn wake(self: Arc<Self>) {
+        *self.0.lock().unwrap() = Some(thread::current().id());
+    }
+}
+
+/// An executor may queue a task for the thread that wakes it, and that thread may go on to wait for the task.
+#[test]
+fn a_blocked_caller_that_reads_the_grant_of_a_task_does_not_wake_it_itself() {
+    let addresses = [free_address(), free_address()];
+    let nodes = [1, 2].map(|id| over_tcp(id, &addresses).lease(Duration::from_secs(4)).start().unwrap());
+    together(&nodes);
+    let follower = nodes.iter().find(|node| node.leader() != Some(node.id())).unwrap();
+    let (mut round, mut woken) = (0, 0);
+    while woken < 200 {
+        round += 1;
+        let (witness, mut task) = (Arc::<Witness>::default(), follower.lock_async(&format!("task-{round}")));
+        if Pin::new(&mut task).poll(&mut Context::from_waker(&witness.clone().into())).is_pending() {
+            let _guard = follower.lock(&format!("caller-{round}")).unwrap();
+            let waker = eventually("the task is woken", || *witness.0.lock().unwrap());
+            assert_ne!(waker, thread::current().id());
+            woken += 1;
+        }
+    }
 }
 
 #[test]

@@ -11,6 +11,8 @@
 //! The last is a prediction, so it is acted on only while it has credit. It is right if the next turn comes within
 //! [`GAP`]. Callers that don't come straight back use up the credit at once, and are then tried about once in a thousand
 //! turns. In the last two cases the packets leave after [`BACKSTOP`] at the latest.
+//!
+//! A caller that is about to block also leaves its packets for a moment, and sends them once it is ready to read.
 
 use std::mem;
 use std::time::Duration;
@@ -50,8 +52,7 @@ pub(crate) enum Stepper {
 }
 
 pub(crate) struct Cork {
-    /// The callers that have been answered and are yet to resume, and when that number last changed.
-    waking: (usize, Time),
+    waking: Waking,
     /// How many turns share the packets that are held.
     turns: u32,
     /// When it was predicted that another turn would come, if packets are held for that reason.
@@ -59,6 +60,43 @@ pub(crate) struct Cork {
     credit: i32,
     backstop: Alarm,
     unhurried: Alarm,
+}
+
+/// Counts the callers that have been answered and are yet to resume.
+///
+/// A future that is dropped or never polled doesn't resume. So the count is cleared once it has stood still for the
+/// backstop, and while it keeps moving it is kept in two generations, of which the older is forgotten.
+#[derive(Default)]
+struct Waking {
+    newer: usize,
+    older: usize,
+    changed: Time,
+    aged: Time,
+}
+
+impl Waking {
+    const GENERATION: Duration = Duration::from_millis(4);
+
+    #[inline]
+    fn at(&self, now: Time) -> usize {
+        if now - self.changed < BACKSTOP { self.newer + self.older } else { 0 }
+    }
+
+    #[inline]
+    fn add(&mut self, callers: usize, now: Time) {
+        if self.at(now) == 0 {
+            (self.newer, self.older, self.aged) = (0, 0, now);
+        } else if now - self.aged >= Self::GENERATION {
+            (self.older, self.aged) = (mem::take(&mut self.newer), now);
+        }
+        (self.newer, self.changed) = (self.newer + callers, now);
+    }
+
+    #[inline]
+    fn remove_one(&mut self, now: Time) {
+        let generation = if self.newer > 0 { &mut self.newer } else { &mut self.older };
+        (*generation, self.changed) = (generation.saturating_sub(1), now);
+    }
 }
 
 /// A deadline for packets that are held. It keeps going off for as long as it is used, since setting it for each
@@ -102,7 +140,7 @@ impl Cork {
     #[inline]
     pub(crate) fn holds(&mut self, now: Time, stepper: Stepper, answers: usize, has_packets: bool) -> bool {
         if stepper == Stepper::ResumedCaller {
-            self.waking = (self.waking.0.saturating_sub(1), now);
+            self.waking.remove_one(now);
         }
         let holds = match stepper {
             Stepper::BlockingCaller => true,
@@ -116,14 +154,15 @@ impl Cork {
             _ => self.holds_briefly(now, stepper, has_packets),
         };
         if answers > 0 {
-            self.waking = (self.waking_at(now) + answers, now);
+            self.waking.add(answers, now);
         }
         holds
     }
 
-    /// A future that nobody polls never resumes, so callers are not waited for beyond the backstop.
-    pub(crate) fn waking_at(&self, now: Time) -> usize {
-        if now - self.waking.1 < BACKSTOP { self.waking.0 } else { 0 }
+    /// Whether callers have been answered that are yet to resume.
+    #[inline]
+    pub(crate) fn is_waking(&self, now: Time) -> bool {
+        self.waking.at(now) > 0
     }
 
     fn holds_briefly(&mut self, now: Time, stepper: Stepper, has_packets: bool) -> bool {
@@ -133,7 +172,7 @@ impl Cork {
             _ => {}
         }
         let may_hold = has_packets && self.turns < MAX_HELD;
-        let is_batch_waking = may_hold && self.waking_at(now) > 0;
+        let is_batch_waking = may_hold && self.is_waking(now);
         let holds = match stepper {
             Stepper::Other if is_batch_waking && self.turns > 0 && now < self.deadline() => true,
             Stepper::Other => {
@@ -211,6 +250,18 @@ mod tests {
         assert_eq!(cork.deadline(), Time::ZERO + BACKSTOP);
         assert!(!cork.holds(cork.deadline(), Stepper::Other, 0, true));
         assert!(!cork.holds(Time::ZERO + BACKSTOP, Stepper::Caller, 0, true));
+    }
+
+    #[test]
+    fn a_caller_that_never_resumes_is_forgotten_while_others_keep_coming() {
+        let mut cork = Cork::new();
+        cork.holds(Time::ZERO, Stepper::Other, 1, false);
+        let held = (0..1000).map(|round| Time::ZERO + round * BACKSTOP / 10).filter(|&now| {
+            cork.holds(now, Stepper::Other, 1, false);
+            cork.holds(now, Stepper::ResumedCaller, 0, false);
+            cork.holds(now, Stepper::Caller, 0, true)
+        });
+        assert!(held.last().is_some_and(|last| last < Time::ZERO + 2 * Waking::GENERATION));
     }
 
     #[test]

@@ -95,7 +95,7 @@ impl Reader {
         }
     }
 
-    /// Acts as if every event had come, since a panic may have lost some.
+    /// Acts as if every event had come, since a panic may have lost some or the poller can't be had.
     pub(super) fn recover(&mut self) {
         self.ready = Ready { floor: self.ready.floor, ..Ready::default() };
         for (&token, inbound) in &mut self.connections {
@@ -109,13 +109,6 @@ impl Reader {
     /// Whether events have come that [`read`](Self::read) is yet to deal with.
     pub(super) fn has_work(&self) -> bool {
         self.has_notices || !(self.ready.members.is_empty() && self.ready.clients.is_empty())
-    }
-
-    /// Has the next turn read from every member, whether or not an event has come.
-    pub(super) fn look_at_members(&mut self) {
-        for (_, token) in &self.by_peer[0] {
-            self.connections.get_mut(token).into_iter().for_each(|inbound| self.ready.add(*token, inbound));
-        }
     }
 
     /// Takes note of events.

@@ -9,14 +9,14 @@
 //! and needs no waking to take over again. Once callers have stopped coming it keeps the poller again, which saves a
 //! system call for each packet.
 //!
-//! The [`Reader`] is not locked while a thread waits, and the transport's thread reads from members at each tick. So a
-//! caller that gets no core doesn't cut its node off.
+//! The [`Reader`] is not locked while a thread waits. So if a caller gets no core and overstays its turn, the
+//! transport's thread can still try every socket now and then, which keeps leases alive.
 
 use std::cell::Cell;
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -31,6 +31,8 @@ use crate::panics::restart_on_panic;
 
 /// How long one caller reads. After a longer wait, one more wake-up makes no difference.
 const CALLERS_TURN: Duration = Duration::from_millis(10);
+/// How long the transport's thread waits for a caller, before it reads without the poller.
+const PATIENCE: Duration = CALLERS_TURN.saturating_mul(2);
 /// After reading this many times with no caller in between, the transport's thread leaves the gate.
 const GATED_READS: u32 = 8;
 
@@ -50,6 +52,8 @@ pub(super) struct Reading {
     gate: Gate,
     /// Whether a caller has asked for the poller since the transport's thread last looked.
     has_callers: AtomicBool,
+    /// How many callers have had the poller.
+    turns: AtomicU32,
     interrupt: (Arc<Interrupt>, Waker),
 }
 
@@ -69,7 +73,7 @@ impl Poller {
         }
     }
 
-    /// Waits for events until the `deadline`, and gives the time. At first it polls without sleeping, if that is worth it.
+    /// Waits for events until the `deadline`, and gives the time. At first it doesn't sleep, if that is worth it.
     fn wait(&mut self, began: Instant, deadline: Instant) -> Instant {
         if deadline <= began {
             self.poll(Duration::ZERO);
@@ -116,7 +120,8 @@ impl Reading {
         let interrupt =
             Arc::new(Interrupt { shared: shared.clone(), is_woken: false.into(), is_waiting: false.into() });
         let interrupt = (interrupt.clone(), interrupt.into());
-        Self { shared, poller, reader: Mutex::new(reader), gate, has_callers: false.into(), interrupt }
+        let (reader, (has_callers, turns)) = (Mutex::new(reader), Default::default());
+        Self { shared, poller, reader, gate, has_callers, turns, interrupt }
     }
 
     /// The work of the transport's own thread.
@@ -138,16 +143,11 @@ impl Reading {
 
     fn serve(&self) {
         self.reader.lock().recover();
-        let (mut next_tick, mut poller, mut gated_reads, mut has_work) = (Instant::now(), None, 0, true);
+        let (mut next_tick, mut poller, mut gated_reads, mut has_work) = (Instant::now(), None, 0_u32, true);
         while !self.shared.is_stopping() {
             let now = Instant::now();
             if now >= next_tick {
-                let mut reader = self.reader.lock();
-                reader.tick(now);
-                if poller.is_none() {
-                    reader.look_at_members();
-                    has_work = true;
-                }
+                self.reader.lock().tick(now);
                 next_tick = now + self.shared.tick();
             }
             if self.has_callers.load(Relaxed) {
@@ -156,24 +156,36 @@ impl Reading {
             } else if gated_reads == 0 && poller.is_none() {
                 poller = self.poller.try_lock();
             }
-            if let Some(poller) = &mut poller {
+            has_work = if let Some(poller) = &mut poller {
                 let woke = poller.wait(now, if has_work { now } else { next_tick });
-                has_work = self.read(poller, woke);
-                continue;
-            }
-            if !has_work {
-                self.gate.wait(next_tick - now);
-            }
-            // The gate is open for a moment before a caller has shut it, and before it has let go of the poller.
-            let poller = self.poller.try_lock_until(if has_work { now } else { next_tick });
-            let mut reader = self.reader.lock();
-            if let Some(mut poller) = poller {
+                self.read(poller, woke)
+            } else {
+                gated_reads = gated_reads.saturating_sub(1);
+                self.read_behind_gate(now, has_work)
+            };
+        }
+    }
+
+    /// Waits until no caller reads and there are events, unless there is work. Says whether there is more to read.
+    fn read_behind_gate(&self, now: Instant, has_work: bool) -> bool {
+        let (turns, mut deadline) = (self.turns.load(Relaxed), now);
+        if !has_work {
+            deadline += PATIENCE.min(self.shared.tick());
+            self.gate.wait(deadline - now);
+        }
+        // The gate is open for a moment before a caller has shut it, and before it has let go of the poller.
+        let poller = self.poller.try_lock_until(deadline);
+        let mut reader = self.reader.lock();
+        match poller {
+            Some(mut poller) => {
                 poller.poll(Duration::ZERO);
                 reader.note(&poller.events);
             }
-            reader.read(Instant::now());
-            (has_work, gated_reads) = (reader.has_work(), gated_reads.saturating_sub(1));
+            None if !has_work && self.turns.load(Relaxed) == turns => reader.recover(),
+            None => {}
         }
+        reader.read(Instant::now());
+        reader.has_work()
     }
 
     /// Takes one turn at reading what the poller has found, and says whether there is more to read.
@@ -207,6 +219,7 @@ impl Reading {
         self.has_callers.store(true, Relaxed);
         let Some(mut poller) = self.poller.try_lock() else { return };
         self.gate.shut();
+        self.turns.fetch_add(1, Relaxed);
         IS_READING_CALLER.set(true);
         let (Leave(_, has_work), (interrupt, waker), mut end) =
             (&mut Leave(self, false), &self.interrupt, None);

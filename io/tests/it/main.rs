@@ -11,6 +11,7 @@ mod files;
 mod in_process;
 mod nodes;
 mod proxy;
+mod reading;
 mod samples;
 mod sockets;
 mod tcp;

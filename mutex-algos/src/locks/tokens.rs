@@ -76,7 +76,7 @@ impl<A: Algorithm> Table<A> {
     pub(super) fn next_tokens(&mut self) -> Option<RangeInclusive<u64>> {
         let first = self.next_token()?.get();
         let last = match self.coordinated {
-            true => self.allowance.heard + ALLOWANCE,
+            true => self.allowance.heard.saturating_add(ALLOWANCE),
             false => first + ALLOWANCE.min(self.config.epoch_length.saturating_sub(self.clock.time())),
         };
         Some(first..=last)

@@ -1,4 +1,4 @@
-//! The interleavings of the in-process primitives, as shipped, and of two that are wrong.
+//! The interleavings of the in-process primitives and of [`loans`], as shipped, and of two that are wrong.
 //!
 //! `RUSTFLAGS="--cfg entente_loom" cargo test -p entente-mutex-algos --test loom --target-dir target/loom`
 //!
@@ -8,6 +8,8 @@
 
 #![cfg(entente_loom)]
 #![expect(unsafe_code, reason = "loom watches plain data through raw pointers")]
+
+mod loans;
 
 use std::pin::Pin;
 use std::sync::Arc;

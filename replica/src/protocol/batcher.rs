@@ -4,9 +4,9 @@
 //! many commits share an entry and a sync, and many reads share a round of heartbeats. Each proxy has a queue
 //! of its own, as has this node, and they take turns. So one that floods delays the others by a batch at most.
 //!
-//! Callers that were answered together tend to come back together. If the first of them went ahead alone, the rest would
-//! wait a whole round trip for it. So the next batch waits until as many requests have come as the last one had, for half
-//! as long as that one took at most.
+//! Callers that were answered together tend to come back together. If the first of them went ahead alone, the rest
+//! would wait a whole round trip for it. So the next batch waits for as many new requests as the last one had. It waits
+//! at most half as long as that one took, and at most [`LONGEST_GATHERING`].
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -196,6 +196,22 @@ mod tests {
         }
         let (_, batch) = batcher.next_batch(leader, Time::ZERO, 5, || call).unwrap();
         assert_eq!(Vec::from_iter(batch.iter().map(|item| item.payload)), [0, 100, 101, 1, 2]);
+    }
+
+    #[test]
+    fn a_batch_waits_for_the_callers_of_the_last_but_not_for_long() {
+        let (leader, at) =
+            (Leadership { node: NodeId(1), term: 1 }, |us| Time::ZERO + Duration::from_micros(us));
+        let (mut batcher, call) =
+            (Batcher::new(Duration::from_secs(1)), postcard::from_bytes(&[0; 8]).unwrap());
+        // So many callers come at this time. If a batch leaves, it is served 100 µs later.
+        let mut sent_after = |callers, now| {
+            (0..callers).for_each(|_| batcher.push(None, Time::MAX, (), 1));
+            batcher.next_batch(leader, at(now), 100, || call)?;
+            batcher.take_answered(leader.node, call, Some(at(now + 100))).map(|items| items.len())
+        };
+        assert_eq!([sent_after(3, 0), sent_after(2, 110), sent_after(1, 120)], [Some(3), None, Some(3)]);
+        assert_eq!([sent_after(1, 269), sent_after(0, 270), sent_after(1, 370)], [None, Some(1), Some(1)]);
     }
 
     /// A leader with a slow disk declines a batch that is sent again while it writes the first copy.

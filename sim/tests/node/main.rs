@@ -5,11 +5,13 @@
 //! node must make progress, and the [`checks`] judge what the tasks saw against what the stores hold. [`run`] has
 //! that order of events, and [`recipes`] puts groups, shards and the like through the same faults, as
 //! [`operating`] does revocations and changes of settings. [`isolation`] times what one failure costs the others,
-//! [`limits`] fills sessions, and [`engine`] tests the simulator's own verbs.
+//! [`limits`] fills sessions, [`cache`] takes locks again, and [`engine`] tests the simulator's own verbs.
 
+mod cache;
 mod checks;
 mod clients;
 mod contact;
+mod corking;
 mod ending;
 mod engine;
 mod faults;

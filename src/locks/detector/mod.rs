@@ -9,6 +9,7 @@
 //! Every step of the locks passes through here, so this is also where a lent hold is recalled before it is needed.
 
 mod host;
+mod service;
 #[cfg(all(test, not(entente_loom)))]
 mod tests;
 mod waits;
@@ -18,9 +19,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use entente_core::{
-    Context, Effect, Never, NodeId, PeerEvent, Protocol, Service, SessionEvent, Settings, Time, View,
-};
+use entente_core::{Context, Effect, Never, NodeId, PeerEvent, Protocol, Service, Settings, Time};
 use entente_deadlock::chase::{self, Probes, Verdict};
 use entente_deadlock::{Deadlock, Victim};
 use entente_mutex_algos::Name;
@@ -140,6 +139,10 @@ impl Detector {
 
     pub(crate) fn loans(&self) -> Arc<Loans<Arc<Lease>>> {
         self.lender.loans()
+    }
+
+    pub(crate) fn has_loans(&self) -> bool {
+        !self.lender.is_empty()
     }
 
     /// The [name](crate::Owner::named) of a ticket's owner.
@@ -392,69 +395,5 @@ impl Protocol for Detector {
 
     fn on_peer(&mut self, peer: NodeId, event: PeerEvent, cx: &mut Cx<'_>) {
         self.in_locks(cx, |locks, cx| locks.on_peer(peer, event, cx));
-    }
-}
-
-impl Service for Detector {
-    fn resume(&mut self, view: &View, cx: &mut Cx<'_>) {
-        self.in_locks(cx, |locks, cx| locks.resume(view, cx));
-        self.tell_members(cx);
-    }
-
-    /// Edge chasing is left with no members, so it confirms no deadlock and aborts nobody between views.
-    fn suspend(&mut self, cx: &mut Cx<'_>) {
-        self.in_locks(cx, Service::suspend);
-        self.tell_members(cx);
-    }
-
-    fn lapse(&mut self, cx: &mut Cx<'_>) {
-        self.in_locks(cx, Service::lapse);
-    }
-
-    #[inline]
-    fn needs_new_view(&self) -> bool {
-        self.locks.needs_new_view()
-    }
-
-    #[inline]
-    fn is_coordinated(&self) -> bool {
-        self.locks.is_coordinated()
-    }
-
-    fn change_view(&mut self, view: &View, cx: &mut Cx<'_>) {
-        self.in_locks(cx, |locks, cx| locks.change_view(view, cx));
-        self.tell_members(cx);
-    }
-
-    fn on_session(&mut self, event: SessionEvent, cx: &mut Cx<'_>) {
-        self.in_locks(cx, |locks, cx| locks.on_session(event, cx));
-    }
-
-    fn has_reported(&self, client: NodeId) -> bool {
-        self.locks.has_reported(client)
-    }
-
-    fn is_idle(&self) -> bool {
-        self.locks.is_idle()
-    }
-
-    /// A rule of the user's own can't be learned, so each node must be given that itself.
-    fn configure(&mut self, settings: &Settings, cx: &mut Cx<'_>) {
-        self.probes.set_victim(victim_in(settings).unwrap_or(self.own_victim));
-        self.in_locks(cx, |locks, cx| locks.configure(settings, cx));
-    }
-
-    fn is_coordinated_under(&self, settings: &Settings) -> bool {
-        self.locks.is_coordinated_under(settings)
-    }
-
-    fn objection_to(&self, settings: &Settings, own: &Settings) -> Option<String> {
-        let rule = settings.get(VICTIM_SETTING).filter(|rule| own.get(VICTIM_SETTING) != Some(rule));
-        match rule.filter(|_| victim_in(settings).is_none()) {
-            Some(rule) => {
-                Some(format!("it wasn't set up with a deadlock victim that is `{}`", rule.escape_debug()))
-            }
-            None => self.locks.objection_to(settings, own),
-        }
     }
 }

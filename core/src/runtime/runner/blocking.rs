@@ -11,8 +11,8 @@ use crate::runtime::{TaskKind, may_block};
 use crate::wait::{Diversion, block_on, wake};
 
 const YIELDS: u32 = 3;
-/// A yield that takes this long has given the core to other work, which a thread that is woken would have preempted. The
-/// thread then sleeps at once in its next [`REST`] waits.
+/// A yield that takes this long has given the core to other work, which a thread that is woken would have preempted.
+/// The thread then sleeps at once in its next [`REST`] waits.
 const SLOW_YIELD: Duration = Duration::from_millis(2);
 const REST: u32 = 64;
 
@@ -38,14 +38,14 @@ impl<P: Protocol, H: Host<P>> Runner<P, H> {
         }
         if let Some(diversion) = diversion {
             self.pass_on(&diversion);
-        } else if self.turn(|turn| turn.state.cork.waking_at(turn.now()) > 0) && may_block() {
+        } else if self.turn(|turn| turn.state.cork.is_waking(turn.now())) && may_block() {
             output = self.yield_to_batch(future.as_mut());
         }
         output.unwrap_or_else(|| block_on(future))
     }
 
-    /// Passes the core to the other callers of a batch, whose requests will leave with this one's. As a rule the answers
-    /// are back by the time that this thread runs again, and so it neither sleeps nor needs waking.
+    /// Passes the core to the other callers of a batch, whose requests will leave with this one's. As a rule the
+    /// answers are back by the time that this thread runs again, and so it neither sleeps nor needs waking.
     fn yield_to_batch<F: Future>(&self, mut future: Pin<&mut F>) -> Option<F::Output> {
         if RESTS.replace(RESTS.get().saturating_sub(1)) > 0 {
             return None;

@@ -339,8 +339,9 @@ impl<P: Protocol, H: Host<P>> Shared<P, H> {
         let mut state = self.state.lock();
         let mut turn = self.begin(&mut state, &mut after, stepper);
         let result = work(&mut turn);
-        let State { driver, cork, now, .. } = turn.state;
+        let State { driver, cork, now, running, .. } = turn.state;
         let held = cork.holds(*now, turn.stepper, turn.after.answers, driver.has_packets());
+        let held = held && *running;
         self.carry_out(state, held);
         result
     }

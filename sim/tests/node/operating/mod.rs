@@ -27,7 +27,7 @@ const OPERATOR: u64 = 100;
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
 /// Adds an operator to three voters, and waits until all have settled. It also gives the leader and the other two.
-async fn staffed(cluster: &Cluster) -> Result<(Node, [u64; 3]), Violation> {
+pub(crate) async fn staffed(cluster: &Cluster) -> Result<(Node, [u64; 3]), Violation> {
     cluster.add(OPERATOR, Machine::operator());
     let operator = cluster.start(OPERATOR)?;
     cluster.ready().await;
@@ -44,7 +44,7 @@ async fn until(is_so: impl Fn() -> bool) {
 }
 
 /// Has `node` take the lock of `stale`, which must have ended by then.
-async fn take_over(node: &Node, stale: &Guard) -> Result<(), Violation> {
+pub(crate) async fn take_over(node: &Node, stale: &Guard) -> Result<(), Violation> {
     let fresh = node.lock_async(stale.name()).await?;
     demand!(!stale.is_valid(), "two holders at once: {stale:?} and {fresh:?}");
     demand!(fresh.token() > stale.token(), "the token did not rise: {stale:?} and then {fresh:?}");
