@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -240,7 +240,9 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
-        let machines = Vec::from_iter(self.shared.lock().unwrap().inboxes.keys().copied());
+        self.adopt_tasks();
+        let mut machines = BTreeSet::from_iter(self.tasks.iter().map(|(machine, ..)| *machine));
+        machines.extend(self.shared.lock().unwrap().inboxes.keys());
         machines.into_iter().for_each(|machine| self.halt(machine));
     }
 }

@@ -25,6 +25,10 @@ const VERSION: u32 = 2;
 const CHUNK: usize = 256 << 10;
 const MAX_FRAME: usize = 2 * MAX_TRANSACTION;
 
+fn version_for(rows: &Rows) -> u32 {
+    if rows.has_expiries() { VERSION } else { 1 }
+}
+
 #[derive(Serialize, Deserialize)]
 enum Frame {
     Rows(Vec<(Key, Bytes)>),
@@ -106,7 +110,7 @@ impl Backup {
 
     fn encode(&self, out: &mut dyn Write) -> io::Result<u32> {
         out.write_all(MAGIC)?;
-        out.write_all(&if self.rows.has_expiries() { VERSION } else { 1 }.to_le_bytes())?;
+        out.write_all(&version_for(&self.rows).to_le_bytes())?;
         let rows = self.rows.iter().map(|(key, row)| (key.clone(), row.value.clone()));
         let end = Frame::End { revision: self.revision, token_floor: self.token_floor };
         let mut sum = Hasher::new();
@@ -125,11 +129,11 @@ impl Backup {
         if source.bytes(MAGIC.len())? != MAGIC {
             return Err(source.damaged("it doesn't begin as a backup does"));
         }
-        match source.number()? {
-            1..=VERSION => {}
+        let version = match source.number()? {
+            version @ 1..=VERSION => version,
             0 => return Err(source.damaged("there is no version 0")),
             found => return Err(StorageError::NewerFormat { what: name.into(), found, supported: VERSION }),
-        }
+        };
         let (mut rows, mut sum) = (Rows::default(), Hasher::new());
         loop {
             source.mark = source.offset;
@@ -145,6 +149,10 @@ impl Backup {
             match postcard::from_bytes(&body) {
                 Ok(Frame::Rows(more)) => {
                     more.into_iter().for_each(|(key, value)| rows.insert(key, Row { revision: 0, value }));
+                }
+                // No checksum covers the version.
+                Ok(Frame::End { .. }) if version != version_for(&rows) => {
+                    return Err(source.damaged("its version doesn't fit its rows"));
                 }
                 Ok(Frame::End { revision, token_floor }) if revision < u64::MAX / 2 => {
                     source.mark = source.offset;

@@ -171,8 +171,10 @@ proptest! {
         let mut file = file_of(&backup);
         let at = at.index(file.len());
         prop_assert!(Backup::read_from(&file[..at]).is_err());
+        let mut other_version = file.clone();
+        other_version[8] ^= 1 ^ 2;
         file[at] ^= mask;
-        prop_assert!(Backup::read_from(&file[..]).is_err());
+        prop_assert!([file, other_version].iter().all(|file| Backup::read_from(&file[..]).is_err()));
     }
 
     #[test]
