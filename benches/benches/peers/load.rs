@@ -115,8 +115,8 @@ impl Meter {
 
 /// Runs the clients, from the time that `gate` returns.
 ///
-/// Each client looks at the clock itself. If it waited to be told, it could run alone for a moment at either end, and in
-/// that moment a cached lock is taken thousands of times.
+/// Each client looks at the clock itself. If it waited to be told, it could run alone for a moment at either end, and
+/// in that moment a cached lock is taken thousands of times.
 pub(crate) fn run(clients: &mut [Client<'_>], plan: Plan, gate: impl FnOnce() -> u64) -> Result<Tally> {
     let start = &OnceLock::new();
     let work = |client: &mut Client<'_>| {

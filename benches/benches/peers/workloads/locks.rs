@@ -43,8 +43,8 @@ const REDIS: &[Peer] = &[Peer::Redis(Recipe::Single)];
 const USUAL: &[Peer] =
     &[Peer::Etcd, Peer::ZooKeeper, Peer::Redis(Recipe::Single), Peer::Redis(Recipe::Redlock), Peer::Postgres];
 
-/// Starts our cluster and its peers in each placement, lets `contest` measure them, and checks their exclusion. There is
-/// a target for each placement.
+/// Starts our cluster and its peers in each placement, lets `contest` measure them, and checks their exclusion. There
+/// is a target for each placement.
 fn compare(
     name: &str,
     pace: &Pace,
