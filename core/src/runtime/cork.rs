@@ -9,8 +9,8 @@
 //! | The caller may be about to make a request, as after a release | With that request |
 //!
 //! The last is a prediction, so it is acted on only while it has credit. It is right if the next turn comes within
-//! [`GAP`]. Callers that don't come straight back use up the credit at once, and are then tried about once in a thousand
-//! turns. In the last two cases the packets leave after [`BACKSTOP`] at the latest.
+//! [`GAP`]. Callers that don't come straight back use up the credit at once, and are then tried about once in a
+//! thousand turns. In the last two cases the packets leave after [`BACKSTOP`] at the latest.
 //!
 //! A caller that is about to block also leaves its packets for a moment, and sends them once it is ready to read.
 

@@ -1,8 +1,8 @@
 //! Keeping a blocked caller's thread from waking an executor's tasks.
 //!
-//! A caller that reads the transport also delivers the answers to others. If its thread is an executor's, a task that it
-//! wakes may be queued for that very thread, as tokio does, and so not run until the caller is done. The caller may in
-//! turn be waiting for that task. So such wakers are set aside, for another thread to wake.
+//! A caller that reads the transport also delivers the answers to others. If its thread is an executor's, a task that
+//! it wakes may be queued for that very thread, as tokio does, and so not run until the caller is done. The caller may
+//! in turn be waiting for that task. So such wakers are set aside, for another thread to wake.
 
 use std::cell::RefCell;
 use std::mem;

@@ -5,9 +5,9 @@
 //! leader/followers pattern. Whoever holds the [`Poller`] waits for the sockets' events.
 //!
 //! The transport's thread keeps the poller until a caller has asked for it. From then on it waits behind a [`Gate`],
-//! which a caller shuts while it reads, and takes the poller only for a moment. So it sleeps through a caller's packets,
-//! and needs no waking to take over again. Once callers have stopped coming it keeps the poller again, which saves a
-//! system call for each packet.
+//! which a caller shuts while it reads, and takes the poller only for a moment. So it sleeps through a caller's
+//! packets, and needs no waking to take over again. Once callers have stopped coming it keeps the poller again, which
+//! saves a system call for each packet.
 //!
 //! The [`Reader`] is not locked while a thread waits. So if a caller gets no core and overstays its turn, the
 //! transport's thread can still try every socket now and then, which keeps leases alive.

@@ -31,7 +31,7 @@ impl Node {
         let (name, lender, (entries, tokens)) =
             (Name::new("x").unwrap(), Lender::default(), Default::default());
         let node = Self { name, loans: lender.loans(), table: Mutex::new((locks, lender)), entries, tokens };
-        node.step(|locks, _, cx| locks.on_start(cx));
+        node.step(|locks, _, cx| locks.start(cx));
         assert!(node.enter_by_table(Ticket(1)));
         Arc::new(node)
     }

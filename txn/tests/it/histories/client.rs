@@ -20,7 +20,7 @@ enum Op {
 }
 
 pub(super) enum Part {
-    Open(Branch),
+    Open(Box<Branch>),
     Prepared,
     Committing(Durable),
     /// Its commit outlasted a power cut. The coordinator doesn't know that, and will send it again.
@@ -60,7 +60,8 @@ impl World {
         let (Op::Get(place) | Op::Scan(place) | Op::Put(place)) = op;
         let (site, key) = place;
         let store = &self.sites[site].store;
-        let part = client.parts.entry(site).or_insert_with(|| Part::Open(store.branch(client.attempt)));
+        let part =
+            client.parts.entry(site).or_insert_with(|| Part::Open(store.branch(client.attempt).into()));
         let Part::Open(branch) = part else { unreachable!() };
         let wrote = client.counted.iter().any(|place| place.0 == site);
         match op {
