@@ -4,7 +4,8 @@
 //! `cargo bench --bench peers [-- [--short] [FILTER...]]`
 //!
 //! A filter picks the workloads whose names contain it. `growth`, `hot-key`, `memory`, `algorithms`, `crowd`,
-//! `tls`, `shards` and `expiry` run only when they are asked for. `docs/performance.md` gives the method and figures.
+//! `tls`, `shards`, `expiry` and `soak` run only when they are asked for. `docs/performance.md` gives the method and
+//! figures.
 
 mod chart;
 mod contest;

@@ -64,20 +64,20 @@ impl Process {
 
     /// Its resident memory, in MiB.
     pub(crate) fn memory(&self) -> Result<f64> {
-        self.mebibytes("VmRSS:")
+        mebibytes(self.child.id(), "VmRSS:")
     }
 
     /// The most that [`memory`](Self::memory) has been.
     pub(crate) fn peak_memory(&self) -> Result<f64> {
-        self.mebibytes("VmHWM:")
+        mebibytes(self.child.id(), "VmHWM:")
     }
+}
 
-    fn mebibytes(&self, field: &str) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let kib =
-            status.lines().find_map(|line| line.strip_prefix(field)).context("the process has ended")?;
-        Ok(kib.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
-    }
+/// A field of a process's status that is an amount of memory.
+pub(crate) fn mebibytes(id: u32, field: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{id}/status"))?;
+    let kib = status.lines().find_map(|line| line.strip_prefix(field)).context("the process has ended")?;
+    Ok(kib.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
 }
 
 impl Drop for Process {

@@ -173,11 +173,11 @@ impl Tenant for Holder {
 
 impl System for Running {
     fn session(&self) -> Result<Box<dyn Session>> {
-        Ok(Box::new(Client { node: self.node.clone(), owner: None, held: Vec::new() }))
+        Ok(Box::new(Client::of(self.node.clone())))
     }
 
     fn owner(&self) -> Result<Box<dyn Session>> {
-        Ok(Box::new(Client { node: self.node.clone(), owner: Some(self.node.owner()), held: Vec::new() }))
+        Ok(Box::new(Client { owner: Some(self.node.owner()), ..Client::of(self.node.clone()) }))
     }
 
     /// As tasks on one thread of tokio.
@@ -250,10 +250,16 @@ impl System for Running {
     }
 }
 
-struct Client {
+pub(crate) struct Client {
     node: Node,
     owner: Option<Owner>,
     held: Vec<Guard>,
+}
+
+impl Client {
+    pub(crate) fn of(node: Node) -> Self {
+        Self { node, owner: None, held: Vec::new() }
+    }
 }
 
 impl Session for Client {

@@ -11,6 +11,8 @@ pub(crate) mod hot_key;
 mod locks;
 mod memory;
 mod shards;
+#[cfg(feature = "replica")]
+mod soak;
 
 use anyhow::Result;
 
@@ -55,4 +57,6 @@ pub(crate) const ON_REQUEST: &[Workload] = &[
     ("shards", shards::shards),
     #[cfg(feature = "replica")]
     ("expiry", expiry::million),
+    #[cfg(feature = "replica")]
+    ("soak", soak::soak),
 ];
