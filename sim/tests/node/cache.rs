@@ -193,18 +193,19 @@ fn a_guard_that_has_ended_cannot_release_the_next() {
 }
 
 #[test]
-fn a_client_with_only_lent_locks_gives_up_its_session() {
-    cluster(3).clients(1).check(1, async |cluster| {
-        let (_, [leader, ..]) = staffed(&cluster).await?;
-        warm_up(&cluster.node(CLIENT), "x").await?;
-        assert_eq!(cluster.node(leader).status().sessions, 1);
-        for _ in 0..30 {
-            sleep(LEASE).await;
-            // Looking at it is no use of its session.
-            cluster.node(CLIENT).status();
-        }
-        let sessions = cluster.node(leader).status().sessions;
-        demand!(sessions == 0, "there are {sessions} sessions");
-        Ok(())
-    });
+fn a_client_with_only_lent_locks_gives_up_its_session_even_if_its_status_is_read() {
+    for is_watched in [false, true] {
+        cluster(3).clients(1).check(1, async move |cluster| {
+            let ((_, [leader, ..]), client) = (staffed(&cluster).await?, cluster.node(CLIENT));
+            warm_up(&client, "x").await?;
+            assert_eq!(cluster.node(leader).status().sessions, 1);
+            for _ in 0..30 {
+                sleep(LEASE).await;
+                assert!(!is_watched || client.status().holders.is_empty());
+            }
+            let sessions = cluster.node(leader).status().sessions;
+            demand!(sessions == 0, "there are {sessions} sessions");
+            Ok(())
+        });
+    }
 }
