@@ -27,6 +27,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -248,25 +249,31 @@ def run_tests(
     return {test: result == "ok" for test, result in lines}
 
 
+@cache
+def run_test(
+    program: str, target: Target, env: frozenset[tuple[str, str]], name: str
+) -> list[bool]:
+    """Whether each test of this name passes. Mutants share the run that has no bug."""
+    results = run_tests(program, target, dict(env), ["--include-ignored", name])
+    return [ok for test, ok in results.items() if f"::{test}".endswith(f"::{name}")]
+
+
 def is_caught(mutant: Mutant, programs: dict[Target, str], also: list[str]) -> bool:
     """Runs the mutant's test without the bug and with it, and prints the outcome."""
     target = judge(mutant)
 
     def passes(switch: str) -> list[bool]:
-        env = mutant.env | {"MUTANT": switch}
-        filters = ["--include-ignored", mutant.test]
-        results = run_tests(programs[target], target, env, filters)
-        suffix = f"::{mutant.test}"
-        return [ok for test, ok in results.items() if f"::{test}".endswith(suffix)]
+        env = frozenset((mutant.env | {"MUTANT": switch}).items())
+        return run_test(programs[target], target, env, mutant.test)
 
     if not (before := passes("")) or not all(before):
         problem = "fails without the bug" if before else f"is not a test of {target}"
         print(f"{mutant.name}: NOT TRIED, since {mutant.test} {problem}", flush=True)
         return False
     caught = not all(passes(mutant.name))
-    print(f"{mutant.name}: {'caught' if caught else 'SURVIVED'}", flush=True)
-    for test in failures(programs, mutant.name, also):
-        print(f"    {test}")
+    lines = [f"{mutant.name}: {'caught' if caught else 'SURVIVED'}"]
+    lines += [f"    {test}" for test in failures(programs, mutant.name, also)]
+    print("".join(f"{line}\n" for line in lines), end="", flush=True)
     return caught
 
 
@@ -319,8 +326,9 @@ def main() -> None:
     programs = build({judge(it) for it in (built if options.also else chosen)})
     if failed := failures(programs, "", options.also):
         sys.exit(f"these fail without any bug: {', '.join(failed)}")
-    missed = [it.name for it in chosen if not is_caught(it, programs, options.also)]
-    if missed:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        caught = pool.map(lambda it: is_caught(it, programs, options.also), chosen)
+    if missed := [it.name for it, ok in zip(chosen, caught, strict=True) if not ok]:
         sys.exit(f"these were not caught: {', '.join(missed)}")
     print(f"all {len(chosen)} mutants were caught")
 
