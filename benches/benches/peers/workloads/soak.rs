@@ -26,7 +26,7 @@ const SAMPLES: u32 = 20;
 /// How often the oldest client is replaced.
 const CHURN: Duration = Duration::from_secs(2);
 /// A client's rest after each round of work.
-const REST: Duration = Duration::from_millis(40);
+const REST: Duration = Duration::from_millis(20);
 const COUNTS: Table<u32, i64> = Table::new("counts");
 
 static ROUNDS: AtomicU64 = AtomicU64::new(0);
@@ -66,16 +66,17 @@ fn work(node: &Node, is_leaving: &AtomicBool) -> Result<()> {
     let (mut name, mut bank, replica) = (Name::new(), Client::of(node.clone()), node.replica()?);
     let (mut pairs, own) = (Pairs::new(name.owner()), name.next().to_owned());
     while !is_leaving.load(Relaxed) {
-        let (from, to) = pairs.next();
-        for _ in 0..10 {
+        for _ in 0..4 {
+            let (from, to) = pairs.next();
             drop((node.lock(name.next())?, node.lock(&own)?));
+            bank.transfer([from, to], if from < to { 1 } else { -1 })?;
         }
-        bank.transfer([from, to], if from < to { 1 } else { -1 })?;
-        let (guard, key) = (node.lock(&format!("count-{}", from % 1000))?, name.next());
+        let counter = pairs.next().0 % 1000;
+        let (guard, key) = (node.lock(&format!("count-{counter}"))?, name.next());
         replica.transact(|txn| {
             txn.fence(&guard)?;
-            let count = COUNTS.get(txn, &(from % 1000))?.unwrap_or(0);
-            COUNTS.put(txn, &(from % 1000), &(count + 1))?;
+            let count = COUNTS.get(txn, &counter)?.unwrap_or(0);
+            COUNTS.put(txn, &counter, &(count + 1))?;
             txn.put("recent", key, [7; 256])?;
             txn.expire("recent", key, Duration::from_secs(10))
         })?;
@@ -125,9 +126,7 @@ pub(super) fn soak(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
             users.push_back(User::start(&ports, &executor)?);
             sleep(CHURN);
         }
-        let line = format!("{name}: after {:.0?}: {}", nth * period, sample(&voters)?);
-        eprintln!("{line}");
-        report.note(line);
+        println!("{name}: after {:.0?}: {}", nth * period, sample(&voters)?);
     }
     users.into_iter().try_for_each(|user| user.end(false))?;
     let counts = Holder::connect(&ports, 0)?.node.replica()?.read(|txn| COUNTS.scan(txn, .., None))?;
