@@ -115,8 +115,7 @@ impl Network {
 
     /// Notes that a peer's disk hangs. It is sent no entries and no snapshot for as long as it keeps saying so.
     ///
-    /// The calls to it must fail, because openraft purges no entry that it is still sending to anyone. The
-    /// leader's log would otherwise grow in memory for as long as a follower's disk hangs.
+    /// The calls to it must fail, because openraft keeps in memory whatever it is still sending to anyone.
     pub(crate) fn on_hung_disk(&self, peer: NodeId, now: Time) {
         if self.traffic.lock().hung.insert(peer, now).is_none() {
             self.fail_calls(peer);

@@ -1,5 +1,6 @@
 //! Neither a hung disk nor a large store may make memory grow, or a step take long.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,11 +11,20 @@ use openraft::LogIdOptionExt;
 use super::setup::three;
 use super::stepper::{SECOND, Stepper};
 use crate::Replica;
-use crate::protocol::{Cursor, Event, Request};
+use crate::protocol::{Cursor, Event, Message, Request};
 
 /// How many entries a node has in memory.
 fn entries(stepper: &Stepper, id: u64) -> u64 {
     stepper.consensus(id).metrics(|it| it.last_log_index.unwrap() + 1 - it.purged.next_index())
+}
+
+/// The ids of the transfers of snapshots that there have been messages of since the last call.
+fn take_transfers(stepper: &mut Stepper) -> BTreeSet<String> {
+    let transfer = |(_, bytes): (u64, Vec<u8>)| {
+        let text = format!("{:?}", postcard::from_bytes::<Message>(&bytes).unwrap());
+        Some(text.split_once("transfer: ")?.1.split_once(',')?.0.to_owned())
+    };
+    stepper.messages.drain(..).filter_map(transfer).collect()
 }
 
 fn revision(stepper: &Stepper, id: u64) -> u64 {
@@ -32,9 +42,12 @@ fn no_log_grows_while_a_disk_hangs_whether_it_is_the_leaders_or_a_followers() {
         let sizes = [1, 2, 3].map(|id| entries(&stepper, id));
         assert!(sizes.iter().all(|size| *size < 200), "the logs have {sizes:?} entries");
 
+        let begun = take_transfers(&mut stepper);
         stepper.hung.clear();
         stepper.pass(3 * SECOND);
         assert_eq!(revision(&stepper, hung), 400);
+        let later = take_transfers(&mut stepper);
+        assert!(!later.is_empty() && later.is_disjoint(&begun), "a snapshot was kept for the hung disk");
     }
 }
 

@@ -16,8 +16,10 @@ fn a_client_that_first_meets_a_leftover_of_an_earlier_cluster_keeps_the_ids_whic
         let client = cluster.start(101)?;
         sleep(LEASE).await;
 
-        cluster.wipe(2);
-        (1..=3).try_for_each(|id| cluster.start(id).map(drop))?;
+        // The new cluster has only that id, so nobody else can tell the client where it is.
+        (1..=3).for_each(|id| drop(cluster.remove(id)));
+        cluster.add(1, Machine::founder([1]));
+        cluster.start(1)?;
         sleep(5 * LEASE).await;
         demand!(client.is_ready() && client.status().missing.is_empty(), "{}", client.status());
         Ok(())
