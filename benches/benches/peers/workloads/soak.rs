@@ -126,7 +126,7 @@ pub(super) fn soak(name: &str, pace: &Pace, report: &mut Report) -> Result<()> {
             users.push_back(User::start(&ports, &executor)?);
             sleep(CHURN);
         }
-        println!("{name}: after {:.0?}: {}", nth * period, sample(&voters)?);
+        println!("{name}: after {:.0?}, {} rounds: {}", nth * period, ROUNDS.load(Relaxed), sample(&voters)?);
     }
     users.into_iter().try_for_each(|user| user.end(false))?;
     let counts = Holder::connect(&ports, 0)?.node.replica()?.read(|txn| COUNTS.scan(txn, .., None))?;
