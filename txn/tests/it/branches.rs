@@ -1,6 +1,6 @@
 //! The store as a participant in two-phase commit.
 
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use entente_io::MemoryStorage;
 use entente_txn::internal::{Branch, PollOperations, StoreSteps};
@@ -217,6 +217,44 @@ fn a_wait_is_reported_and_can_be_aborted_only_while_it_lasts() {
     let number = store.waits()[0].number;
     drop(holder);
     assert!(!store.abort_waiter(number, reason()) && second.scan("t", ..).is_ok());
+}
+
+/// `select!` and `join!` poll a future that wasn't woken. If that poll woke it, it would spin for as long as it waits.
+#[test]
+fn a_needless_poll_neither_wakes_a_waiting_call_nor_renews_its_wait() {
+    type Call = fn(&mut Branch, &mut Context<'_>) -> Poll<Result<(), Error>>;
+    let calls: [(&str, Call); 7] = [
+        ("get", |it, cx| it.poll_get(cx, "t", b"x").map_ok(drop)),
+        ("get_for_update", |it, cx| it.poll_get_for_update(cx, "t", b"x").map_ok(drop)),
+        ("put", |it, cx| it.poll_write(cx, "t", b"x", Some(b"2"))),
+        ("long scan", |it, cx| it.poll_scan(cx, "t", &KeyRange::default()).map_ok(drop)),
+        ("short scan", |it, cx| it.poll_scan(cx, "t", &KeyRange::default().limit(1)).map_ok(drop)),
+        ("commit", |it, cx| it.poll_commit(cx)),
+        ("prepare", |it, cx| it.poll_prepare(cx, b"").map_ok(drop)),
+    ];
+    for (concurrency, (name, call)) in SCHEDULERS.into_iter().flat_map(|it| calls.map(|call| (it, call))) {
+        // Its constraint makes a commit wait too.
+        let reads_x = builder(concurrency).constraint("reads x", "u", |check| {
+            check.get("t", "x")?;
+            Ok(())
+        });
+        let store = reads_x.in_memory();
+        let [mut holder, mut waiter] = [1, 2].map(|time| store.branch(remote(time)));
+        holder.put("t", "x", "1").and(waiter.put("u", "y", "1")).unwrap();
+        assert!(matches!(once(|cx| holder.poll_prepare(cx, b"")), Poll::Ready(Ok(Vote::Prepared))));
+
+        let flag = Flag::new();
+        let mut poll = || flag.poll(|cx| call(&mut waiter, cx));
+        if poll().is_ready() {
+            assert_eq!((concurrency, name), (Concurrency::Optimistic, "put"), "it didn't wait");
+            continue;
+        }
+        let number = store.waits()[0].number;
+        assert!(poll().is_pending() && !flag.is_woken(), "{name} woke itself under {concurrency:?}");
+        assert_eq!(store.waits()[0].number, number, "{name} under {concurrency:?}");
+        store.commit_prepared(remote(1).id).wait().unwrap();
+        assert!(flag.is_woken() && matches!(poll(), Poll::Ready(Ok(()))), "{name} under {concurrency:?}");
+    }
 }
 
 #[test]

@@ -169,8 +169,14 @@ impl Engine {
     }
 
     /// Gets the right to write a key, and reads it.
+    ///
+    /// Only its first request may have to wait. A request that is granted ends the transaction's wait and wakes it, so
+    /// a call that waited in a later one would wake itself at each poll.
     pub(crate) fn read_for_update(&mut self, slot: Slot, key: &Key) -> Polled<Option<Bytes>> {
-        ready!(self.write(slot, key))?;
+        // Optimistic writes need no right until they are validated.
+        if self.concurrency != Concurrency::Optimistic {
+            ready!(self.write(slot, key))?;
+        }
         match self.concurrency {
             // The write lock covers the read.
             Concurrency::Locking => Poll::Ready(Ok(self.value(slot, key))),
