@@ -54,15 +54,59 @@ impl Recovery {
         self.entries.is_blank()
     }
 
-    /// Makes sure that the entries follow on from the snapshot with no gap.
+    /// Makes sure that the entries follow on from the snapshot with no gap, and that their terms never fall and don't
+    /// pass the vote's. openraft doesn't check, and may panic if not.
     pub(super) fn check(&mut self) -> Result<(), String> {
-        let Entries { by_index, purged, committed, .. } = &mut self.entries;
+        let Entries { by_index, purged, committed, vote, .. } = &mut self.entries;
         let first = purged.map_or(0, |purged| purged.index.saturating_add(1));
         if let Some((_, missing)) = by_index.keys().zip(first..=u64::MAX).find(|(index, due)| *index != due) {
             return Err(format!("entry {missing} is missing"));
         }
+        let ids = purged.iter().copied().chain(by_index.values().map(|it| it.entry.log_id));
+        let voted = vote.map_or(0, |vote| vote.leader_id.term);
+        let next_terms = ids.clone().skip(1).map(|id| id.leader_id.term).chain([voted]);
+        if let Some((id, next)) = ids.zip(next_terms).find(|(id, next)| id.leader_id.term > *next) {
+            let (index, term) = (id.index, id.leader_id.term);
+            return Err(format!("entry {index} is of term {term}, but the log goes on in term {next}"));
+        }
         // The commit index goes with whichever batch is next, so it may have been written before its entry.
         *committed = committed.filter(|id| by_index.get(&id.index).is_some_and(|it| it.entry.log_id == *id));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::EntryPayload;
+
+    use super::super::types::{LogId, Vote};
+    use super::*;
+
+    /// Checks a log that has a vote and an entry for each of `terms`. The first `covered` are in a snapshot.
+    fn check(voted: u64, terms: &[u64], covered: usize) -> Result<(), String> {
+        let vote = |term| Vote::new_committed(term, Identity::from(1));
+        let id = |index: usize| LogId::new(vote(terms[index]).leader_id, index as u64);
+        let mut recovery = Recovery::default();
+        recovery.add(Record::Vote(vote(voted).into()));
+        for index in 0..terms.len() {
+            recovery.add(Record::Entry((&Entry { log_id: id(index), payload: EntryPayload::Blank }).into()));
+        }
+        let meta = SnapshotMeta { last_log_id: covered.checked_sub(1).map(id), ..Default::default() };
+        recovery.add(Record::BeginSnapshot((&meta).into()));
+        recovery.add(Record::EndSnapshot);
+        recovery.check()
+    }
+
+    #[test]
+    fn a_log_whose_terms_fall_or_pass_its_vote_is_refused() {
+        for covered in 0..=3 {
+            assert_eq!(check(2, &[0, 2, 2], covered).and(check(3, &[0, 1, 2], covered)), Ok(()));
+            let why = check(2, &[0, 2, 3], covered).unwrap_err();
+            assert_eq!(why, "entry 2 is of term 3, but the log goes on in term 2");
+        }
+        for covered in 0..=2 {
+            let why = check(9, &[0, 5, 4], covered).unwrap_err();
+            assert_eq!(why, "entry 1 is of term 5, but the log goes on in term 4");
+        }
     }
 }
