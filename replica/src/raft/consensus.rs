@@ -65,6 +65,9 @@ fn config(tuning: &Tuning) -> Config {
         quorum_loss_probe_interval: Some(failover),
         // A leader that restarts would otherwise start an election with no pre-vote, and depose its successor.
         enable_leader_restore: Some(false),
+        // A follower that denies an entry that it acknowledged is sent it again, with a warning, as a new leader would
+        // do. Otherwise the leader would go on counting that copy, and in a debug build would stop.
+        allow_log_reversion: Some(true),
         // Entries vary too much in size for a count of them to say when to compact.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: tuning.spare_entries,

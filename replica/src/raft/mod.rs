@@ -26,5 +26,7 @@ pub(crate) use self::journal::Record;
 pub(crate) use self::machine::Applied;
 pub use self::offline::{StoredCopy, StoredCopySummary};
 pub(crate) use self::recovery::Recovery;
+#[cfg(test)]
+pub(crate) use self::rpc::{Call, Return};
 pub(crate) use self::rpc::{CallId, Delivery, Rpc};
 pub(crate) use self::types::{Identity, LogId, Metrics, Types};

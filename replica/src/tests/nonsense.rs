@@ -6,6 +6,7 @@ use entente_sim::{Rng, demand, seeds};
 
 use super::stepper::{SECOND, Stepper};
 use crate::protocol::{Event, Message, Request};
+use crate::raft::{Call, Delivery, Return, Rpc};
 
 /// The messages of a group that is founded, reads, commits, changes its leader and sends a snapshot.
 fn real_messages() -> Vec<Vec<u8>> {
@@ -48,4 +49,37 @@ fn garbled_requests_and_replies_do_not_stop_a_leader() {
         demand!(failure.is_none() && replies > 20, "{failure:?} after {replies} replies");
         Ok(())
     });
+}
+
+/// A follower does that if its disk has lost what it synced.
+#[test]
+fn a_follower_that_denies_an_entry_that_it_acknowledged_does_not_stop_the_leader() {
+    for denied in [Delivery::Signal, Delivery::Ordered] {
+        let mut stepper = Stepper::new(3, 0);
+        stepper.write_for(1, 1);
+        stepper.isolated = Some(3);
+        stepper.messages.clear();
+        match denied {
+            Delivery::Signal => stepper.pass(SECOND / 5),
+            Delivery::Ordered => stepper.write(1),
+        }
+        let append = stepper.messages.iter().find_map(|(_, bytes)| match postcard::from_bytes(bytes) {
+            Ok(Message::Raft(Rpc::Call { id, to, delivery, call: Call::Append { .. } })) => {
+                (to.node == NodeId(3) && delivery == denied).then_some(id)
+            }
+            _ => None,
+        });
+        stepper.isolated = None;
+        let denial = Message::Raft(Rpc::Return(append.unwrap(), Return::Conflict));
+        stepper.input(1, Input::Message(NodeId(3), denial));
+        stepper.pass(SECOND / 5);
+
+        // The leader commits with that follower alone.
+        stepper.isolated = Some(2);
+        let applied = |stepper: &Stepper, id| stepper.consensus(id).metrics(|it| it.last_applied.unwrap());
+        let before = applied(&stepper, 1);
+        stepper.write_for(1, 1);
+        let after = applied(&stepper, 3);
+        assert_eq!((after.leader_id, after.index), (before.leader_id, before.index + 10), "{denied:?}");
+    }
 }
