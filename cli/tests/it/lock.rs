@@ -18,6 +18,19 @@ fn script(cluster: &Cluster, flags: &[&str], script: &str) -> Running {
     Running::start(cluster.command(&arguments).stderr(Stdio::null()))
 }
 
+/// The same command, with SIGINT not ignored. A script that runs the tests with `&` has them ignore it.
+fn interruptible(command: &Command) -> Command {
+    let mut env = Command::new("env");
+    env.arg("--default-signal=INT").arg(command.get_program()).args(command.get_args()).stdin(Stdio::null());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => env.env(name, value),
+            None => env.env_remove(name),
+        };
+    }
+    env
+}
+
 fn next_token(cluster: &Cluster) -> u64 {
     cluster.run("lock job -- printenv ENTENTE_TOKEN").ok().trim().parse().unwrap()
 }
@@ -40,7 +53,8 @@ fn the_program_gets_its_input_its_token_and_the_signals_and_gives_its_status() {
     assert_eq!(job.line(), "waiting");
     cluster.run("lock job --no-wait -- true").fails(124, "`job` is busy");
     cluster.run("lock job --wait 10ms -- true").fails(124, "timed out");
-    let mut waiter = script(&cluster, &[], "echo it ran");
+    let mut waiter =
+        Running::start(&mut interruptible(&cluster.command(&["lock", "job", "--", "echo", "ran"])));
     until("it waits", || cluster.run("locks").out.contains("waits"));
     waiter.signal(Signal::SIGINT);
     assert_eq!((waiter.code(), waiter.rest()), (None, String::new()), "it dies of the signal");
